@@ -1,0 +1,5 @@
+import sys
+
+from l3agent.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,59 @@
+"""Choose the subcommand. Only that one is imported, so that `--help` and `status` start quickly."""
+
+import importlib
+import os
+import sys
+
+import l3agent
+from l3agent.errors import L3AgentError, one_line
+
+STOCK_NAME = "neutron-l3-agent"
+TROUBLE = 2
+
+COMMANDS = {
+    "run": "run the agent",
+    "apply": "program this host once from saved replies",
+    "plan": "show what `apply` would change",
+    "demo": "build a DVR router in throwaway namespaces and send traffic through it",
+    "handback": "hand this host back to the stock agent",
+    "bindings": "show which hosts have a router's components, and why",
+    "segments": "explain, audit and repair placement on routed networks",
+}
+
+
+def usage() -> str:
+    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: l3agent COMMAND [ARGUMENTS]\n\n{l3agent.__doc__}\n\ncommands:\n{rows}\n\n"
+        "`l3agent COMMAND --help` has the arguments and an example.\n\n"
+        "example:\n  l3agent demo"
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    if os.path.basename(sys.argv[0]) == STOCK_NAME:
+        arguments = ["run", *arguments]
+    if not arguments:
+        print(usage(), file=sys.stderr)
+        return TROUBLE
+    name, *rest = arguments
+    if name in ("-h", "--help", "--version"):
+        print(l3agent.__version__ if name == "--version" else usage())
+        return 0
+    if name not in COMMANDS:
+        print(f"l3agent: no command {name!r}; choose from {', '.join(COMMANDS)}", file=sys.stderr)
+        return TROUBLE
+    try:
+        status: int = importlib.import_module(f"l3agent.cli.{name}").main(rest)
+        sys.stdout.flush()
+    except L3AgentError as error:
+        print(f"l3agent {name}: {one_line(error)}", file=sys.stderr)
+        return TROUBLE
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Keep the interpreter's last flush quiet.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,38 @@
+"""Errors whose message is meant for the operator."""
+
+
+class L3AgentError(Exception):
+    """The message is one line that names the cause and, where there is one, the remedy."""
+
+
+class ConfigError(L3AgentError):
+    """A config file or an option cannot be used."""
+
+
+class MalformedInput(L3AgentError):
+    """A reply, notification or saved file does not hold what it should."""
+
+
+class ServerError(L3AgentError):
+    """The Neutron server answered a call with an error."""
+
+
+class ServerUnreachable(L3AgentError):
+    """A call got no answer: the broker or the server is away."""
+
+
+class ServerTimeout(ServerUnreachable):
+    """A call was sent, and no answer came in time."""
+
+
+class DataplaneError(L3AgentError):
+    """The host could not be read or programmed."""
+
+
+def one_line(error: BaseException) -> str:
+    """Describe any exception in a single line."""
+    lines = str(error).strip().splitlines()
+    text = lines[0] if lines else ""
+    if isinstance(error, L3AgentError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
