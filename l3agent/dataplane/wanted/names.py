@@ -1,0 +1,32 @@
+"""The names that are ours. They are the stock agent's, because other agents and tools depend on them."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_NAMESPACE = rf"(qrouter|snat|fip)-({_UUID})"
+_DEVICE = r"(?:(?:qr|qg|sg|fg|ha)-[0-9a-f-]{11}|(?:rfp|fpr)-[0-9a-f-]{10})"
+_DEVICE_NAME_LENGTH = 14
+
+NAMESPACE = re.compile(_NAMESPACE)
+DEVICE = re.compile(_DEVICE)
+NamespaceName = Annotated[str, Meta(pattern=rf"^{_NAMESPACE}\Z")]
+DeviceName = Annotated[str, Meta(pattern=rf"^{_DEVICE}\Z")]
+SysctlName = Annotated[
+    str,
+    Meta(
+        pattern=r"^net/(ipv4/(ip_forward|ip_nonlocal_bind)|netfilter/nf_conntrack_tcp_(be_liberal|loose)"
+        rf"|ipv[46]/(conf|neigh)/(all|default|{_DEVICE})/[a-z_]+)\Z"
+    ),
+]
+
+
+def device_name(prefix: str, identifier: str) -> str:
+    return f"{prefix}-{identifier}"[:_DEVICE_NAME_LENGTH]
+
+
+def owner_id(namespace: str) -> str:
+    """The router's id, or for `fip-` the external network's."""
+    return namespace.partition("-")[2]

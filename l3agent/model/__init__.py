@@ -1,0 +1,1 @@
+"""Neutron's data as frozen, typed values. Raw dicts are parsed here and travel no further."""

@@ -1,0 +1,177 @@
+"""A router as `sync_routers` describes it. Fields keep Neutron's names."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse
+from l3agent.model.values import IP, Cidr, Mac, Text, Uuid, Value, Version
+
+_PER_PORT = Meta(max_length=MAX_PER_PORT)
+_PER_ROUTER = Meta(max_length=MAX_PER_ROUTER)
+_PREFIX_DELEGATION_PLACEHOLDER = "::/64"
+
+
+class Subnet(Value, frozen=True):
+    id: Text
+    cidr: Cidr
+    gateway_ip: IP | None = None
+    dns_nameservers: Annotated[tuple[Text, ...], _PER_PORT] = ()
+    ipv6_ra_mode: Literal["slaac", "dhcpv6-stateless", "dhcpv6-stateful"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.gateway_ip and self.gateway_ip.version != self.cidr.version:
+            raise ValueError(f"gateway_ip {self.gateway_ip} is not of the family of {self.cidr}")
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.cidr == _PREFIX_DELEGATION_PLACEHOLDER
+
+
+class FixedIP(Value, frozen=True):
+    ip_address: IP
+    subnet_id: Text
+    prefixlen: int | None = None
+
+    def __post_init__(self) -> None:
+        self.ip_address.with_length(self.prefixlen)
+
+
+class Scopes(Value, frozen=True):
+    v4: Uuid | None = field(default=None, name="4")
+    v6: Uuid | None = field(default=None, name="6")
+
+
+class Port(Value, frozen=True):
+    id: Uuid
+    network_id: Uuid
+    mac_address: Mac
+    fixed_ips: Annotated[tuple[FixedIP, ...], _PER_PORT]
+    admin_state_up: bool = True
+    status: Text = "ACTIVE"
+    mtu: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    subnets: Annotated[tuple[Subnet, ...], _PER_PORT] = ()
+    extra_subnets: Annotated[tuple[Subnet, ...], _PER_PORT] = ()
+    address_scopes: Scopes = Scopes()
+
+    def __post_init__(self) -> None:
+        versions = {subnet.id: subnet.cidr.version for subnet in self.subnets}
+        for fixed in self.fixed_ips:
+            if fixed.prefixlen is None and fixed.subnet_id not in versions:
+                raise ValueError(f"fixed IP {fixed.ip_address} has neither a prefixlen nor a subnet")
+            if versions.get(fixed.subnet_id, fixed.ip_address.version) != fixed.ip_address.version:
+                raise ValueError(f"fixed IP {fixed.ip_address} is not of its subnet's family")
+
+    def addresses_by_subnet(self) -> list[tuple[str, Cidr]]:
+        """Each usable address with its prefix length, after the id of its subnet."""
+        subnets = {subnet.id: subnet for subnet in self.subnets}
+        found = []
+        for fixed in self.fixed_ips:
+            subnet = subnets.get(fixed.subnet_id)
+            if subnet is None or not subnet.is_placeholder:
+                length = subnet.cidr.length if subnet and fixed.prefixlen is None else fixed.prefixlen
+                found.append((fixed.subnet_id, fixed.ip_address.with_length(length)))
+        return found
+
+    @property
+    def addresses(self) -> list[Cidr]:
+        return [address for _, address in self.addresses_by_subnet()]
+
+    def scope(self, version: Version) -> str | None:
+        return self.address_scopes.v4 if version == 4 else self.address_scopes.v6
+
+
+class FloatingIP(Value, frozen=True):
+    id: Text
+    floating_ip_address: IP
+    fixed_ip_address: IP | None = None
+    fixed_ip_address_scope: Uuid | None = None
+    floating_network_id: Text | None = None
+    status: Text | None = None
+    qos_policy_id: Text | None = None
+    host: Text | None = None
+    dest_host: Text | None = None
+    dvr_snat_bound: bool | None = None
+
+    def __post_init__(self) -> None:
+        for address in (self.floating_ip_address, self.fixed_ip_address):
+            if address and address.version != 4:
+                raise ValueError(f"{address} is not an IPv4 address")
+
+
+class ExtraRoute(Value, frozen=True):
+    destination: Cidr
+    nexthop: IP
+
+    def __post_init__(self) -> None:
+        if self.destination.version != self.nexthop.version:
+            raise ValueError(f"nexthop {self.nexthop} is not of the family of {self.destination}")
+
+
+class GatewayInfo(Value, frozen=True):
+    qos_policy_id: Text | None = None
+
+
+class Neighbour(Value, frozen=True):
+    ip_address: IP
+    mac_address: Mac
+
+
+Ports = Annotated[tuple[Port, ...], Meta(max_length=MAX_PORTS)]
+FloatingIPs = Annotated[tuple[FloatingIP, ...], _PER_ROUTER]
+Neighbours = Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
+
+
+class Router(Value, frozen=True):
+    id: Uuid
+    name: Text | None = None
+    project_id: Text | None = None
+    revision_number: int | None = None
+    admin_state_up: bool = True
+    distributed: bool = False
+    ha: bool = False
+    ha_vr_id: Annotated[int, Meta(ge=0, le=255)] | None = None
+    priority: Annotated[int, Meta(ge=1, le=254)] = 50
+    enable_snat: bool = True
+    enable_ndp_proxy: bool | None = None
+    external_gateway_info: GatewayInfo | None = None
+    gw_port: Port | None = None
+    gw_port_host: Text | None = None
+    routes: Annotated[tuple[ExtraRoute, ...], _PER_ROUTER] = ()
+    all_interfaces: Ports = field(default=(), name="_interfaces")
+    snat_interfaces: Ports = field(default=(), name="_snat_router_interfaces")
+    agent_gateways: Ports = field(default=(), name="_floatingip_agent_interfaces")
+    ha_interface: Port | None = field(default=None, name="_ha_interface")
+    ha_state: Text | None = field(default=None, name="_ha_state")
+    floating_ips: FloatingIPs = field(default=(), name="_floatingips")
+    forwarding_ips: FloatingIPs = field(default=(), name="_pf_floatingips")
+    # Only the plugin sends these, by subnet id.
+    neighbours: Annotated[dict[Text, Neighbours], _PER_ROUTER] | None = field(
+        default=None, name="_neighbours"
+    )
+
+    @property
+    def interfaces(self) -> list[Port]:
+        return [port for port in self.all_interfaces if port.admin_state_up]
+
+    @property
+    def agent_gateway(self) -> Port | None:
+        """This host's `fg-` port on the router's external network, if the reply has it."""
+        network = self.gw_port.network_id if self.gw_port else None
+        return next((port for port in self.agent_gateways if port.network_id == network), None)
+
+
+class _Identified(Value, frozen=True):
+    id: Uuid
+
+
+def parse_router_id(raw: object) -> str:
+    return parse(raw, _Identified, "router").id
+
+
+def parse_router(raw: object) -> Router:
+    return parse(raw, Router, f"router {parse_router_id(raw)}")
+
+
+def parse_port(raw: object, what: str) -> Port:
+    return parse(raw, Port, what)

@@ -1,0 +1,140 @@
+"""Text that has been checked: it is safe in rules, paths and configs, and equal values are equal strings."""
+
+import re
+import socket
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+Version = Literal[4, 6]
+Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\Z")]
+Text = Annotated[str, msgspec.Meta(max_length=1024)]
+PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+_PREFIX_LENGTH = re.compile(r"[0-9]{1,3}")
+
+
+class Value(msgspec.Struct, frozen=True, gc=False):
+    """The base of all frozen values. They hold no cycles, so the collector need not visit them."""
+
+
+def _family(text: str) -> int:
+    return socket.AF_INET6 if ":" in text else socket.AF_INET
+
+
+class IP(str):
+    """An IPv4 or IPv6 address."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        family = _family(text)
+        try:
+            return str.__new__(cls, socket.inet_ntop(family, socket.inet_pton(family, text)))
+        except (OSError, ValueError):
+            raise ValueError(f"{text[:60]!r} is not an IP address") from None
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> Self:
+        family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
+        return str.__new__(cls, socket.inet_ntop(family, packed))
+
+    @property
+    def version(self) -> Version:
+        return 6 if ":" in self else 4
+
+    @property
+    def packed(self) -> bytes:
+        return socket.inet_pton(_family(self), self)
+
+    @property
+    def number(self) -> int:
+        return int.from_bytes(self.packed)
+
+    @property
+    def is_link_local_v6(self) -> bool:
+        return self.startswith("fe80:")
+
+    def with_length(self, length: int | None = None) -> "Cidr":
+        """This address with a prefix length; by default, as a single host."""
+        bits = 128 if ":" in self else 32
+        if length is not None and not 0 <= length <= bits:
+            raise ValueError(f"{length} is not a prefix length for {self}")
+        return str.__new__(Cidr, f"{self}/{bits if length is None else length}")
+
+
+class Cidr(str):
+    """An address with a prefix length. Host bits are kept."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        address, slash, length = text.partition("/")
+        if slash and not _PREFIX_LENGTH.fullmatch(length):
+            raise ValueError(f"{text[:60]!r} is not a CIDR")
+        return str.__new__(cls, IP(address).with_length(int(length) if slash else None))
+
+    @property
+    def version(self) -> Version:
+        return 6 if ":" in self else 4
+
+    @property
+    def ip(self) -> IP:
+        return str.__new__(IP, self.partition("/")[0])
+
+    @property
+    def length(self) -> int:
+        return int(self.partition("/")[2])
+
+    @property
+    def host_bits(self) -> int:
+        return (128 if ":" in self else 32) - self.length
+
+    @property
+    def network(self) -> "Cidr":
+        packed, shift = self.ip.packed, self.host_bits
+        first = int.from_bytes(packed) >> shift << shift
+        return IP.from_bytes(first.to_bytes(len(packed))).with_length(self.length)
+
+    def holds(self, address: IP) -> bool:
+        return address.version == self.version and not (address.number ^ self.ip.number) >> self.host_bits
+
+
+class Mac(str):
+    """An Ethernet address."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        plain = text.lower().replace("-", ":")
+        if not _MAC.fullmatch(plain):
+            raise ValueError(f"{text[:60]!r} is not a MAC address")
+        return str.__new__(cls, plain)
+
+    @property
+    def packed(self) -> bytes:
+        return bytes.fromhex(self.replace(":", ""))
+
+    @property
+    def link_local(self) -> IP:
+        """The EUI-64 address that the kernel derives from this MAC."""
+        mac = self.packed
+        return IP.from_bytes(b"\xfe\x80" + bytes(6) + bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:])
+
+
+DEFAULT_ROUTE: dict[Version, Cidr] = {4: Cidr("0.0.0.0/0"), 6: Cidr("::/0")}
+
+
+def decode_text(kind: type, value: Any) -> Any:
+    """msgspec's `dec_hook` for the types above."""
+    if not isinstance(value, str):
+        raise TypeError(f"Expected `str`, got `{'null' if value is None else type(value).__name__}`")
+    return kind(value)
+
+
+def encode_text(value: object) -> str:
+    """msgspec's `enc_hook` for the types above."""
+    if not isinstance(value, str):
+        raise TypeError(f"cannot encode {type(value).__name__}")
+    return str(value)
