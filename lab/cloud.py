@@ -1,0 +1,118 @@
+"""The lab as a whole."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lab import config, fabric
+from lab.api import L3_AGENT, OVS_AGENT, Api, Resource
+from lab.config import Config
+from lab.control import VENV, Broker, Database, Server
+from lab.hosts import HOSTS, Agent, Host
+from lab.namespaces import Machine
+from lab.vms import Vm
+from lab.waiting import LabError, wait_for
+
+# Set for commands that run inside a standing lab.
+DIRECTORY_VARIABLE = "L3AGENT_LAB"
+
+
+class Lab:
+    """A handle on the lab whose files are in `directory`. It ends with the namespaces of tools/isolate."""
+
+    def __init__(self, directory: Path) -> None:
+        if not os.environ.get("L3AGENT_ISOLATED"):
+            raise LabError("the lab changes interfaces and mounts: run this through tools/isolate")
+        self.directory = directory.resolve()
+        self.control = Machine(self.directory, "control")
+        self.database = Database(self.control)
+        self.broker = Broker(self.control)
+        self.server = Server(self.control, self.database, self.broker)
+        self.api = Api()
+        self.outside = fabric.OUTSIDE
+        self.clouds_yaml = self.directory / "etc" / "clouds.yaml"
+
+    def start(self, plugin: str = "router", extra: Config | None = None, venv: Path = VENV) -> None:
+        """Start the control plane. It shares the caller's network namespace, so its API is on loopback."""
+        for name in ("etc", "log", "run"):
+            (self.directory / name).mkdir(parents=True, exist_ok=True)
+        cloud = {"auth_type": "none", "auth": {"endpoint": config.API_URL}}
+        self.clouds_yaml.write_text(json.dumps({"clouds": {"lab": cloud}}, indent=2))
+        self.control.boot(own_network=False)
+        self.broker.start(wait=False)
+        fabric.build()
+        fabric.wire("control", self.control.netns, "mgmt")
+        self.control.netns.ip(f"address add {config.CONTROL_ADDRESS}/24 dev mgmt")
+        self.database.start()
+        self.server.configure(plugin, extra, venv)
+        self.server.start(wait=False)
+        self.broker.wait()
+        self.server.wait()
+
+    def host(self, name: str) -> Host:
+        return Host(self.directory, name)
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [host for host in map(self.host, HOSTS) if host.booted]
+
+    def use_hosts(
+        self, names: Sequence[str], agent: Agent | None = "l3agent", extra: Config | None = None
+    ) -> list[Host]:
+        """Have these hosts run this L3 agent with this extra configuration, doing only what is missing."""
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda name: self.use_host(name, agent, extra), names))
+
+    def use_host(self, name: str, agent: Agent | None = "l3agent", extra: Config | None = None) -> Host:
+        host = self.host(name)
+        if not host.booted:
+            host.build()
+            host.start_ovs_agent()
+        changed = host.configure_agent(extra)
+        if agent is None:
+            host.stop_agent()
+        elif changed or host.agent != agent:
+            self.restart_agent(host, agent)
+        wait_for(
+            lambda: host.ovs_agent.check() and self.api.agent(name, OVS_AGENT), f"the OVS agent of {name}"
+        )
+        return host
+
+    def restart_agent(self, host: Host, agent: Agent = "l3agent") -> None:
+        """Restart or replace a host's L3 agent, and wait until the server has heard from the new one."""
+
+        def started_at() -> str | None:
+            return (self.api.agent(host.name, L3_AGENT) or {}).get("started_at")
+
+        before = started_at()
+        if host.agent == agent:
+            host.stop_agent()
+        host.use_agent(agent)
+        wait_for(
+            lambda: host.service(agent).check() and started_at() != before, f"the L3 agent of {host.name}"
+        )
+
+    def vm(self, name: str, network: Resource, host: str, **port_fields: object) -> Vm:
+        """Boot a VM. Its port becomes active a few seconds later."""
+        port = self.api.create(
+            "ports",
+            name=name,
+            network_id=network["id"],
+            device_owner="compute:nova",
+            device_id=name,
+            **{"binding:host_id": host},
+            **port_fields,
+        )
+        vm = Vm(self.api, port, self.host(host))
+        vm.boot()
+        return vm
+
+    def wipe(self) -> None:
+        """Delete all VMs and all Neutron resources but the agents."""
+        for port in self.api.find("ports", device_owner="compute:nova"):
+            if port["binding:host_id"] in HOSTS:
+                Vm(self.api, port, self.host(port["binding:host_id"])).power_off()
+        self.api.delete_everything()
+        self.outside.ip("neighbour flush all")

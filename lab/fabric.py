@@ -1,0 +1,40 @@
+"""The wires between the lab's machines, and a stand-in for the world outside."""
+
+from lab.namespaces import Netns
+
+SWITCHES = Netns.named("lab-switches")
+OUTSIDE = Netns.named("lab-outside")
+
+# Hosts that no router has on a link: only a default route leads there.
+OUTSIDE_IPV4 = "192.0.2.10"
+OUTSIDE_IPV6 = "2001:db8:f::10"
+
+GATEWAYS = ("203.0.113.1/24", "198.51.100.1/24", "198.18.0.1/16", "2001:db8:e::1/64")
+
+
+def build() -> None:
+    Netns.create(SWITCHES.path.name)
+    SWITCHES.sysctl({"net/ipv6/conf/all/disable_ipv6": 1, "net/ipv6/conf/default/disable_ipv6": 1})
+    SWITCHES.ip(
+        *(f"link add name br-{name} up type bridge mcast_snooping 0" for name in ("mgmt", "und", "ext"))
+    )
+    Netns.create(OUTSIDE.path.name)
+    OUTSIDE.sysctl({"net/ipv6/conf/default/accept_dad": 0})
+    wire("outside", OUTSIDE, "ext")
+    OUTSIDE.ip(
+        *(f"address add {gateway} dev ext" for gateway in GATEWAYS),
+        *(f"address add {address} dev lo" for address in (OUTSIDE_IPV4, OUTSIDE_IPV6)),
+    )
+
+
+def wire(machine: str, netns: Netns, network: str) -> None:
+    """Give a machine a device named after the network: `mgmt`, `und` (tunnels) or `ext`."""
+    port = f"{machine}-{network}"
+    SWITCHES.ip(
+        f"link add {port} type veth peer name {network} netns {netns.path}",
+        f"link set {port} master br-{network} up",
+    )
+    netns.ip(f"link set {network} up")
+    # Userspace Open vSwitch does not fill in checksums.
+    netns.run("ethtool", "-K", network, "tx", "off")
+    SWITCHES.run("ethtool", "-K", port, "tx", "off")

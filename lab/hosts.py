@@ -1,0 +1,144 @@
+"""Network and compute hosts: Open vSwitch, the stock OVS agent and an L3 agent."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from lab import config, fabric
+from lab.config import Config
+from lab.control import VENV
+from lab.namespaces import Machine, Netns, Word
+from lab.waiting import LabError, wait_for
+
+Agent = Literal["l3agent", "stock"]
+
+# The last byte of each host's addresses, and its agent_mode.
+HOSTS = {
+    "net1": (11, "dvr_snat"),
+    "net2": (12, "dvr_snat"),
+    "net3": (13, "legacy"),
+    "cmp1": (21, "dvr"),
+    "cmp2": (22, "dvr"),
+    "cmp3": (23, "dvr_no_external"),
+}
+
+_COMMANDS: dict[Agent, list[Word]] = {
+    "l3agent": [VENV / "bin/l3agent", "run"],
+    "stock": [VENV / "bin/neutron-l3-agent"],
+}
+
+# Agents find their privileged helpers by name.
+_ENVIRONMENT = {"PATH": f"{VENV / 'bin'}:{os.environ.get('PATH', os.defpath)}"}
+
+
+class Host(Machine):
+    def __init__(self, directory: Path, name: str) -> None:
+        if name not in HOSTS:
+            raise LabError(f"no host is called {name}: choose from {', '.join(HOSTS)}")
+        super().__init__(directory, name)
+        self._octet, self.mode = HOSTS[name]
+        self.config_file = directory / "etc" / f"{name}.conf"
+        self.l3_config_file = directory / "etc" / f"{name}-l3.conf"
+        self.ovs_agent = self.service("ovs-agent")
+
+    @property
+    def config_flags(self) -> list[Word]:
+        """The flags that give an L3 agent, or any l3agent subcommand, this host's configuration."""
+        return ["--config-file", self.config_file, "--config-file", self.l3_config_file]
+
+    def build(self) -> None:
+        self.boot()
+        for network in ("mgmt", "und", "ext"):
+            fabric.wire(self.name, self.netns, network)
+        self.netns.sysctl({"net/ipv4/ip_forward": 0})
+        self.netns.ip(f"address add 10.250.0.{self._octet}/24 dev mgmt")
+        self.silence("und")
+        self.silence("ext")
+        self._start_switch()
+        self.netns.ip(f"address add 10.251.0.{self._octet}/24 dev br-phy", "link set br-phy up")
+
+    def silence(self, device: str) -> None:
+        """Userspace Open vSwitch only copies a device's frames, so the host's stack must ignore them."""
+        self.netns.sysctl(
+            {
+                f"net/ipv6/conf/{device}/disable_ipv6": 1,
+                f"net/ipv4/conf/{device}/arp_ignore": 8,
+                f"net/ipv4/conf/{device}/rp_filter": 1,
+            }
+        )
+
+    def _start_switch(self) -> None:
+        database = "/run/openvswitch/conf.db"
+        self.run("ovsdb-tool", "create", database, "/usr/share/openvswitch/vswitch.ovsschema")
+        remotes = ["--remote=punix:/run/openvswitch/db.sock", "--remote=ptcp:6640:127.0.0.1"]
+        ovsdb = self.service("ovsdb")
+        ovsdb.start(["ovsdb-server", database, "--pidfile", "-vconsole:warn", *remotes])
+        wait_for(lambda: ovsdb.check() and self.listens(6640), f"OVSDB on {self.name}")
+        self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
+        self.service("vswitchd").start(["ovs-vswitchd", "--pidfile", "-vconsole:warn"])
+        for bridge in ("br-phy", "br-ex", "br-int"):
+            self.vsctl(f"add-br {bridge} -- set Bridge {bridge} datapath_type=netdev")
+        self.vsctl("add-port br-phy und -- add-port br-ex ext")
+
+    def vsctl(self, arguments: str) -> str:
+        return self.run("ovs-vsctl", "--timeout=120", *arguments.split())
+
+    def start_ovs_agent(self, extra: Config | None = None) -> None:
+        config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
+        command = [VENV / "bin/neutron-openvswitch-agent", "--config-file", str(self.config_file)]
+        self.ovs_agent.start(command, _ENVIRONMENT)
+
+    @property
+    def agent(self) -> Agent | None:
+        """The L3 agent that runs now."""
+        return next((agent for agent in _COMMANDS if self.service(agent).running), None)
+
+    def configure_agent(self, extra: Config | None = None) -> bool:
+        """Choose the L3 configuration of the next start, and return whether that is a change."""
+        before = self.l3_config_file.read_text() if self.l3_config_file.exists() else ""
+        return config.write(self.l3_config_file, config.l3_agent(self.mode), extra).read_text() != before
+
+    def start_agent(self, agent: Agent) -> None:
+        self.service(agent).start([*_COMMANDS[agent], *self.config_flags], _ENVIRONMENT)
+
+    def stop_agent(self, signal: str = "TERM") -> None:
+        if agent := self.agent:
+            self.service(agent).stop(signal)
+
+    def use_agent(self, agent: Agent) -> None:
+        """Switch by the documented procedures: a takeover one way, a hand-back the other."""
+        previous = self.agent
+        if previous == agent:
+            return
+        self.stop_agent()
+        if previous == "l3agent":
+            self.hand_back()
+        else:
+            self.start_agent(agent)
+
+    def hand_back(self) -> None:
+        """Start the stock agent where l3agent has been stopped."""
+        handback = self.service("handback")
+        handback.start([VENV / "bin/l3agent", "handback", *self.config_flags], _ENVIRONMENT)
+        wait_for(
+            lambda: not handback.running or "start the stock agent" in handback.output(),
+            f"l3agent handback to release the daemons of {self.name}",
+        )
+        if not handback.status:
+            self.start_agent("stock")
+        if handback.wait(timeout=600):
+            handback.check()
+
+    def l3agent(self, subcommand: str, *arguments: Word, check: bool = True) -> str:
+        """Run an l3agent subcommand with this host's configuration."""
+        command = [VENV / "bin/l3agent", subcommand, *self.config_flags, *arguments]
+        return self.run("env", f"PATH={_ENVIRONMENT['PATH']}", *command, check=check)
+
+    def namespaces(self) -> set[str]:
+        return {path.name for path in self.path("/run/netns").iterdir()}
+
+    def namespace(self, name: str) -> Netns:
+        return Netns(self.path(f"/run/netns/{name}"))
+
+    def ovs_ports(self) -> set[str]:
+        return set(self.vsctl("list-ports br-int").split())

@@ -1,0 +1,108 @@
+"""Single probes with real packets. They use sockets opened in the namespaces, and start no program."""
+
+import contextlib
+import os
+import socket
+import struct
+import time
+
+from lab.namespaces import Netns
+
+
+def family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def echo_socket(source: Netns, address: str) -> socket.socket:
+    """An ICMP echo socket: the kernel fills in the checksum and returns only this socket's replies."""
+    source.sysctl({"net/ipv4/ping_group_range": "0 0"})
+    protocol = socket.IPPROTO_ICMPV6 if ":" in address else socket.IPPROTO_ICMP
+    return source.socket(family(address), socket.SOCK_DGRAM, protocol)
+
+
+def echo_request(address: str, payload: bytes) -> bytes:
+    return struct.pack("!B7x", 128 if ":" in address else 8) + payload
+
+
+def ping(source: Netns, address: str, timeout: float = 1) -> bool:
+    """Whether one echo request is answered, from the address that it was sent to."""
+    with echo_socket(source, address) as probe:
+        probe.settimeout(timeout)
+        try:
+            probe.sendto(echo_request(address, b"probe"), (address, 0))
+            return bool(probe.recvfrom(128)[1][0] == address)
+        except OSError:
+            return False
+
+
+def listener(netns: Netns, address: str, port: int = 0, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    """A server socket on all addresses of the family of `address`."""
+    server = netns.socket(family(address), kind)
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    server.bind(("", port))
+    if kind == socket.SOCK_STREAM:
+        server.listen()
+    return server
+
+
+def tcp_source(
+    source: Netns, target: Netns, address: str, port: int = 0, target_port: int = 0, timeout: float = 2
+) -> str | None:
+    """Connect to `address` and return the source address that `target` sees; None if it fails.
+
+    `target_port` is where the target listens, if that differs from `port`. By default any port is used.
+    """
+    with (
+        listener(target, address, target_port or port) as server,
+        source.socket(family(address), socket.SOCK_STREAM) as client,
+    ):
+        server.settimeout(timeout)
+        client.settimeout(timeout)
+        try:
+            client.connect((address, port or server.getsockname()[1]))
+            connection, peer = server.accept()
+            with connection:
+                connection.sendall(b"!")
+                return str(peer[0]) if client.recv(1) else None
+        except OSError:
+            return None
+
+
+def udp_source(
+    source: Netns, target: Netns, address: str, port: int = 0, target_port: int = 0, timeout: float = 2
+) -> str | None:
+    """As `tcp_source`, for one datagram and its answer."""
+    with (
+        listener(target, address, target_port or port, socket.SOCK_DGRAM) as server,
+        source.socket(family(address), socket.SOCK_DGRAM) as client,
+    ):
+        server.settimeout(timeout)
+        client.settimeout(timeout)
+        try:
+            client.connect((address, port or server.getsockname()[1]))
+            client.send(b"?")
+            peer = server.recvfrom(1)[1]
+            server.sendto(b"!", peer)
+            return str(peer[0]) if client.recv(1) else None
+        except OSError:
+            return None
+
+
+def udp_rate(source: Netns, target: Netns, address: str, offered_kbps: int, seconds: float = 3) -> float:
+    """Send at a steady rate and return the kbit/s of IP packets that arrive, after the first second."""
+    payload = os.urandom(1222)
+    bits = (len(payload) + 28) * 8
+    with (
+        listener(target, address, 0, socket.SOCK_DGRAM) as server,
+        source.socket(family(address), socket.SOCK_DGRAM) as client,
+    ):
+        server.setblocking(False)
+        received = 0
+        start = time.monotonic()
+        for number in range(int((seconds + 1) * offered_kbps * 1000 / bits)):
+            time.sleep(max(0, start + number * bits / offered_kbps / 1000 - time.monotonic()))
+            client.sendto(payload, (address, server.getsockname()[1]))
+            with contextlib.suppress(BlockingIOError):
+                while server.recv(2048):
+                    received += time.monotonic() > start + 1
+        return received * bits / 1000 / (time.monotonic() - start - 1)

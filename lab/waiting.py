@@ -1,0 +1,39 @@
+"""Waiting on a condition."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+DEADLINE = 180.0
+
+
+class LabError(Exception):
+    """The lab could not do what was asked of it."""
+
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = DEADLINE) -> T:
+    """Return the first true result of `condition`. Asks less and less often, to spare the CPU."""
+    start = time.monotonic()
+    while not (result := condition()):
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise LabError(f"waited {timeout:g} s for {what}")
+        time.sleep(min(0.05 + waited / 10, 1))
+    return result
+
+
+def wait_equal(expected: T, observe: Callable[[], T], what: str, timeout: float = DEADLINE) -> None:
+    """Wait until `observe` returns `expected`; the error shows the last value seen."""
+    seen = None
+
+    def matches() -> bool:
+        nonlocal seen
+        seen = observe()
+        return bool(seen == expected)
+
+    try:
+        wait_for(matches, what, timeout)
+    except LabError as error:
+        raise LabError(f"{error}: expected {expected!r}, saw {seen!r}") from None
