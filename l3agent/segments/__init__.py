@@ -1,0 +1,1 @@
+"""Placement of instances and routers on routed networks."""

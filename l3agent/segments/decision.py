@@ -1,0 +1,178 @@
+"""From NICs to the segments, and their aggregates, that a host must be on. No I/O.
+
+The rules follow Neutron's address allocation: a host is right if binding the port there would succeed.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from l3agent.segments.model import Link, Network, Nic, Subnet, published_name
+
+# A fault's text is stored with the instance, and a network can have hundreds of segments.
+_REASONS_IN_A_REFUSAL = 5
+
+
+class LeftOut(Struct, frozen=True):
+    segment_id: str
+    reason: str
+    # The segment would do, but Placement does not describe it.
+    unpublished: bool = False
+
+    def __str__(self) -> str:
+        return f"segment {self.segment_id} {self.reason}"
+
+
+class Requirement(Struct, frozen=True):
+    """The host must be on at least one of `segments`. With none, no host will do."""
+
+    nic: Nic
+    segments: tuple[str, ...]
+    left_out: tuple[LeftOut, ...] = ()
+    aggregates: tuple[str, ...] = ()
+    # Set when the NIC is at fault and not its segments.
+    problem: str = ""
+
+    @property
+    def refusal(self) -> str:
+        reasons = [str(entry) for entry in sorted(self.left_out, key=lambda entry: not entry.unpublished)]
+        if len(reasons) > _REASONS_IN_A_REFUSAL:
+            reasons[_REASONS_IN_A_REFUSAL:] = [f"and {len(reasons) - _REASONS_IN_A_REFUSAL} more"]
+        return f"no segment can take {self.nic}: {self.problem or '; '.join(reasons)}"
+
+
+class Decision(Struct, frozen=True):
+    """A host must meet every requirement. With none, any host will do."""
+
+    requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def segments(self) -> set[str]:
+        return {segment for requirement in self.requirements for segment in requirement.segments}
+
+    @property
+    def member_of(self) -> list[tuple[str, ...]]:
+        """For Placement: one aggregate out of each tuple."""
+        return list(dict.fromkeys(requirement.aggregates for requirement in self.requirements))
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no host can do, if that is so."""
+        return next((each.refusal for each in self.requirements if not each.segments), None)
+
+    @property
+    def unpublished(self) -> list[LeftOut]:
+        left_out = (entry for requirement in self.requirements for entry in requirement.left_out)
+        return list(dict.fromkeys(entry for entry in left_out if entry.unpublished))
+
+    def unmet(self, reached: Collection[str]) -> list[Requirement]:
+        """What a host on the segments `reached` lacks."""
+        return [each for each in self.requirements if not any(s in reached for s in each.segments)]
+
+
+def decide(
+    nics: Iterable[Nic], networks: Mapping[str, Network], links: Mapping[str, Link] | None = None
+) -> Decision:
+    """Without `links` the decision stops at segments, which is all that a router needs."""
+    requirements = [each for nic in nics for each in _requirements(nic, networks[nic.network_id])]
+    if links is not None:
+        requirements = [_with_aggregates(each, links) for each in requirements]
+    return Decision(tuple(requirements))
+
+
+def choose_link(segment_id: str, linked: Collection[str] | None, names: Mapping[str, str]) -> Link:
+    """Pick a segment's own aggregate out of those its provider is in (None: there is no provider).
+
+    `names` has the names of Nova's aggregates by UUID.
+    """
+    if linked is None:
+        return Link(problem="has no resource provider in Placement")
+    own = [uuid for uuid, name in names.items() if name == published_name(segment_id)]
+    if own:
+        if own[0] in linked:
+            return Link(own[0])
+        return Link(problem="has a resource provider that is not in the segment's aggregate")
+    # Neutron takes a provider's only aggregate for the segment's, so renaming one must do no harm.
+    others = [uuid for uuid in linked if not names.get(uuid, "").startswith(published_name(""))]
+    if len(others) == 1:
+        return Link(others[0])
+    if others:
+        return Link(problem=f"is in several aggregates, and none is named '{published_name(segment_id)}'")
+    return Link(problem="has no aggregate")
+
+
+def _requirements(nic: Nic, network: Network) -> Iterator[Requirement]:
+    if not network.routed:
+        return
+    segments = network.subnets_by_segment()
+    if nic.fixed_ips:
+        yield from _for_held_addresses(nic, network)
+    elif nic.requested_address:
+        yield from _for_requested_address(nic, nic.requested_address, network)
+    elif not nic.allocates:
+        yield Requirement(nic, tuple(sorted(segments)))
+    else:
+        reasons = {id: _cannot_allocate(nic, subnets, network) for id, subnets in sorted(segments.items())}
+        yield Requirement(
+            nic,
+            tuple(id for id, reason in reasons.items() if not reason),
+            tuple(LeftOut(id, reason) for id, reason in reasons.items() if reason),
+        )
+
+
+def _for_held_addresses(nic: Nic, network: Network) -> Iterator[Requirement]:
+    """Neutron checks every address against the new host, so each segment is a requirement of its own."""
+    subnets = {subnet.id: subnet for subnet in network.subnets}
+    addresses: dict[str, str] = {}
+    for fixed in nic.fixed_ips:
+        if fixed.subnet_id not in subnets:
+            yield Requirement(nic, (), problem=f"its subnet {fixed.subnet_id} is not on its network")
+        elif segment_id := subnets[fixed.subnet_id].segment_id:
+            addresses.setdefault(segment_id, fixed.ip_address)
+    for segment_id, address in sorted(addresses.items()):
+        yield _only(nic, segment_id, address, network)
+
+
+def _for_requested_address(nic: Nic, address: str, network: Network) -> Iterator[Requirement]:
+    subnet = next((subnet for subnet in network.subnets if subnet.holds(address)), None)
+    if subnet is None:
+        yield Requirement(nic, (), problem="no subnet holds that address")
+    elif not subnet.serves(nic.device_owner):
+        yield Requirement(nic, (), problem=f"subnet {subnet.id} serves only {_service_types([subnet])}")
+    elif subnet.segment_id:
+        yield _only(nic, subnet.segment_id, address, network)
+
+
+def _only(nic: Nic, segment_id: str, address: str, network: Network) -> Requirement:
+    others = sorted(network.subnets_by_segment().keys() - {segment_id})
+    return Requirement(nic, (segment_id,), tuple(LeftOut(id, f"does not hold {address}") for id in others))
+
+
+def _cannot_allocate(nic: Nic, subnets: Sequence[Subnet], network: Network) -> str | None:
+    if not subnets:
+        return "has no subnet"
+    serving = [subnet for subnet in subnets if subnet.serves(nic.device_owner)]
+    if not serving:
+        return f"serves only {_service_types(subnets)}"
+    # A port gets one address of each family that is offered, or Neutron refuses it.
+    for version in (4, 6):
+        family = [subnet for subnet in serving if subnet.ip_version == version and not subnet.stateless]
+        if family and not any(network.free.get(subnet.id, 1) > 0 for subnet in family):
+            return f"has no free IPv{version} address"
+    return None
+
+
+def _service_types(subnets: Iterable[Subnet]) -> str:
+    return ", ".join(sorted({each for subnet in subnets for each in subnet.service_types}))
+
+
+def _with_aggregates(requirement: Requirement, links: Mapping[str, Link]) -> Requirement:
+    aggregates = {id: aggregate for id in requirement.segments if (aggregate := links[id].aggregate)}
+    lost = (LeftOut(id, links[id].problem, True) for id in requirement.segments if id not in aggregates)
+    return Requirement(
+        requirement.nic,
+        tuple(aggregates),
+        (*requirement.left_out, *lost),
+        tuple(sorted(set(aggregates.values()))),
+        requirement.problem,
+    )

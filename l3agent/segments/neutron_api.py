@@ -1,0 +1,131 @@
+"""Reading from Neutron's REST API."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from l3agent.errors import ConfigError
+from l3agent.segments.model import Port, Segment, Subnet
+from l3agent.segments.rest import ApiError, Rest
+
+S = TypeVar("S", bound=Struct)
+
+_MAPPINGS = ("bridge_mappings", "interface_mappings", "device_mappings")
+_OVN_MAPPINGS = "bridge-mappings"
+
+
+class _Id(Struct):
+    id: str
+
+
+class _PoolUsage(Struct):
+    total_ips_in_allocation_pool: int
+    used_ips_in_allocation_pool: int
+
+
+class SubnetUsage(Struct):
+    subnet_id: str
+    total_ips: int
+    used_ips: int
+    ip_availability_details: _PoolUsage | None = None
+
+    @property
+    def free(self) -> int:
+        """Exact with the details. Without, too low by the addresses in use outside the pools."""
+        if pools := self.ip_availability_details:
+            return pools.total_ips_in_allocation_pool - pools.used_ips_in_allocation_pool
+        return self.total_ips - self.used_ips
+
+
+class _NetworkUsage(Struct):
+    subnet_ip_availability: list[SubnetUsage]
+
+
+class Agent(Struct, frozen=True):
+    host: str
+    agent_type: str
+    alive: bool = True
+    admin_state_up: bool = True
+    configurations: dict[str, Any] = {}
+
+    @property
+    def physical_networks(self) -> set[str] | None:
+        """None for an agent that does not connect hosts to physical networks."""
+        if _OVN_MAPPINGS in self.configurations:
+            pairs = str(self.configurations[_OVN_MAPPINGS]).split(",")
+            return {pair.partition(":")[0].strip() for pair in pairs if pair}
+        mappings = [self.configurations[key] for key in _MAPPINGS if key in self.configurations]
+        return {name for mapping in mappings for name in mapping} if mappings else None
+
+
+def _fields(kind: type[Struct]) -> list[str]:
+    return [field.encode_name for field in msgspec.structs.fields(kind)]
+
+
+class Neutron:
+    def __init__(self, rest: Rest) -> None:
+        self._rest = rest
+
+    def _collect(self, collection: str, kind: type[S], **filters: object) -> list[S]:
+        return self._rest.collect(f"/{collection}", collection, kind, fields=_fields(kind), **filters)
+
+    def has_segments(self) -> bool:
+        return self._rest.find("/extensions/segment", object) is not None
+
+    def subnets(self, **filters: object) -> list[Subnet]:
+        subnets = self._rest.collect("/subnets", "subnets", dict[str, Any], fields=_fields(Subnet), **filters)
+        # Policy hides the field without an error, and every network would then look unrouted.
+        if any("segment_id" not in subnet for subnet in subnets) and self.has_segments():
+            raise ConfigError("Neutron hides subnets' segment_id from this user: use an administrator")
+        return [self._rest.parse(subnet, Subnet, "/subnets") for subnet in subnets]
+
+    def segments(self, **filters: object) -> list[Segment]:
+        return self._collect("segments", Segment, **filters)
+
+    def ports(self, **filters: object) -> list[Port]:
+        return self._collect("ports", Port, **filters)
+
+    def agents(self) -> list[Agent]:
+        return self._rest.collect("/agents", "agents", Agent)
+
+    def router_hosts(self, router_id: str) -> list[str]:
+        """Empty if the router is gone, or is of a backend that has no L3 agents."""
+        agents = self._rest.find(f"/routers/{router_id}/l3-agents", list[Agent], "agents")
+        return sorted(agent.host for agent in agents or () if agent.agent_type == "L3 agent")
+
+    def default_networks(self, project_id: str, auto_allocate: bool) -> set[str]:
+        """The networks that Nova chooses from when a boot names none."""
+        ready = {"admin_state_up": True} if auto_allocate else {}
+        own = self._collect("networks", _Id, project_id=project_id, shared=False, **ready)
+        return {network.id for network in (*own, *self._collect("networks", _Id, shared=True))}
+
+    def usage(self, network_id: str) -> dict[str, SubnetUsage] | None:
+        """By subnet. None if the extension is off, or closed to this user."""
+        try:
+            path = f"/network-ip-availabilities/{network_id}"
+            reply = self._rest.get(path, _NetworkUsage, "network_ip_availability")
+        except ApiError as error:
+            if error.status in (403, 404):
+                return None
+            raise
+        return {usage.subnet_id: usage for usage in reply.subnet_ip_availability}
+
+    def free_addresses(
+        self, subnets: Iterable[Subnet], usage: dict[str, SubnetUsage] | None
+    ) -> dict[str, int]:
+        """Unused pool addresses by subnet. A zero is always exact."""
+        free = {}
+        for subnet in subnets:
+            if not subnet.allocation_pools:
+                free[subnet.id] = 0
+            elif counts := (usage or {}).get(subnet.id):
+                exact = counts.ip_availability_details is not None
+                free[subnet.id] = counts.free if exact or counts.free > 0 else self._count_free(subnet)
+        return free
+
+    def _count_free(self, subnet: Subnet) -> int:
+        ports = self.ports(fixed_ips=f"subnet_id={subnet.id}")
+        used = (ip.ip_address for port in ports for ip in port.fixed_ips if ip.subnet_id == subnet.id)
+        return subnet.pool_size - sum(any(pool.holds(ip) for pool in subnet.allocation_pools) for ip in used)
