@@ -1,0 +1,158 @@
+"""The supervisor of keepalived, conntrackd, radvd and haproxy.
+
+The daemons outlive the agent. All that is known about them is read from their files and from /proc, so
+starting, adopting and respawning are one path.
+"""
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.daemons import radvd, state_files
+from l3agent.dataplane.daemons.ha_member import HaMember
+from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.metadata import Metadata
+from l3agent.dataplane.daemons.planning import guarded
+from l3agent.dataplane.daemons.process import ProcessTable
+from l3agent.dataplane.daemons.stock import StockProxy
+from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.wanted.daemons import Advert
+from l3agent.dataplane.wanted.names import NAMESPACE, owner_id
+from l3agent.dataplane.wanted.namespace import Namespace
+from l3agent.errors import DataplaneError
+
+__all__ = ["Daemons"]
+
+
+def _faces_guests(name: str) -> bool:
+    return name.startswith("qrouter-")
+
+
+def _is_router_id(text: str) -> bool:
+    return NAMESPACE.fullmatch(f"qrouter-{text}") is not None
+
+
+class Daemons:
+    """For one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._table = ProcessTable(settings.kill_scripts_path)
+        self._later = Later()
+        self._metadata = Metadata(settings, self._table, self._later)
+        # The HA namespaces as last planned, so that the end of a drain need not wait for the next pass.
+        self._ha: dict[str, Namespace] = {}
+
+    def plan(self, wanted: Namespace) -> list[Change]:
+        """The last steps for a namespace: its links and addresses are in place when they run."""
+        name = wanted.name
+        if wanted.vrrp:
+            self._ha[name] = wanted
+            changes = self._member(name).plan(name, wanted.vrrp)
+        else:
+            self._ha.pop(name, None)
+            changes = self._member(name).plan_removal(name)
+        return changes + self._plan_guest_services(name, wanted.adverts, wanted.metadata_proxy)
+
+    def plan_removal(self, name: str) -> list[Change]:
+        """For a namespace that is about to go, or has gone."""
+        self._ha.pop(name, None)
+        return self._member(name).plan_removal(name) + self._plan_guest_services(name, (), False)
+
+    def leftovers(self) -> set[str]:
+        """The namespaces that there are files or daemons for."""
+        advertised = (
+            file.removesuffix(radvd.SUFFIX) for file in state_files.listing(self._settings.adverts.confs_path)
+        )
+        return {
+            *self._metadata.members(),
+            *self._members(),
+            *(f"qrouter-{router_id}" for router_id in advertised if _is_router_id(router_id)),
+        }
+
+    def maintain(self) -> list[str]:
+        """Respawn what belongs to no single namespace. Returns lines for the log."""
+        return self._later.take_failures() + self._metadata.maintain()
+
+    def flush(self) -> None:
+        """Wait for the delayed reloads."""
+        self._later.wait()
+        if failures := self._later.take_failures():
+            raise DataplaneError("; ".join(failures))
+
+    def set_drained(self, name: str, drained: bool) -> None:
+        """A drained member leaves its VRRP group, until further notice and across restarts."""
+        member = self._member(name)
+        if member.namespace() != name:
+            raise DataplaneError(f"{name} is not the namespace of an HA router on this host")
+        if drained:
+            member.drain(name)
+            return
+        member.undrain()
+        if (wanted := self._ha.get(name)) and wanted.vrrp and netns.exists(name):
+            with netns.entered(name):
+                for change in member.keepalived.plan(name, wanted.vrrp, drained=False):
+                    change.run()
+
+    def drained(self) -> set[str]:
+        return {name for name, member in self._members().items() if member.is_drained()}
+
+    def release(self) -> list[str]:
+        """Prepare for a stock agent that starts next. All daemons keep serving. Returns lines for the log."""
+        self._later.wait()
+        lines = self._later.take_failures()
+        for name, member in self._members().items():
+            try:
+                lines += member.release(name)
+            except DataplaneError as error:
+                lines.append(f"{name}: {error}")
+        return lines
+
+    def released(self, name: str) -> bool:
+        """Whether the stock agent's daemons do all that ours did in this namespace."""
+        if not netns.exists(name):
+            return True
+        member = self._member(name)
+        if member.namespace() == name:
+            if not member.released():
+                return False
+            if not member.keepalived.is_primary(name):
+                # The stock agent runs no proxy on a standby.
+                return True
+        proxy = StockProxy(owner_id(name), self._settings, self._table)
+        if name not in self._metadata.members() or proxy.serves(name):
+            return True
+        member.prompt_stock_monitor()
+        return False
+
+    def finish_release(self, name: str) -> None:
+        """Drop what is still ours. The listener goes with the next reload: see `flush`."""
+        member = self._member(name)
+        if member.namespace() == name:
+            member.forget()
+        if _faces_guests(name):
+            radvd.Radvd(owner_id(name), self._settings, self._table).forget()
+            self._metadata.leave(name)
+
+    def close(self) -> None:
+        """Finish the delayed reloads, and leave the daemons running."""
+        self._later.wait()
+
+    def _plan_guest_services(self, name: str, adverts: tuple[Advert, ...], proxy: bool) -> list[Change]:
+        if not _faces_guests(name):
+            return []
+        advertiser = radvd.Radvd(owner_id(name), self._settings, self._table)
+        return [
+            *guarded("radvd", lambda: advertiser.plan(name, adverts)),
+            *guarded("metadata proxy", lambda: self._metadata.plan(name, proxy)),
+        ]
+
+    def _member(self, name: str) -> HaMember:
+        return HaMember(owner_id(name), self._settings, self._table, self._later)
+
+    def _members(self) -> dict[str, HaMember]:
+        router_ids = {
+            entry.partition(".")[0] for entry in state_files.listing(self._settings.vrrp.confs_path)
+        }
+        members = (
+            self._member(f"qrouter-{router_id}") for router_id in router_ids if _is_router_id(router_id)
+        )
+        return {name: member for member in members if (name := member.namespace())}

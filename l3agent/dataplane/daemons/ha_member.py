@@ -1,0 +1,103 @@
+"""A router's HA daemons on this host. They run in one of its two namespaces, and share one directory."""
+
+import os
+import shutil
+
+from l3agent.dataplane import files, netns
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.daemons import state_files
+from l3agent.dataplane.daemons.conntrackd import Conntrackd
+from l3agent.dataplane.daemons.keepalived import Keepalived
+from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.planning import guarded
+from l3agent.dataplane.daemons.process import ProcessTable, runs_in
+from l3agent.dataplane.daemons.stock import StockMonitor
+from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.wanted.daemons import Vrrp
+
+
+class HaMember:
+    def __init__(self, router_id: str, settings: Settings, table: ProcessTable, later: Later) -> None:
+        self._settings = settings
+        self._names = (f"snat-{router_id}", f"qrouter-{router_id}")
+        self.keepalived = Keepalived(router_id, settings.vrrp, table, later)
+        self._directory = self.keepalived.directory
+        self._conntrackd = Conntrackd(router_id, self._directory, table)
+        self._monitor = StockMonitor(router_id, settings, table)
+        self._owner_file = f"{self._directory}/l3agent-namespace"
+        self._drain_file = f"{self._directory}/l3agent-drained"
+
+    def namespace(self) -> str | None:
+        """The namespace that the daemons and files belong to, if there are any."""
+        if not (os.path.exists(self._directory) or os.path.exists(self.keepalived.daemon.pid_file)):
+            return None
+        if pid := self.keepalived.daemon.pid():
+            for name in self._names:
+                if runs_in(pid, name):
+                    return name
+        recorded = files.read(self._owner_file)
+        if recorded in self._names:
+            return recorded
+        return self._names[0] if netns.exists(self._names[0]) else self._names[1]
+
+    def plan(self, name: str, vrrp: Vrrp) -> list[Change]:
+        changes = []
+        if files.read(self._owner_file) != name:
+            changes.append(
+                Change("add", "file", self._owner_file, lambda: state_files.write(self._owner_file, name))
+            )
+        # conntrackd first, so that it is there for the first transition.
+        changes += guarded(
+            "conntrackd", lambda: self._conntrackd.plan(name, vrrp, self._settings.vrrp.conntrackd)
+        )
+        changes += guarded("keepalived", lambda: self.keepalived.plan(name, vrrp, self.is_drained()))
+        if self._monitor.present():
+            changes.append(Change("remove", "daemon", "stock state monitor", self._monitor.remove))
+        return changes
+
+    def plan_removal(self, name: str) -> list[Change]:
+        if self.namespace() != name:
+            return []
+        return [Change("remove", "daemon", "keepalived", lambda: self._remove(name))]
+
+    def is_drained(self) -> bool:
+        return os.path.exists(self._drain_file)
+
+    def drain(self, name: str) -> None:
+        state_files.write(self._drain_file, "")
+        self.keepalived.resign(name)
+
+    def undrain(self) -> None:
+        files.remove(self._drain_file)
+
+    def release(self, name: str) -> list[str]:
+        lines = []
+        if self.is_drained():
+            lines.append(f"{name}: no longer drained; the stock agent will start its keepalived")
+            self.undrain()
+        self.keepalived.write_state(name)
+        if self._conntrackd.release(name):
+            lines.append(f"{name}: restarted conntrackd as the stock agent runs it")
+        return lines
+
+    def released(self) -> bool:
+        waits_for_reload = self.keepalived.has_our_config() and self.keepalived.daemon.pid() is not None
+        return self._monitor.daemon.pid() is not None and not waits_for_reload
+
+    def prompt_stock_monitor(self) -> None:
+        name = self.namespace()
+        if name and netns.exists(name) and self.released():
+            self._monitor.prompt(name)
+
+    def forget(self) -> None:
+        self.keepalived.forget()
+        files.remove(self._owner_file)
+
+    def _remove(self, name: str) -> None:
+        self._monitor.remove()
+        self.keepalived.resign(name)
+        self._conntrackd.remove()
+        # A notify script that is still running may write a file meanwhile.
+        for last in (False, True):
+            if os.path.exists(self._directory):
+                shutil.rmtree(self._directory, ignore_errors=not last)

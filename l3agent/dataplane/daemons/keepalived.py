@@ -1,0 +1,181 @@
+"""One router's keepalived, at the stock agent's paths and with its command line."""
+
+import contextlib
+import os
+import re
+import signal
+import threading
+import time
+
+from l3agent.dataplane import files, netns
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.daemons import keepalived_config, programs, state_files
+from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.process import Daemon, ProcessTable, runs_in
+from l3agent.dataplane.ha_watch import holds
+from l3agent.dataplane.settings import VrrpSettings
+from l3agent.dataplane.wanted.daemons import Vrrp
+from l3agent.model.values import IP
+
+_PRIMARY_ADDRESS = re.compile(r"virtual_ipaddress \{\s*(\d+\.\d+\.\d+\.\d+)/")
+# Reloads that come faster than this many advert intervals can cost the primary its role.
+_RELOAD_SPACING = 1.5
+_MIN_RELOAD_SPACING = 0.5
+_RESIGN_TIMEOUT = 5
+# Keeps a delayed reload apart from a stop.
+_signalling = threading.Lock()
+
+
+class Keepalived:
+    def __init__(self, router_id: str, settings: VrrpSettings, table: ProcessTable, later: Later) -> None:
+        self._router_id, self._settings, self._later = router_id, settings, later
+        self.directory = f"{os.path.abspath(settings.confs_path)}/{router_id}"
+        self._config = f"{self.directory}/keepalived.conf"
+        # The digest of the config that the process has, so that a crash loses no reload.
+        self._loaded = f"{self._config}.loaded"
+        self._job = f"reload of keepalived for {router_id}"
+        marker = f"{router_id}/keepalived.conf -p"
+        self.daemon = Daemon(table, "keepalived", marker, f"{self.directory}.pid.keepalived")
+        self._vrrp_pid_file = f"{self.daemon.pid_file}-vrrp"
+
+    def plan(self, name: str, vrrp: Vrrp, drained: bool) -> list[Change]:
+        directory = state_files.plain(self.directory)
+        config = keepalived_config.config(vrrp, self._settings, directory)
+        scripts = {
+            f"{directory}/{keepalived_config.NOTIFY_SCRIPT}": keepalived_config.notify_script(vrrp, directory)
+        }
+        if self._settings.health_check_interval > 0:
+            check = keepalived_config.check_script_name(vrrp)
+            scripts[f"{directory}/{check}"] = keepalived_config.check_script(vrrp)
+        pid = self.daemon.pid()
+        running = pid is not None and runs_in(pid, name)
+
+        def write() -> None:
+            for path, text in scripts.items():
+                if files.read(path) != text:
+                    state_files.write(path, text)
+            if files.read(self._config) != config:
+                state_files.write(self._config, config, 0o600, self._check)
+
+        def start() -> None:
+            write()
+            self._start(name)
+
+        def update() -> None:
+            write()
+            self.write_state(name)
+            self._reload_soon()
+
+        if drained:
+            return (
+                [Change("remove", "daemon", "keepalived (drained)", lambda: self.resign(name))] if pid else []
+            )
+        if not running:
+            # A lost pid file must not leave a running keepalived with an old config.
+            if vrrp.may_start or any(runs_in(one, name) for one in self.daemon.processes()):
+                return [Change("add", "daemon", "keepalived", start)]
+            return (
+                [Change("remove", "daemon", "keepalived of an earlier namespace", self.kill)] if pid else []
+            )
+        written = all(files.read(path) == text for path, text in {self._config: config, **scripts}.items())
+        if written and (
+            self._later.pending(self._job) or files.read(self._loaded) == state_files.digest(config)
+        ):
+            return []
+        return [Change("change", "daemon", "keepalived", update)]
+
+    def primary_address(self) -> IP | None:
+        """From the config on disk, which may be the stock agent's."""
+        found = _PRIMARY_ADDRESS.search(files.read(self._config) or "")
+        return IP(found[1]) if found else None
+
+    def is_primary(self, name: str) -> bool:
+        address = self.primary_address()
+        if address is None or not netns.exists(name):
+            return False
+        with netns.entered(name):
+            return holds(address)
+
+    def has_our_config(self) -> bool:
+        return (files.read(self._config) or "").startswith(keepalived_config.HEADER)
+
+    def write_state(self, name: str) -> None:
+        """The stock agent takes the addresses off a router unless this file says that it is primary."""
+        state = "primary" if self.is_primary(name) else "backup"
+        if files.read(f"{self.directory}/state") != state:
+            state_files.write(f"{self.directory}/state", state)
+
+    def resign(self, name: str) -> None:
+        """Stop it. A primary first tells its peers, which then take over without waiting for a timeout."""
+        pids = self.daemon.processes()
+        if pids and runs_in(pids[0], name) and self.is_primary(name):
+            self.daemon.send(pids[0], signal.SIGTERM)
+            # It lingers for a second after it has given everything up, and we need not wait for that.
+            programs.until(lambda: self.daemon.ended(pids) or self._gave_up(name, pids), _RESIGN_TIMEOUT)
+        self.kill()
+        if os.path.isdir(self.directory):
+            self.write_state(name)
+
+    def kill(self) -> None:
+        self._later.cancel(self._job)
+        with _signalling:
+            self.daemon.kill()
+            files.remove(self._vrrp_pid_file)
+            files.remove(self._loaded)
+
+    def forget(self) -> None:
+        """Remove the files that only our config uses."""
+        files.remove(self._loaded)
+        if not self.has_our_config():
+            files.remove(f"{self.directory}/{keepalived_config.NOTIFY_SCRIPT}")
+
+    def _gave_up(self, name: str, pids: list[int]) -> bool:
+        """The primary address goes first. The others are gone once keepalived has nothing left to do."""
+        return not self.is_primary(name) and all(
+            "poll" in (files.read(f"/proc/{pid}/wchan") or "") for pid in pids
+        )
+
+    def _check(self, draft: str) -> None:
+        programs.require(["keepalived", "-t", "-f", draft], "keepalived refused its new config")
+
+    def _start(self, name: str) -> None:
+        pids = self.daemon.processes()
+        if len(pids) == 2 and all(runs_in(pid, name) for pid in pids):
+            # Only the pid files were lost.
+            state_files.write(self.daemon.pid_file, f"{pids[0]}\n")
+            state_files.write(self._vrrp_pid_file, f"{pids[1]}\n")
+            self._reload_soon()
+            return
+        self.kill()
+        state_files.write(f"{self.directory}/state", "backup")
+        command = [
+            "keepalived",
+            "-P",
+            "-f",
+            self._config,
+            "-p",
+            self.daemon.pid_file,
+            "-r",
+            self._vrrp_pid_file,
+        ]
+        self.daemon.start(command, f"keepalived-{self._router_id}")
+        state_files.write(self._loaded, state_files.digest(files.read(self._config) or ""))
+
+    def _reload_soon(self) -> None:
+        interval = self._settings.fast_advert_int or self._settings.advert_int
+        spacing = max(_RELOAD_SPACING * interval, _MIN_RELOAD_SPACING)
+        with _signalling:
+            delay = 0.0
+            with contextlib.suppress(FileNotFoundError):
+                delay = min(os.stat(self._loaded).st_mtime + spacing - time.time(), spacing)
+        if delay > 0 or self._later.pending(self._job):
+            self._later.schedule(self._job, delay, self._reload)
+        else:
+            self._reload()
+
+    def _reload(self) -> None:
+        with _signalling:
+            pid, config = self.daemon.pid(), files.read(self._config)
+            if pid and config and files.read(self._loaded) != state_files.digest(config):
+                self.daemon.send(pid, signal.SIGHUP)
+                state_files.write(self._loaded, state_files.digest(config))

@@ -1,0 +1,124 @@
+"""keepalived's config and scripts.
+
+The instance, its primary address and the check have the stock agent's names, so that keepalived keeps
+its state when it is reloaded from one agent's config to the other's.
+"""
+
+from l3agent.dataplane.settings import VrrpSettings
+from l3agent.dataplane.wanted.daemons import Vrrp
+from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Hop, Route
+from l3agent.errors import DataplaneError
+
+HEADER = "# Written by l3agent, format 1."
+NOTIFY_SCRIPT = "l3agent-notify.sh"
+_PASSWORD_LENGTH = 8
+
+
+def check_script_name(vrrp: Vrrp) -> str:
+    return f"ha_check_script_{vrrp.vr_id}.sh"
+
+
+def _block(title: str, lines: list[str]) -> list[str]:
+    return [f"{title} {{", *(f"    {line}" for line in lines), "}"] if lines else []
+
+
+def _address(address: Address) -> str:
+    scope = " scope link" if address.cidr.ip.is_link_local_v6 else ""
+    return f"{address.cidr} dev {address.device}{scope} no_track"
+
+
+def _hop(hop: Hop) -> str:
+    return f"via {hop.via} dev {hop.device}" if hop.via else f"dev {hop.device}"
+
+
+def _route(route: Route) -> str:
+    options = "no_track protocol static" + ("" if route.table == MAIN_TABLE else f" table {route.table}")
+    if len(route.hops) > 1:
+        return f"{route.destination} {options} " + " ".join(f"nexthop {_hop(hop)}" for hop in route.hops)
+    scope = "" if route.hops[0].via else " scope link"
+    return f"{route.destination} {_hop(route.hops[0])}{scope} {options}"
+
+
+def _timing_and_authentication(settings: VrrpSettings) -> list[str]:
+    if settings.fast_advert_int:
+        # Version 3 counts in hundredths of a second, and has no authentication.
+        return ["version 3", f"advert_int {max(settings.fast_advert_int, 0.01):.2f}"]
+    lines = [f"advert_int {settings.advert_int}"]
+    if words := (settings.auth_password or "").split():
+        # What keepalived makes of the password in a stock member's config.
+        password = words[0].encode()[:_PASSWORD_LENGTH].decode(errors="replace")
+        if not password.isprintable() or "\ufffd" in password:
+            raise DataplaneError("keepalived cannot use ha_vrrp_auth_password: use printable ASCII")
+        lines += _block("authentication", [f"auth_type {settings.auth_type}", f"auth_pass {password}"])
+    return lines
+
+
+def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
+    check = f"ha_health_check_{vrrp.vr_id}"
+    checked = settings.health_check_interval > 0
+    # On-link routes first: the others may need them to reach their next hop.
+    routes = sorted(vrrp.routes, key=lambda route: (any(hop.via for hop in route.hops), str(route)))
+    instance = [
+        "state BACKUP",
+        f"interface {vrrp.device}",
+        f"virtual_router_id {vrrp.vr_id}",
+        f"priority {vrrp.priority}",
+        "nopreempt",
+        "garp_master_delay 60",
+        # The loser of a split brain speaks once more, so that the survivor announces its addresses again.
+        "higher_prio_send_advert true",
+        *_timing_and_authentication(settings),
+        *_block("virtual_ipaddress", [f"{vrrp.primary_address} dev {vrrp.device}"]),
+        # The order stays: the first address of a subnet is the source of what the router itself sends.
+        *_block("virtual_ipaddress_excluded", [_address(address) for address in vrrp.addresses]),
+        *_block("virtual_routes", [_route(route) for route in routes]),
+        *_block("track_script", [check] if checked else []),
+        f'notify "/bin/sh {directory}/{NOTIFY_SCRIPT}"',
+    ]
+    script = [
+        f'script "/bin/sh {directory}/{check_script_name(vrrp)}"',
+        f"interval {settings.health_check_interval}",
+        "fall 2",
+        "rise 2",
+    ]
+    # Without dynamic_interfaces, a reload that names a device which has just gone ends keepalived.
+    general = ["router_id neutron", "script_user root", "enable_script_security", "dynamic_interfaces"]
+    lines = [
+        HEADER,
+        *_block("global_defs", general),
+        *_block(f"vrrp_script {check}", script if checked else []),
+        *_block(f"vrrp_instance VR_{vrrp.vr_id}", instance),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _is_primary(vrrp: Vrrp) -> str:
+    return f'[ -n "$(ip -o -4 address show dev {vrrp.device} to {vrrp.primary_address.ip})" ]'
+
+
+def check_script(vrrp: Vrrp) -> str:
+    lines = ["#!/bin/sh", HEADER, f"{_is_primary(vrrp)} || exit 0"]
+    for gateway in vrrp.gateways:
+        zone = f"%{gateway.device}" if gateway.cidr.ip.is_link_local_v6 else ""
+        lines.append(f"ping -n -c 1 -w 1 {gateway.cidr.ip}{zone} >/dev/null || exit 1")
+    return "\n".join(lines) + "\n"
+
+
+def notify_script(vrrp: Vrrp, directory: str) -> str:
+    """What follows a transition, with or without an agent."""
+    return f"""#!/bin/sh
+{HEADER}
+cd {directory} || exit 0
+# Runs may overtake each other, so ask the kernel and not the arguments.
+if {_is_primary(vrrp)}; then state=primary; else state=backup; fi
+# The stock agent reads this file when it takes the host back.
+[ -L state ] || printf %s $state >state
+[ -S conntrackd.ctl ] || exit 0
+if grep -q DisableExternalCache conntrackd.conf; then
+    primary="-R -B" backup="-n"
+else
+    primary="-c -f -R -B" backup="-t -n"
+fi
+if [ $state = primary ]; then steps=$primary; else steps=$backup; fi
+for step in $steps; do conntrackd -C {directory}/conntrackd.conf $step; done
+"""

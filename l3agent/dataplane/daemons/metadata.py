@@ -1,0 +1,153 @@
+"""Which routers each shared haproxy serves, and when it is reloaded."""
+
+import os
+import threading
+import time
+import zlib
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.daemons import programs, state_files
+from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.process import ProcessTable
+from l3agent.dataplane.daemons.shard import Shard, keep_queued_connections
+from l3agent.dataplane.daemons.stock import StockProxy
+from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.wanted.names import owner_id
+from l3agent.errors import DataplaneError, one_line
+
+_DEBOUNCE = 0.05
+# During a long sync, each shard is reloaded at most this often.
+_SPACING = 1.0
+
+
+class Metadata:
+    def __init__(self, settings: Settings, table: ProcessTable, later: Later) -> None:
+        self._settings, self._table, self._later = settings, table, later
+        self._directory = os.path.abspath(f"{settings.own_path}/metadata")
+        saved = {name.partition(".")[0] for name in state_files.listing(self._directory)}
+        numbers = {*range(settings.metadata.shards), *(int(stem) for stem in saved if stem.isdigit())}
+        self._shards = {
+            number: Shard(number, self._directory, settings.metadata, table) for number in numbers
+        }
+        self._lock = threading.Lock()
+        # Per shard, the namespaces that are to join (True) or leave: not yet begun, and under way.
+        self._queued: dict[int, dict[str, bool]] = {number: {} for number in numbers}
+        self._loading: dict[int, dict[str, bool]] = {number: {} for number in numbers}
+        self._reloaded: dict[int, float] = {}
+        self._failures: dict[str, str] = {}
+
+    def plan(self, name: str, wanted: bool) -> list[Change]:
+        stock = StockProxy(owner_id(name), self._settings, self._table)
+        if not wanted:
+            changes = [Change("remove", "daemon", "stock haproxy", stock.remove)] if stock.present() else []
+            if name in self._failures or self._shards_of(name):
+                changes.append(Change("remove", "daemon", "metadata proxy", lambda: self.leave(name)))
+            return changes
+        home = self._home(name)
+        with self._lock:
+            coming = self._queued[home.number].get(name, self._loading[home.number].get(name))
+        if coming and name not in self._failures:
+            return []
+        inode = home.record.members.get(name)
+        listening = coming is None and inode is not None and inode == netns.identity(name)
+        if listening and home.is_current() and not stock.present() and self._shards_of(name) == [home]:
+            return []
+        return [
+            Change("change" if listening else "add", "daemon", "metadata proxy", lambda: self._join(name))
+        ]
+
+    def members(self) -> set[str]:
+        with self._lock:
+            return {
+                name
+                for number, shard in self._shards.items()
+                for name, stays in (
+                    dict.fromkeys(shard.record.members, True) | self._loading[number] | self._queued[number]
+                ).items()
+                if stays
+            }
+
+    def leave(self, name: str, but: Shard | None = None) -> None:
+        self._failures.pop(name, None)
+        for shard in self._shards_of(name):
+            if shard is not but:
+                keep_queued_connections(name)
+                self._queue(shard, {name: False})
+
+    def maintain(self) -> list[str]:
+        lines = []
+        for shard in self._shards.values():
+            if self._later.pending(_job(shard)):
+                continue
+            if shard.record.members and not shard.is_running():
+                lines.append(f"the haproxy of metadata shard {shard.number} is not running: starting it")
+                self._queue(shard, {})
+            elif self._queued[shard.number]:
+                self._queue(shard, {})
+        return lines
+
+    def _home(self, name: str) -> Shard:
+        return self._shards[zlib.crc32(name.encode()) % self._settings.metadata.shards]
+
+    def _shards_of(self, name: str) -> list[Shard]:
+        with self._lock:
+            return [
+                shard
+                for number, shard in self._shards.items()
+                if self._queued[number].get(
+                    name, self._loading[number].get(name, name in shard.record.members)
+                )
+            ]
+
+    def _join(self, name: str) -> None:
+        programs.locate("haproxy")
+        home = self._home(name)
+        home.is_current()  # Raises if the settings cannot be used.
+        failure = self._failures.get(name)
+        self._queue(home, {name: True})
+        if failure:
+            raise DataplaneError(f"no metadata proxy: {failure}")
+
+    def _queue(self, shard: Shard, changes: dict[str, bool]) -> None:
+        with self._lock:
+            self._queued[shard.number] |= changes
+        delay = max(_DEBOUNCE, self._reloaded.get(shard.number, -_SPACING) + _SPACING - time.monotonic())
+        self._later.schedule(_job(shard), delay, lambda: self._reload(shard), may_hurry=True)
+
+    def _reload(self, shard: Shard) -> None:
+        with self._lock:
+            changes = self._loading[shard.number] = self._queued[shard.number]
+            self._queued[shard.number] = {}
+        joining = {name for name, joins in changes.items() if joins}
+        try:
+            refused = shard.serve(set(shard.record.members) - set(changes) | joining)
+        except Exception as error:
+            self._failures |= dict.fromkeys(joining, one_line(error))
+            with self._lock:
+                # Nothing plans a removal twice, so `maintain` tries those again.
+                leaving = dict.fromkeys(set(changes) - joining, False)
+                self._queued[shard.number] = leaving | self._queued[shard.number]
+            raise
+        else:
+            self._failures |= refused
+            for name in joining & set(shard.record.members):
+                self._replace_others(name, shard)
+        finally:
+            self._reloaded[shard.number] = time.monotonic()
+            with self._lock:
+                self._loading[shard.number] = {}
+        if refused:
+            raise DataplaneError("; ".join(refused.values()))
+
+    def _replace_others(self, name: str, shard: Shard) -> None:
+        """Now that the shard listens there, whatever did before may stop."""
+        self.leave(name, but=shard)
+        stock = StockProxy(owner_id(name), self._settings, self._table)
+        if stock.present():
+            keep_queued_connections(name)
+            stock.remove()
+
+
+def _job(shard: Shard) -> str:
+    return f"metadata shard {shard.number}"

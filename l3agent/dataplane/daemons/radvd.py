@@ -1,0 +1,110 @@
+"""One router's radvd. It runs on a standby too, and is silent there for want of a link-local address."""
+
+import os
+import pwd
+import signal
+
+from l3agent.dataplane import files
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.daemons import programs, state_files
+from l3agent.dataplane.daemons.process import Daemon, ProcessTable, runs_in
+from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.wanted.daemons import Advert
+from l3agent.errors import DataplaneError
+
+SUFFIX = ".radvd.conf"
+_MIN_MTU = 1280
+_MAX_DNS_SERVERS = 3
+
+
+def _interface(advert: Advert, settings: Settings) -> str:
+    modes = {prefix.mode for prefix in advert.prefixes}
+    lines = [
+        "AdvSendAdvert on;",
+        "IgnoreIfMissing on;",
+        f"MinRtrAdvInterval {settings.adverts.min_interval};",
+        f"MaxRtrAdvInterval {settings.adverts.max_interval};",
+    ]
+    if advert.mtu and advert.mtu >= _MIN_MTU:
+        lines.append(f"AdvLinkMTU {advert.mtu};")
+    if "dhcpv6-stateless" in modes:
+        lines.append("AdvOtherConfigFlag on;")
+    if "dhcpv6-stateful" in modes:
+        lines.append("AdvManagedFlag on;")
+    servers = dict.fromkeys(
+        server
+        for prefix in advert.prefixes
+        for server in prefix.dns_servers
+        if prefix.mode == "slaac" and server.version == 6
+    )
+    if servers:
+        lines.append(f"RDNSS {' '.join(list(servers)[:_MAX_DNS_SERVERS])} {{}};")
+    for prefix in advert.prefixes:
+        if prefix.mode:
+            autonomous = "off" if prefix.mode == "dhcpv6-stateful" else "on"
+            lines.append(f"prefix {prefix.cidr.network} {{ AdvOnLink on; AdvAutonomous {autonomous}; }};")
+    lines.append(f"route {settings.metadata.ipv6_address}/128 {{}};")
+    return f"interface {advert.device} {{\n" + "".join(f"    {line}\n" for line in lines) + "};\n"
+
+
+def config(adverts: tuple[Advert, ...], settings: Settings) -> str:
+    return "".join(_interface(advert, settings) for advert in adverts)
+
+
+def account(user: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
+    except KeyError:
+        raise DataplaneError(f"there is no user {user!r} on this host") from None
+
+
+class Radvd:
+    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
+        self._router_id, self._settings = router_id, settings
+        self._config = f"{os.path.abspath(settings.adverts.confs_path)}/{router_id}{SUFFIX}"
+        self._loaded = f"{self._config}.loaded"
+        pid_file = f"{os.path.abspath(settings.external_pids)}/{router_id}.pid.radvd"
+        self.daemon = Daemon(table, "radvd", f"{router_id}{SUFFIX} -p", pid_file)
+
+    def plan(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
+        if not adverts:
+            present = os.path.exists(self._config) or os.path.exists(self.daemon.pid_file)
+            return [Change("remove", "daemon", "radvd", self._remove)] if present else []
+        text = config(adverts, self._settings)
+        pid = self.daemon.pid()
+        if pid is None or not runs_in(pid, name):
+            return [Change("add", "daemon", "radvd", lambda: self._load(text, None))]
+        if files.read(self._config) == text and files.read(self._loaded) == state_files.digest(text):
+            return []
+        return [Change("change", "daemon", "radvd", lambda: self._load(text, pid))]
+
+    def forget(self) -> None:
+        files.remove(self._loaded)
+
+    def _load(self, text: str, pid: int | None) -> None:
+        files.remove(self._loaded)
+        if files.read(self._config) != text:
+            # radvd refuses a config that its own user could write.
+            state_files.write(self._config, text, 0o444, self._check)
+        if pid is None:
+            self._start()
+        else:
+            programs.until(lambda: self.daemon.handles(pid, signal.SIGHUP), 1)
+            self.daemon.send(pid, signal.SIGHUP)
+        state_files.write(self._loaded, state_files.digest(text))
+
+    def _check(self, draft: str) -> None:
+        programs.require(["radvd", "-c", "-m", "stderr", "-C", draft], "radvd refused its new config")
+
+    def _start(self) -> None:
+        user = account(self._settings.adverts.user)
+        self.daemon.kill()
+        state_files.make_directory(os.path.dirname(self.daemon.pid_file))
+        command = ["radvd", "-C", self._config, "-p", self.daemon.pid_file, "-m", "syslog"]
+        self.daemon.start(command + (["-u", user.pw_name] if user.pw_uid else []), f"radvd-{self._router_id}")
+
+    def _remove(self) -> None:
+        # Asked politely, it would tell the guests that the router is gone, though other hosts may serve it.
+        self.daemon.kill()
+        files.remove(self._loaded)
+        files.remove(self._config)

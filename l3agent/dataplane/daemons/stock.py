@@ -1,0 +1,52 @@
+"""The stock agent's daemons that we replace: its haproxy and its state monitor for each router."""
+
+import os
+import signal
+
+from l3agent.dataplane import files, netns
+from l3agent.dataplane.daemons import programs
+from l3agent.dataplane.daemons.process import STATE_MONITOR, Daemon, ProcessTable, runs_in
+from l3agent.dataplane.settings import Settings
+
+
+class StockProxy:
+    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
+        marker = f"ns-metadata-proxy/{router_id}.conf"
+        self._config = f"{settings.state_path}/{marker}"
+        self._daemon = Daemon(table, "haproxy", marker, f"{settings.external_pids}/{router_id}.pid.haproxy")
+
+    def present(self) -> bool:
+        """By its config: the DHCP agent keeps its proxies in the same places, under network ids."""
+        return os.path.exists(self._config)
+
+    def serves(self, name: str) -> bool:
+        pid = self._daemon.pid()
+        return pid is not None and runs_in(pid, name)
+
+    def remove(self) -> None:
+        """It finishes the requests that it has."""
+        for pid in self._daemon.processes():
+            self._daemon.retire(pid, signal.SIGUSR1)
+        files.remove(self._daemon.pid_file)
+        files.remove(self._config)
+
+
+class StockMonitor:
+    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
+        service = f"{STATE_MONITOR}-monitor"
+        pid_file = f"{settings.external_pids}/{router_id}.monitor.pid.{service}"
+        self.daemon = Daemon(table, STATE_MONITOR, router_id, pid_file, service)
+
+    def present(self) -> bool:
+        return os.path.exists(self.daemon.pid_file)
+
+    def prompt(self, name: str) -> None:
+        """It tells its agent the state, which then starts haproxy, only after a first address event."""
+        with netns.entered(name):
+            programs.run(["ip", "address", "replace", "127.0.0.1/8", "dev", "lo"])
+
+    def remove(self) -> None:
+        # Only its handler ends the `ip monitor` that it started.
+        if pid := self.daemon.pid():
+            self.daemon.send(pid, signal.SIGTERM)
+        files.remove(self.daemon.pid_file)
