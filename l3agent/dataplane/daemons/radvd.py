@@ -48,6 +48,12 @@ def _interface(advert: Advert, settings: Settings) -> str:
 
 
 def config(adverts: tuple[Advert, ...], settings: Settings) -> str:
+    # radvd's own check lets these pass, and it then sends nothing.
+    least, most = settings.adverts.min_interval, settings.adverts.max_interval
+    if not (4 <= most <= 1800 and 3 <= least <= 0.75 * most):
+        raise DataplaneError(
+            "radvd needs max_rtr_adv_interval from 4 to 1800, and min_rtr_adv_interval from 3 to 75% of that"
+        )
     return "".join(_interface(advert, settings) for advert in adverts)
 
 

@@ -1,0 +1,229 @@
+"""Namespaces made with `ip`, to test the daemons' supervisor without the rest of the dataplane."""
+
+import contextlib
+import http.client
+import http.server
+import json
+import os
+import signal
+import socket
+import socketserver
+import subprocess
+import tempfile
+import threading
+import time
+import uuid
+
+import testtools
+from msgspec.structs import replace
+
+from l3agent.dataplane import netns, settings
+from l3agent.dataplane.daemons import Daemons
+from l3agent.dataplane.wanted.daemons import Advert, Prefix, Vrrp
+from l3agent.dataplane.wanted.firewall import Firewall
+from l3agent.dataplane.wanted.namespace import Namespace
+from l3agent.dataplane.wanted.network import Address, Layout
+from l3agent.model.values import IP, Cidr
+
+QR, HA = "qr-00000000-01", "ha-00000000-02"
+ROUTER_V4, ROUTER_V6 = "10.0.0.1", "2001:db8::1"
+GUEST_V4, GUEST_V6 = "10.0.0.5", "2001:db8::5"
+ADVERTS = (Advert(QR, 1500, (Prefix(Cidr("2001:db8::/64"), "slaac"),)),)
+VRRP = Vrrp(
+    HA,
+    IP("169.254.192.1"),
+    7,
+    50,
+    Cidr("169.254.0.7/24"),
+    may_start=True,
+    addresses=(Address(QR, Cidr("10.0.9.1/24")),),
+)
+
+
+def eventually(condition, what, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"timed out waiting for {what}")
+        time.sleep(0.02)
+    return result
+
+
+def ip(namespace, commands):
+    return subprocess.run(
+        ["ip", "-n", namespace, "-o", "-batch", "-"],
+        input=commands,
+        text=True,
+        check=True,
+        stdout=subprocess.PIPE,
+    ).stdout
+
+
+def processes(*words):
+    """The pids whose command line has all these words."""
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline") as file:
+            line = file.read().replace("\0", " ")
+            if all(word in line for word in words):
+                found.add(int(pid))
+    return found
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+class Backend(socketserver.ThreadingUnixStreamServer):
+    """Stands in for the metadata agent: it answers with the headers it got. `/hold` waits for `gate`."""
+
+    daemon_threads = True
+    request_queue_size = 1024
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path == "/hold":
+                self.server.held.append(self.headers["X-Neutron-Router-ID"])
+                self.server.gate.wait(60)
+            body = json.dumps([(name.lower(), value) for name, value in self.headers.items()]).encode()
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+
+    def __init__(self, path):
+        super().__init__(path, self.Handler)
+        os.chmod(path, 0o666)
+        self.gate, self.held = threading.Event(), []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients that hang up are part of the tests."""
+
+    def stop(self):
+        self.gate.set()
+        self.shutdown()
+        self.server_close()
+
+
+def fetch(namespace, address=ROUTER_V4, port=9697, path="/", headers=(), source=None):
+    """The status, and the headers that the backend saw."""
+    connection = http.client.HTTPConnection(address, port, timeout=20, source_address=source and (source, 0))
+    with contextlib.closing(connection):
+        with netns.entered(namespace):
+            connection.connect()
+        connection.putrequest("GET", path)
+        for header in headers:
+            connection.putheader(*header)
+        connection.endheaders()
+        response = connection.getresponse()
+        body = response.read()
+        return response.status, [tuple(pair) for pair in json.loads(body)] if response.status == 200 else []
+
+
+class Router:
+    """A namespace with a guest behind it, and an HA link to nobody."""
+
+    def __init__(self, kind="qrouter", router_id=None):
+        self.id = router_id or str(uuid.uuid4())
+        self.name, self.guest = f"{kind}-{self.id}", f"guest-{kind}-{self.id}"
+        netns.create(self.guest)
+        self.build()
+
+    def build(self):
+        netns.create(self.name)
+        ip(
+            self.name,
+            f"""link set lo up
+            link add {QR} up type veth peer eth0 netns {self.guest}
+            link add {HA} up type veth peer eth1 netns {self.guest}
+            address add {ROUTER_V4}/24 dev {QR}
+            address add {ROUTER_V6}/64 dev {QR} nodad
+            address add {VRRP.own_address}/18 dev {HA}""",
+        )
+        ip(
+            self.guest,
+            f"""link set eth0 up
+            link set eth1 up
+            address add {GUEST_V4}/24 dev eth0
+            address add 10.0.0.6/24 dev eth0
+            address add {GUEST_V6}/64 dev eth0 nodad""",
+        )
+
+    def delete_by_hand(self):
+        ip(self.guest, "link delete eth0\nlink delete eth1")
+        netns.remove(self.name)
+
+    def wanted(self, **fields):
+        return Namespace(self.name, "legacy", (), (), Layout(), Firewall(), **fields)
+
+    def has(self, address):
+        return f" {address}/" in ip(self.name, "address show")
+
+    def served_as(self):
+        """The router's id as the backend sees it, or None if nothing listens."""
+        try:
+            return dict(fetch(self.guest)[1]).get("x-neutron-router-id")
+        except ConnectionRefusedError:
+            return None
+
+    def connect(self):
+        with netns.entered(self.guest):
+            return socket.create_connection((ROUTER_V4, 9697), timeout=20)
+
+
+class SupervisorTestCase(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.assertEqual("1", os.environ.get("L3AGENT_ISOLATED"), "run this under tools/isolate")
+        self.path = self.enterContext(tempfile.TemporaryDirectory(dir="/run", ignore_cleanup_errors=True))
+        os.chmod(self.path, 0o755)
+        self.addCleanup(lambda: kill(processes(f"{self.path}/")))
+        base = settings.under(self.path)
+        self.settings = replace(
+            base,
+            vrrp=replace(base.vrrp, fast_advert_int=0.1),
+            metadata=replace(base.metadata, shards=1, ipv6_address=IP("2001:db8:ffff::1")),
+        )
+        self.backend = Backend(self.settings.metadata.socket)
+        self.addCleanup(self.backend.stop)
+        self.daemons = Daemons(self.settings)
+        self.addCleanup(lambda: self.daemons.close())
+
+    def restart(self, **sections):
+        """A new agent, with these fields of the settings' sections changed."""
+        self.daemons.close()
+        for section, fields in sections.items():
+            value = replace(getattr(self.settings, section), **fields) if isinstance(fields, dict) else fields
+            self.settings = replace(self.settings, **{section: value})
+        self.daemons = Daemons(self.settings)
+
+    def router(self, *arguments):
+        router = Router(*arguments)
+        self.addCleanup(netns.remove, router.name)
+        self.addCleanup(netns.remove, router.guest)
+        return router
+
+    def plan(self, wanted):
+        with netns.entered(wanted.name):
+            return self.daemons.plan(wanted)
+
+    def apply(self, *namespaces, flush=True):
+        for wanted in namespaces:
+            with netns.entered(wanted.name):
+                for change in self.daemons.plan(wanted):
+                    change.run()
+        if flush:
+            self.daemons.flush()
+
+    def remove(self, name):
+        for change in self.daemons.plan_removal(name):
+            change.run()
+        self.daemons.flush()
+
+    def running(self, program):
+        option = {"keepalived": "-P", "conntrackd": "-d", "radvd": "-C", "haproxy": "-f"}[program]
+        return processes(f"{program} {option} ", f"{self.path}/")
+
+    def files(self):
+        found = {f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names}
+        return found - {self.settings.metadata.socket}
