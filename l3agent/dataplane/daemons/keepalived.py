@@ -11,7 +11,7 @@ from l3agent.dataplane import files, netns
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import keepalived_config, programs, state_files
 from l3agent.dataplane.daemons.later import Later
-from l3agent.dataplane.daemons.process import Daemon, ProcessTable, runs_in
+from l3agent.dataplane.daemons.process import Daemon, ProcessTable, is_asleep, runs_in
 from l3agent.dataplane.ha_watch import holds
 from l3agent.dataplane.settings import VrrpSettings
 from l3agent.dataplane.wanted.daemons import Vrrp
@@ -131,9 +131,7 @@ class Keepalived:
 
     def _gave_up(self, name: str, pids: list[int]) -> bool:
         """The primary address goes first. The others are gone once keepalived has nothing left to do."""
-        return not self.is_primary(name) and all(
-            "poll" in (files.read(f"/proc/{pid}/wchan") or "") for pid in pids
-        )
+        return not self.is_primary(name) and all(map(is_asleep, pids))
 
     def _check(self, draft: str) -> None:
         programs.require(["keepalived", "-t", "-f", draft], "keepalived refused its new config")

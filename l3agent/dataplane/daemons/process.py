@@ -42,6 +42,10 @@ def _status(pid: int) -> list[str]:
     return []
 
 
+def is_asleep(pid: int) -> bool:
+    return _status(pid)[:1] == ["S"]
+
+
 def _place(pid: int | str) -> int | None:
     """A number for the process's network namespace. Unlike ns/net, this needs no right to trace it."""
     try:
