@@ -17,8 +17,8 @@ from l3agent.dataplane.wanted.names import owner_id
 from l3agent.errors import DataplaneError, one_line
 
 _DEBOUNCE = 0.05
-# During a long sync, each shard is reloaded at most this often.
-_SPACING = 1.0
+# Seconds between a shard's reloads. They cost in proportion to its members, and must not crowd out a sync.
+_MIN_SPACING, _SPACING_PER_MEMBER = 1.0, 0.02
 
 
 class Metadata:
@@ -34,7 +34,7 @@ class Metadata:
         # Per shard, the namespaces that are to join (True) or leave: not yet begun, and under way.
         self._queued: dict[int, dict[str, bool]] = {number: {} for number in numbers}
         self._loading: dict[int, dict[str, bool]] = {number: {} for number in numbers}
-        self._reloaded: dict[int, float] = {}
+        self._resting_until: dict[int, float] = {}
         self._failures: dict[str, str] = {}
 
     def plan(self, name: str, wanted: bool) -> list[Change]:
@@ -112,7 +112,7 @@ class Metadata:
     def _queue(self, shard: Shard, changes: dict[str, bool]) -> None:
         with self._lock:
             self._queued[shard.number] |= changes
-        delay = max(_DEBOUNCE, self._reloaded.get(shard.number, -_SPACING) + _SPACING - time.monotonic())
+        delay = max(_DEBOUNCE, self._resting_until.get(shard.number, 0) - time.monotonic())
         self._later.schedule(_job(shard), delay, lambda: self._reload(shard), may_hurry=True)
 
     def _reload(self, shard: Shard) -> None:
@@ -134,7 +134,8 @@ class Metadata:
             for name in joining & set(shard.record.members):
                 self._replace_others(name, shard)
         finally:
-            self._reloaded[shard.number] = time.monotonic()
+            spacing = max(_MIN_SPACING, _SPACING_PER_MEMBER * len(shard.record.members))
+            self._resting_until[shard.number] = time.monotonic() + spacing
             with self._lock:
                 self._loading[shard.number] = {}
         if refused:
