@@ -1,8 +1,10 @@
 """`l3agent segments`: explain, audit and repair placement on routed networks."""
 
 import argparse
+import contextlib
 import ipaddress
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -45,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name,
             help=summary,
+            allow_abbrev=False,
             description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=f"example:\n  l3agent segments {name} {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -92,20 +95,24 @@ def main(argv: list[str]) -> int:
         return int(arguments.run(connection, arguments))
 
 
-def _found(resource: Any, kind: str, name: str) -> Any:
-    if resource is None:
-        raise L3AgentError(f"no {kind} has the name or id {name!r}")
-    return resource
+def _find(finder: Callable[..., Any], kind: str, name: str, **options: object) -> Any:
+    import openstack.exceptions
+
+    # The SDK would take an empty name for the whole collection.
+    if name:
+        with contextlib.suppress(openstack.exceptions.NotFoundException):
+            return finder(name, ignore_missing=False, **options)
+    raise L3AgentError(f"no {kind} has the name or id {name!r}")
 
 
 def _network_id(connection: Any, name: str) -> str:
-    return str(_found((name and connection.network.find_network(name)) or None, "network", name).id)
+    return str(_find(connection.network.find_network, "network", name).id)
 
 
 def _explain(connection: Any, arguments: argparse.Namespace) -> int:
     apis = Cloud(connection)
     if arguments.router:
-        router = _found(connection.network.find_router(arguments.router), "router", arguments.router)
+        router = _find(connection.network.find_router, "router", arguments.router)
         ports = apis.neutron.ports(device_id=router.id, device_owner=ROUTER_GATEWAY)
         wiring = read_wiring(apis.neutron, {port.network_id for port in ports})
         gateways = [port.as_nic(ROUTER_GATEWAY) for port in ports]
@@ -125,13 +132,10 @@ def _instance_nics(
     """The NICs, and the hosts they are on now."""
     owner = compute_owner(arguments.availability_zone)
     if name := arguments.server:
-        server = _found(connection.compute.find_server(name, all_projects=True), "server", name)
+        server = _find(connection.compute.find_server, "server", name, all_projects=True)
         ports = apis.neutron.ports(device_id=server.id)
         return [port.as_nic(owner) for port in ports], [server.compute_host] if server.compute_host else []
-    ids = [
-        _found((name and connection.network.find_port(name)) or None, "port", name).id
-        for name in arguments.port
-    ]
+    ids = [_find(connection.network.find_port, "port", name).id for name in arguments.port]
     ports = apis.neutron.ports(id=ids) if ids else []
     for port in ports:
         if port.device_owner == ROUTER_GATEWAY:

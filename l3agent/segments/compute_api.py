@@ -17,13 +17,13 @@ class Aggregate(Struct, frozen=True):
     hosts: frozenset[str] = frozenset()
 
 
-class _Service(Struct, frozen=True):
+class Service(Struct, frozen=True):
     host: str
 
 
 class Hypervisor(Struct, frozen=True):
     id: str
-    service: _Service
+    service: Service
     hypervisor_type: str = ""
     state: str = "up"
     status: str = "enabled"

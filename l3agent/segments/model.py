@@ -26,6 +26,10 @@ class Pool(Struct, frozen=True):
     start: str
     end: str
 
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise ValueError("the pool ends before it starts")
+
     @property
     def size(self) -> int:
         return _number(self.end) - _number(self.start) + 1
@@ -46,6 +50,9 @@ class Subnet(Struct, frozen=True):
     enable_dhcp: bool = False
     ipv6_address_mode: str | None = None
     ipv6_ra_mode: str | None = None
+
+    def __post_init__(self) -> None:
+        ipaddress.ip_network(self.cidr)
 
     @property
     def pool_size(self) -> int:

@@ -1,0 +1,1 @@
+"""Nova and Placement beside the lab's Neutron, for tests of routed networks."""
