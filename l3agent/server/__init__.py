@@ -1,0 +1,1 @@
+"""What runs inside the Neutron server. The only package that imports `neutron`."""

@@ -1,0 +1,94 @@
+"""The RPC methods of the `l3_components` namespace."""
+
+import oslo_messaging
+from neutron_lib import context as neutron_context
+from neutron_lib import exceptions
+from neutron_lib.db import api as db_api
+from neutron_lib.exceptions import agent as agent_exceptions
+from neutron_lib.plugins import constants as plugin_types
+from neutron_lib.plugins import directory
+from oslo_config import cfg
+
+from l3agent.bindings import protocol
+from l3agent.bindings.protocol import Component
+from l3agent.server import agents, placement, port_binding, replies
+from l3agent.server import tables as t
+from l3agent.server.notifier import Notifier
+
+_refusals = oslo_messaging.expected_exceptions(
+    agent_exceptions.AgentNotFoundByTypeHost, exceptions.InvalidInput
+)
+
+
+def _admin_and_agent(host: object) -> tuple[t.Context, agents.Agent]:
+    if not isinstance(host, str):
+        raise exceptions.InvalidInput(error_message=f"host must be a string, not {host!r:.80}")
+    admin = neutron_context.get_admin_context()
+    return admin, agents.on_host(admin, host)
+
+
+def _id_set(router_ids: object) -> set[str]:
+    if not isinstance(router_ids, list) or not all(isinstance(each, str) for each in router_ids):
+        raise exceptions.InvalidInput(
+            error_message=f"router_ids must be a list of ids, not {router_ids!r:.80}"
+        )
+    return set(router_ids)
+
+
+class ComponentEndpoint:
+    target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
+
+    def __init__(self, notifier: Notifier) -> None:
+        self._notifier = notifier
+
+    def get_capabilities(self, context: t.Context) -> t.Reply:
+        return {"version": protocol.VERSION, "features": list(protocol.FEATURES)}
+
+    @_refusals
+    @db_api.retry_db_errors
+    def get_centralized_router_ids(
+        self, context: t.Context, host: str, auto_schedule: bool = False
+    ) -> list[str]:
+        admin, agent = _admin_and_agent(host)
+        if auto_schedule and cfg.CONF.router_auto_schedule:
+            directory.get_plugin(plugin_types.L3).auto_schedule_routers(admin, host)
+        return sorted(placement.centralized_routers(admin, agent))
+
+    @_refusals
+    @db_api.retry_db_errors
+    def get_distributed_router_ids(self, context: t.Context, host: str) -> list[str]:
+        admin, agent = _admin_and_agent(host)
+        with db_api.CONTEXT_READER.using(admin):
+            return sorted(placement.distributed_routers(admin, agent))
+
+    @_refusals
+    @db_api.retry_db_errors
+    def sync_centralized_routers(self, context: t.Context, host: str, router_ids: list[str]) -> list[t.Reply]:
+        asked = _id_set(router_ids)
+        admin, agent = _admin_and_agent(host)
+        routers = replies.centralized(admin, agent, asked)
+        if port_binding.bind_centralized(admin, agent, routers):
+            # Binding changes a port's status, and on a routed network gives it its address.
+            routers = replies.centralized(admin, agent, [router["id"] for router in routers])
+        return routers
+
+    @_refusals
+    @db_api.retry_db_errors
+    def sync_distributed_routers(self, context: t.Context, host: str, router_ids: list[str]) -> list[t.Reply]:
+        asked = _id_set(router_ids)
+        admin, agent = _admin_and_agent(host)
+        routers = replies.distributed(admin, agent, asked)
+        port_binding.bind_distributed(admin, agent, asked, routers)
+        return routers
+
+    @_refusals
+    @db_api.retry_db_errors
+    def release_agent_gateway_ports(self, context: t.Context, host: str) -> list[str]:
+        admin, agent = _admin_and_agent(host)
+        deleted = port_binding.delete_unused_gateway_ports(admin, agent)
+        if deleted:
+            # A component that arrived meanwhile may have been given a port that is now gone.
+            needs = port_binding.routers_needing_gateway_ports(admin, agent)
+            late = [router_id for router_id, network_id in needs.items() if network_id in deleted.values()]
+            self._notifier.send(admin, Component.DISTRIBUTED, agent, late)
+        return sorted(deleted)

@@ -1,0 +1,1 @@
+"""API extensions. Neutron loads every module here, by its file name."""

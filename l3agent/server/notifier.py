@@ -1,0 +1,134 @@
+"""Notifications: typed ones to agents that speak the component protocol, classic ones to the rest.
+
+A typed notification only says "fetch this component of these routers". The reply tells the agent
+whether to build, update or remove it.
+"""
+
+import contextlib
+import contextvars
+import random
+from collections.abc import Collection, Iterator
+
+from neutron.api.rpc.agentnotifiers import l3_rpc_agent_api
+from neutron.api.rpc.agentnotifiers import utils as notifier_utils
+from neutron.common import utils
+from neutron_lib.plugins import constants as plugin_types
+from neutron_lib.plugins import directory
+
+from l3agent.bindings import protocol
+from l3agent.bindings.protocol import Component
+from l3agent.server import agents, placement
+from l3agent.server import tables as t
+from l3agent.server.agents import Agent
+
+_classic_only = contextvars.ContextVar("classic_only", default=False)
+
+
+@contextlib.contextmanager
+def classic_agents_only() -> Iterator[None]:
+    """Keep Neutron's per-host notifications from component agents, because the caller informs those."""
+    token = _classic_only.set(True)
+    try:
+        yield
+    finally:
+        _classic_only.reset(token)
+
+
+class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
+    """For changes to routers, floating IPs and ports."""
+
+    @utils.disable_notifications
+    def send(
+        self,
+        context: t.Context,
+        component: Component,
+        agent: Agent,
+        router_ids: Collection[str],
+        confirmed: bool = False,
+    ) -> None:
+        if not router_ids or not agent.speaks_components:
+            return
+        client = self.client.prepare(
+            server=agent.host, namespace=protocol.NAMESPACE, version=protocol.VERSION
+        )
+        deliver = client.cast
+        if confirmed:
+            deliver = notifier_utils.retry(client.call, l3_rpc_agent_api.AGENT_NOTIFY_MAX_ATTEMPTS)
+        deliver(context, f"{component}_routers_updated", router_ids=sorted(router_ids))
+
+    def send_related(self, context: t.Context, agent: Agent, router_ids: Collection[str]) -> None:
+        """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""
+        if agent.speaks_components and protocol.takes_distributed(agent.mode):
+            self.send(context, Component.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids))
+
+    @utils.disable_notifications
+    def _agent_notification(
+        self,
+        context: t.Context,
+        method: str,
+        router_ids: Collection[str],
+        operation: str | None,
+        shuffle_agents: bool,
+    ) -> None:
+        plugin = directory.get_plugin(plugin_types.L3)
+        for router_id in router_ids:
+            stock_audience = agents.on_hosts(context, plugin.get_hosts_to_notify(context, router_id))
+            audience = [
+                *((None, agent) for agent in stock_audience if not agent.speaks_components),
+                *((Component.CENTRALIZED, agent) for agent in placement.bound_agents(context, [router_id])),
+                *((Component.DISTRIBUTED, each) for each in placement.distributed_agents(context, router_id)),
+            ]
+            if shuffle_agents:
+                # The first member of a new HA router to hear of it tends to become the active one.
+                random.shuffle(audience)
+            for component, agent in audience:
+                if component is None:
+                    client = self.client.prepare(server=agent.host, version="1.1")
+                    client.cast(context, method, routers=[router_id])
+                elif agent.reachable:
+                    self.send(context, component, agent, [router_id])
+
+    def routers_updated_on_host(self, context: t.Context, router_ids: Collection[str], host: str) -> None:
+        agent = agents.component_agent(context, host)
+        if not agent:
+            super().routers_updated_on_host(context, router_ids, host)
+        elif not _classic_only.get():
+            centralized = placement.centralized_routers(context, agent, among=router_ids)
+            self.send(context, Component.CENTRALIZED, agent, centralized)
+            distributed = placement.distributed_routers(context, agent, among=router_ids)
+            self.send(context, Component.DISTRIBUTED, agent, distributed)
+
+    def router_removed_from_agent(self, context: t.Context, router_id: str, host: str) -> None:
+        """Outside scheduling, only distributed components are ever taken from a host."""
+        agent = agents.component_agent(context, host)
+        if not agent:
+            super().router_removed_from_agent(context, router_id, host)
+        elif not _classic_only.get():
+            self.send(context, Component.DISTRIBUTED, agent, [router_id])
+
+
+class SchedulingNotifier(Notifier):
+    """For the scheduler, whose every message is about the centralized component."""
+
+    def _binding_changed(
+        self, context: t.Context, router_ids: Collection[str], host: str, confirmed: bool = False
+    ) -> bool:
+        agent = agents.component_agent(context, host)
+        if agent:
+            # The related routers go first: traffic must find them when the gateway comes up.
+            self.send_related(context, agent, router_ids)
+            self.send(context, Component.CENTRALIZED, agent, router_ids, confirmed)
+        return agent is not None
+
+    def router_added_to_agent(self, context: t.Context, router_ids: Collection[str], host: str) -> None:
+        # A call, as in stock: rescheduling undoes a binding that the agent does not confirm.
+        if not self._binding_changed(context, router_ids, host, confirmed=True):
+            super().router_added_to_agent(context, router_ids, host)
+
+    def router_removed_from_agent(self, context: t.Context, router_id: str, host: str) -> None:
+        if not self._binding_changed(context, [router_id], host):
+            super().router_removed_from_agent(context, router_id, host)
+
+    def routers_updated_on_host(self, context: t.Context, router_ids: Collection[str], host: str) -> None:
+        if not self._binding_changed(context, router_ids, host):
+            super().routers_updated_on_host(context, router_ids, host)

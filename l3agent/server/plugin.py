@@ -1,0 +1,158 @@
+"""The `l3agent-router` service plugin: Neutron's L3 plugin, with each DVR component bound by itself."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from neutron.api import extensions as api_extensions
+from neutron.api.rpc.handlers import l3_rpc
+from neutron.objects import l3agent as binding_objects
+from neutron.services.l3_router import l3_router_plugin
+from neutron_lib import constants, rpc
+from neutron_lib.agent import topics
+from neutron_lib.api.definitions import portbindings
+from neutron_lib.db import api as db_api
+from neutron_lib.plugins import directory
+from oslo_log import log
+
+from l3agent.bindings import protocol
+from l3agent.bindings.protocol import Component
+from l3agent.server import agents, extensions, l2population, loading, placement, port_binding
+from l3agent.server import tables as t
+from l3agent.server.endpoint import ComponentEndpoint
+from l3agent.server.notifier import Notifier, SchedulingNotifier
+from l3agent.server.port_events import PortEvents
+
+LOG = log.getLogger(__name__)
+
+_REWIRING_FIELDS = {"external_gateway_info", "distributed", "ha"}
+
+
+@dataclass(frozen=True)
+class _Surroundings:
+    """Where a router is, and the routers that it draws there with it."""
+
+    bound: set[agents.Agent]
+    distributed: set[agents.Agent]
+    related: set[str]
+
+    @classmethod
+    def of(cls, context: t.Context, router_id: str) -> "_Surroundings":
+        with db_api.CONTEXT_READER.using(context):
+            return cls(
+                placement.bound_agents(context, [router_id]),
+                placement.distributed_agents(context, router_id),
+                placement.downstream(context, [router_id]) - {router_id},
+            )
+
+
+class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
+    _supported_extension_aliases = [  # noqa: RUF012
+        *l3_router_plugin.L3RouterPlugin._supported_extension_aliases,
+        protocol.EXTENSION_ALIAS,
+    ]
+
+    # Neutron looks these up under the name of the plugin's own class.
+    __native_pagination_support = True
+    __native_sorting_support = True
+
+    def __init__(self) -> None:
+        loading.claim_l3_service(type(self))
+        super().__init__()
+        api_extensions.append_api_extensions_path(list(extensions.__path__))
+        self._l3_rpc_notifier = Notifier()
+        self.agent_notifiers[constants.AGENT_TYPE_L3] = SchedulingNotifier()
+        if "dvr" in self.supported_extension_aliases:
+            PortEvents(self, self._l3_rpc_notifier).subscribe()
+            l2population.send_tables_to_standbys(directory.get_plugin())
+
+    def get_plugin_description(self) -> str:
+        return "L3 routing, with the centralized and distributed components of DVR routers bound separately"
+
+    def start_rpc_listeners(self) -> Any:
+        loading.check_l3_service(self)
+        # One consumer serves both namespaces: a second one would take stock calls from the shared queue.
+        self.topic = topics.L3PLUGIN
+        self.conn = rpc.Connection()
+        self.endpoints = [l3_rpc.L3RpcCallback(), ComponentEndpoint(self._l3_rpc_notifier)]
+        self.conn.create_consumer(self.topic, self.endpoints, fanout=False)
+        return self.conn.consume_in_threads()
+
+    def get_hosts_to_notify(self, context: t.Context, router_id: str) -> list[str]:
+        """The stock audience. It must not grow: a stock agent deletes what it is told of and cannot fetch."""
+        with db_api.CONTEXT_READER.using(context):
+            audience = placement.bound_agents(context, [router_id])
+            if placement.is_distributed(context, router_id):
+                routers = placement.downstream(context, [router_id], steps=1)
+                audience.update(agents.on_hosts(context, placement.stock_port_hosts(context, routers)))
+        return sorted(agent.host for agent in audience if agent.reachable)
+
+    def get_dvr_routers_to_remove(
+        self, context: t.Context, port: t.Reply, get_related_hosts_info: bool = True
+    ) -> Any:
+        # The stock method also unbinds interfaces, of related routers that the host still needs too.
+        if agents.component_agent(context, port.get(portbindings.HOST_ID)):
+            return []
+        return super().get_dvr_routers_to_remove(context, port, get_related_hosts_info)
+
+    def create_fip_agent_gw_port_if_not_exists(self, context: t.Context, network_id: str, host: str) -> Any:
+        agent = agents.component_agent(context, host)
+        if agent and network_id not in port_binding.routers_needing_gateway_ports(context, agent).values():
+            LOG.debug("No distributed component on host %s needs a port on network %s", host, network_id)
+            return None
+        return super().create_fip_agent_gw_port_if_not_exists(context, network_id, host)
+
+    def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
+        """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
+        agent = self._get_agent(context, agent_id)
+        stranded = not protocol.may_be_bound(self._get_agent_mode(agent), distributed=False)
+        binding = {"router_id": router_id, "l3_agent_id": agent_id}
+        if not (stranded and binding_objects.RouterL3AgentBinding.objects_exist(context, **binding)):
+            super().remove_router_from_l3_agent(context, agent_id, router_id)
+            return
+        self._unbind_router(context, router_id, agent_id)
+        self.delete_ha_interfaces_on_host(context, router_id, agent.host)
+        notifier = self.agent_notifiers[constants.AGENT_TYPE_L3]
+        notifier.routers_updated_on_host(context, [router_id], agent.host)
+
+    def schedule_routers(self, context: t.Context, routers: list[str]) -> None:
+        for router_id in routers:
+            before = placement.bound_agents(context, [router_id])
+            super().schedule_routers(context, [router_id])
+            for agent in placement.bound_agents(context, [router_id]) - before:
+                self._l3_rpc_notifier.send_related(context, agent, [router_id])
+
+    def add_router_interface(self, context: t.Context, router_id: str, interface_info: Any = None) -> Any:
+        with self._rewiring(context, router_id):
+            return super().add_router_interface(context, router_id, interface_info)
+
+    def remove_router_interface(self, context: t.Context, router_id: str, interface_info: Any) -> Any:
+        with self._rewiring(context, router_id):
+            return super().remove_router_interface(context, router_id, interface_info)
+
+    def update_router(self, context: t.Context, id: str, router: t.Reply) -> Any:
+        rewires = _REWIRING_FIELDS.intersection(router["router"])
+        with self._rewiring(context, id) if rewires else contextlib.nullcontext():
+            return super().update_router(context, id, router)
+
+    def delete_router(self, context: t.Context, id: str) -> None:
+        with self._rewiring(context, id):
+            super().delete_router(context, id)
+
+    @contextlib.contextmanager
+    def _rewiring(self, context: t.Context, router_id: str) -> Iterator[None]:
+        """Add what Neutron's notification leaves out: the hosts that the router left, and related routers.
+
+        Stock agents learn of related routers from replies that hold more than they asked for.
+        """
+        before = _Surroundings.of(context, router_id)
+        yield
+        after = _Surroundings.of(context, router_id)
+        send = self._l3_rpc_notifier.send
+        for agent in before.bound - after.bound:
+            send(context, Component.CENTRALIZED, agent, [router_id])
+        for agent in before.bound | before.distributed | after.bound | after.distributed:
+            if agent.reachable and protocol.takes_distributed(agent.mode):
+                left = {router_id} if agent in before.distributed - after.distributed else set()
+                send(context, Component.DISTRIBUTED, agent, before.related | after.related | left)

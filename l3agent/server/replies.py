@@ -1,0 +1,175 @@
+"""Router dicts in the stock shape, each holding what one component needs."""
+
+import collections
+from collections.abc import Collection
+
+import sqlalchemy as sa
+from neutron_lib import constants
+from neutron_lib.api.definitions import portbindings
+from neutron_lib.db import api as db_api
+from neutron_lib.plugins import constants as plugin_types
+from neutron_lib.plugins import directory
+
+from l3agent.bindings.protocol import Component
+from l3agent.server import floating_ip_replies, placement, port_replies
+from l3agent.server import tables as t
+from l3agent.server.agents import Agent
+
+NEIGHBOURS_KEY = "_neighbours"
+
+_ROUTER_FIELDS = ("id", "name", "project_id", "status", "admin_state_up", "gw_port_id", "revision_number")
+_SHARED_OWNERS = (
+    *constants.ROUTER_INTERFACE_OWNERS,
+    constants.DEVICE_OWNER_ROUTER_GW,
+    constants.DEVICE_OWNER_ROUTER_SNAT,
+)
+_OWNERS = {
+    Component.CENTRALIZED: (*_SHARED_OWNERS, constants.DEVICE_OWNER_ROUTER_HA_INTF),
+    Component.DISTRIBUTED: (*_SHARED_OWNERS, constants.DEVICE_OWNER_AGENT_GW),
+}
+
+
+def centralized(context: t.Context, agent: Agent, router_ids: Collection[str]) -> list[t.Reply]:
+    with db_api.CONTEXT_READER.using(context):
+        hosted = placement.centralized_routers(context, agent, among=router_ids)
+        routers = _build(context, agent, hosted, Component.CENTRALIZED)
+    # An HA router is bound first and gets its port afterwards. The agent is notified again then.
+    return [router for router in routers if not router["ha"] or constants.HA_INTERFACE_KEY in router]
+
+
+def distributed(context: t.Context, agent: Agent, router_ids: Collection[str]) -> list[t.Reply]:
+    with db_api.CONTEXT_READER.using(context):
+        hosted = placement.distributed_routers(context, agent, among=router_ids)
+        routers = _build(context, agent, hosted, Component.DISTRIBUTED)
+        subnets = {router["id"]: _interface_subnets(router) for router in routers}
+        neighbours = port_replies.neighbours(context, set().union(*subnets.values()))
+    for router in routers:
+        router[NEIGHBOURS_KEY] = {subnet_id: neighbours[subnet_id] for subnet_id in subnets[router["id"]]}
+    return routers
+
+
+def _interface_subnets(router: t.Reply) -> list[str]:
+    interfaces = router.get(constants.INTERFACE_KEY, [])
+    return [fixed["subnet_id"] for port in interfaces for fixed in port["fixed_ips"]]
+
+
+def _build(
+    context: t.Context, agent: Agent, router_ids: Collection[str], component: Component
+) -> list[t.Reply]:
+    if not router_ids:
+        return []
+    rows = {row.id: row for row in t.rows(context, _enabled_routers(router_ids))}
+    ports = collections.defaultdict(list)
+    for port in port_replies.ports_of_devices(context, [*rows, agent.id], _OWNERS[component]):
+        ports[port["device_id"]].append(port)
+    members = collections.defaultdict(list)
+    for member in t.rows(context, _members(rows)):
+        members[member.router_id].append(member)
+
+    routers = {}
+    for router_id, row in rows.items():
+        router = routers[router_id] = _router(row, ports[router_id], members[router_id])
+        if component is Component.CENTRALIZED:
+            _add_ha_port(router, ports[router_id], members[router_id], agent)
+        elif "gw_port" in router:
+            router[constants.FLOATINGIP_AGENT_INTF_KEY] = ports[agent.id]
+    _add_lists(context, routers, "routes", t.routes, ("destination", "nexthop"))
+    if directory.get_plugin(plugin_types.CONNTRACKHELPER):
+        _add_lists(context, routers, "conntrack_helpers", t.conntrack_helpers, ("protocol", "port", "helper"))
+    floating_ip_replies.add_floating_ips(context, routers, component, agent.host)
+    floating_ip_replies.add_port_forwardings(context, routers)
+    return list(routers.values())
+
+
+def _enabled_routers(router_ids: Collection[str]) -> sa.Executable:
+    return (
+        sa.select(
+            t.routers,
+            t.standard_attributes.c.revision_number,
+            t.router_attributes.c.distributed,
+            t.router_attributes.c.ha,
+            t.router_attributes.c.ha_vr_id,
+            t.ndp_proxy_states.c.enable_ndp_proxy,
+            t.gateway_qos.c.policy_id,
+            t.network_qos.c.policy_id.label("network_policy_id"),
+        )
+        .select_from(t.routers)
+        .join(t.standard_attributes, t.standard_attributes.c.id == t.routers.c.standard_attr_id)
+        .outerjoin(t.router_attributes, t.router_attributes.c.router_id == t.routers.c.id)
+        .outerjoin(t.ndp_proxy_states, t.ndp_proxy_states.c.router_id == t.routers.c.id)
+        .outerjoin(t.gateway_qos, t.gateway_qos.c.router_id == t.routers.c.id)
+        .outerjoin(t.ports, t.ports.c.id == t.routers.c.gw_port_id)
+        .outerjoin(t.network_qos, t.network_qos.c.network_id == t.ports.c.network_id)
+        .where(t.routers.c.id.in_(router_ids), t.routers.c.admin_state_up == sa.true())
+        .order_by(t.routers.c.id)
+    )
+
+
+def _members(router_ids: Collection[str]) -> sa.Executable:
+    """The agents that the routers are bound to, with the HA port and state of each."""
+    bindings, ha = t.router_bindings.c, t.ha_bindings.c
+    return (
+        sa.select(t.agents, bindings.router_id, ha.port_id, ha.state)
+        .select_from(t.router_bindings)
+        .join(t.agents, t.agents.c.id == bindings.l3_agent_id)
+        .outerjoin(t.ha_bindings, (ha.router_id == bindings.router_id) & (ha.l3_agent_id == t.agents.c.id))
+        .where(bindings.router_id.in_(router_ids))
+        .order_by(bindings.binding_index)
+    )
+
+
+def _owned(ports: list[t.Reply], *owners: str) -> list[t.Reply]:
+    return [port for port in ports if port["device_owner"] in owners]
+
+
+def _router(row: t.Row, ports: list[t.Reply], members: list[t.Row]) -> t.Reply:
+    router = {name: getattr(row, name) for name in _ROUTER_FIELDS}
+    router.update(distributed=bool(row.distributed), ha=bool(row.ha), ha_vr_id=row.ha_vr_id)
+    router.update(external_gateway_info=None, gw_port_host=None)
+    if interfaces := _owned(ports, *constants.ROUTER_INTERFACE_OWNERS):
+        router[constants.INTERFACE_KEY] = interfaces
+    gateway = next((port for port in ports if port["id"] == row.gw_port_id), None)
+    if gateway:
+        router.update(gw_port=gateway, enable_snat=row.enable_snat)
+        router["gw_port_host"] = _gateway_host(row, gateway, members)
+        router["qos_network_policy_id"] = row.network_policy_id
+        router["external_gateway_info"] = {
+            "network_id": gateway["network_id"],
+            "enable_snat": row.enable_snat,
+            "external_fixed_ips": [
+                {"subnet_id": fixed["subnet_id"], "ip_address": fixed["ip_address"]}
+                for fixed in gateway["fixed_ips"]
+            ],
+            "qos_policy_id": row.policy_id,
+        }
+        router[constants.SNAT_ROUTER_INTF_KEY] = _owned(ports, constants.DEVICE_OWNER_ROUTER_SNAT)
+    if directory.get_plugin(plugin_types.NDPPROXY):
+        router["enable_ndp_proxy"] = bool(gateway and row.enable_ndp_proxy)
+    return router
+
+
+def _gateway_host(row: t.Row, gateway: t.Reply, members: list[t.Row]) -> str | None:
+    if row.ha:
+        active = [each for each in members if each.state == constants.HA_ROUTER_STATE_ACTIVE]
+        # While two members claim to be active, the one that holds the port is believed.
+        members = sorted(active, key=lambda member: member.host != gateway[portbindings.HOST_ID])
+    return str(members[0].host) if members else None
+
+
+def _add_ha_port(router: t.Reply, ports: list[t.Reply], members: list[t.Row], agent: Agent) -> None:
+    for member in members:
+        for port in ports:
+            if member.id == agent.id and member.port_id == port["id"]:
+                router[constants.HA_INTERFACE_KEY] = port
+                router[constants.HA_ROUTER_STATE_KEY] = member.state
+
+
+def _add_lists(
+    context: t.Context, routers: dict[str, t.Reply], key: str, table: sa.Table, fields: tuple[str, ...]
+) -> None:
+    for router in routers.values():
+        router[key] = []
+    columns = [table.c[name] for name in fields]
+    query = sa.select(table.c.router_id, *columns).where(table.c.router_id.in_(routers)).order_by(*columns)
+    for router_id, *values in t.rows(context, query):
+        routers[router_id][key].append(dict(zip(fields, values, strict=True)))
