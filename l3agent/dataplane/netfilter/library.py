@@ -1,0 +1,72 @@
+"""The system's libnftables, through ctypes."""
+
+import ctypes
+import functools
+import threading
+
+from l3agent.errors import DataplaneError
+
+_JSON, _NUMERIC_PROTOCOL, _NUMERIC_PRIORITY, _NUMERIC_SYMBOL = 1 << 4, 1 << 7, 1 << 8, 1 << 9
+
+# The library has global state.
+_lock = threading.Lock()
+
+
+class Rejected(DataplaneError):
+    """nftables did not carry out a transaction. Nothing of it was applied."""
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libnftables.so.1")
+    except OSError as error:
+        raise DataplaneError(f"cannot load libnftables ({error}): install the nftables package") from None
+    context = ctypes.c_void_p
+    for name, result, arguments in (
+        ("nft_ctx_new", context, [ctypes.c_uint32]),
+        ("nft_ctx_free", None, [context]),
+        ("nft_ctx_buffer_output", ctypes.c_int, [context]),
+        ("nft_ctx_buffer_error", ctypes.c_int, [context]),
+        ("nft_ctx_get_output_buffer", ctypes.c_char_p, [context]),
+        ("nft_ctx_get_error_buffer", ctypes.c_char_p, [context]),
+        ("nft_ctx_output_set_flags", None, [context, ctypes.c_uint]),
+        ("nft_run_cmd_from_buffer", ctypes.c_int, [context, ctypes.c_char_p]),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+class Context:
+    """Works on the namespace in which it was made, and keeps that alive until it is closed."""
+
+    def __init__(self) -> None:
+        self._library = _library()
+        with _lock:
+            self._context = self._library.nft_ctx_new(0)
+            self._library.nft_ctx_buffer_output(self._context)
+            self._library.nft_ctx_buffer_error(self._context)
+
+    def _run(self, commands: str, flags: int) -> bytes:
+        with _lock:
+            self._library.nft_ctx_output_set_flags(self._context, flags)
+            failed = self._library.nft_run_cmd_from_buffer(self._context, commands.encode())
+            output: bytes = self._library.nft_ctx_get_output_buffer(self._context)
+            errors: bytes = self._library.nft_ctx_get_error_buffer(self._context)
+        if failed:
+            reason, _, rest = errors.decode(errors="replace").strip().partition("\n")
+            command = rest.partition("\n")[0].strip()[:160]
+            raise Rejected(f"nftables: {reason.rpartition('Error: ')[2]}" + (command and f", in `{command}`"))
+        return output
+
+    def apply(self, commands: str) -> None:
+        """One transaction."""
+        self._run(commands, 0)
+
+    def list(self, what: str) -> bytes:
+        return self._run(f"list {what}", _JSON | _NUMERIC_PROTOCOL | _NUMERIC_PRIORITY | _NUMERIC_SYMBOL)
+
+    def close(self) -> None:
+        with _lock:
+            self._library.nft_ctx_free(self._context)
