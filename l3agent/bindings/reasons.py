@@ -1,4 +1,4 @@
-"""Why each host has a router's components: the rules of `placement`, worked out over the REST API."""
+"""Why each host has a router's components: the rules of `server.placement`, worked out over the REST API."""
 
 import collections
 import itertools

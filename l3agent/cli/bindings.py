@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from l3agent.bindings import audit, reasons
 from l3agent.cli import cloud, output
-from l3agent.server import binding_audit, binding_reasons
 
 FOUND_FAULTS = 1
 
@@ -26,14 +26,14 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     with cloud.connect(arguments.os_cloud) as connection:
         if arguments.audit:
-            faults = binding_audit.audit(connection.network, repair=arguments.repair)
+            faults = audit.audit(connection.network, repair=arguments.repair)
             _print_faults(faults, arguments.json, arguments.repair)
             return 0 if all(fault.repaired for fault in faults) else FOUND_FAULTS
-        _print_placement(binding_reasons.explain(connection.network, arguments.router), arguments.json)
+        _print_placement(reasons.explain(connection.network, arguments.router), arguments.json)
     return 0
 
 
-def _print_placement(placement: binding_reasons.Placement, as_json: bool) -> None:
+def _print_placement(placement: reasons.Placement, as_json: bool) -> None:
     if as_json:
         output.print_json(dataclasses.asdict(placement))
         return
@@ -51,7 +51,7 @@ def _summary(reasons: list[str]) -> str:
     return reasons[0] + more
 
 
-def _print_faults(faults: list[binding_audit.Fault], as_json: bool, repairing: bool) -> None:
+def _print_faults(faults: list[audit.Fault], as_json: bool, repairing: bool) -> None:
     if as_json:
         output.print_json([dataclasses.asdict(fault) for fault in faults])
     elif not faults:

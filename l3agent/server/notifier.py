@@ -1,13 +1,14 @@
 """Notifications: typed ones to agents that speak the component protocol, classic ones to the rest.
 
-A typed notification only says "fetch this component of these routers". The reply tells the agent
-whether to build, update or remove it.
+A typed notification names a component and routers, as updated or removed. It is a hint either way:
+the agent fetches them, and the reply decides.
 """
 
 import contextlib
 import contextvars
 import random
 from collections.abc import Collection, Iterator
+from typing import Literal
 
 from neutron.api.rpc.agentnotifiers import l3_rpc_agent_api
 from neutron.api.rpc.agentnotifiers import utils as notifier_utils
@@ -44,6 +45,7 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         component: Component,
         agent: Agent,
         router_ids: Collection[str],
+        event: Literal["updated", "removed"] = "updated",
         confirmed: bool = False,
     ) -> None:
         if not router_ids or not agent.speaks_components:
@@ -54,12 +56,23 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         deliver = client.cast
         if confirmed:
             deliver = notifier_utils.retry(client.call, l3_rpc_agent_api.AGENT_NOTIFY_MAX_ATTEMPTS)
-        deliver(context, f"{component}_routers_updated", router_ids=sorted(router_ids))
+        deliver(context, f"{component}_routers_{event}", router_ids=sorted(router_ids))
+
+    def announce(
+        self, context: t.Context, component: Component, agent: Agent, router_ids: Collection[str]
+    ) -> None:
+        """Send each router as updated or as removed, by whether the host has that component now."""
+        if router_ids and agent.speaks_components:
+            hosted = placement.hosted(context, component, agent, router_ids)
+            self.send(context, component, agent, hosted)
+            self.send(context, component, agent, set(router_ids) - hosted, "removed")
 
     def send_related(self, context: t.Context, agent: Agent, router_ids: Collection[str]) -> None:
         """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""
         if agent.speaks_components and protocol.takes_distributed(agent.mode):
-            self.send(context, Component.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids))
+            self.announce(
+                context, Component.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids)
+            )
 
     @utils.disable_notifications
     def _agent_notification(
@@ -93,10 +106,8 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not agent:
             super().routers_updated_on_host(context, router_ids, host)
         elif not _classic_only.get():
-            centralized = placement.centralized_routers(context, agent, among=router_ids)
-            self.send(context, Component.CENTRALIZED, agent, centralized)
-            distributed = placement.distributed_routers(context, agent, among=router_ids)
-            self.send(context, Component.DISTRIBUTED, agent, distributed)
+            for component in Component:
+                self.send(context, component, agent, placement.hosted(context, component, agent, router_ids))
 
     def router_removed_from_agent(self, context: t.Context, router_id: str, host: str) -> None:
         """Outside scheduling, only distributed components are ever taken from a host."""
@@ -104,25 +115,28 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not agent:
             super().router_removed_from_agent(context, router_id, host)
         elif not _classic_only.get():
-            self.send(context, Component.DISTRIBUTED, agent, [router_id])
+            self.announce(context, Component.DISTRIBUTED, agent, [router_id])
 
 
 class SchedulingNotifier(Notifier):
     """For the scheduler, whose every message is about the centralized component."""
 
     def _binding_changed(
-        self, context: t.Context, router_ids: Collection[str], host: str, confirmed: bool = False
+        self, context: t.Context, router_ids: Collection[str], host: str, added: bool = False
     ) -> bool:
         agent = agents.component_agent(context, host)
         if agent:
             # The related routers go first: traffic must find them when the gateway comes up.
             self.send_related(context, agent, router_ids)
-            self.send(context, Component.CENTRALIZED, agent, router_ids, confirmed)
+            if added:
+                # A call, as in stock: rescheduling undoes a binding that the agent does not confirm.
+                self.send(context, Component.CENTRALIZED, agent, router_ids, confirmed=True)
+            else:
+                self.announce(context, Component.CENTRALIZED, agent, router_ids)
         return agent is not None
 
     def router_added_to_agent(self, context: t.Context, router_ids: Collection[str], host: str) -> None:
-        # A call, as in stock: rescheduling undoes a binding that the agent does not confirm.
-        if not self._binding_changed(context, router_ids, host, confirmed=True):
+        if not self._binding_changed(context, router_ids, host, added=True):
             super().router_added_to_agent(context, router_ids, host)
 
     def router_removed_from_agent(self, context: t.Context, router_id: str, host: str) -> None:

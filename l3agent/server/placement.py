@@ -72,6 +72,11 @@ def distributed_routers(context: t.Context, agent: Agent, among: Ids | None = No
     return found if among is None else found.intersection(among)
 
 
+def hosted(context: t.Context, component: protocol.Component, agent: Agent, among: Ids) -> set[str]:
+    query = centralized_routers if component is protocol.Component.CENTRALIZED else distributed_routers
+    return query(context, agent, among)
+
+
 def bound_agents(context: t.Context, router_ids: Ids) -> set[Agent]:
     """The agents with a centralized component of any of these routers."""
     query = (

@@ -149,10 +149,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         before = _Surroundings.of(context, router_id)
         yield
         after = _Surroundings.of(context, router_id)
-        send = self._l3_rpc_notifier.send
+        announce = self._l3_rpc_notifier.announce
         for agent in before.bound - after.bound:
-            send(context, Component.CENTRALIZED, agent, [router_id])
+            announce(context, Component.CENTRALIZED, agent, [router_id])
         for agent in before.bound | before.distributed | after.bound | after.distributed:
             if agent.reachable and protocol.takes_distributed(agent.mode):
                 left = {router_id} if agent in before.distributed - after.distributed else set()
-                send(context, Component.DISTRIBUTED, agent, before.related | after.related | left)
+                announce(context, Component.DISTRIBUTED, agent, before.related | after.related | left)

@@ -71,7 +71,7 @@ class PortEvents:
                 changed = self._arriving_or_leaving(context, agent, before, after)
                 if floating:
                     changed |= placement.distributed_routers(context, agent, among=floating)
-                self._notifier.send(context, Component.DISTRIBUTED, agent, changed)
+                self._notifier.announce(context, Component.DISTRIBUTED, agent, changed)
 
         def served_centrally(port: Port) -> bool:
             agent = involved.get(_host(port))

@@ -23,7 +23,7 @@ def rebind(api, port, host, **profile):
 
 def typed(messages):
     return {
-        (host, method.removesuffix("_routers_updated"), router_id)
+        (host, *method.split("_routers_"), router_id)
         for host, method, arguments in messages
         for router_id in arguments["router_ids"]
     }
@@ -49,25 +49,25 @@ class NotificationTest(testtools.TestCase):
                 self.assertEqual({(*pair.split(), router["id"]) for pair in expected}, typed(take()))
 
             first = boot(api, self.network, "net1")
-            told("net1 distributed")
+            told("net1 distributed updated")
             second = boot(api, self.network, "net1")
             take()
             api.delete("ports", first["id"])
             told()
             rebind(api, second, "net1", migrating_to="cmp1")
-            told("cmp1 distributed")
+            told("cmp1 distributed updated")
             rebind(api, second, "cmp1")
-            told("net1 distributed")
+            told("net1 distributed removed")
             boot(api, self.network, "net2", owner="baremetal:none")
             told()
             api.schedule(router, "net2")
-            told("net1 centralized", "net2 centralized")
+            told("net1 centralized removed", "net2 centralized updated")
             api.update("routers", router["id"], name="renamed")
-            told("net2 centralized", "cmp1 distributed")
+            told("net2 centralized updated", "cmp1 distributed updated")
             api.floating_ip(self.external, second["id"])
-            told("cmp1 distributed")
+            told("cmp1 distributed updated")
             rebind(api, second, "")
-            told("cmp1 distributed", "net2 centralized")
+            told("cmp1 distributed removed", "net2 centralized updated")
         self.assertEqual([], server.errors())
 
     @in_server
@@ -81,7 +81,7 @@ class NotificationTest(testtools.TestCase):
             self.assertEqual([("cmp1", "routers_updated", {"routers": ids})], take()[:1])
             api.schedule(router, "net2")
             expected = [
-                ("net1", "centralized_routers_updated", {"router_ids": ids}),
+                ("net1", "centralized_routers_removed", {"router_ids": ids}),
                 ("net2", "router_added_to_agent", {"payload": ids}),
             ]
             self.assertCountEqual(expected, take())
@@ -107,7 +107,7 @@ class NotificationTest(testtools.TestCase):
                 for step in cloud.steps():
                     take()
                     step()
-                    told = typed(take())
+                    told = {(host, kind, router_id) for host, kind, _, router_id in typed(take())}
                     after = cloud.replies()
                     changed = {key for key in {*before, *after} if before.get(key) != after.get(key)}
                     self.assertEqual(set(), changed - told, f"seed {seed}, {step.__name__}")

@@ -7,12 +7,19 @@ import os
 import testtools
 from msgspec import structs
 
+from l3agent.model.facts import Facts, Host, Kind, Side
 from l3agent.model.router import parse_router
+from l3agent.model.values import Cidr
+from l3agent.routers.centralized import CentralizedDvrComponent
+from l3agent.routers.distributed import DistributedDvrComponent
+from l3agent.routers.legacy import LegacyRouter
+from l3agent.routers.placement import kind_here
 from tests.fullstack.plugin_support import in_server
 from tests.fullstack.plugin_support.rows import MODES
 from tests.fullstack.plugin_support.topologies import RandomCloud, uniform_cloud
 
 SEEDS = range(*map(int, os.environ.get("L3AGENT_PLUGIN_SEEDS", "0:3").split(":")))
+EXTENSIONS = ("port_forwarding", "fip_qos", "gateway_ip_qos", "conntrack_helper", "ndp_proxy")
 ROUTER_INTERFACES = (
     "network:router_interface",
     "network:router_interface_distributed",
@@ -45,13 +52,17 @@ def in_order(router):
     )
 
 
-def is_centralized_here(router, host):
-    """How an agent reads a stock reply."""
-    if MODES[host] not in ("legacy", "dvr_snat"):
-        return False
-    if router.ha:
-        return router.ha_interface is not None
-    return not router.distributed or (router.gw_port is not None and router.gw_port_host == host)
+def built(router, side, host, vouched=False):
+    """The namespace that the agent makes of a reply; None if it makes none."""
+    here = Host(host, MODES[host], frozenset(EXTENSIONS))
+    facts = Facts(router, router.agent_gateway)
+    match kind_here(router, side, here, vouched=vouched):
+        case Kind.LEGACY:
+            return LegacyRouter(facts, here).namespace()
+        case Kind.CENTRALIZED:
+            return CentralizedDvrComponent(facts, here).namespace()
+        case Kind.DISTRIBUTED:
+            return DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")).namespace()
 
 
 def centralized_part(router):
@@ -123,16 +134,16 @@ class DifferentialTest(testtools.TestCase):
                 self.assertEqual([each for each in reply if each["id"] == router_id], alone, self.where)
 
         for router_id, router in stock.items():
-            if is_centralized_here(router, host):
+            if built(router, Side.CENTRALIZED, host):
                 self.compare_centralized(router, ours["centralized"].pop(router_id), host)
-            if router.distributed and MODES[host] != "legacy":
+            if built(router, Side.DISTRIBUTED, host):
                 if router_id in ours["distributed"]:
-                    self.compare_distributed(server, router, ours["distributed"].pop(router_id))
+                    self.compare_distributed(server, router, ours["distributed"].pop(router_id), host)
                 else:
                     self.assertIn(router_id, cloud.centralized(host), self.where)
                     self.seen["centralized only"] += 1
         for router in ours["centralized"].values():
-            self.assertEqual((True, False, None), (router.distributed, router.ha, router.gw_port), self.where)
+            self.assertIsNone(built(router, Side.CENTRALIZED, host, vouched=True), self.where)
         self.assertEqual(set(), set(ours["distributed"]) - incoming, self.where)
 
         for router in cloud.rows.all["routers"] if host == "net1" else ():
@@ -148,13 +159,15 @@ class DifferentialTest(testtools.TestCase):
         if ours.distributed:
             ours = structs.replace(ours, floating_ips=[f for f in ours.floating_ips if f.id not in leaving])
         self.same(centralized_part(stock), in_order(ours))
+        self.same(built(stock, Side.CENTRALIZED, host), built(in_order(ours), Side.CENTRALIZED, host, True))
         self.seen["HA"] += ours.ha
         self.seen["forwarding"] += len(ours.forwarding_ips)
         self.seen["centralized floating IP"] += any(each.dvr_snat_bound for each in ours.floating_ips)
         self.seen["QoS"] += any(each.qos_policy_id for each in ours.floating_ips)
 
-    def compare_distributed(self, server, stock, ours):
+    def compare_distributed(self, server, stock, ours, host):
         self.same(distributed_part(stock), in_order(ours))
+        self.same(*(built(each, Side.DISTRIBUTED, host) for each in (stock, in_order(ours))))
         subnets = [subnet for port in stock.all_interfaces for subnet in port.subnets]
         for subnet in subnets:
             if subnet.id not in self.ports_by_subnet:

@@ -29,11 +29,11 @@ def _server():
 
 def _run(module, class_name, name):
     case = getattr(importlib.import_module(module), class_name)(name)
+    _server().reset()
     try:
-        _server().reset()
         getattr(type(case), name).__wrapped__(case, _server())
     except Exception:
-        return traceback.format_exc()
+        return "\n".join([*_server().errors()[-30:], traceback.format_exc()])
     return None
 
 

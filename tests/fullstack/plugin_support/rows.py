@@ -178,6 +178,8 @@ class Rows:
             "availability_zone_hints": "[]",
         }
         self.add("router_extra_attributes", router_id=router["id"], **attributes)
+        provider = ("dvr" if distributed else "") + ("ha" if ha else "") or "single_node"
+        self.add("providerresourceassociations", resource_id=router["id"], provider_name=provider)
         ha_network = self.network("169.254.192.0/18") if ha else None
         for index, host in enumerate(hosts, 1):
             pair = {"router_id": router["id"], "l3_agent_id": self.agents[host]["id"]}

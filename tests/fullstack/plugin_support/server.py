@@ -1,6 +1,7 @@
 """Neutron's API, ML2 and the plugin in this process, on the lab's MariaDB and an in-memory message bus."""
 
 import contextlib
+import functools
 import json
 import socket
 import tempfile
@@ -23,6 +24,7 @@ from oslo_config import cfg
 from lab import config
 from lab.api import Api, ApiError
 from lab.control import VENV
+from tests.fullstack.base import together
 from tests.fullstack.plugin_support.rows import Rows
 
 _KEPT_TABLES = (
@@ -88,7 +90,7 @@ class _Inbox:
         self._messages = messages
 
     def __getattr__(self, method):
-        if not method.endswith(("_updated", "_agent", "_fdb_entries", "flush")):
+        if not method.endswith(("_updated", "_removed", "_agent", "_fdb_entries", "flush")):
             raise AttributeError(method)
         return lambda context, **arguments: self._messages.append((self._host, method, _as_sent(arguments)))
 
@@ -142,7 +144,8 @@ class Server:
 
     def errors(self):
         lines = (self.directory / "server.log").read_text().splitlines()
-        return [line for line in lines if " ERROR " in line][:40]
+        # stevedore complains of optional cache back ends.
+        return [line for line in lines if " ERROR " in line and "stevedore" not in line]
 
     def call(self, method, **arguments):
         """Run an RPC method of either namespace directly, and return its reply as it would travel."""
@@ -183,8 +186,7 @@ class Server:
 
         def take():
             # A server has one thread, so its answer proves that it has handled all that came before.
-            for host in hosts:
-                client.prepare(server=host).call(self.admin, "flush")
+            together(*(functools.partial(client.prepare(server=h).call, self.admin, "flush") for h in hosts))
             taken = [message for message in messages if message[1] != "flush"]
             messages.clear()
             return taken
@@ -195,8 +197,7 @@ class Server:
             take()
             yield take
         finally:
-            for server in servers:
-                server.stop()
+            together(*(server.stop for server in servers))
 
     @contextlib.contextmanager
     def serving(self):
