@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from neutron.db import models_v2
 from neutron.objects import network as network_objects
 from neutron.scheduler import l3_agent_scheduler
 from neutron_lib import exceptions
+from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log as logging
 
@@ -44,6 +46,15 @@ class _Gateway:
         return self.decision.refusal or f"its gateway needs segment {' and '.join(segments)}"
 
 
+def _has_routed_gateway(context: Any, router_id: str) -> bool:
+    """One small query, which is all that most routers' changes have to pay."""
+    port, subnet = models_v2.Port, models_v2.Subnet
+    with db_api.CONTEXT_READER.using(context):
+        query = context.session.query(subnet.id).join(port, port.network_id == subnet.network_id)
+        gateway = (port.device_id == router_id, port.device_owner == ROUTER_GATEWAY)
+        return query.filter(*gateway, subnet.segment_id.isnot(None)).first() is not None
+
+
 def _gateway_port(context: Any, router_id: str) -> Port | None:
     filters = {"device_id": [router_id], "device_owner": [ROUTER_GATEWAY]}
     ports = directory.get_plugin().get_ports(context, filters=filters)
@@ -64,14 +75,12 @@ def _free_addresses(context: Any, network_id: str, subnets: tuple[Subnet, ...]) 
 def _read_gateway(context: Any, router_id: str) -> _Gateway | None:
     """None unless the router has a gateway that only some hosts can serve."""
     context = context.elevated()
-    port = _gateway_port(context, router_id)
+    port = _gateway_port(context, router_id) if _has_routed_gateway(context, router_id) else None
     if port is None:
         return None
     network_id = port.network_id
     rows = directory.get_plugin().get_subnets(context, filters={"network_id": [network_id]})
     subnets = msgspec.convert(rows, tuple[Subnet, ...])
-    if not Network(network_id, subnets).routed:
-        return None
     free = {}
     if not port.fixed_ips:
         free = _free_addresses(context, network_id, subnets)
@@ -154,7 +163,8 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
 
         staying = {agent["host"] for agent in right}
         if not right and not candidates:
-            LOG.warning("No live L3 agent's host can take router %s: %s", router_id, gateway.need)
+            if not offered:
+                LOG.warning("No live L3 agent's host can take router %s: %s", router_id, gateway.need)
             # Where the gateway is bound it may well be working. Anywhere else, the attempt
             # to bind it would fail the agent's whole batch of routers.
             if gateway.port.fixed_ips and gateway.port.host:
@@ -162,7 +172,11 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
         for agent in members:
             if agent["host"] not in staying:
                 LOG.info("Taking router %s off %s: %s", router_id, agent["host"], gateway.need)
-                plugin.remove_router_from_l3_agent(context, agent["id"], router_id)
+                try:
+                    plugin.remove_router_from_l3_agent(context, agent["id"], router_id)
+                except exceptions.NeutronException as error:
+                    # The caller may have other routers to schedule.
+                    LOG.warning("Cannot take router %s off %s: %s", router_id, agent["host"], error)
         # Neutron would choose the members again, and so never fill a vacant place.
         return [agent for agent in candidates if agent["host"] not in staying]
 

@@ -1,0 +1,154 @@
+"""Routers on routed networks, with the stock plugin and with ours."""
+
+from lab import probes
+from lab.api import L3_AGENT, OVS_AGENT, ApiError, gateway_address
+from lab.waiting import wait_equal, wait_for
+from tests.fullstack.base import LabTestCase, shared_lab, use_hosts
+from tests.fullstack.segments import commands
+from tests.fullstack.segments.stack import RoutedNetwork, neutron_config, register_agent, register_switch
+
+# Network hosts that only have to be chosen, with their physical networks and availability zones.
+RECORDED_HOSTS = {
+    "e1a": (["edge1"], "east"),
+    "e1b": (["edge1"], "west"),
+    "e3": (["edge3"], "east"),
+    "e13": (["edge1", "edge3"], "east"),
+}
+
+
+def map_net2_to(physical_network):
+    lab = shared_lab()
+    net2 = lab.host("net2")
+    net2.ovs_agent.kill()
+    net2.start_ovs_agent({"ovs": {"bridge_mappings": f"{physical_network}:br-ex"}})
+    wait_equal(
+        {physical_network: "br-ex"},
+        lambda: lab.api.agent("net2", OVS_AGENT)["configurations"]["bridge_mappings"],
+        "the OVS agent of net2 to report",
+    )
+
+
+def setUpModule():
+    shared_lab().server.use("router", neutron_config())
+    use_hosts("net1", "net2")
+    map_net2_to("edge2")
+
+
+def tearDownModule():
+    map_net2_to("public")
+
+
+class RouterCases:
+    plugin = "router"
+    scheduler = "SegmentScheduler"
+
+    def setUp(self):
+        super().setUp()
+        self.lab.server.use(self.plugin, neutron_config(self.scheduler))
+        self.addCleanup(self.lab.wipe)
+
+    def hosts(self, router):
+        return sorted(self.api.hosting(router))
+
+    def router(self, network, address=None, **fields):
+        return self.api.create("routers", external_gateway_info=self.gateway(network, address), **fields)
+
+    def gateway(self, network, address=None):
+        return {
+            "network_id": network.id,
+            **({"external_fixed_ips": [{"ip_address": address}]} if address else {}),
+        }
+
+    def wired_network(self):
+        """net1 reaches the segment of 203.0.113.0/24, and net2 that of 198.51.100.0/24."""
+        network = RoutedNetwork(self.api, ["public", "edge2"], flat=True, **{"router:external": True})
+        network.subnet("public", "203.0.113.0/24", gateway_ip="203.0.113.1")
+        network.subnet("edge2", "198.51.100.0/24", gateway_ip="198.51.100.1")
+        return network
+
+    def recorded_network(self, **edge1_fields):
+        for host, (names, zone) in RECORDED_HOSTS.items():
+            for id in (
+                register_switch(self.lab, host, names),
+                register_agent(self.lab, host, L3_AGENT, zone, agent_mode="dvr_snat"),
+            ):
+                self.addCleanup(self.lab.database.sql, f"delete from agents where id = '{id}'")
+        self.addCleanup(self.lab.wipe)
+        network = RoutedNetwork(self.api, ["edge1", "edge3", "rack1"], **{"router:external": True})
+        network.subnet("edge1", "10.5.1.0/24", **edge1_fields)
+        network.subnet("edge3", "10.5.3.0/24")
+        network.subnet("rack1", "10.5.9.0/24")
+        return network
+
+    def assert_answers(self, address, host, namespace):
+        wait_for(lambda: probes.ping(self.lab.outside, address), f"{address} to answer")
+        self.assertIn(address, self.lab.host(host).namespace(namespace).addresses())
+
+    def test_routers_land_on_their_segment_and_answer_there(self):
+        network = self.wired_network()
+        first = self.router(network, "198.51.100.10")
+        # The host with fewer routers is now the wrong one.
+        distributed = self.router(network, "198.51.100.11", distributed=True)
+        self.assertEqual((["net2"], ["net2"]), (self.hosts(first), self.hosts(distributed)))
+
+        late = self.api.router("late", host="net1")
+        self.api.update("routers", late["id"], external_gateway_info=self.gateway(network, "198.51.100.12"))
+        self.assertEqual(["net2"], self.hosts(late))
+
+        deferred = self.router(network)
+        self.assertEqual(["net1"], self.hosts(deferred))
+        info = "external_gateway_info"
+        wait_for(lambda: self.api.show("routers", deferred["id"])[info]["external_fixed_ips"], "an address")
+
+        self.assert_answers("198.51.100.10", "net2", f"qrouter-{first['id']}")
+        self.assert_answers("198.51.100.11", "net2", f"snat-{distributed['id']}")
+        self.assert_answers("198.51.100.12", "net2", f"qrouter-{late['id']}")
+        address = gateway_address(self.api.show("routers", deferred["id"]))
+        self.assert_answers(address, "net1", f"qrouter-{deferred['id']}")
+        net1 = self.lab.host("net1")
+        wait_for(lambda: f"qrouter-{late['id']}" not in net1.namespaces(), "net1 to let go of the router")
+
+        status, explanation = commands.run_json(self.lab.clouds_yaml, "explain", "--router", first["id"])
+        self.assertEqual((0, ["net2"]), (status, commands.eligible(explanation)))
+        self.assertIn("does not hold 198.51.100.10", commands.reasons(explanation)["net1"])
+
+        refusal = self.assertRaises(ApiError, self.api.schedule, first, "net1")
+        self.assertEqual(409, refusal.status)
+        self.assertIn(f"its gateway needs segment {network.segments['edge2']}", str(refusal))
+        self.api.schedule(first, "net2")
+        self.assertEqual(["net2"], self.hosts(first))
+
+    def test_all_ha_members_reach_the_segment(self):
+        network = self.recorded_network()
+        self.assertEqual(["e13", "e3"], self.hosts(self.router(network, "10.5.3.10", ha=True)))
+
+        # No other two hosts could both use whatever address the first active one is given.
+        self.assertEqual(["e1a", "e1b"], self.hosts(self.router(network, ha=True)))
+
+        late = self.api.create("routers", ha=True, distributed=True)
+        self.assertNotEqual(["e13", "e3"], self.hosts(late))
+        self.api.update("routers", late["id"], external_gateway_info=self.gateway(network, "10.5.3.11"))
+        self.assertEqual(["e13", "e3"], self.hosts(late))
+        ha_ports = self.api.find("ports", device_id=late["id"], device_owner="network:router_ha_interface")
+        self.assertEqual(2, len(ha_ports))
+
+
+class BuiltInPluginTest(RouterCases, LabTestCase):
+    def test_full_or_unreachable_segment_gets_no_router(self):
+        network = self.recorded_network(allocation_pools=[{"start": "10.5.1.5", "end": "10.5.1.5"}])
+        self.assertEqual([], self.hosts(self.router(network, "10.5.9.10")))
+        network.port("10.5.1.5")
+        hosts = {host for _ in range(3) for host in self.hosts(self.router(network))}
+        self.assertEqual({"e13", "e3"}, hosts)
+
+
+class ComponentPluginTest(RouterCases, LabTestCase):
+    plugin = "l3agent-router"
+    scheduler = "AZSegmentScheduler"
+
+    def test_zone_hints_choose_among_the_hosts_on_the_segment(self):
+        network = self.recorded_network()
+        for address in ("10.5.1.10", "10.5.1.11"):
+            self.assertEqual(
+                ["e1b"], self.hosts(self.router(network, address, availability_zone_hints=["west"]))
+            )
