@@ -20,12 +20,8 @@ class Difference:
 
 def differing(have: Elements, want: Elements) -> tuple[Elements, Elements]:
     """The elements to delete, and those to add. One whose value changes is in both."""
-    if have == want:
-        return {}, {}
-    return (
-        {key: value for key, value in have.items() if want.get(key) != value},
-        {key: value for key, value in want.items() if have.get(key) != value},
-    )
+    keys = sorted({key for key, _ in have.items() ^ want.items()})
+    return {key: have[key] for key in keys if key in have}, {key: want[key] for key in keys if key in want}
 
 
 def _element_notes(name: str, old: Elements, new: Elements) -> list[Note]:

@@ -39,13 +39,14 @@ def forwarding_rules(table: Table, wanted: Firewall) -> list[str]:
         else:
             maps[_FUNNELS][f"{service} . {item.first}-{item.last}"] = f"{item.target} . {item.target_port}"
     rules = []
-    with_ports = f"meta l4proto {{ {', '.join(_PROTOCOL_NAMES)} }}"
+    # nftables 1.0.6 cannot look `meta l4proto` up in a map of ranges, hence `ip protocol`.
+    with_ports = f"ip protocol {{ {', '.join(_PROTOCOL_NAMES)} }}"
     for name, elements in maps.items():
         if elements:
             target = "ipv4_addr" if name == _RANGES else "ipv4_addr . inet_service"
             kind = f"ipv4_addr . inet_proto . inet_service : {target}"
             table.add_set(name, kind, elements, interval=name != _PORTS)
-            rules.append(f"{with_ports} dnat ip to ip daddr . meta l4proto . th dport map @{name}")
+            rules.append(f"{with_ports} dnat ip to ip daddr . ip protocol . th dport map @{name}")
     return rules
 
 

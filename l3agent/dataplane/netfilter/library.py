@@ -55,9 +55,9 @@ class Context:
             output: bytes = self._library.nft_ctx_get_output_buffer(self._context)
             errors: bytes = self._library.nft_ctx_get_error_buffer(self._context)
         if failed:
-            reason, _, rest = errors.decode(errors="replace").strip().partition("\n")
-            command = rest.partition("\n")[0].strip()[:160]
-            raise Rejected(f"nftables: {reason.rpartition('Error: ')[2]}" + (command and f", in `{command}`"))
+            # The command that it quotes is often not the one that the kernel refused.
+            reason = errors.decode(errors="replace").strip().partition("\n")[0].rpartition("Error: ")[2]
+            raise Rejected(f"nftables: {reason}")
         return output
 
     def apply(self, commands: str) -> None:

@@ -57,7 +57,7 @@ def _elements(declaration: Json, listed: list[Any]) -> Elements:
 
 def _object(kind: str, body: Json) -> Object:
     if kind == "ct helper":
-        protocol = {6: "tcp", 17: "udp"}.get(body["protocol"], body["protocol"])
+        protocol = {6: "tcp", 17: "udp"}.get(body["protocol"]) or body["protocol"]
         return Object(kind, extras.helper_declaration(body["type"], protocol))
     if kind == "limit" and body.get("inv") and body["per"] == "second" and body.get("rate_unit") in _UNITS:
         burst = body.get("burst", 0) * _UNITS[body.get("burst_unit", "bytes")]

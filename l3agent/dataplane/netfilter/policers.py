@@ -22,7 +22,7 @@ _IPV4 = 0x0800
 
 class Policers(NamedTuple):
     device: str
-    index: int
+    ifindex: int
     qdisc: str
     handle: int
     # The qdisc holds nothing else, so it can go too.
@@ -31,7 +31,7 @@ class Policers(NamedTuple):
 
 def _stock_qdiscs() -> list[tuple[int, str, int]]:
     """By hand, because this runs for every router at every start, and nearly always finds nothing."""
-    found = []
+    found: list[tuple[int, str, int]] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
         netlink.send(_HEADER.pack(_HEADER.size + _QDISC.size, _GET_QDISC, _DUMP_REQUEST, 0, 0) + bytes(20))
         while True:
@@ -68,7 +68,7 @@ def remove(policers: Policers) -> None:
     with IPRoute() as netlink:
         if policers.alone:
             parent = _ROOT if policers.qdisc == "htb" else _INGRESS
-            netlink.tc("del", index=policers.index, handle=policers.handle, parent=parent)
+            netlink.tc("del", index=policers.ifindex, handle=policers.handle, parent=parent)
         else:
             info = _STOCK_PRIORITY << 16 | socket.htons(_IPV4)
-            netlink.tc("del-filter", index=policers.index, parent=policers.handle, info=info)
+            netlink.tc("del-filter", index=policers.ifindex, parent=policers.handle, info=info)

@@ -49,7 +49,7 @@ def _arrival(table: Table, wanted: Firewall, external: str | None) -> None:
 
 
 def _destination_nat(table: Table, wanted: Firewall, external: str | None) -> None:
-    rules = []
+    rules: list[str] = []
     if wanted.metadata and wanted.metadata.redirect:
         redirect = f"redirect to :{wanted.metadata.port}"
         rules += (f'iifname "qr-*" {request} {redirect}' for request in _requests(wanted.metadata))
