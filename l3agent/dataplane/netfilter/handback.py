@@ -74,6 +74,7 @@ def stock_is_ready(session: Session) -> bool:
     needs: list[tuple[object, Version, str, str]] = [
         ("untracked" in ours.hooks, 4, "raw", "--notrack"),
         ("input" in ours.hooks, 4, "nat", "-j REDIRECT"),
+        ("input" in ours.hooks and (6, "filter") in stock, 6, "nat", "-j REDIRECT"),
         (has(rules.HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
         (has(rules.FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
         (any(map(has, extras.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
