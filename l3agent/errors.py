@@ -29,6 +29,10 @@ class DataplaneError(L3AgentError):
     """The host could not be read or programmed."""
 
 
+class RefusedCall(DataplaneError):
+    """The privileged process was handed something that it does not accept."""
+
+
 def one_line(error: BaseException) -> str:
     """Describe any exception in a single line."""
     lines = str(error).strip().splitlines()

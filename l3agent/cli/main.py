@@ -56,4 +56,10 @@ def main(argv: list[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Keep the interpreter's last flush quiet.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception:
+        # Python's own status for this is 1, which `plan` and others use for an ordinary answer.
+        import traceback
+
+        traceback.print_exc()
+        return TROUBLE
     return status

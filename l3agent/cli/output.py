@@ -18,6 +18,20 @@ def parser(command: str, description: str, example: str) -> argparse.ArgumentPar
     )
 
 
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the commands other than `run`. As in oslo.config, a later file or directory wins."""
+    for flag, name in (("--config-file", "FILE"), ("--config-dir", "DIR")):
+        parser.add_argument(
+            flag,
+            metavar=name,
+            dest="config",
+            action="append",
+            default=[],
+            type=f"{flag}={{}}".format,
+            help=f"a config {name.lower()} of the agent; may be repeated",
+        )
+
+
 def printable(value: object) -> str:
     """Tenants choose names, so control characters must not reach the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

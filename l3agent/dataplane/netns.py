@@ -54,6 +54,10 @@ def exists(name: str) -> bool:
     return identity(name) is not None
 
 
+def is_named(name: str) -> bool:
+    return os.path.lexists(path(name))
+
+
 @contextlib.contextmanager
 def descriptor(file: str) -> Iterator[int]:
     fd = os.open(file, os.O_RDONLY | os.O_CLOEXEC)

@@ -1,5 +1,7 @@
 """The versioned objects of the extensions, read from their wire format without Neutron's classes."""
 
+import contextlib
+import json
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -113,7 +115,15 @@ class BoundPort(Value, frozen=True):
 
 class Agent(Value, frozen=True):
     host: Text
+    # Versioned objects carry a dict as its JSON text.
     configurations: dict[str, Any] | str
+
+    @property
+    def mode(self) -> object:
+        settings: Any = self.configurations
+        with contextlib.suppress(ValueError, RecursionError):
+            settings = json.loads(settings) if isinstance(settings, str) else settings
+        return settings.get("agent_mode") if isinstance(settings, dict) else None
 
 
 class Pushed(Value, frozen=True):

@@ -30,3 +30,8 @@ def device_name(prefix: str, identifier: str) -> str:
 def owner_id(namespace: str) -> str:
     """The router's id, or for `fip-` the external network's."""
     return namespace.partition("-")[2]
+
+
+def is_port(device: str) -> bool:
+    """Whether the device is a Neutron port of ours, rather than a veth between our namespaces."""
+    return device[2:3] == "-" and DEVICE.fullmatch(device) is not None

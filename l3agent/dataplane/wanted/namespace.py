@@ -43,6 +43,8 @@ class Absent(Value, frozen=True, tag=True):
     """The namespace is to go, with its ports, daemons and files."""
 
     name: NamespaceName
+    # For a dry run on `fip-`: the `fpr-` devices that the real run would have removed by then.
+    presumed_gone: tuple[DeviceName, ...] = ()
 
 
 Job = Namespace | Absent

@@ -1,0 +1,77 @@
+"""What `apply` and `plan` share: their arguments, their pass over the host, and their output."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from l3agent.cli import output
+
+if TYPE_CHECKING:
+    from l3agent.agent.offline import Report
+
+_SIGNS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
+
+
+def _print(report: "Report", command: str, as_json: bool) -> None:
+    outcomes = [outcome for outcome in report.outcomes if outcome.changes or outcome.errors]
+    if as_json:
+        output.print_json(
+            {
+                "changes": [
+                    {"namespace": o.namespace or None, "action": c.action, "kind": c.kind, "what": c.what}
+                    for o in outcomes
+                    for c in o.changes
+                ],
+                "errors": report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors],
+                "unknown": report.unknown,
+            }
+        )
+    else:
+        for outcome in outcomes:
+            print(outcome.namespace or "the switch")
+            for change in outcome.changes:
+                sign, colour = _SIGNS[change.action]
+                print(" ", output.paint(output.printable(f"{sign} {change.kind} {change.what}"), colour))
+        for line in report.unknown:
+            print(output.printable(f"left as it is: {line}"))
+        count = sum(len(outcome.changes) for outcome in outcomes)
+        print(f"{count or 'no'} change{'s' * (count != 1)} {'made' if command == 'apply' else 'to make'}")
+    for line in report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors]:
+        print(output.printable(f"l3agent {command}: {line}"), file=sys.stderr)
+
+
+def converge(command: str, description: str, argv: list[str]) -> "Report":
+    parser = output.parser(
+        command, description, f"l3agent {command} --config-file /etc/neutron/l3_agent.ini saved/"
+    )
+    output.add_config_arguments(parser)
+    parser.add_argument("directory", metavar="DIR", type=Path, help="saved replies, with sync_routers.json")
+    parser.add_argument("--prune", action="store_true", help="also remove the routers that DIR does not list")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    arguments = parser.parse_args(argv)
+
+    from l3agent.agent import exclusion, extensions, offline
+    from l3agent.config import derive, loading
+    from l3agent.dataplane import client
+    from l3agent.rpc.saved import SavedReplies
+
+    conf = loading.load(arguments.config)
+    host = derive.host(conf)
+    for name in derive.extension_names(conf):
+        if name not in host.extensions:
+            extensions.find(name)
+    replies = SavedReplies(arguments.directory)
+    dry_run = command == "plan"
+    with contextlib.ExitStack() as stack:
+        if not dry_run:
+            stack.enter_context(exclusion.claim(conf.state_path))
+        dataplane = stack.enter_context(client.for_command(conf, arguments.config))
+        if not dry_run:
+            dataplane.claim_host()
+        dataplane.check()
+        report = offline.converge(
+            replies, replies.routers, host, dataplane, prune=arguments.prune, dry_run=dry_run
+        )
+    _print(report, command, arguments.json)
+    return report

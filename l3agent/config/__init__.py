@@ -1,0 +1,1 @@
+"""The stock agent's config files, and the few options that are ours."""

@@ -1,0 +1,141 @@
+"""From options to the typed settings that the components and the dataplane take."""
+
+import logging
+import os
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from l3agent.dataplane import settings
+from l3agent.errors import ConfigError
+from l3agent.model.facts import Host, MetadataRedirect
+from l3agent.model.values import IP
+
+LOG = logging.getLogger(__name__)
+S = TypeVar("S", bound=msgspec.Struct)
+
+BUILT_IN_EXTENSIONS = frozenset(
+    {"port_forwarding", "fip_qos", "gateway_ip_qos", "conntrack_helper", "ndp_proxy"}
+)
+_DRIVERS: dict[str, Literal["openvswitch", "linuxbridge"]] = {
+    "openvswitch": "openvswitch",
+    "neutron.agent.linux.interface.OVSInterfaceDriver": "openvswitch",
+    "linuxbridge": "linuxbridge",
+    "neutron.agent.linux.interface.BridgeInterfaceDriver": "linuxbridge",
+}
+
+
+def _mark(conf: Any, name: str) -> int:
+    try:
+        mark = int(conf[name], 0)
+    except ValueError:
+        mark = 0
+    if not 0 < mark <= 0xFFFF:
+        raise ConfigError(f"[DEFAULT] {name}: {conf[name]!r} is not a number from 0x1 to 0xffff")
+    return mark
+
+
+def _ipv6_gateway(text: str) -> IP | None:
+    try:
+        gateway = IP(text) if text else None
+    except ValueError as error:
+        raise ConfigError(f"[DEFAULT] ipv6_gateway: {error}") from None
+    if gateway and not gateway.is_link_local_v6:
+        raise ConfigError(f"[DEFAULT] ipv6_gateway: {text} is not a link-local IPv6 address")
+    return gateway
+
+
+def extension_names(conf: Any) -> list[str]:
+    return list(dict.fromkeys(name for name in conf.agent.extensions if name))
+
+
+def host(conf: Any) -> Host:
+    redirect = MetadataRedirect(
+        IP(conf.l3agent.metadata_ipv4_address),
+        IP(conf.l3agent.metadata_ipv6_address),
+        conf.metadata_port,
+        _mark(conf, "metadata_access_mark"),
+    )
+    return Host(
+        name=conf.host,
+        mode=conf.agent_mode,
+        extensions=BUILT_IN_EXTENSIONS.intersection(extension_names(conf)),
+        ipv6_gateway=_ipv6_gateway(conf.ipv6_gateway),
+        # Without the proxy, requests are routed like any packet, as some clouds serve metadata upstream.
+        metadata=redirect if conf.enable_metadata_proxy else None,
+        metadata_proxy=conf.enable_metadata_proxy,
+        external_ingress_mark=_mark(conf, "external_ingress_mark"),
+        random_fully=conf.agent.use_random_fully,
+    )
+
+
+def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) -> S:
+    """Fill each field that is not given from the option of its name."""
+    names = (field for field in kind.__struct_fields__ if field not in given)
+    return kind(**{name: group[prefix + name] for name in names}, **given)
+
+
+def _rate_limit(group: Any) -> settings.RateLimitSettings | None:
+    if not group.rate_limit_enabled:
+        return None
+    if group.ip_versions not in (["4"], ["6"]):
+        LOG.warning("Metadata is not rate limited: [metadata_rate_limiting] ip_versions must be 4 or 6")
+        return None
+    return _like_named(settings.RateLimitSettings, group, ip_version=int(group.ip_versions[0]))
+
+
+def _path(conf: Any, name: str) -> str:
+    if not conf[name] or not conf[name].isprintable():
+        raise ConfigError(f"[DEFAULT] {name}: {conf[name]!r} is not a path")
+    return str(os.path.abspath(conf[name]))
+
+
+def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
+    """`uid` and `gid` are the agent's, which daemons run as unless an option names another."""
+    driver = _DRIVERS.get(conf.interface_driver)
+    if driver is None:
+        raise ConfigError(
+            f"[DEFAULT] interface_driver: {conf.interface_driver!r} is not supported; "
+            "use openvswitch or linuxbridge"
+        )
+    ovs = conf.ovs
+    conntrackd = _like_named(settings.ConntrackdSettings, conf, "ha_conntrackd_")
+    return settings.Settings(
+        state_path=_path(conf, "state_path"),
+        external_pids=_path(conf, "external_pids"),
+        interface_driver=driver,
+        ovs=_like_named(
+            settings.OvsSettings,
+            ovs,
+            bridge=ovs.integration_bridge,
+            connection=ovs.ovsdb_connection,
+            timeout=ovs.ovsdb_timeout,
+            use_veth=conf.ovs_use_veth,
+        ),
+        vrrp=_like_named(
+            settings.VrrpSettings,
+            conf,
+            "ha_vrrp_",
+            confs_path=_path(conf, "ha_confs_path"),
+            fast_advert_int=conf.l3agent.ha_vrrp_fast_advert_int,
+            conntrackd=conntrackd if conf.ha_conntrackd_enabled else None,
+        ),
+        adverts=settings.AdvertSettings(
+            _path(conf, "ra_confs"),
+            conf.radvd_user or str(uid),
+            conf.min_rtr_adv_interval,
+            conf.max_rtr_adv_interval,
+        ),
+        metadata=_like_named(
+            settings.MetadataSettings,
+            conf.metadata_haproxy,
+            socket=_path(conf, "metadata_proxy_socket"),
+            user=conf.metadata_proxy_user or str(uid),
+            group=conf.metadata_proxy_group or str(gid),
+            ipv6_address=IP(conf.l3agent.metadata_ipv6_address),
+            port=conf.metadata_port,
+            shards=conf.l3agent.metadata_shards,
+            rate_limit=_rate_limit(conf.metadata_rate_limiting),
+        ),
+        kill_scripts_path=conf.agent.kill_scripts_path,
+    )

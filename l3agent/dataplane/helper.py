@@ -1,0 +1,71 @@
+"""`l3agent-privsep-helper`: the privileged process. It reads its paths from the config files itself."""
+
+import contextlib
+import logging
+import os
+import socket
+import struct
+import sys
+import threading
+
+from oslo_config import cfg
+from oslo_privsep import comm, daemon
+
+from l3agent.config import derive, loading
+from l3agent.dataplane import privileged
+from l3agent.dataplane.engine import Engine
+from l3agent.dataplane.requirements import raise_file_limit
+from l3agent.errors import L3AgentError, one_line
+
+# A batch, the long poll for HA states, and a few commands.
+_THREADS = 6
+_CLOSE_PATIENCE = 2.0
+
+
+class _Daemon(daemon.Daemon):
+    def __init__(self, channel: comm.ServerChannel, uid: int, gid: int) -> None:
+        super().__init__(channel, privileged.CONTEXT)
+        self._settings = derive.dataplane(cfg.CONF, uid, gid)
+
+    def loop(self) -> None:
+        os.umask(0o022)
+        # Capabilities are per thread, so the engine's threads must start after they were dropped.
+        engine = Engine(self._settings)
+        privileged.served.append(engine)
+        with contextlib.suppress(OSError):
+            super().loop()
+        closer = threading.Thread(target=engine.close, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_PATIENCE)
+
+
+def main() -> int:
+    cfg.CONF.register_cli_opts(
+        [cfg.StrOpt("privsep_context"), cfg.StrOpt("privsep_sock_path", required=True)]
+    )
+    try:
+        conf = loading.load(sys.argv[1:])
+        conf.set_override("thread_pool_size", _THREADS, privileged.CONTEXT.cfg_section)
+        service = socket.socket(socket.AF_UNIX)
+        service.connect(conf.privsep_sock_path)
+        _, uid, gid = struct.unpack("3i", service.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        channel = comm.ServerChannel(service)
+        server = _Daemon(channel, uid, gid)
+    except (L3AgentError, OSError) as error:
+        print(one_line(error), file=sys.stderr)
+        return 2
+    raise_file_limit()
+    # The service waits for the root helper to end before it accepts the connection.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    daemon.replace_logging(daemon.PrivsepLogHandler(channel), logging.getLogger())
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("l3agent").setLevel(logging.DEBUG if conf.debug else logging.INFO)
+    server.run()
+    # A long poll may still be waiting in the pool.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

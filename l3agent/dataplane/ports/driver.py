@@ -1,0 +1,111 @@
+"""What the interface drivers have in common."""
+
+import abc
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Iterable, Iterator
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.change import Action
+from l3agent.dataplane.kernel import links, sysctls
+from l3agent.dataplane.kernel.links import Link, Links
+from l3agent.dataplane.kernel.netlink import Netlink
+from l3agent.dataplane.wanted.network import Port
+from l3agent.errors import one_line
+
+
+class Work(enum.Enum):
+    # Make the device anew, after clearing away what is left of an old one.
+    PLUG = enum.auto()
+    # The device is fine and stays; its link to the switch is not.
+    MEND = enum.auto()
+    UNPLUG = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    """One port's part of a batch."""
+
+    work: Work
+    namespace: str
+    device: str
+    port: Port | None = None
+    reason: str = ""
+    error: str | None = None
+
+    @property
+    def action(self) -> Action:
+        return "add" if self.work is Work.PLUG else "change" if self.work is Work.MEND else "remove"
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """A failure here is this port's, not the batch's."""
+        try:
+            yield
+        except Exception as error:
+            self.error = one_line(error)
+
+
+def outer_name(device: str) -> str:
+    """The host's end of a port that is a veth pair."""
+    return f"tap{device[3:]}"
+
+
+def make_veth(host: Netlink, namespace: str, port: Port) -> Link:
+    """Making the inner end in its namespace is ten times quicker than moving it there."""
+    outer = outer_name(port.device)
+    mtu = {"mtu": port.mtu} if port.mtu else {}
+    with netns.descriptor(netns.path(namespace)) as target:
+        peer = {"ifname": port.device, "net_ns_fd": target, "address": str(port.mac), **mtu}
+        host.write.link("add", ifname=outer, kind="veth", peer=peer, **mtu)
+    with contextlib.suppress(FileNotFoundError):
+        sysctls.write(f"net/ipv6/conf/{outer}/disable_ipv6", 1)
+    return links.read_some(host, [outer])[outer]
+
+
+class Driver(abc.ABC):
+    """All methods run in the host's namespace, and `host` is its netlink."""
+
+    @abc.abstractmethod
+    def fault(self, host: Netlink, port: Port, link: Link) -> tuple[Work, str] | None:
+        """What is wrong with a port whose device is in its namespace."""
+
+    @abc.abstractmethod
+    def execute(self, host: Netlink, steps: list[Step]) -> None:
+        """Carry out a batch. Failures are left in the steps."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the driver cannot work on this host."""
+
+    def plugged(self) -> set[str]:
+        """The devices for which the switch keeps a record that outlives their namespace."""
+        return set()
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def review(
+        self, host: Netlink, namespace: str, ports: Iterable[Port], present: Links, known: Iterable[str]
+    ) -> list[Step]:
+        """`known` are the devices that the namespace has or had."""
+        wanted = {port.device: port for port in ports}
+        steps = [Step(Work.UNPLUG, namespace, device) for device in sorted(known) if device not in wanted]
+        for device, port in wanted.items():
+            fault = self.fault(host, port, present[device]) if device in present else (Work.PLUG, "")
+            if fault:
+                steps.append(Step(fault[0], namespace, device, port, fault[1]))
+        return steps
+
+
+def delete_devices(host: Netlink, steps: list[Step]) -> None:
+    """Remove what is left of these ports' devices, in the host's namespace and in their own."""
+    outer = links.read_some(host, (outer_name(step.device) for step in steps))
+    links.delete(host, [link for link in outer.values() if link.kind == "veth"])
+    by_namespace: dict[str, list[Step]] = {}
+    for step in steps:
+        by_namespace.setdefault(step.namespace, []).append(step)
+    for namespace, own in by_namespace.items():
+        if namespace and netns.exists(namespace):
+            with own[0].alone(), Netlink(namespace) as inside:
+                links.delete(inside, list(links.read_some(inside, (step.device for step in own)).values()))

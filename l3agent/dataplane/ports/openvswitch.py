@@ -1,0 +1,128 @@
+"""Ports on the integration bridge, as the stock OVS agent expects them: internal ports or veth pairs."""
+
+import array
+import fcntl
+import functools
+import socket
+import struct
+import time
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.kernel import links
+from l3agent.dataplane.kernel.links import Link
+from l3agent.dataplane.kernel.netlink import Netlink
+from l3agent.dataplane.ports.driver import Driver, Step, Work, delete_devices, make_veth, outer_name
+from l3agent.dataplane.ports.ovsdb import Bridge, Row
+from l3agent.dataplane.settings import OvsSettings
+from l3agent.dataplane.wanted.names import DEVICE
+from l3agent.dataplane.wanted.network import Port
+from l3agent.errors import DataplaneError
+
+# A veth's outer name is like a VM's, so this key says that the port is ours.
+_DEVICE_KEY = "l3agent-device"
+_SIOCETHTOOL, _SET_RX_CHECKSUM, _SET_TX_CHECKSUM = 0x8946, 0x15, 0x17
+_DEVICE_WAIT = 2.0
+
+
+def _external_ids(port: Port) -> dict[str, str]:
+    return {"iface-id": port.id, "attached-mac": str(port.mac), "iface-status": "active"}
+
+
+def _disable_checksum_offload(namespace: str, device: str) -> None:
+    """The userspace datapath forwards packets without filling in their checksums."""
+    with netns.entered(namespace), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        for request in (_SET_RX_CHECKSUM, _SET_TX_CHECKSUM):
+            value = array.array("I", [request, 0])
+            fcntl.ioctl(
+                control, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), value.buffer_info()[0])
+            )
+
+
+class OpenVswitch(Driver):
+    def __init__(self, settings: OvsSettings) -> None:
+        self._settings = settings
+
+    @functools.cached_property
+    def _bridge(self) -> Bridge:
+        return Bridge(self._settings)
+
+    def check(self) -> None:
+        self._bridge.check()
+
+    def fault(self, host: Netlink, port: Port, link: Link) -> tuple[Work, str] | None:
+        """A port stays the kind that it is, whatever `ovs_use_veth` says now."""
+        is_veth = link.kind == "veth"
+        name = outer_name(port.device) if is_veth else port.device
+        row, outer = self._bridge.row(name), links.read(host, name)
+        if is_veth and (outer is None or outer.ifindex != link.peer):
+            return Work.PLUG, "it has no end on the host"
+        if not is_veth and outer is not None:
+            return Work.PLUG, "Open vSwitch has made another device for it"
+        if row is None:
+            return Work.MEND if is_veth else Work.PLUG, "it is not in OVSDB"
+        if self._bridge.is_elsewhere(name):
+            return Work.PLUG, "it is on another bridge"
+        if not _external_ids(port).items() <= row.external_ids.items():
+            return Work.MEND, "its external_ids are wrong"
+        if outer and not outer.up:
+            return Work.MEND, "its end on the host is down"
+        if outer and port.mtu and outer.mtu != port.mtu:
+            return Work.MEND, f"mtu {port.mtu}"
+        return None
+
+    def plugged(self) -> set[str]:
+        rows = self._bridge.rows()
+        names = {
+            row.name if row.type == "internal" else row.external_ids.get(_DEVICE_KEY, "") for row in rows
+        }
+        return {name for name in names if DEVICE.fullmatch(name)}
+
+    def execute(self, host: Netlink, steps: list[Step]) -> None:
+        clearing = [step for step in steps if step.work is not Work.MEND]
+        names = (name for step in clearing for name in (step.device, outer_name(step.device)))
+        self._bridge.remove([name for name in names if self._bridge.row(name)])
+        delete_devices(host, clearing)
+        rows, internal = [], []
+        for step in steps:
+            if step.port and not step.error:
+                with step.alone():
+                    rows.append(self._prepare(host, step, step.port))
+                    if step.work is Work.PLUG and rows[-1].type == "internal":
+                        internal.append((step, step.port))
+        self._bridge.ensure(rows)
+        deadline = time.monotonic() + _DEVICE_WAIT
+        for step, port in internal:
+            with step.alone():
+                self._move(host, step.namespace, port, deadline)
+
+    def _prepare(self, host: Netlink, step: Step, port: Port) -> Row:
+        outer = links.read(host, outer_name(port.device))
+        if step.work is Work.PLUG and self._settings.use_veth:
+            outer = make_veth(host, step.namespace, port)
+            if self._settings.datapath_type == "netdev":
+                _disable_checksum_offload(step.namespace, port.device)
+        if outer is None:
+            return Row(port.device, "internal", _external_ids(port))
+        links.update(host, outer, mtu=port.mtu or outer.mtu, state="up")
+        return Row(outer.name, "", _external_ids(port) | {_DEVICE_KEY: port.device})
+
+    def _move(self, host: Netlink, namespace: str, port: Port, deadline: float) -> None:
+        """A new device can vanish and return under another index, so it is looked up for each try."""
+        failure: Exception | None = None
+        while True:
+            if link := links.read(host, port.device):
+                try:
+                    with netns.descriptor(netns.path(namespace)) as target:
+                        mtu = port.mtu or link.mtu
+                        return links.update(host, link, net_ns_fd=target, address=str(port.mac), mtu=mtu)
+                except Exception as error:
+                    failure = error
+            if time.monotonic() > deadline:
+                row = self._bridge.row(port.device)
+                cause = (row and row.error) or "is ovs-vswitchd running?"
+                raise failure or DataplaneError(f"Open vSwitch made no device: {cause}")
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        if "_bridge" in self.__dict__:
+            self._bridge.close()

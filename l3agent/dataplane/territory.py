@@ -1,0 +1,194 @@
+"""Which of a namespace's addresses, routes, rules and neighbours a job answers for, and how they are set."""
+
+import dataclasses
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from l3agent.dataplane.attempt import Attempt
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.kernel import addresses, neighbours, routes, rules, sysctls
+from l3agent.dataplane.kernel.links import Links, read_index
+from l3agent.dataplane.kernel.netlink import Netlink
+from l3agent.dataplane.wanted.names import DEVICE
+from l3agent.dataplane.wanted.network import EXIT_TABLE, MAIN_TABLE, Address, Layout
+
+
+class Added(NamedTuple):
+    """What was missing or wrong, in the words of `Change.what`."""
+
+    addresses: set[str]
+    routes: set[str]
+
+
+def _ipv4_only(layout: Layout) -> Layout:
+    return replace(
+        layout,
+        addresses=tuple(address for address in layout.addresses if address.cidr.version == 4),
+        routes=tuple(route for route in layout.routes if route.destination.version == 4),
+        rules=tuple(rule for rule in layout.rules if rule.version == 4),
+        neighbours=tuple(entry for entry in layout.neighbours if entry.ip.version == 4),
+        ndp_proxies=None,
+    )
+
+
+@dataclasses.dataclass
+class Territory:
+    """A router's own namespace, whole."""
+
+    netlink: Netlink
+    links: Links
+
+    def devices(self) -> Links:
+        return Links((name, link) for name, link in self.links.items() if DEVICE.fullmatch(name))
+
+    def read_addresses(self) -> list[addresses.Present]:
+        return addresses.read(self.netlink)
+
+    def read_routes(self) -> list[routes.Present]:
+        return routes.read(self.netlink)
+
+    def read_rules(self) -> list[rules.Present]:
+        return rules.read(self.netlink)
+
+    def read_neighbours(self) -> dict[neighbours.Key, str]:
+        return neighbours.read(self.netlink)
+
+    def plan_proxies(self, layout: Layout, present_routes: list[routes.Present]) -> list[Change]:
+        if layout.ndp_proxies is None:
+            return []
+        present = neighbours.read_proxies(self.netlink)
+        return neighbours.plan_proxies(self.netlink, self.devices(), present, layout.ndp_proxies)
+
+    def plan_built_in_rules(self, present: list[rules.Present]) -> list[Change]:
+        versions = (4, 6) if sysctls.has_ipv6() else (4,)
+        return rules.restore_built_in(self.netlink, present, versions) if self.links else []
+
+    def settle(
+        self,
+        attempt: Attempt,
+        layout: Layout,
+        present_addresses: list[addresses.Present] | None = None,
+        leave: Address | None = None,
+    ) -> Added:
+        """What is new goes in before what is old goes out, so that traffic always has a way."""
+        netlink, devices = self.netlink, self.devices()
+        if not sysctls.has_ipv6():
+            layout = _ipv4_only(layout)
+        if present_addresses is None:
+            present_addresses = self.read_addresses()
+        address_changes = addresses.plan(netlink, devices, present_addresses, layout.addresses, leave)
+        attempt.run(address_changes)
+
+        # These are read only now: a device takes routes and neighbours along with its addresses.
+        present_routes, present_rules = self.read_routes(), self.read_rules()
+        new_routes, old_routes = routes.plan(netlink, self.links, present_routes, layout.routes)
+        new_rules, old_rules = rules.plan(netlink, present_rules, layout.rules)
+        new_neighbours, old_neighbours = neighbours.plan(
+            netlink, devices, self.read_neighbours(), layout.neighbours, layout.open_neighbours
+        )
+        proxies = self.plan_proxies(layout, present_routes)
+        attempt.run([*self.plan_built_in_rules(present_rules), *new_neighbours, *new_routes, *new_rules])
+        attempt.run([*proxies, *old_rules, *old_routes, *old_neighbours])
+        return Added(
+            {change.what for change in [*address_changes, *proxies] if change.action == "add"},
+            {change.what for change in new_routes},
+        )
+
+
+class WithoutUplink(Territory):
+    """A distributed component whose `fg-` port is unknown: all but the way there."""
+
+    def devices(self) -> Links:
+        return Links((name, link) for name, link in super().devices().items() if not name.startswith("rfp-"))
+
+    def read_routes(self) -> list[routes.Present]:
+        uplinks = {link.ifindex for name, link in self.links.items() if name.startswith("rfp-")}
+        return [route for route in super().read_routes() if uplinks.isdisjoint(dict(route.hops))]
+
+    def read_rules(self) -> list[rules.Present]:
+        return [rule for rule in super().read_rules() if rule.table != EXIT_TABLE]
+
+
+class FloatingBase(Territory):
+    """The common part of a `fip-` namespace, and whatever routers that are gone have left in it."""
+
+    def devices(self) -> Links:
+        return Links((name, link) for name, link in self.links.items() if name.startswith("fg-"))
+
+    def _is_live(self, rule: rules.Present) -> bool:
+        return rule.is_ours and rule.incoming in self.links
+
+    def read_routes(self) -> list[routes.Present]:
+        live_tables = {rule.table for rule in super().read_rules() if self._is_live(rule)}
+        peers = {link.ifindex for name, link in self.links.items() if name.startswith("fpr-")}
+        return [
+            route
+            for route in super().read_routes()
+            if (
+                peers.isdisjoint(dict(route.hops))
+                if route.table == MAIN_TABLE
+                else route.table not in live_tables
+            )
+        ]
+
+    def read_rules(self) -> list[rules.Present]:
+        return [rule for rule in super().read_rules() if not self._is_live(rule)]
+
+    def plan_proxies(self, layout: Layout, present_routes: list[routes.Present]) -> list[Change]:
+        present = neighbours.read_proxies(self.netlink)
+        routed = {route.destination for route in super().read_routes()} if present else set()
+        orphans = {(index, ip) for index, ip in present if f"{ip}/128" not in routed}
+        return neighbours.plan_proxies(self.netlink, self.devices(), orphans, ())
+
+
+@dataclasses.dataclass
+class Share(Territory):
+    """One router's part of a `fip-` namespace. The kernel filters each read, so other routers cost little."""
+
+    peer: str
+    layout: Layout
+
+    def devices(self) -> Links:
+        return Links((name, link) for name, link in self.links.items() if name == self.peer)
+
+    def read_addresses(self) -> list[addresses.Present]:
+        return [
+            item for link in self.devices().values() for item in addresses.read(self.netlink, link.ifindex)
+        ]
+
+    def read_routes(self) -> list[routes.Present]:
+        found = []
+        for link in self.devices().values():
+            found += routes.read(self.netlink, table=MAIN_TABLE, ifindex=link.ifindex)
+        if self.layout.ndp_proxies is None:
+            found = [route for route in found if not route.destination.endswith("/128")]
+        tables = {rule.table for rule in self.read_rules()} | {rule.table for rule in self.layout.rules}
+        for table in sorted(filter(routes.is_our_table, tables)):
+            found += routes.read(self.netlink, table=table)
+        return found
+
+    def read_rules(self) -> list[rules.Present]:
+        return rules.read(self.netlink, incoming=self.peer)
+
+    def read_neighbours(self) -> dict[neighbours.Key, str]:
+        return neighbours.read(self.netlink, self.links[self.peer].ifindex) if self.peer in self.links else {}
+
+    def plan_proxies(self, layout: Layout, present_routes: list[routes.Present]) -> list[Change]:
+        """A proxy entry belongs to the router that has the route to its address."""
+        ours = {
+            r.destination[:-4] for r in present_routes if r.table == MAIN_TABLE and "/128" in r.destination
+        }
+        ours |= {proxy.ip for proxy in layout.ndp_proxies or ()}
+        if layout.ndp_proxies is None or not ours:
+            return []
+        present = {(index, ip) for index, ip in neighbours.read_proxies(self.netlink) if ip in ours}
+        names = self.links.names()
+        named = Links(self.links)
+        for index in {index for index, _ in present} - names.keys():
+            if link := read_index(self.netlink, index):
+                named[link.name] = link
+        return neighbours.plan_proxies(self.netlink, named, present, layout.ndp_proxies)
+
+    def plan_built_in_rules(self, present: list[rules.Present]) -> list[Change]:
+        return []

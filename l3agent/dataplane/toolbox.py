@@ -1,0 +1,44 @@
+"""The long-lived parts of the dataplane, which every job shares."""
+
+from l3agent.dataplane.announcer import Announcer
+from l3agent.dataplane.daemons import Daemons
+from l3agent.dataplane.ha_watch import HaWatch
+from l3agent.dataplane.netfilter import Netfilter
+from l3agent.dataplane.ports.driver import Driver
+from l3agent.dataplane.ports.linuxbridge import LinuxBridge
+from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.wanted.network import Published
+
+
+def _driver(settings: Settings) -> Driver:
+    if settings.interface_driver == "linuxbridge":
+        return LinuxBridge()
+    from l3agent.dataplane.ports.openvswitch import OpenVswitch
+
+    return OpenVswitch(settings.ovs)
+
+
+class Toolbox:
+    def __init__(self, settings: Settings) -> None:
+        self.driver = _driver(settings)
+        self.netfilter = Netfilter()
+        self.daemons = Daemons(settings)
+        self.ha_watch = HaWatch()
+        self.announcer = Announcer()
+        # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
+        self.plugged: dict[str, frozenset[str]] = {}
+        self.announced: dict[str, frozenset[Published]] = {}
+
+    def forget(self, namespace: str) -> None:
+        self.announcer.retain(namespace, ())
+        self.ha_watch.forget(namespace)
+        self.netfilter.forget(namespace)
+        self.plugged.pop(namespace, None)
+        self.announced.pop(namespace, None)
+
+    def close(self) -> None:
+        self.announcer.close()
+        self.ha_watch.close()
+        self.daemons.close()
+        self.netfilter.close()
+        self.driver.close()

@@ -1,0 +1,1 @@
+"""Calls to the Neutron server, and notifications from it."""

@@ -1,0 +1,28 @@
+"""How a call reaches an answer: over the broker, or from saved replies."""
+
+from typing import Any, NamedTuple, Protocol
+
+from l3agent.errors import L3AgentError, ServerError
+
+COMPONENTS_NAMESPACE = "l3_components"
+COMPONENTS_VERSION = "1.0"
+
+
+class Method(NamedTuple):
+    name: str
+    version: str = "1.0"
+    topic: str = "q-l3-plugin"
+    namespace: str | None = None
+
+
+class Unsupported(ServerError):
+    """The server does not have this method."""
+
+
+class NotSaved(L3AgentError):
+    """The saved replies do not say. That is not the same as an empty answer."""
+
+
+class Transport(Protocol):
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        """Raises ServerError, ServerUnreachable or NotSaved."""
