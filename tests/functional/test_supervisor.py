@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from l3agent.dataplane import files, netns
 from l3agent.dataplane.daemons import Daemons
 from l3agent.dataplane.settings import ConntrackdSettings
-from l3agent.dataplane.wanted.network import Address
+from l3agent.dataplane.wanted.network import Address, Hop, Route
 from l3agent.errors import DataplaneError
-from l3agent.model.values import Cidr
+from l3agent.model.values import IP, Cidr
 from tests.functional import handmade
 from tests.functional.handmade import ADVERTS, QR, VRRP, eventually
 
@@ -183,6 +183,35 @@ class SupervisorTest(handmade.SupervisorTestCase):
         self.assertIn("min_rtr_adv_interval", refusals[2])
         self.assertEqual(configs, {path: files.read(path) for path in configs})
         self.assertEqual(before, self.each_once())
+
+    def test_keepalived_installs_every_kind_of_route(self):
+        def hops(pattern, count):
+            return tuple(Hop(QR, IP(pattern % (number + 16))) for number in range(count))
+
+        long_ipv6 = "2001:db8::1111:2222:3333:%x"
+        routes = (
+            Route(Cidr("0.0.0.0/0"), (Hop(QR, IP("203.0.113.1")),)),
+            Route(Cidr("203.0.113.1/32"), (Hop(QR),)),
+            Route(Cidr("::/0"), (Hop(QR, IP("fe80::1")),)),
+            Route(Cidr("2001:db8:1::/64"), (Hop(QR),)),
+            Route(Cidr("192.0.2.0/24"), hops("10.0.0.%d", 2)),
+            Route(Cidr("198.51.100.0/24"), hops("10.0.0.%d", 60)),
+            Route(Cidr("2001:db8:2::/48"), hops(long_ipv6, 2)),
+            Route(Cidr("2001:db8:3::/48"), hops(long_ipv6, 30)),
+        )
+        many = tuple(Address(QR, Cidr(f"10.1.{n // 250}.{n % 250 + 1}")) for n in range(300))
+        self.apply(self.one.wanted(vrrp=replace(VRRP, routes=routes, addresses=many)))
+
+        def installed():
+            return handmade.ip(self.one.name, "route show table all protocol static").splitlines()
+
+        eventually(lambda: len(installed()) == len(routes), "the routes")
+        by_destination = {line.split()[0]: line.count("nexthop") for line in installed()}
+        self.assertEqual([2, 2], [by_destination[cidr] for cidr in ("192.0.2.0/24", "2001:db8:2::/48")])
+        self.assertTrue(self.one.has("10.1.1.50"))
+        self.daemons.set_drained(self.one.name, True)
+        self.assertEqual([], installed())
+        self.assertNotIn("10.1.", handmade.ip(self.one.name, "address show"))
 
     def test_a_socket_path_that_is_too_long_names_the_option(self):
         self.restart(vrrp={"confs_path": f"{self.path}/{'x' * 60}"})

@@ -6,12 +6,13 @@ its state when it is reloaded from one agent's config to the other's.
 
 from l3agent.dataplane.settings import VrrpSettings
 from l3agent.dataplane.wanted.daemons import Vrrp
-from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Hop, Route
+from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Route
 from l3agent.errors import DataplaneError
 
 HEADER = "# Written by l3agent, format 1."
 NOTIFY_SCRIPT = "l3agent-notify.sh"
 _PASSWORD_LENGTH = 8
+_MAX_LINE = 1000
 
 
 def check_script_name(vrrp: Vrrp) -> str:
@@ -23,20 +24,26 @@ def _block(title: str, lines: list[str]) -> list[str]:
 
 
 def _address(address: Address) -> str:
-    scope = " scope link" if address.cidr.ip.is_link_local_v6 else ""
-    return f"{address.cidr} dev {address.device}{scope} no_track"
-
-
-def _hop(hop: Hop) -> str:
-    return f"via {hop.via} dev {hop.device}" if hop.via else f"dev {hop.device}"
+    return f"{address.cidr} dev {address.device} no_track"
 
 
 def _route(route: Route) -> str:
     options = "no_track protocol static" + ("" if route.table == MAIN_TABLE else f" table {route.table}")
     if len(route.hops) > 1:
-        return f"{route.destination} {options} " + " ".join(f"nexthop {_hop(hop)}" for hop in route.hops)
-    scope = "" if route.hops[0].via else " scope link"
-    return f"{route.destination} {_hop(route.hops[0])}{scope} {options}"
+        line = f"{route.destination} {options}"
+        for hop in route.hops:
+            more = f" nexthop via {hop.via} dev {hop.device}"
+            # The agent adds the hops that do not fit, after a promotion.
+            if len(line + more) <= _MAX_LINE:
+                line += more
+        return line
+    [hop] = route.hops
+    if hop.via is None:
+        scope = " scope link" if route.destination.version == 4 else ""
+        return f"{route.destination} dev {hop.device}{scope} {options}"
+    # The stock agent names no device for an extra route. A reload deletes a route that is put differently.
+    device = f" dev {hop.device}" if route.destination.length == 0 or hop.via.is_link_local_v6 else ""
+    return f"{route.destination} via {hop.via}{device} {options}"
 
 
 def _timing_and_authentication(settings: VrrpSettings) -> list[str]:
