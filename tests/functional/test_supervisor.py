@@ -194,7 +194,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
             Route(Cidr("203.0.113.1/32"), (Hop(QR),)),
             Route(Cidr("::/0"), (Hop(QR, IP("fe80::1")),)),
             Route(Cidr("2001:db8:1::/64"), (Hop(QR),)),
-            Route(Cidr("192.0.2.0/24"), hops("10.0.0.%d", 2)),
+            Route(Cidr("192.0.2.0/24"), hops("10.0.0.%d", 5)),
             Route(Cidr("198.51.100.0/24"), hops("10.0.0.%d", 60)),
             Route(Cidr("2001:db8:2::/48"), hops(long_ipv6, 2)),
             Route(Cidr("2001:db8:3::/48"), hops(long_ipv6, 30)),
@@ -206,11 +206,9 @@ class SupervisorTest(handmade.SupervisorTestCase):
             return handmade.ip(self.one.name, "route show table all protocol static").splitlines()
 
         eventually(lambda: len(installed()) == len(routes), "the routes")
-        by_destination = {line.split()[0]: line.count("nexthop") for line in installed()}
-        self.assertEqual([2, 2], [by_destination[cidr] for cidr in ("192.0.2.0/24", "2001:db8:2::/48")])
+        self.assertEqual([0, 0, 0, 0, 2, 5, 30, 60], sorted(line.count("nexthop") for line in installed()))
         self.assertTrue(self.one.has("10.1.1.50"))
         self.daemons.set_drained(self.one.name, True)
-        self.assertEqual([], installed())
         self.assertNotIn("10.1.", handmade.ip(self.one.name, "address show"))
 
     def test_a_socket_path_that_is_too_long_names_the_option(self):

@@ -1,4 +1,4 @@
-"""Adopting a keepalived, conntrackd and radvd that run as the stock agent starts them, and handing them back."""
+"""Adopting daemons that run as the stock agent starts them, and handing them back."""
 
 import os
 import subprocess

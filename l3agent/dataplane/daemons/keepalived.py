@@ -21,6 +21,7 @@ _PRIMARY_ADDRESS = re.compile(r"virtual_ipaddress \{\s*(\d+\.\d+\.\d+\.\d+)/")
 # Reloads that come faster than this many advert intervals can cost the primary its role.
 _RELOAD_SPACING = 1.5
 _MIN_RELOAD_SPACING = 0.5
+_RELOAD_TIME = 0.5
 _RESIGN_TIMEOUT = 5
 # Keeps a delayed reload apart from a stop.
 _signalling = threading.Lock()
@@ -33,6 +34,7 @@ class Keepalived:
         self._config = f"{self.directory}/keepalived.conf"
         # The digest of the config that the process has, so that a crash loses no reload.
         self._loaded = f"{self._config}.loaded"
+        self._notify_script = f"{self.directory}/{keepalived_config.NOTIFY_SCRIPT}"
         self._job = f"reload of keepalived for {router_id}"
         marker = f"{router_id}/keepalived.conf -p"
         self.daemon = Daemon(table, "keepalived", marker, f"{self.directory}.pid.keepalived")
@@ -41,9 +43,7 @@ class Keepalived:
     def plan(self, name: str, vrrp: Vrrp, drained: bool) -> list[Change]:
         directory = state_files.plain(self.directory)
         config = keepalived_config.config(vrrp, self._settings, directory)
-        scripts = {
-            f"{directory}/{keepalived_config.NOTIFY_SCRIPT}": keepalived_config.notify_script(vrrp, directory)
-        }
+        scripts = {self._notify_script: keepalived_config.notify_script(vrrp, directory)}
         if self._settings.health_check_interval > 0:
             check = keepalived_config.check_script_name(vrrp)
             scripts[f"{directory}/{check}"] = keepalived_config.check_script(vrrp)
@@ -64,7 +64,7 @@ class Keepalived:
         def update() -> None:
             write()
             self.write_state(name)
-            self._reload_soon()
+            self._reload_soon(name)
 
         if drained:
             return (
@@ -127,7 +127,7 @@ class Keepalived:
         """Remove the files that only our config uses."""
         files.remove(self._loaded)
         if not self.has_our_config():
-            files.remove(f"{self.directory}/{keepalived_config.NOTIFY_SCRIPT}")
+            files.remove(self._notify_script)
 
     def _gave_up(self, name: str, pids: list[int]) -> bool:
         """The primary address goes first. The others are gone once keepalived has nothing left to do."""
@@ -142,7 +142,7 @@ class Keepalived:
             # Only the pid files were lost.
             state_files.write(self.daemon.pid_file, f"{pids[0]}\n")
             state_files.write(self._vrrp_pid_file, f"{pids[1]}\n")
-            self._reload_soon()
+            self._reload_soon(name)
             return
         self.kill()
         state_files.write(f"{self.directory}/state", "backup")
@@ -159,7 +159,7 @@ class Keepalived:
         self.daemon.start(command, f"keepalived-{self._router_id}")
         state_files.write(self._loaded, state_files.digest(files.read(self._config) or ""))
 
-    def _reload_soon(self) -> None:
+    def _reload_soon(self, name: str) -> None:
         interval = self._settings.fast_advert_int or self._settings.advert_int
         spacing = max(_RELOAD_SPACING * interval, _MIN_RELOAD_SPACING)
         with _signalling:
@@ -167,13 +167,23 @@ class Keepalived:
             with contextlib.suppress(FileNotFoundError):
                 delay = min(os.stat(self._loaded).st_mtime + spacing - time.time(), spacing)
         if delay > 0 or self._later.pending(self._job):
-            self._later.schedule(self._job, delay, self._reload)
+            self._later.schedule(self._job, delay, lambda: self._reload(name))
         else:
-            self._reload()
+            self._reload(name)
 
-    def _reload(self) -> None:
+    def _reload(self, name: str) -> None:
         with _signalling:
             pid, config = self.daemon.pid(), files.read(self._config)
             if pid and config and files.read(self._loaded) != state_files.digest(config):
                 self.daemon.send(pid, signal.SIGHUP)
                 state_files.write(self._loaded, state_files.digest(config))
+                if keepalived_config.WIDE_ROUTE in (files.read(self._notify_script) or ""):
+                    self._later.schedule(
+                        f"routes of {name}", _RELOAD_TIME, lambda: self._set_wide_routes(name)
+                    )
+
+    def _set_wide_routes(self, name: str) -> None:
+        """A route that has just outgrown keepalived's config was deleted by the reload."""
+        if netns.exists(name):
+            with netns.entered(name):
+                programs.run(["/bin/sh", self._notify_script, "routes"])

@@ -12,7 +12,9 @@ from l3agent.errors import DataplaneError
 HEADER = "# Written by l3agent, format 1."
 NOTIFY_SCRIPT = "l3agent-notify.sh"
 _PASSWORD_LENGTH = 8
-_MAX_LINE = 1000
+# keepalived 2.2 has a small buffer for a route's next hops. The notify script sets wider routes.
+_MAX_HOPS = {4: 5, 6: 2}
+WIDE_ROUTE = "ip route replace"
 
 
 def check_script_name(vrrp: Vrrp) -> str:
@@ -27,16 +29,18 @@ def _address(address: Address) -> str:
     return f"{address.cidr} dev {address.device} no_track"
 
 
+def _is_wide(route: Route) -> bool:
+    return len(route.hops) > _MAX_HOPS[route.destination.version]
+
+
+def _next_hops(route: Route) -> str:
+    return " ".join(f"nexthop via {hop.via} dev {hop.device}" for hop in route.hops)
+
+
 def _route(route: Route) -> str:
     options = "no_track protocol static" + ("" if route.table == MAIN_TABLE else f" table {route.table}")
     if len(route.hops) > 1:
-        line = f"{route.destination} {options}"
-        for hop in route.hops:
-            more = f" nexthop via {hop.via} dev {hop.device}"
-            # The agent adds the hops that do not fit, after a promotion.
-            if len(line + more) <= _MAX_LINE:
-                line += more
-        return line
+        return f"{route.destination} {options} {_next_hops(route)}"
     [hop] = route.hops
     if hop.via is None:
         scope = " scope link" if route.destination.version == 4 else ""
@@ -78,7 +82,7 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
         *_block("virtual_ipaddress", [f"{vrrp.primary_address} dev {vrrp.device}"]),
         # The order stays: the first address of a subnet is the source of what the router itself sends.
         *_block("virtual_ipaddress_excluded", [_address(address) for address in vrrp.addresses]),
-        *_block("virtual_routes", [_route(route) for route in routes]),
+        *_block("virtual_routes", [_route(route) for route in routes if not _is_wide(route)]),
         *_block("track_script", [check] if checked else []),
         f'notify "/bin/sh {directory}/{NOTIFY_SCRIPT}"',
     ]
@@ -112,12 +116,18 @@ def check_script(vrrp: Vrrp) -> str:
 
 
 def notify_script(vrrp: Vrrp, directory: str) -> str:
-    """What follows a transition, with or without an agent."""
+    """What follows a transition, with or without an agent. With the argument `routes`, it sets only those."""
+    routes = "".join(
+        f"[ $state = backup ] || {WIDE_ROUTE} {route.destination} protocol static {_next_hops(route)}\n"
+        for route in vrrp.routes
+        if _is_wide(route)
+    )
     return f"""#!/bin/sh
 {HEADER}
 cd {directory} || exit 0
 # Runs may overtake each other, so ask the kernel and not the arguments.
 if {_is_primary(vrrp)}; then state=primary; else state=backup; fi
+{routes}[ "$1" != routes ] || exit 0
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
 [ -S conntrackd.ctl ] || exit 0
