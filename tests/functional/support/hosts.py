@@ -1,0 +1,165 @@
+"""A host: a thread with network and mount namespaces of its own, on which the real code runs."""
+
+import concurrent.futures
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+from oslo_config import cfg
+
+from l3agent.agent import offline
+from l3agent.agent.core import Agent
+from l3agent.config import derive, loading
+from l3agent.dataplane.engine import Engine
+from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint, PushEndpoint
+from lab.namespaces import Netns, run
+from lab.waiting import wait_for
+
+METADATA_IPV4, METADATA_IPV6 = "192.0.2.254", "2001:db8:ffff::fe"
+_CLONE_FS, _CLONE_NEWNS, _CLONE_NEWNET = 0x200, 0x20000, 0x40000000
+_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _unshare():
+    if (
+        _libc.unshare(_CLONE_FS | _CLONE_NEWNS | _CLONE_NEWNET)
+        or _libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None)
+        or _libc.mount(b"host", b"/run/netns", b"tmpfs", ctypes.c_ulong(0), None)
+    ):
+        raise OSError(ctypes.get_errno(), "cannot make a host")
+    return threading.get_native_id()
+
+
+class Host:
+    def __init__(self, cloud, name, mode, config):
+        """`config` has options by section. The metadata proxy is off unless it turns that on."""
+        self.cloud, self.name, self.mode = cloud, name, mode
+        self.state_path = cloud.directory / name
+        self.config_file = cloud.directory / f"{name}.conf"
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, name)
+        self.tid = self.call(_unshare)
+        self.netns = Netns(Path(f"/proc/{self.tid}/ns/net"))
+        self.netns.sysctl({"net/ipv6/conf/default/disable_ipv6": 1})
+        self.netns.ip("link set lo up")
+        self.engine = self.agent = None
+        self._sections = {
+            "DEFAULT": {
+                "host": name,
+                "agent_mode": mode,
+                "interface_driver": "linuxbridge",
+                "state_path": self.state_path,
+                "enable_metadata_proxy": False,
+            },
+            "l3agent": {"metadata_ipv4_address": METADATA_IPV4, "metadata_ipv6_address": METADATA_IPV6},
+        }
+        self.configure(config)
+
+    def call(self, function, *arguments, **keywords):
+        """Run a function on this host. Threads and processes that it starts stay here."""
+        return self._thread.submit(function, *arguments, **keywords).result()
+
+    def run(self, *command, **keywords):
+        return self.call(run, *command, **keywords)
+
+    def configure(self, config):
+        """Change options, and restart the dataplane with them."""
+        for section, options in config.items():
+            self._sections.setdefault(section, {}).update(options)
+        self.config_file.write_text(
+            "".join(
+                f"[{section}]\n" + "".join(f"{key} = {value}\n" for key, value in options.items())
+                for section, options in self._sections.items()
+            )
+        )
+        self.conf = loading.load(["--config-file", str(self.config_file)], cfg.ConfigOpts())
+        self.settings = derive.dataplane(self.conf, os.getuid(), os.getgid())
+        self.restart()
+
+    def stop(self):
+        """End the agent and its dataplane. What they built keeps running."""
+        if self.agent:
+            self.call(self.agent.stop)
+        if self.engine:
+            self.call(self.engine.close)
+        self.engine = self.agent = None
+
+    def restart(self):
+        """A new dataplane, which remembers nothing."""
+        self.stop()
+        self.engine = self.call(Engine, self.settings)
+
+    def converge(self, dry_run=False):
+        """One pass, as `l3agent apply --prune` makes it. Returns its report."""
+        neutron, host = self.cloud.neutron, derive.host(self.conf)
+        self.cloud.wire()
+        listed = [{"id": router.id} for router in neutron.routers_on(self.name)]
+        report = self.call(offline.converge, neutron, listed, host, self.engine, prune=True, dry_run=dry_run)
+        self.pin_distributed_ports()
+        return report
+
+    def apply(self):
+        """Like `converge`, but it must succeed. Returns the changes, as text."""
+        return _changes(self.converge())
+
+    def plan(self):
+        return _changes(self.converge(dry_run=True))
+
+    def start_agent(self, rpc_timeout=60, wait=True):
+        """The whole service on threads, talking to the scripted server."""
+        self.cloud.wire()
+        self.agent = self.call(Agent, self.conf, self.cloud.neutron, self.engine, rpc_timeout)
+        self.classic = ClassicEndpoint(self.agent.intake)
+        self.components = ComponentEndpoint(self.agent.intake)
+        self.pushes = PushEndpoint(self.agent.intake)
+        self.call(self.agent.start, lambda: None)
+        if wait:
+            wait_for(self.agent.synced.is_set, f"the first sync of {self.name}", 60)
+            self.settle()
+        return self.agent
+
+    def is_idle(self):
+        agent = self.agent
+        with agent.changed:
+            return not (len(agent.queue) or agent.programmer.backlog() or agent.programmer.busy_since)
+
+    def settle(self):
+        """Wait until the agent has done all that it has been told of."""
+        wait_for(self.is_idle, f"{self.name} to be idle", 60)
+        self.pin_distributed_ports()
+
+    def pin_distributed_ports(self):
+        """A DVR port has one MAC on all hosts. Open vSwitch keeps frames for it on the host, and so do these."""
+        if len(self.cloud.hosts) > 1:
+            routers = self.cloud.neutron.routers
+            ports = [port for router in routers if router.distributed for port in router.interfaces]
+            lines = [f"fdb replace {port.mac} dev tap{port.id[:11]} master static sticky\n" for port in ports]
+            if lines:
+                self.netns.run("bridge", "-force", "-batch", "-", stdin="".join(lines), check=False)
+
+    def namespaces(self):
+        return set(os.listdir(f"/proc/{self.tid}/root/run/netns"))
+
+    def namespace(self, name):
+        return Netns(Path(f"/proc/{self.tid}/root/run/netns/{name}"))
+
+    def close(self):
+        """Remove all routers, which ends their daemons."""
+        try:
+            if self.agent or not self.engine:
+                self.restart()
+            nothing = type(self.cloud.neutron)()
+            nothing.modes[self.name] = self.mode
+            self.call(
+                offline.converge, nothing, [], derive.host(self.conf), self.engine, prune=True, dry_run=False
+            )
+        finally:
+            self.stop()
+            self._thread.shutdown()
+
+
+def _changes(report):
+    errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]
+    assert not errors, errors
+    return [f"{outcome.namespace}: {change}" for outcome in report.outcomes for change in outcome.changes]

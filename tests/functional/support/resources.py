@@ -1,0 +1,186 @@
+"""Neutron's resources, as mutable objects that describe themselves in the server's shapes."""
+
+import dataclasses
+import ipaddress
+import itertools
+import uuid
+
+_macs = itertools.count(1)
+NEEDS_BINDING = "FLOATING_IP_HOST_NEEDS_BINDING"
+
+
+def new_id():
+    return str(uuid.uuid4())
+
+
+def _field(factory):
+    return dataclasses.field(default_factory=factory)
+
+
+@dataclasses.dataclass(eq=False)
+class Subnet:
+    cidr: str
+    gateway_ip: str | None = ""
+    ipv6_ra_mode: str | None = None
+    dns_nameservers: list = _field(list)
+    id: str = _field(new_id)
+
+    def __post_init__(self):
+        self.range = ipaddress.ip_network(self.cidr)
+        self.version = self.range.version
+        self.first = str(self.range[1])
+        if self.gateway_ip == "":
+            self.gateway_ip = self.first
+        self._free = itertools.count(10)
+
+    def allocate(self):
+        return str(self.range[next(self._free)])
+
+    def describe(self):
+        keys = ("id", "cidr", "gateway_ip", "ipv6_ra_mode", "dns_nameservers")
+        return {key: getattr(self, key) for key in keys} | {"subnetpool_id": None}
+
+
+@dataclasses.dataclass(eq=False)
+class Network:
+    subnets: list
+    mtu: int = 1500
+    # Address scope ids by IP version.
+    scopes: dict = _field(dict)
+    id: str = _field(new_id)
+
+    def port(self, owner, host=None, *, gateway=False):
+        """A port on the first subnet of each family; a router's interface has every subnet's first address."""
+        chosen = {subnet.version: subnet for subnet in reversed(self.subnets)}.values()
+        subnets = self.subnets if gateway else sorted(chosen, key=lambda subnet: subnet.version)
+        return Port(self, {s.first if gateway else s.allocate(): s for s in subnets}, owner, host)
+
+
+@dataclasses.dataclass(eq=False)
+class Port:
+    network: Network
+    # Subnets by address.
+    fixed_ips: dict
+    owner: str
+    host: str | None = None
+    migrating_to: str | None = None
+    status: str = "ACTIVE"
+    admin_state_up: bool = True
+    address_pairs: list = _field(list)
+    id: str = _field(new_id)
+    mac: str = _field(lambda: "fa:16:3e:" + next(_macs).to_bytes(3).hex(":"))
+
+    def address(self, version):
+        return next(ip for ip, subnet in self.fixed_ips.items() if subnet.version == version)
+
+    ipv4 = property(lambda self: self.address(4))
+    ipv6 = property(lambda self: self.address(6))
+
+    def device(self, prefix):
+        return f"{prefix}-{self.id}"[:14]
+
+    def describe(self):
+        own = list(self.fixed_ips.values())
+        return {
+            "id": self.id,
+            "network_id": self.network.id,
+            "mac_address": self.mac,
+            "device_owner": self.owner,
+            "admin_state_up": self.admin_state_up,
+            "status": self.status,
+            "mtu": self.network.mtu,
+            "fixed_ips": [
+                {"ip_address": ip, "subnet_id": subnet.id, "prefixlen": subnet.range.prefixlen}
+                for ip, subnet in self.fixed_ips.items()
+            ],
+            "subnets": [subnet.describe() for subnet in own],
+            "extra_subnets": [subnet.describe() for subnet in self.network.subnets if subnet not in own],
+            "address_scopes": {str(version): self.network.scopes.get(version) for version in (4, 6)},
+            "allowed_address_pairs": [
+                {"ip_address": ip, "mac_address": self.mac} for ip in self.address_pairs
+            ],
+        }
+
+
+@dataclasses.dataclass(eq=False)
+class FloatingIP:
+    address: str
+    # None for one that port forwardings use.
+    port: Port | None = None
+    qos_policy_id: str | None = None
+    status: str = "DOWN"
+    id: str = _field(new_id)
+
+    def describe(self):
+        return {
+            "id": self.id,
+            "floating_ip_address": self.address,
+            "fixed_ip_address": self.port and self.port.ipv4,
+            "fixed_ip_address_scope": self.port and self.port.network.scopes.get(4),
+            "port_id": self.port and self.port.id,
+            "status": self.status,
+            "qos_policy_id": self.qos_policy_id,
+        }
+
+
+@dataclasses.dataclass(eq=False)
+class Router:
+    # The names of the hosts that it is scheduled to.
+    hosts: list
+    distributed: bool = False
+    ha: bool = False
+    name: str = "router"
+    admin_state_up: bool = True
+    enable_snat: bool = True
+    enable_ndp_proxy: bool = False
+    qos_policy_id: str | None = None
+    gateway: Port | None = None
+    interfaces: list = _field(list)
+    # By the id of the interface.
+    snat_ports: dict = _field(dict)
+    # By host name.
+    ha_ports: dict = _field(dict)
+    ha_states: dict = _field(dict)
+    vr_id: int = 1
+    floating_ips: list = _field(list)
+    # Pairs of destination and next hop.
+    routes: list = _field(list)
+    # Keys that replace the reply's, to send what no server would.
+    overrides: dict = _field(dict)
+    id: str = _field(new_id)
+
+    def set_gateway(self, network):
+        self.gateway = network and network.port("network:router_gateway")
+        return self.gateway
+
+    def add_interface(self, network, *, gateway=True):
+        port = network.port("network:router_interface", gateway=gateway)
+        self.interfaces.append(port)
+        self.snat_ports[port.id] = network.port("network:router_centralized_snat")
+        return port
+
+    def remove_interface(self, network):
+        self.interfaces = [port for port in self.interfaces if port.network is not network]
+
+    def add_floating_ip(self, target=None, subnet=None):
+        """`target` is a port or a guest."""
+        subnet = subnet or next(s for s in self.gateway.network.subnets if s.version == 4)
+        self.floating_ips.append(FloatingIP(subnet.allocate(), getattr(target, "port", target)))
+        return self.floating_ips[-1]
+
+    @property
+    def networks(self):
+        return {port.network for port in self.interfaces}
+
+    @property
+    def active_snat_ports(self):
+        return (
+            [self.snat_ports[port.id] for port in self.interfaces]
+            if self.distributed and self.gateway
+            else []
+        )
+
+    qrouter = property(lambda self: f"qrouter-{self.id}")
+    snat = property(lambda self: f"snat-{self.id}")
+    # The namespace that has the gateway port.
+    edge = property(lambda self: self.snat if self.distributed else self.qrouter)
