@@ -27,7 +27,7 @@ def _singular(collection: str) -> str:
 
 
 class Api:
-    def request(self, method: str, path: str, body: object = None, **query: object) -> Any:
+    def request(self, method: str, path: str, body: Any = None, **query: object) -> Any:
         with requests.Session() as session:
             session.trust_env = False
             reply = session.request(
@@ -107,7 +107,9 @@ class Api:
         for network in networks:
             for subnet_id in network["subnets"]:
                 self.add_interface(router, subnet_id=subnet_id)
-        return self.update("routers", router["id"], admin_state_up=enabled)
+        if enabled:
+            return self.update("routers", router["id"], admin_state_up=True)
+        return self.show("routers", router["id"])
 
     def add_interface(self, router: Resource, **subnet_or_port: str) -> Resource:
         return dict(self.request("PUT", f"routers/{router['id']}/add_router_interface", subnet_or_port))
@@ -139,6 +141,8 @@ class Api:
     def delete_router(self, router: Resource) -> None:
         """Delete a router, and first whatever would forbid that."""
         for floating_ip in self.find("floatingips", router_id=router["id"]):
+            for forwarding in floating_ip.get("port_forwardings", ()):
+                self.delete(f"floatingips/{floating_ip['id']}/port_forwardings", forwarding["id"])
             self.delete("floatingips", floating_ip["id"])
         for proxy in self.find("ndp_proxies", router_id=router["id"]):
             self.delete("ndp_proxies", proxy["id"])

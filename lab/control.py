@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import kombu
+from kombu.connection import Connection
 
 from lab import config
 from lab.config import Config
@@ -92,7 +92,7 @@ class Broker:
 
     def consumed(self, *queues: str) -> bool:
         """Whether each of these queues exists and has a consumer."""
-        with kombu.Connection(config.TRANSPORT_URL.replace("rabbit:", "amqp:")) as connection:
+        with Connection(config.TRANSPORT_URL.replace("rabbit:", "amqp:")) as connection:
             try:
                 channel = connection.channel()
                 return all(channel.queue_declare(queue, passive=True).consumer_count for queue in queues)

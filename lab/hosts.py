@@ -85,7 +85,7 @@ class Host(Machine):
 
     def start_ovs_agent(self, extra: Config | None = None) -> None:
         config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
-        command = [VENV / "bin/neutron-openvswitch-agent", "--config-file", str(self.config_file)]
+        command: list[Word] = [VENV / "bin/neutron-openvswitch-agent", "--config-file", self.config_file]
         self.ovs_agent.start(command, _ENVIRONMENT)
 
     @property
@@ -115,6 +115,20 @@ class Host(Machine):
             self.hand_back()
         else:
             self.start_agent(agent)
+
+    def wait_ready(self) -> None:
+        """Wait until the L3 agent has synchronised and built all its routers."""
+        agent = self.agent or "l3agent"
+        service = self.service(agent)
+
+        def ready() -> bool:
+            if agent == "l3agent":
+                return "The first sync is done" in service.output()
+            log = service.output()
+            begun, ended = log.count("Starting router update"), log.count("Finished a router")
+            return begun == ended and (begun > 0 or not self.namespaces())
+
+        wait_for(lambda: service.check() and ready(), f"the L3 agent of {self.name} to be ready")
 
     def hand_back(self) -> None:
         """Start the stock agent where l3agent has been stopped."""

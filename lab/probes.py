@@ -72,6 +72,15 @@ def udp_source(
     source: Netns, target: Netns, address: str, port: int = 0, target_port: int = 0, timeout: float = 2
 ) -> str | None:
     """As `tcp_source`, for one datagram and its answer."""
+    seen, answered = udp_exchange(source, target, address, port, target_port, timeout)
+    return seen if answered else None
+
+
+def udp_exchange(
+    source: Netns, target: Netns, address: str, port: int = 0, target_port: int = 0, timeout: float = 2
+) -> tuple[str | None, bool]:
+    """The source address with which a datagram arrives, and whether the answer gets back."""
+    seen = None
     with (
         listener(target, address, target_port or port, socket.SOCK_DGRAM) as server,
         source.socket(family(address), socket.SOCK_DGRAM) as client,
@@ -82,10 +91,28 @@ def udp_source(
             client.connect((address, port or server.getsockname()[1]))
             client.send(b"?")
             peer = server.recvfrom(1)[1]
+            seen = str(peer[0])
             server.sendto(b"!", peer)
-            return str(peer[0]) if client.recv(1) else None
+            return seen, bool(client.recv(1))
         except OSError:
-            return None
+            return seen, False
+
+
+def tftp_answered(source: Netns, target: Netns, address: str, timeout: float = 2) -> bool:
+    """Whether a TFTP request gets its answer, which comes from another port and so needs a helper in NAT."""
+    with (
+        listener(target, address, 69, socket.SOCK_DGRAM) as server,
+        listener(target, address, 0, socket.SOCK_DGRAM) as transfer,
+        source.socket(family(address), socket.SOCK_DGRAM) as client,
+    ):
+        server.settimeout(timeout)
+        client.settimeout(timeout)
+        try:
+            client.sendto(b"\0\1file\0octet\0", (address, 69))
+            transfer.sendto(b"\0\3\0\1", server.recvfrom(128)[1])
+            return bool(client.recv(128))
+        except OSError:
+            return False
 
 
 def udp_rate(source: Netns, target: Netns, address: str, offered_kbps: int, seconds: float = 3) -> float:

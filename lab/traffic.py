@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 from lab import probes
@@ -144,3 +145,19 @@ class Stream(_Background):
         wait_for(lambda: self.error or self.exchanges >= goal, "the TCP stream to move")
         if self.error:
             raise self.error
+
+
+class Poller(_Background):
+    """Repeats a probe from its creation until it is stopped."""
+
+    def __init__(self, probe: Callable[[], object], interval: float = 0.1) -> None:
+        super().__init__()
+        self._probe = probe
+        self._interval = interval
+        self.results: list[object] = []
+        self._thread.start()
+
+    def _run(self) -> None:
+        while self._wanted:
+            self.results.append(self._probe())
+            self._stopping.wait(self._interval)

@@ -9,12 +9,16 @@ from pathlib import Path
 import testtools
 from testtools import content
 
+from lab.api import L3_AGENT
 from lab.cloud import DIRECTORY_VARIABLE, Lab
 from lab.hosts import Agent, Host
 
 DIRECTORY = Path(__file__).resolve().parents[2] / ".lab-tests"
 
-GATEWAY_PORT_GRACE = 15
+GATEWAY_PORT_GRACE = 5
+
+# With LAB_AGENT=stock, the tests show how the stock agent does.
+AGENT = os.environ.get("LAB_AGENT", "l3agent")
 
 
 @functools.cache
@@ -39,7 +43,7 @@ def agent_config(name):
     }
 
 
-def use_hosts(*names: str, agent: Agent = "l3agent") -> list[Host]:
+def use_hosts(*names: str, agent: Agent = AGENT) -> list[Host]:
     """Have these hosts up with the tests' configuration. Others that are up stay up."""
     lab = shared_lab()
     return together(*(functools.partial(lab.use_host, name, agent, agent_config(name)) for name in names))
@@ -47,8 +51,22 @@ def use_hosts(*names: str, agent: Agent = "l3agent") -> list[Host]:
 
 def together(*calls):
     """Make the calls at the same time, and return their results."""
-    with ThreadPoolExecutor(len(calls)) as pool:
+    with ThreadPoolExecutor(len(calls) or 1) as pool:
         return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def leftovers(hosts, *router_ids):
+    """By host: the namespaces, switch ports and daemons of L3 agents, and files named after these routers."""
+    found = {}
+    for host in hosts:
+        files = host.run("find", "/var/lib/neutron", check=False).splitlines()
+        found[host.name] = [
+            *host.namespaces(),
+            *(port for port in host.ovs_ports() if port.startswith(("qr-", "qg-", "sg-", "fg-", "ha-"))),
+            *host.run("pgrep", "-l", "keepalived|conntrackd|radvd|haproxy", check=False).splitlines(),
+            *(file for file in files if any(id in file for id in router_ids)),
+        ]
+    return {name: things for name, things in found.items() if things}
 
 
 class LabTestCase(testtools.TestCase):
@@ -72,3 +90,56 @@ class LabTestCase(testtools.TestCase):
                 lines = [line for line in lines if " ERROR " in line]
             if lines:
                 self.addDetail(log.name, content.text_content("\n".join(line[:300] for line in lines[-40:])))
+
+
+class ScenarioTestCase(LabTestCase):
+    """Tests that share what `build` makes in an emptied lab. Each leaves that in working order."""
+
+    plugin = "router"
+    hosts = ("net1", "net2", "cmp1", "cmp2")
+    agent: Agent = AGENT
+    _built = False
+
+    @classmethod
+    def build(cls, lab):
+        raise NotImplementedError
+
+    def setUp(self):
+        super().setUp()
+        if type(self)._built:
+            self._start_everything()
+        else:
+            self._empty_the_lab()
+            self.build(self.lab)
+            type(self)._built = True
+
+    @classmethod
+    def tearDownClass(cls):
+        cls._built = False
+        lab = shared_lab()
+        if lab.server.running and lab.broker.service.running:
+            lab.wipe()
+
+    def _start_everything(self):
+        if not self.lab.broker.service.running:
+            self.lab.broker.start()
+        self.lab.server.use(self.plugin)
+        for host in map(self.lab.host, self.hosts):
+            if not host.agent:
+                use_hosts(host.name, agent=self.agent)
+
+    def _empty_the_lab(self):
+        lab = self.lab
+        if not lab.broker.service.running:
+            lab.broker.start()
+        # Agents that start anew see at once what the server offers.
+        unwanted = [
+            host for host in lab.hosts if host.name not in self.hosts or lab.server.plugin != self.plugin
+        ]
+        together(*(host.stop_agent for host in unwanted))
+        lab.server.use(self.plugin)
+        lab.wipe()
+        for agent in lab.api.find("agents", agent_type=L3_AGENT):
+            if agent["host"] not in self.hosts:
+                lab.api.delete("agents", agent["id"])
+        use_hosts(*self.hosts, agent=self.agent)

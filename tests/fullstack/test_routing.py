@@ -1,0 +1,146 @@
+"""A legacy and a DVR router through their lives, with the stock server and with the plugin."""
+
+from lab import probes
+from lab.events import Changes
+from lab.fabric import OUTSIDE_IPV4
+from lab.traffic import Pinger
+from lab.waiting import wait_equal, wait_for
+from tests.fullstack import base
+from tests.fullstack.tenants import (
+    EXTERNAL_IPV4,
+    EXTERNAL_IPV6,
+    Tenant,
+    undisturbed,
+    wait_paths,
+    wait_working,
+)
+
+
+class Routing:
+    """Tests run in the order of their names, and the last one deletes the routers."""
+
+    @classmethod
+    def build(cls, lab):
+        cls.external = lab.api.external_network(EXTERNAL_IPV4, EXTERNAL_IPV6)
+        cls.legacy = Tenant(lab, cls.external, 1, "legacy")
+        cls.dvr = Tenant(lab, cls.external, 2, "dvr", ipv6=2)
+        wait_working(cls.legacy, cls.dvr)
+
+    def hosts_with(self, namespace):
+        return {name for name in self.hosts if namespace in self.lab.host(name).namespaces()}
+
+    def wait_status(self, expected, floating_ip):
+        wait_equal(expected, lambda: self.api.show("floatingips", floating_ip["id"])["status"], "its status")
+
+    def test_components_are_where_they_are_needed(self):
+        # A stock server cannot say that the network host has no port of the router.
+        beside_snat = {"net1"} if self.plugin == "router" else set()
+        self.assertEqual({"net1"}, self.hosts_with(self.legacy.edge))
+        self.assertEqual({"net1"}, self.hosts_with(self.dvr.edge))
+        self.assertEqual({"cmp1", "cmp2"} | beside_snat, self.hosts_with(f"qrouter-{self.dvr.id}"))
+
+    def test_floating_ip_moves_between_hosts_and_components(self):
+        dvr, outside = self.dvr, self.lab.outside
+        self.wait_status("ACTIVE", self.legacy.floating_ip)
+        floating_ip = self.api.floating_ip(self.external, dvr.inner.id)
+        address = floating_ip["floating_ip_address"]
+        wait_equal(address, lambda: probes.tcp_source(dvr.inner, outside, OUTSIDE_IPV4), "the floating IP")
+        self.wait_status("ACTIVE", floating_ip)
+
+        def answering():
+            """The ports that answer ARP for the address."""
+            replies = outside.run("arping", "-b", "-c1", "-w2", "-I", "ext", address, check=False)
+            macs = {line.split("[")[1][:17].lower() for line in replies.splitlines() if "reply" in line}
+            ports = self.api.find("ports", network_id=self.external["id"])
+            return {
+                (port["device_owner"], port["binding:host_id"])
+                for port in ports
+                if port["mac_address"] in macs
+            }
+
+        wait_equal({("network:floatingip_agent_gateway", "cmp2")}, answering, "ARP")
+        unbound = self.api.create("ports", network_id=dvr.networks[0]["id"])
+        self.api.update("floatingips", floating_ip["id"], port_id=unbound["id"])
+        wait_equal({("network:router_gateway", "net1")}, answering, "ARP")
+        wait_working(dvr)
+
+        self.api.update("floatingips", floating_ip["id"], port_id=None)
+        self.wait_status("DOWN", floating_ip)
+        wait_equal(set(), answering, "ARP")
+        self.api.delete("ports", unbound["id"])
+
+    def test_live_migration_takes_the_floating_ip_along_and_the_last_port_the_component(self):
+        dvr, source, destination = self.dvr, self.lab.host("cmp1"), self.lab.host("cmp2")
+        namespace = f"qrouter-{dvr.id}"
+        dvr.public.prepare_migration(destination)
+        dvr.public.finish_migration(destination)
+        wait_working(dvr)
+        wait_for(lambda: namespace not in source.namespaces(), "cmp1 to drop the component")
+        self.assertEqual([], [port for port in source.ovs_ports() if port.startswith("qr-")])
+
+        dvr.public.prepare_migration(source)
+        wait_for(lambda: namespace in source.namespaces(), "cmp1 to build the component before the VM comes")
+        dvr.public.finish_migration(source)
+        wait_working(dvr)
+
+    def test_moving_a_router_moves_only_its_centralized_component(self):
+        dvr, name = self.dvr, f"qrouter-{self.dvr.id}"
+        with (
+            Changes(self.lab.host("cmp1").namespace(name)) as on_cmp1,
+            Changes(self.lab.host("cmp2").namespace(name)) as on_cmp2,
+            Pinger(self.lab.outside, dvr.address) as floating,
+            Pinger(dvr.inner, dvr.public.ipv4) as east_west,
+        ):
+            for tenant in (dvr, self.legacy):
+                self.api.schedule(tenant.router, "net2")
+            for tenant in (dvr, self.legacy):
+                wait_equal({"net2"}, lambda edge=tenant.edge: self.hosts_with(edge), "the router to move")
+            wait_working(dvr, self.legacy)
+            self.assertEqual(([], []), (on_cmp1.seen(), on_cmp2.seen()))
+        self.assertEqual(([], []), (floating.gaps(), east_west.gaps()))
+        wait_equal(set(), self.lab.host("net1").namespaces, "net1 to be empty")
+
+    def test_outage_stops_no_traffic_and_loses_no_change(self):
+        lab, dvr, cut_off = self.lab, self.dvr, self.lab.host("cmp2")
+        vm = lab.vm("late", dvr.networks[0], "cmp2")
+        vm.wait_active()
+        with undisturbed(self, self.legacy, dvr, interval=0.05):
+            # The broker holds the notification for cmp2, and loses it with its restart.
+            cut_off.netns.ip("link set mgmt down")
+            try:
+                address = self.api.floating_ip(self.external, vm.id)["floating_ip_address"]
+                lab.server.stop()
+                lab.broker.stop()
+            finally:
+                cut_off.netns.ip("link set mgmt up")
+            for host in map(lab.host, dvr.holders()):
+                host.stop_agent("KILL")
+                host.start_agent(self.agent)
+            lab.broker.start()
+            lab.server.start()
+            path = (lambda: probes.tcp_source(vm, lab.outside, OUTSIDE_IPV4), address)
+            wait_paths({"missed floating IP": path}, "the missed change")
+            for host in map(lab.host, self.hosts):
+                host.wait_ready()
+        vm.delete()
+
+    def test_removing_everything_leaves_nothing(self):
+        hosts = [self.lab.host(name) for name in self.hosts]
+        self.dvr.inner.delete()
+        wait_for(
+            lambda: "cmp2" not in self.hosts_with(f"qrouter-{self.dvr.id}"), "cmp2 to drop the component"
+        )
+        wait_paths({"floating IP": self.dvr.paths()["floating IP in"]}, "the other host to go on")
+        for tenant in (self.legacy, self.dvr):
+            self.api.delete_router(tenant.router)
+        wait_equal({}, lambda: base.leftovers(hosts, self.legacy.id, self.dvr.id), "the hosts to be empty")
+        gateway_ports = {"device_owner": "network:floatingip_agent_gateway"}
+        wait_equal([], lambda: self.api.find("ports", **gateway_ports), "the agents' gateway ports to go")
+
+
+class StockServerTest(Routing, base.ScenarioTestCase):
+    plugin = "router"
+
+
+class PluginTest(Routing, base.ScenarioTestCase):
+    plugin = "l3agent-router"
