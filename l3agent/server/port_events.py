@@ -27,9 +27,14 @@ def _host(port: Port) -> str:
     return port.get(portbindings.HOST_ID) or ""
 
 
-def _hosts(port: Port) -> set[str]:
+def _whereabouts(port: Port) -> tuple[str, str]:
+    """The port's host, and the one that it is migrating to."""
     target = (port.get(portbindings.PROFILE) or {}).get("migrating_to")
-    return {host for host in (_host(port), target) if host and isinstance(host, str)}
+    return _host(port), target if isinstance(target, str) else ""
+
+
+def _hosts(port: Port) -> set[str]:
+    return set(_whereabouts(port)) - {""}
 
 
 def _subnets_served(port: Port, host: str) -> set[str]:
@@ -60,7 +65,7 @@ class PortEvents:
 
     def _port_changed(self, context: t.Context, before: Port, after: Port) -> None:
         hosts = _hosts(before) | _hosts(after)
-        moved = bool(before and after) and (_host(before), _hosts(before)) != (_host(after), _hosts(after))
+        moved = bool(before and after) and _whereabouts(before) != _whereabouts(after)
         if not moved and all(_subnets_served(before, host) == _subnets_served(after, host) for host in hosts):
             return
         # A new port has no floating IP, and deleting one that has updates its whole router.

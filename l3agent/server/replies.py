@@ -18,15 +18,13 @@ from l3agent.server.agents import Agent
 NEIGHBOURS_KEY = "_neighbours"
 
 _ROUTER_FIELDS = ("id", "name", "project_id", "status", "admin_state_up", "gw_port_id", "revision_number")
-_SHARED_OWNERS = (
+_OWNERS = (
     *constants.ROUTER_INTERFACE_OWNERS,
     constants.DEVICE_OWNER_ROUTER_GW,
     constants.DEVICE_OWNER_ROUTER_SNAT,
+    constants.DEVICE_OWNER_ROUTER_HA_INTF,
+    constants.DEVICE_OWNER_AGENT_GW,
 )
-_OWNERS = {
-    Component.CENTRALIZED: (*_SHARED_OWNERS, constants.DEVICE_OWNER_ROUTER_HA_INTF),
-    Component.DISTRIBUTED: (*_SHARED_OWNERS, constants.DEVICE_OWNER_AGENT_GW),
-}
 
 
 def centralized(context: t.Context, agent: Agent, router_ids: Collection[str]) -> list[t.Reply]:
@@ -60,7 +58,7 @@ def _build(
         return []
     rows = {row.id: row for row in t.rows(context, _enabled_routers(router_ids))}
     ports = collections.defaultdict(list)
-    for port in port_replies.ports_of_devices(context, [*rows, agent.id], _OWNERS[component]):
+    for port in port_replies.ports_of_devices(context, [*rows, agent.id], _OWNERS):
         ports[port["device_id"]].append(port)
     members = collections.defaultdict(list)
     for member in t.rows(context, _members(rows)):
@@ -69,9 +67,8 @@ def _build(
     routers = {}
     for router_id, row in rows.items():
         router = routers[router_id] = _router(row, ports[router_id], members[router_id])
-        if component is Component.CENTRALIZED:
-            _add_ha_port(router, ports[router_id], members[router_id], agent)
-        elif "gw_port" in router:
+        _add_ha_port(router, ports[router_id], members[router_id], agent)
+        if component is Component.DISTRIBUTED and "gw_port" in router:
             router[constants.FLOATINGIP_AGENT_INTF_KEY] = ports[agent.id]
     _add_lists(context, routers, "routes", t.routes, ("destination", "nexthop"))
     if directory.get_plugin(plugin_types.CONNTRACKHELPER):

@@ -76,7 +76,7 @@ def centralized_part(router):
 
 def distributed_part(router):
     floating_ips = tuple(each for each in router.floating_ips if not each.dvr_snat_bound)
-    return structs.replace(router, ha_interface=None, ha_state=None, floating_ips=floating_ips)
+    return structs.replace(router, floating_ips=floating_ips)
 
 
 def stock_neighbours(ports, subnet):
