@@ -48,7 +48,7 @@ class Agent:
         third_party = [name for name in derive.extension_names(conf) if name not in self.host.extensions]
         if third_party:
             self.observers.append(Extensions(third_party, self.host, self.server))
-        fetcher = Fetcher(self.server, self.host, self.tracker.facts, rpc_timeout)
+        fetcher = Fetcher(self.server, self.tracker, self.changed, rpc_timeout)
         self.intake = Intake(
             self.tracker, self.queue, fetcher, self.changed, self.observers, keep_raw=bool(third_party)
         )

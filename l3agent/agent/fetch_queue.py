@@ -30,7 +30,7 @@ class Request:
     deep: bool = False
     # The agent is not ready until this has had an answer, good or bad.
     awaited: bool = False
-    # Known only from another router's reply. Its own reply is not followed further.
+    # It may be here only for another router's sake. Routers that its reply adds are not followed up.
     related: bool = False
     request_id: str | None = None
     # The size of the batches that it may be in: halved by each failure, which isolates a bad router.

@@ -1,13 +1,14 @@
 """One batch's calls to the server, ending in an answer for each component that was asked about."""
 
 import dataclasses
-from collections.abc import Callable
+import threading
 from typing import Any
 
 from l3agent.agent.details import AgentGateways, Details
 from l3agent.agent.fetch_queue import Key, Ticket
+from l3agent.agent.tracker import Tracker
 from l3agent.errors import L3AgentError, MalformedInput
-from l3agent.model.facts import Facts, Host, Kind, Side
+from l3agent.model.facts import Facts, Kind, Side
 from l3agent.model.router import Router, parse_router, parse_router_id
 from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import kind_here
@@ -33,6 +34,8 @@ class Fetched:
     batch_failed: bool = False
     # Distributed routers that the server added unasked, because they share a network with these.
     related: set[str] = dataclasses.field(default_factory=set)
+    # To be asked about again, once the rest of the full sync has been.
+    postponed: set[Key] = dataclasses.field(default_factory=set)
     # The plugin was expected, and a stock worker answered.
     fell_back: bool = False
 
@@ -62,9 +65,10 @@ def _parse(reply: Reply) -> _Parsed:
 
 class Fetcher:
     def __init__(
-        self, server: Server, host: Host, known: Callable[[Key], Facts | None], base_timeout: float = 60
+        self, server: Server, tracker: Tracker, lock: threading.Condition, base_timeout: float
     ) -> None:
-        self._server, self._host, self._known, self._base_timeout = server, host, known, base_timeout
+        self._server, self._tracker, self._host = server, tracker, tracker.host
+        self._lock, self._base_timeout = lock, base_timeout
         self._gateways = AgentGateways(server)
 
     def fetch(self, ticket: Ticket) -> Fetched:
@@ -81,6 +85,8 @@ class Fetcher:
                 parsed = self._sync(
                     sides, list(dict.fromkeys(key.router_id for key in keys)), details, timeout
                 )
+                if not parsed.vouched and self._host.mode == "dvr_snat":
+                    keys = self._confirm_absences(ticket, keys, parsed, timeout, fetched)
             except L3AgentError as error:
                 fetched.failures |= {key: [error] for key in keys}
                 fetched.batch_failed = True
@@ -105,6 +111,30 @@ class Fetcher:
             parsed = _parse(self._server.sync(sides[0], ids, timeout))
         return parsed
 
+    def _confirm_absences(
+        self, ticket: Ticket, keys: list[Key], parsed: _Parsed, timeout: float, fetched: Fetched
+    ) -> list[Key]:
+        """Returns the keys that can be answered now.
+
+        A router may be here only because it shares a network with one that is scheduled here. A stock
+        server says so only when it is asked about both together.
+        """
+        absent = [key for key in keys if key.side is Side.DISTRIBUTED and key.router_id not in parsed.routers]
+        # In a full sync, that other router may be in a batch that has yet to come.
+        early = {key for key in absent if ticket.requests[key].awaited and not ticket.requests[key].related}
+        fetched.postponed |= early
+        doubted = [key for key in absent if key not in early]
+        with self._lock:
+            anchors = self._tracker.anchors(doubted)
+        if anchors:
+            ids = [key.router_id for key in doubted]
+            second = _parse(self._server.sync_classic([*ids, *anchors], timeout))
+            parsed.routers |= {
+                router_id: second.routers[router_id] for router_id in second.routers.keys() & ids
+            }
+            parsed.anonymous = parsed.anonymous or second.anonymous
+        return [key for key in keys if key not in early]
+
     def _create_gateways(self, parsed: _Parsed, details: Details) -> bool:
         created = False
         for router, _ in parsed.routers.values():
@@ -126,7 +156,7 @@ class Fetcher:
         if router is None or kind is None:
             fetched.answers[key] = None
             return
-        facts, troubles = details.gather(router, kind, self._known(key), deep)
+        facts, troubles = details.gather(router, kind, self._tracker.facts(key), deep)
         fetched.answers[key] = Answer(kind, facts, raw)
         if troubles:
             fetched.failures[key] = troubles

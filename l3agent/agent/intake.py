@@ -33,6 +33,7 @@ class Intake:
     ) -> None:
         self._tracker, self._queue, self._fetcher, self._changed = tracker, queue, fetcher, changed
         self._observers, self._keep_raw = observers, keep_raw
+        self._postponed: set[Key] = set()
         self.on_agent_changed: Callable[[], None] = lambda: None
         # Given whether the server has just shown signs of having the plugin.
         self.on_protocol_sign: Callable[[bool], None] = lambda _: None
@@ -105,11 +106,20 @@ class Intake:
                 self.accept(ticket, fetched)
                 failures: dict[Key, Exception] = {key: errors[0] for key, errors in fetched.failures.items()}
                 self._queue.finish(ticket, failures, whole=fetched.batch_failed)
+                self._resume_postponed(fetched.postponed)
                 self._changed.notify_all()
         if fetched.fell_back:
             self.on_protocol_sign(False)
         for observer in self._observers:
             observer.fetched(time.monotonic() - began, len(fetched.failures))
+
+    def _resume_postponed(self, more: set[Key]) -> None:
+        self._postponed |= more
+        if self._postponed and not self._queue.awaits_answers():
+            self.request(
+                sorted(self._postponed), Request(Priority.SYNC, deep=True, awaited=True, related=True)
+            )
+            self._postponed.clear()
 
     def _note_problems(self, ticket: Ticket, fetched: Fetched) -> None:
         """Each new error is logged once, however many components and retries share it."""

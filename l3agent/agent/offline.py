@@ -70,7 +70,7 @@ def converge(
     strays = tracker.found(name for name in survey.namespaces if prune or owner_id(name) in covered)
     keys = [*(Key(router_id, side) for router_id in listed for side in Side), *strays]
 
-    fetcher = Fetcher(server, host, tracker.facts)
+    fetcher = Fetcher(server, tracker, lock, base_timeout=0)
     ticket = Ticket(1, dict.fromkeys(keys, Request(Priority.SYNC, deep=True)))
     if keys:
         fetched = fetcher.fetch(ticket)

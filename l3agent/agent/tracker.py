@@ -85,6 +85,23 @@ class Tracker:
             for side in ([slot.component.kind.side] if slot.component else sorted(slot.unanswered))
         ]
 
+    def anchors(self, keys: list[Key]) -> list[str]:
+        """The routers scheduled here that one of these distributed components may be here for."""
+        if not keys:
+            return []
+        known = [self.facts(key) for key in keys]
+        networks = {port.network_id for facts in known if facts for port in facts.router.all_interfaces}
+        # If its networks are unknown: it is of use here only to a router that has a route through it.
+        return [
+            router_id
+            for (router_id, kind), component in self.components().items()
+            if kind is not Kind.DISTRIBUTED
+            and (
+                (None in known and component.facts.router.routes)
+                or refers_to(component.facts, self.host, networks)
+            )
+        ]
+
     def _floating_slot(self, name: str) -> FloatingSlot:
         if name not in self.floating:
             self.floating[name] = FloatingSlot(name)

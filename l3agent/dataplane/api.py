@@ -6,7 +6,7 @@ The annotations of `Dataplane` are the wire format: the privileged process check
 from typing import Protocol
 
 from l3agent.dataplane.change import Action
-from l3agent.dataplane.wanted.names import DeviceName
+from l3agent.dataplane.wanted.names import DeviceName, NamespaceName
 from l3agent.dataplane.wanted.namespace import Job
 from l3agent.model.values import Cidr, Value
 
@@ -55,6 +55,12 @@ class Dataplane(Protocol):
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:
         """Remove the switch's records of our ports that are neither wanted nor in a namespace."""
+
+    def release_host(self) -> tuple[list[str], list[str]]:
+        """Prepare for the stock agent. Returns the namespaces that are still ours, and warnings."""
+
+    def hand_back(self, names: list[NamespaceName], force: bool) -> list[str]:
+        """Leave those of the namespaces that the stock agent now serves, and return them."""
 
     def maintain(self) -> list[str]:
         """Look after the daemons that namespaces share. Returns what had to be done."""

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Sequence
 
-from l3agent.dataplane import host_claim, netns, uplink
+from l3agent.dataplane import handback, host_claim, netns, uplink
 from l3agent.dataplane.api import Difference, Outcome, Survey
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.build import Build
@@ -31,6 +31,7 @@ class Engine:
 
     def __init__(self, settings: Settings) -> None:
         self._tools = Toolbox(settings)
+        self._state_path = settings.state_path
         self._lock = threading.RLock()
         self._claim: socket.socket | None = None
 
@@ -128,6 +129,18 @@ class Engine:
                     orphans -= links.read_all(netlink).keys()
             self._plug(host, [Step(Work.UNPLUG, "", device) for device in sorted(orphans)], {"": attempt})
         return attempt.outcome()
+
+    def release_host(self) -> tuple[list[str], list[str]]:
+        self.claim_host()
+        with self._lock:
+            return handback.release(
+                self._tools, self._state_path, list(filter(netns.exists, our_namespaces()))
+            )
+
+    def hand_back(self, names: list[str], force: bool) -> list[str]:
+        self.claim_host()
+        with self._lock:
+            return [name for name in names if handback.leave(self._tools, name, force=force)]
 
     def maintain(self) -> list[str]:
         self.claim_host()

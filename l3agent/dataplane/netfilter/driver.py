@@ -223,6 +223,10 @@ class Netfilter:
             listed = listing.read(session)
         return listed.table.elements.get(rules.FLOATING_TARGETS, {}) if listed else {}
 
+    def is_loaded(self, name: str) -> bool:
+        with self._sessions.open(name) as session:
+            return session.socket.table_flags() is not None
+
     def prepare_hand_back(self, name: str) -> None:
         """Call this before the stock agent starts, so that no packet is lost while it loads its rules."""
         with self._sessions.open(name) as session:

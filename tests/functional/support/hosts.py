@@ -130,7 +130,7 @@ class Host:
         self.pin_distributed_ports()
 
     def pin_distributed_ports(self):
-        """A DVR port has one MAC on all hosts. Open vSwitch keeps frames for it on the host, and so do these."""
+        """A DVR port has one MAC on all hosts, so frames for it must stay on the host, as with OVS."""
         if len(self.cloud.hosts) > 1:
             routers = self.cloud.neutron.routers
             ports = [port for router in routers if router.distributed for port in router.interfaces]

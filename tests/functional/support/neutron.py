@@ -82,19 +82,23 @@ class Neutron:
     def centralized_on(self, host):
         return [router for router in self.routers if host in router.hosts]
 
+    def _served_on(self, host):
+        served = {port.network for port in self.ports if host in (port.host, port.migrating_to)}
+        return [router for router in self.routers if router.distributed and router.networks & served]
+
+    def _related(self, routers):
+        seeds = {}
+        for router in routers:
+            for network in router.networks:
+                seeds.setdefault(network, set()).add(router)
+        distributed = (router for router in self.routers if router.distributed)
+        return [r for r in distributed if any(seeds.get(network, set()) - {r} for network in r.networks)]
+
     def distributed_on(self, host):
         if self.modes[host] == "legacy":
             return []
-        served = {port.network for port in self.ports if host in (port.host, port.migrating_to)}
-        distributed = [router for router in self.routers if router.distributed]
-        direct = [router for router in distributed if router.networks & served]
-        bound = self.centralized_on(host)
-        seeds = {}
-        for router in direct + bound:
-            for network in router.networks:
-                seeds.setdefault(network, set()).add(router)
-        related = [r for r in distributed if any(seeds.get(network, set()) - {r} for network in r.networks)]
-        return list(dict.fromkeys(direct + related))
+        served = self._served_on(host)
+        return list(dict.fromkeys(served + self._related(served + self.centralized_on(host))))
 
     def routers_on(self, host):
         return list(dict.fromkeys(self.centralized_on(host) + self.distributed_on(host)))
@@ -161,7 +165,16 @@ class Neutron:
         return [router.id for router in self.routers_on(host)]
 
     def rpc_sync_routers(self, host, router_ids):
-        return self._describe_all(self.routers_on(host), host, router_ids)
+        """As in stock: it adds related routers unasked, but not if all that are asked for are bound here."""
+        if not router_ids:
+            return self._describe_all(self.routers_on(host), host, None)
+        asked = set(router_ids)
+        found = [router for router in self.centralized_on(host) if router.id in asked]
+        if len(found) < len(asked) and self.modes[host] != "legacy":
+            served = self._served_on(host)
+            found += [router for router in served + self._related(served) if router.id in asked]
+            found += self._related(found)
+        return self._describe_all(dict.fromkeys(found), host, None)
 
     def rpc_get_ports_by_subnet(self, host, subnet_id):
         ports = [port for port in self.ports if port.host]

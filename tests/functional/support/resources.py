@@ -1,9 +1,9 @@
 """Neutron's resources, as mutable objects that describe themselves in the server's shapes."""
 
-import dataclasses
 import ipaddress
 import itertools
 import uuid
+from dataclasses import dataclass, field
 
 _macs = itertools.count(1)
 NEEDS_BINDING = "FLOATING_IP_HOST_NEEDS_BINDING"
@@ -13,17 +13,13 @@ def new_id():
     return str(uuid.uuid4())
 
 
-def _field(factory):
-    return dataclasses.field(default_factory=factory)
-
-
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Subnet:
     cidr: str
     gateway_ip: str | None = ""
     ipv6_ra_mode: str | None = None
-    dns_nameservers: list = _field(list)
-    id: str = _field(new_id)
+    dns_nameservers: list = field(default_factory=list)
+    id: str = field(default_factory=new_id)
 
     def __post_init__(self):
         self.range = ipaddress.ip_network(self.cidr)
@@ -41,22 +37,22 @@ class Subnet:
         return {key: getattr(self, key) for key in keys} | {"subnetpool_id": None}
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Network:
     subnets: list
     mtu: int = 1500
     # Address scope ids by IP version.
-    scopes: dict = _field(dict)
-    id: str = _field(new_id)
+    scopes: dict = field(default_factory=dict)
+    id: str = field(default_factory=new_id)
 
     def port(self, owner, host=None, *, gateway=False):
-        """A port on the first subnet of each family; a router's interface has every subnet's first address."""
+        """A port on the first subnet of each family; a gateway has every subnet's first address."""
         chosen = {subnet.version: subnet for subnet in reversed(self.subnets)}.values()
         subnets = self.subnets if gateway else sorted(chosen, key=lambda subnet: subnet.version)
         return Port(self, {s.first if gateway else s.allocate(): s for s in subnets}, owner, host)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Port:
     network: Network
     # Subnets by address.
@@ -66,9 +62,9 @@ class Port:
     migrating_to: str | None = None
     status: str = "ACTIVE"
     admin_state_up: bool = True
-    address_pairs: list = _field(list)
-    id: str = _field(new_id)
-    mac: str = _field(lambda: "fa:16:3e:" + next(_macs).to_bytes(3).hex(":"))
+    address_pairs: list = field(default_factory=list)
+    id: str = field(default_factory=new_id)
+    mac: str = field(default_factory=lambda: "fa:16:3e:" + next(_macs).to_bytes(3).hex(":"))
 
     def address(self, version):
         return next(ip for ip, subnet in self.fixed_ips.items() if subnet.version == version)
@@ -102,14 +98,14 @@ class Port:
         }
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class FloatingIP:
     address: str
     # None for one that port forwardings use.
     port: Port | None = None
     qos_policy_id: str | None = None
     status: str = "DOWN"
-    id: str = _field(new_id)
+    id: str = field(default_factory=new_id)
 
     def describe(self):
         return {
@@ -123,7 +119,7 @@ class FloatingIP:
         }
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Router:
     # The names of the hosts that it is scheduled to.
     hosts: list
@@ -135,19 +131,19 @@ class Router:
     enable_ndp_proxy: bool = False
     qos_policy_id: str | None = None
     gateway: Port | None = None
-    interfaces: list = _field(list)
+    interfaces: list = field(default_factory=list)
     # By the id of the interface.
-    snat_ports: dict = _field(dict)
+    snat_ports: dict = field(default_factory=dict)
     # By host name.
-    ha_ports: dict = _field(dict)
-    ha_states: dict = _field(dict)
+    ha_ports: dict = field(default_factory=dict)
+    ha_states: dict = field(default_factory=dict)
     vr_id: int = 1
-    floating_ips: list = _field(list)
+    floating_ips: list = field(default_factory=list)
     # Pairs of destination and next hop.
-    routes: list = _field(list)
+    routes: list = field(default_factory=list)
     # Keys that replace the reply's, to send what no server would.
-    overrides: dict = _field(dict)
-    id: str = _field(new_id)
+    overrides: dict = field(default_factory=dict)
+    id: str = field(default_factory=new_id)
 
     def set_gateway(self, network):
         self.gateway = network and network.port("network:router_gateway")
