@@ -66,8 +66,8 @@ def main(argv: list[str]) -> int:
         dataplane.flush()
     if left and not arguments.force:
         print(
-            f"l3agent handback: the stock agent has not taken {', '.join(left)}: our rules still serve there. "
-            "Check its log, then run this again",
+            f"l3agent handback: the stock agent has not taken {', '.join(left)}: "
+            "our rules still serve there. Check its log, then run this again",
             file=sys.stderr,
         )
         return 1

@@ -16,7 +16,7 @@ def bridge_name(network_id: str) -> str:
     return f"brq{network_id[:11]}"
 
 
-def _bridge(host: Netlink, network_id: str) -> Link:
+def ensure_bridge(host: Netlink, network_id: str) -> Link:
     name = bridge_name(network_id)
     bridge = links.read(host, name)
     if bridge is None:
@@ -56,7 +56,7 @@ class LinuxBridge(Driver):
                     outer = make_veth(host, step.namespace, step.port)
                 else:
                     outer = links.read_some(host, [name])[name]
-                master = _bridge(host, step.port.network_id).ifindex
+                master = ensure_bridge(host, step.port.network_id).ifindex
                 links.update(host, outer, master=master, mtu=step.port.mtu or outer.mtu, state="up")
         bridges = [
             links.read_index(host, index) for index in {link.master for link in leaving.values()} - {0}

@@ -1,0 +1,1 @@
+"""A DVR router, built by the real code in throwaway namespaces."""
