@@ -67,7 +67,7 @@ class Conntrackd:
         self._router_id, self._directory = router_id, directory
         self._config = f"{directory}/conntrackd.conf"
         self._socket = f"{directory}/conntrackd.ctl"
-        marker = f"{router_id}/conntrackd.conf"
+        marker = f"-C {self._config} "
         self.daemon = Daemon(table, "conntrackd", marker, f"{directory}/conntrackd.pid", "default-service")
 
     def plan(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings | None) -> list[Change]:

@@ -36,7 +36,7 @@ class Keepalived:
         self._loaded = f"{self._config}.loaded"
         self._notify_script = f"{self.directory}/{keepalived_config.NOTIFY_SCRIPT}"
         self._job = f"reload of keepalived for {router_id}"
-        marker = f"{router_id}/keepalived.conf -p"
+        marker = f"-f {self._config} -p"
         self.daemon = Daemon(table, "keepalived", marker, f"{self.directory}.pid.keepalived")
         self._vrrp_pid_file = f"{self.daemon.pid_file}-vrrp"
 

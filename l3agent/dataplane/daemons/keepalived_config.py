@@ -94,6 +94,9 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
     ]
     # Without dynamic_interfaces, a reload that names a device which has just gone ends keepalived.
     general = ["router_id neutron", "script_user root", "enable_script_security", "dynamic_interfaces"]
+    if settings.fast_advert_int:
+        # A busy host must not make the primary miss three short intervals.
+        general.append("vrrp_priority -20")
     lines = [
         HEADER,
         *_block("global_defs", general),

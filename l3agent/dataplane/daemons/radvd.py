@@ -70,7 +70,7 @@ class Radvd:
         self._config = f"{os.path.abspath(settings.adverts.confs_path)}/{router_id}{SUFFIX}"
         self._loaded = f"{self._config}.loaded"
         pid_file = f"{os.path.abspath(settings.external_pids)}/{router_id}.pid.radvd"
-        self.daemon = Daemon(table, "radvd", f"{router_id}{SUFFIX} -p", pid_file)
+        self.daemon = Daemon(table, "radvd", f"-C {self._config} -p", pid_file)
 
     def plan(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
         if not adverts:

@@ -11,8 +11,8 @@ from l3agent.dataplane.settings import Settings
 
 class StockProxy:
     def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
-        marker = f"ns-metadata-proxy/{router_id}.conf"
-        self._config = f"{settings.state_path}/{marker}"
+        self._config = os.path.join(settings.state_path, f"ns-metadata-proxy/{router_id}.conf")
+        marker = f"-f {self._config}"
         self._daemon = Daemon(table, "haproxy", marker, f"{settings.external_pids}/{router_id}.pid.haproxy")
 
     def present(self) -> bool:
