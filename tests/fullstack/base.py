@@ -1,5 +1,6 @@
 """The one lab that all full-stack tests share."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -47,6 +48,19 @@ def use_hosts(*names: str, agent: Agent = AGENT) -> list[Host]:
     """Have these hosts up with the tests' configuration. Others that are up stay up."""
     lab = shared_lab()
     return together(*(functools.partial(lab.use_host, name, agent, agent_config(name)) for name in names))
+
+
+@contextlib.contextmanager
+def paused(*names: str):
+    """Freeze these hosts' L3 agents. Their notifications wait for them."""
+    services = [host.service(host.agent) for host in map(shared_lab().host, names)]
+    for service in services:
+        service.signal("STOP")
+    try:
+        yield
+    finally:
+        for service in services:
+            service.signal("CONT")
 
 
 def together(*calls):

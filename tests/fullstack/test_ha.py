@@ -72,7 +72,9 @@ class HaTest(base.ScenarioTestCase):
             return self.api.floating_ip(self.external, vm.id, fixed_ip_address=fixed_ip["ip_address"])
 
         with undisturbed(self, tenant):
-            floating_ips = [add(each) for each in fixed[:20]]
+            # The API takes a second for each, so the agents are held until they have all 20 notifications.
+            with base.paused(*NETWORK_HOSTS):
+                floating_ips = [add(each) for each in fixed[:20]]
             addresses = {each["floating_ip_address"] for each in floating_ips}
             wait_equal(before | addresses, namespace.addresses, "the floating IPs to be added")
             wait_equal(

@@ -6,10 +6,12 @@ from lab.fabric import OUTSIDE_IPV4
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
+from tests.fullstack.extensions import Extensions
 from tests.fullstack.tenants import (
     EXTERNAL_IPV4,
     EXTERNAL_IPV6,
     Tenant,
+    subnet_pool,
     undisturbed,
     wait_paths,
     wait_working,
@@ -21,9 +23,11 @@ class Routing:
 
     @classmethod
     def build(cls, lab):
-        cls.external = lab.api.external_network(EXTERNAL_IPV4, EXTERNAL_IPV6)
+        pool = subnet_pool(lab.api, 6, "2001:db8::/32")
+        cls.external = lab.api.external_network(EXTERNAL_IPV4)
+        lab.api.subnet(cls.external, EXTERNAL_IPV6, **pool)
         cls.legacy = Tenant(lab, cls.external, 1, "legacy")
-        cls.dvr = Tenant(lab, cls.external, 2, "dvr", ipv6=2)
+        cls.dvr = Tenant(lab, cls.external, 2, "dvr", ipv6=2, ipv6_pool=pool)
         wait_working(cls.legacy, cls.dvr)
 
     def hosts_with(self, namespace):
@@ -138,9 +142,9 @@ class Routing:
         wait_equal([], lambda: self.api.find("ports", **gateway_ports), "the agents' gateway ports to go")
 
 
-class StockServerTest(Routing, base.ScenarioTestCase):
+class StockServerTest(Routing, Extensions, base.ScenarioTestCase):
     plugin = "router"
 
 
-class PluginTest(Routing, base.ScenarioTestCase):
+class PluginTest(Routing, Extensions, base.ScenarioTestCase):
     plugin = "l3agent-router"

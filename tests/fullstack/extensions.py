@@ -5,41 +5,29 @@ import functools
 from lab import probes
 from lab.fabric import OUTSIDE_IPV4
 from lab.waiting import wait_equal
-from tests.fullstack import base
 from tests.fullstack.base import together
 from tests.fullstack.tenants import (
-    EXTERNAL_IPV4,
-    EXTERNAL_IPV6,
     UPSTREAM,
-    Tenant,
-    subnet_pool,
     wait_paths,
-    wait_working,
 )
 
 OFFERED_KBPS = 5000
 
 
 class Extensions:
-    @classmethod
-    def build(cls, lab):
-        pool = subnet_pool(lab.api, 6, "2001:db8::/32")
-        external = lab.api.external_network(EXTERNAL_IPV4)
-        lab.api.subnet(external, EXTERNAL_IPV6, **pool)
-        cls.tenant = Tenant(lab, external, 1, "dvr", ipv6=2, ipv6_pool=pool)
-        wait_working(cls.tenant)
+    """Tests for a scenario whose `dvr` is a dual-stack tenant in the external network's IPv6 scope."""
 
     def test_conntrack_helper(self):
-        tftp = functools.partial(probes.tftp_answered, self.tenant.inner, self.lab.outside, OUTSIDE_IPV4)
+        tftp = functools.partial(probes.tftp_answered, self.dvr.inner, self.lab.outside, OUTSIDE_IPV4)
         self.assertFalse(tftp())
-        collection = f"routers/{self.tenant.id}/conntrack_helpers"
+        collection = f"routers/{self.dvr.id}/conntrack_helpers"
         helper = self.api.create(collection, protocol="udp", port=69, helper="tftp")
         wait_equal(True, tftp, "TFTP to work", timeout=60)
         self.api.delete(collection, helper["id"])
         wait_equal(False, tftp, "TFTP to fail", timeout=60)
 
     def test_ndp_proxy(self):
-        tenant, outside = self.tenant, self.lab.outside
+        tenant, outside = self.dvr, self.lab.outside
 
         def wait_reachable(inner, public):
             def probe(vm):
@@ -53,7 +41,7 @@ class Extensions:
             wait_paths(paths, "the published addresses alone to answer")
 
         # Upstream has no route to the tenant, and takes its addresses for neighbours.
-        on_link = "2001:db8:1::/56 dev ext"
+        on_link = "2001:db8:2::/56 dev ext"
         outside.ip(f"route add {on_link}")
         self.addCleanup(outside.ip, f"route delete {on_link}")
         self.api.update("routers", tenant.id, enable_ndp_proxy=True)
@@ -64,7 +52,7 @@ class Extensions:
         wait_reachable(inner=False, public=False)
 
     def test_port_forwarding(self):
-        tenant = self.tenant
+        tenant = self.dvr
         single = tenant.forward("tcp", "2222", "22")
         tenant.forward("udp", "3000:3003", "9000:9003")
         address = tenant.forwarding_ip["floating_ip_address"]
@@ -84,7 +72,7 @@ class Extensions:
         wait_paths({"tcp": path(probes.tcp_source, 2223, 23, None), **ranged}, "the forwarding to end")
 
     def test_rate_limits_of_floating_ip_and_gateway(self):
-        tenant, outside = self.tenant, self.lab.outside
+        tenant, outside = self.dvr, self.lab.outside
         flows = {
             "floating IP out": (tenant.public, outside, OUTSIDE_IPV4),
             "floating IP in": (outside, tenant.public, tenant.address),
@@ -115,11 +103,3 @@ class Extensions:
         wait_rates(500, 2000, 500)
         attach(None)
         wait_rates(OFFERED_KBPS, OFFERED_KBPS, OFFERED_KBPS)
-
-
-class PluginTest(Extensions, base.ScenarioTestCase):
-    plugin = "l3agent-router"
-
-
-class StockServerTest(Extensions, base.ScenarioTestCase):
-    plugin = "router"
