@@ -82,6 +82,7 @@ class Agent:
         self.sync.on_protocol_change = self.gateway_release.schedule
         self.heartbeat.on_revived = functools.partial(self._returned, self.sync.request_full)
         self.heartbeat.on_reconnected = functools.partial(self._returned, self.sync.request_catch_up)
+        self.threads: list[threading.Thread] = []
         self._rebooted = False
         self._programming: threading.Thread | None = None
 
@@ -114,7 +115,9 @@ class Agent:
     def _run(
         self, name: str, step: Callable[[], object], after: threading.Event | None = None
     ) -> threading.Thread:
-        return keep_running(name, lambda: (after is None or after.wait(1)) and step(), self.stopping)
+        thread = keep_running(name, lambda: (after is None or after.wait(1)) and step(), self.stopping)
+        self.threads.append(thread)
+        return thread
 
     def _connect(self, listen: Callable[[], None], listening: threading.Event) -> None:
         listen()

@@ -14,6 +14,7 @@ from l3agent.config import derive
 from l3agent.dataplane.api import Dataplane
 from l3agent.dataplane.client import PrivilegedDataplane
 from l3agent.errors import ConfigError, L3AgentError, one_line
+from l3agent.ops.operations import Operations
 from l3agent.rpc.broker import Broker
 from l3agent.rpc.listener import Listener
 
@@ -33,8 +34,11 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
     backend.init_backend(backend.BackendType(conf.l3agent.backend))
     from oslo_service import service
 
+    operations = Operations(agent)
+
     class Service(service.ServiceBase):
         def start(self) -> None:
+            operations.start()
             agent.start(listener.start)
 
         def wait(self) -> None:
@@ -51,6 +55,7 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
                 agent.stop()
             except L3AgentError as error:
                 LOG.warning("Delayed work is left for the next start: %s", error)
+            operations.close()
             privileged.close()
             # The broker's connections would hold up the exit while it is away.
             logging.shutdown()

@@ -12,6 +12,7 @@ TROUBLE = 2
 
 COMMANDS = {
     "run": "run the agent",
+    "status": "show whether the agent is ready, and each component's state",
     "apply": "program this host once from saved replies",
     "plan": "show what `apply` would change",
     "demo": "build a DVR router in throwaway namespaces and send traffic through it",

@@ -187,6 +187,16 @@ _OURS = [
         help="Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without "
         "authentication: every member of a group must have it, so none can be a stock agent.",
     ),
+    cfg.FloatOpt(
+        "stuck_after",
+        default=120,
+        min=0.1,
+        help="Seconds that one batch of routers may take to program before the live probe fails.",
+    ),
+    cfg.PortOpt(
+        "metrics_port", min=1, help="The port for /metrics, /live and /ready. If unset, they are off."
+    ),
+    cfg.IPOpt("metrics_address", default="127.0.0.1", help="The address that they listen on."),
     cfg.IntOpt("metadata_shards", default=8, min=1, max=256, help="How many haproxies share the routers."),
     cfg.IPOpt(
         "metadata_ipv4_address", default="169.254.169.254", version=4, help="Where guests ask for metadata."

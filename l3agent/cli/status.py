@@ -1,0 +1,66 @@
+"""`l3agent status`: ready or not, and the state of each component."""
+
+import time
+from typing import Any
+
+from l3agent.cli import output
+
+_DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
+
+Exit status: 0 ready, 1 not ready, 2 no agent is running or other trouble."""
+COLOURS = {
+    "programmed": "green",
+    "active": "green",
+    "failed": "red",
+    **dict.fromkeys(("pending", "stale", "unconfirmed", "removing", "drained", "unknown"), "yellow"),
+}
+
+
+def ago(moment: float | None) -> str:
+    if moment is None:
+        return "never"
+    seconds = max(time.time() - moment, 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago"
+
+
+def _print(status: dict[str, Any]) -> None:
+    verdict = output.paint("ready", "green") if status["ready"] else output.paint("not ready", "red")
+    print(verdict + (f": {'; '.join(status['reasons'])}" if status["reasons"] else ""))
+    print(
+        f"host {status['host']}, mode {status['mode']}, {status['protocol'] or 'unknown'} protocol, "
+        f"last heartbeat {ago(status['reported_at'])}, "
+        f"{status['fetch_queue']} to fetch, {status['apply_queue']} to program\n"
+    )
+    rows = [
+        (
+            row["router_id"][:8] if row["router_id"] else row["namespace"][:12],
+            (row["name"] or "")[:40],
+            row["kind"],
+            row["state"],
+            row["ha_state"],
+            ago(row["synced_at"]),
+            row["error"],
+        )
+        for row in status["components"]
+    ]
+    if rows:
+        output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows, COLOURS)
+    else:
+        print("no routers")
+
+
+def main(argv: list[str]) -> int:
+    parser = output.parser("status", _DESCRIPTION, "l3agent status")
+    parser.add_argument("router", metavar="ROUTER", nargs="?", help="only this one: a name or an id's start")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    output.add_config_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    from l3agent.ops.client import Client
+
+    status = Client(arguments.config).ask("status", 30, router=arguments.router)
+    (output.print_json if arguments.json else _print)(status)
+    return 0 if status["ready"] else 1
