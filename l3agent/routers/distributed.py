@@ -82,6 +82,9 @@ class DistributedDvrComponent(Value, frozen=True):
                     index = table_index(cidr)
                     routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
                     rules.append(Rule(cidr.version, index, index, cidr))
+                    # A network behind another router on this subnet takes the same way out.
+                    behind = {r.destination.network for r in self._router.routes if cidr.holds(r.nexthop)}
+                    rules += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
         return routes, rules
 
     def _neighbours(self, ports: dict[str, Port]) -> tuple[list[Neighbour], list[str]]:
