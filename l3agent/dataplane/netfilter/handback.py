@@ -89,9 +89,8 @@ def stock_is_ready(session: Session) -> bool:
     )
 
 
-def _routed_marks(mangle: list[str]) -> list[tuple[Cidr, int]]:
+def _routed_marks(marks: dict[str, int]) -> list[tuple[Cidr, int]]:
     """The stock agent's mark for each network behind an inner device, longest prefix first."""
-    marks = {match[1]: int(match[2], 16) for match in map(_DEVICE_MARK.match, mangle) if match}
     inner = {
         index: marks[name]
         for index, name in socket.if_nameindex()
@@ -109,7 +108,11 @@ def _routed_marks(mangle: list[str]) -> list[tuple[Cidr, int]]:
 
 def _mark_connections(netlink: Socket) -> None:
     """The stock filter lets an answer into another scope only if its connection has that scope's mark."""
-    networks = _routed_marks(_stock_rules(netlink).get((4, "mangle"), []))
+    mangle = _stock_rules(netlink).get((4, "mangle"), [])
+    marks = {match[1]: int(match[2], 16) for match in map(_DEVICE_MARK.match, mangle) if match}
+    if len(set(marks.values())) < 2:
+        return
+    networks = _routed_marks(marks)
 
     def mark_of(address: str) -> int | None:
         return next((mark for network, mark in networks if network.holds(IP(address))), None)
@@ -118,11 +121,8 @@ def _mark_connections(netlink: Socket) -> None:
         mark = mark_of(connection.original.source)
         if mark is None or connection.status & conntrack.DESTINATION_NAT:
             continue
-        leaves = connection.status & conntrack.SOURCE_NAT or mark_of(connection.reply.source) not in (
-            None,
-            mark,
-        )
-        if leaves and connection.mark & SCOPE_MASK != mark:
+        crosses = mark_of(connection.reply.source) not in (None, mark)
+        if (crosses or connection.status & conntrack.SOURCE_NAT) and connection.mark & SCOPE_MASK != mark:
             conntrack.set_mark(netlink, connection, mark, SCOPE_MASK)
 
 

@@ -108,7 +108,11 @@ def _scope_rules(table: Table, wanted: Firewall, external: str | None) -> list[s
             exceptions.append("ip saddr @crossing_fixed_ips accept")
         if scope.crossing:
             table.add_set(f"{name}_floating_ips", "ipv4_addr", {ip.address: "" for ip in scope.crossing})
-            exceptions.append(f"ct direction original ct original ip daddr @{name}_floating_ips accept")
+            # The destination that the packet had before it was translated.
+            for direction in ("original", "reply"):
+                exceptions.append(
+                    f"ct direction {direction} ct {direction} ip daddr @{name}_floating_ips accept"
+                )
             if outside:
                 answer = f"iifname @{scope_name(4, outside.number)} ct direction reply"
                 exceptions.append(f"{answer} ip daddr @crossing_fixed_ips accept")

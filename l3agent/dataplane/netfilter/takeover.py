@@ -9,13 +9,13 @@ from l3agent.dataplane.wanted.firewall import Firewall
 from l3agent.errors import DataplaneError
 
 SCOPE_MASK = 0xFFFF0000
-_NO_SCOPE = 1024
+_STOCK_MARK_IDS = range(1024, 2048)
 _TRANSLATED = re.compile(r"-d ([0-9.]+)/32 .*-j DNAT |-j SNAT --to-source ([0-9.]+)")
 
 
 def scope_mark(number: int) -> int:
     """The stock agent's mark for `Scope.number`."""
-    return (_NO_SCOPE + number) << 16
+    return (_STOCK_MARK_IDS.start + number) << 16
 
 
 def _require_known(wanted: Firewall, tables: dict[str, Saved]) -> None:
@@ -41,7 +41,10 @@ def remove_chains(netlink: Socket, backend: Backend, wanted: Firewall, installed
         return
     # The chains translated what our table does not until this moment.
     stale.sweep(netlink, installed, addresses)
-    # A stock agent that comes back numbers the scopes anew. It replaces a missing mark, but no wrong one.
-    numbered = [c for c in conntrack.everything(netlink) if scope_mark(0) < c.mark & SCOPE_MASK < 2048 << 16]
-    for connection in numbered:
+    if not any(scope.number for scope in wanted.scopes if scope.version == 4):
+        return
+    # A stock agent that comes back numbers the scopes anew, and loads the rule that restores old marks
+    # before the rules that correct them. A connection without a mark comes to no harm.
+    marked = [c for c in conntrack.everything(netlink) if c.mark >> 16 in _STOCK_MARK_IDS]
+    for connection in marked:
         conntrack.set_mark(netlink, connection, 0, SCOPE_MASK)

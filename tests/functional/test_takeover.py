@@ -1,0 +1,291 @@
+"""Our rules beside the stock agent's: they treat packets alike, and either can replace the other."""
+
+import contextlib
+import json
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.netfilter import Netfilter
+from l3agent.errors import ServerError
+from lab.traffic import Pinger, Stream
+from lab.waiting import wait_equal
+from tests.functional.support import stock
+from tests.functional.support.cloud import FAR, CloudTestCase, Guest
+from tests.functional.support.flows import Flow, matrix
+from tests.functional.support.sites import BRIEF, OPTIONS, seen_as, tracked
+
+# As the metering agent loads them.
+METERING = """\
+*filter
+:neutron-meter-FORWARD - [0:0]
+:neutron-meter-local - [0:0]
+:neutron-meter-r-1 - [0:0]
+:neutron-meter-l-1 - [0:0]
+-I FORWARD 2 -j neutron-meter-FORWARD
+-A neutron-filter-top -j neutron-meter-local
+-A neutron-meter-FORWARD -j neutron-meter-r-1
+-A neutron-meter-r-1 -o qg-+ -j neutron-meter-l-1
+-A neutron-meter-l-1
+COMMIT
+"""
+
+
+class StockTestCase(CloudTestCase):
+    def build(self, variant):
+        cloud = self.cloud
+        self.host = cloud.host(stock.HOST, **OPTIONS)
+        self.scenario = scenario = stock.Scenario(self.neutron, variant)
+        self.router = scenario.router
+        self.guests = {name: Guest(cloud, port).boot() for name, port in scenario.ports.items()}
+        self.outside = self.guests["outside"] = cloud.outside(scenario.external)
+        subnets = [subnet for network in scenario.networks.values() for subnet in network.subnets]
+        self.outside.ip(
+            *(f"route add {s.cidr} via {self.router.gateway.address(s.version)}" for s in subnets)
+        )
+        self.host.apply()
+        self.namespaces = [self.host.namespace(name) for name in scenario.namespaces]
+        self.edge = self.host.namespace(self.router.edge)
+
+    def become_stock(self, backend):
+        for namespace in self.namespaces:
+            namespace.run("nft", "delete table inet l3agent")
+            namespace.ip('link set lo alias ""')
+        stock.load(self.host, self.scenario.commits(), backend)
+
+    def saved(self, backend):
+        programs = (f"iptables-{backend}-save", f"ip6tables-{backend}-save")
+        return "".join(namespace.run(program) for namespace in self.namespaces for program in programs)
+
+
+class DifferentialTest(StockTestCase):
+    """The same router, first with our rules and then with the stock agent's."""
+
+    def probe(self):
+        scenario = self.scenario
+        addresses = [address for guest in self.guests.values() for address in (guest.ipv4, guest.ipv6)]
+        addresses += [*FAR.values(), *(ip.address for ip in scenario.floating.values())]
+        services = [("tcp", 7000), ("udp", 7000), ("icmp", 0)]
+        destinations = [(address, *service) for address in addresses for service in services]
+        forwarded = [("tcp", 22), ("udp", 22), ("udp", 100), ("udp", 101), ("udp", 102), ("udp", 205)]
+        destinations += [
+            (ip.address, *service) for ip in scenario.forwarded.values() for service in forwarded
+        ]
+        return matrix(self.guests, stock.SERVED_PORTS, destinations)
+
+    def settled(self):
+        """The first rounds also fill the neighbour caches."""
+        results = [self.probe(), self.probe()]
+        while results[-1] != results[-2]:
+            self.assertLess(len(results), 10, "the probes do not settle")
+            results.append(self.probe())
+        return results[-1]
+
+    def compare(self, variant):
+        self.build(variant)
+        ours = self.settled()
+        self.become_stock("legacy")
+        for namespace in self.namespaces:
+            namespace.run("conntrack", "--flush")
+
+        def differences():
+            return {
+                probe: (ours[probe], theirs)
+                for probe, theirs in self.probe().items()
+                if theirs != ours[probe]
+            }
+
+        wait_equal({}, differences, "the stock rules to do as ours", 10)
+        answered = sum(answered for _, answered in ours.values())
+        self.assertTrue(
+            len(ours) / 4 < answered < len(ours) * 3 / 4, f"{answered} of {len(ours)} are answered"
+        )
+
+    def test_legacy(self):
+        self.compare("legacy")
+
+    def test_legacy_without_snat(self):
+        self.compare("legacy-no-snat")
+
+    def test_legacy_with_an_unscoped_gateway(self):
+        self.compare("legacy-unscoped")
+
+    def test_dvr(self):
+        self.compare("dvr")
+
+    def test_dvr_with_an_unscoped_gateway(self):
+        self.compare("dvr-unscoped")
+
+
+class TakeoverTest(StockTestCase):
+    def netfilter(self, method):
+        """Call one of the hand-back's steps in each namespace."""
+
+        def call():
+            with contextlib.closing(Netfilter()) as netfilter:
+                results = []
+                for name in self.scenario.namespaces:
+                    with netns.entered(name):
+                        results.append(getattr(netfilter, method)(name))
+                return results
+
+        return self.host.call(call)
+
+    def open_flows(self):
+        guests, scenario = self.guests, self.scenario
+        flows = {name: Flow(self, guests[name], self.outside, FAR[4]) for name in scenario.ports}
+        for name, ip in scenario.floating.items():
+            flows[f"to {name}"] = Flow(self, self.outside, guests[f"{name}-floating"], ip.address)
+        flows["across"] = Flow(self, guests["private-floating"], guests["public"], guests["public"].ipv4)
+        flows["ipv6"] = Flow(self, guests["public"], self.outside, FAR[6])
+        return {name: flow.open() for name, flow in flows.items()}
+
+    def assert_answers(self, flows, when):
+        """The far end sends first: a packet from inside would let the stock rules mend the marks."""
+        self.assertEqual([], [name for name, flow in flows.items() if not flow.answer(5)], when)
+
+    def there_and_back(self, variant, backend):
+        self.build(variant)
+        self.become_stock(backend)
+        old = self.open_flows()
+        private, floating = self.guests["private"], self.scenario.floating["private"].address
+        with (
+            Stream(private, self.outside, FAR[4], 0.01) as translated,
+            Stream(self.outside, self.guests["private-floating"], floating, 0.01) as inbound,
+            Pinger(private, FAR[4]) as outbound_pings,
+            Pinger(self.outside, floating) as inbound_pings,
+        ):
+            self.host.restart()
+            self.assertIn(f"stock chains iptables-{backend}", "\n".join(self.host.plan()))
+            self.assertIn("neutron-l3-agent-", self.saved(backend))
+            self.host.apply()
+            self.assertNotIn("neutron-", self.saved(backend))
+            self.assertEqual([], self.host.plan())
+            self.assert_answers(old, "after the takeover")
+            flows = old | {f"new {name}": flow for name, flow in self.open_flows().items()}
+
+            self.netfilter("prepare_hand_back")
+            commits = self.scenario.commits()
+            for number, commit in enumerate(commits):
+                if number in (0, len(commits) // 2, len(commits) - 1):
+                    self.assertIn(False, self.netfilter("stock_is_ready"), f"before commit {number}")
+                stock.load(self.host, [commit], backend)
+                self.assert_answers(flows, f"after commit {number}")
+            self.assertNotIn(False, self.netfilter("stock_is_ready"))
+            self.netfilter("hand_back")
+
+            self.assertNotIn("l3agent", "".join(n.run("nft", "list tables") for n in self.namespaces))
+            self.assert_answers(flows, "after the hand-back")
+            self.assertEqual([], [name for name, flow in flows.items() if not flow.ask(5)])
+            translated.check()
+            inbound.check()
+        self.assertEqual((0, 0), (outbound_pings.lost, inbound_pings.lost))
+
+    def test_legacy_router_under_iptables_legacy(self):
+        self.there_and_back("legacy", "legacy")
+
+    def test_legacy_router_under_iptables_nft(self):
+        self.there_and_back("legacy", "nft")
+
+    def test_dvr_router_under_iptables_legacy(self):
+        self.there_and_back("dvr", "legacy")
+
+    def test_dvr_router_under_iptables_nft(self):
+        self.there_and_back("dvr", "nft")
+
+    def test_a_stock_agent_that_numbers_the_scopes_anew_finds_no_old_marks(self):
+        self.build("legacy")
+        commits = self.scenario.commits()
+        self.edge.run("nft", "delete table inet l3agent")
+        stock.load(self.host, [(*c[:2], c[2].replace("0x4020000", "0x4070000")) for c in commits], "legacy")
+        flow = Flow(self, self.guests["private"], self.outside, FAR[4]).open()
+        self.assertIn(f"mark={0x4070000}", "".join(tracked(self.edge)))
+        self.host.apply()
+        self.netfilter("prepare_hand_back")
+        stock.load(self.host, commits, "legacy")
+        self.assertTrue(flow.answer())
+
+    def metering_survives(self, backend):
+        def counted():
+            return int(
+                self.edge.run(f"iptables-{backend}", "-nvxL", "neutron-meter-l-1").splitlines()[2].split()[0]
+            )
+
+        self.build("legacy")
+        self.become_stock(backend)
+        self.edge.run(f"iptables-{backend}-restore", "--noflush", stdin=METERING)
+        flow = Flow(self, self.guests["plain"], self.outside, FAR[4]).open()
+        self.assertEqual(1, counted())
+        self.host.apply()
+        flow.ask()
+        self.assertEqual(2, counted())
+        saved = self.saved(backend)
+        self.assertNotIn("neutron-l3-agent", saved)
+        self.assertIn("-A FORWARD -j neutron-filter-top", saved)
+        self.assertIn("-A neutron-filter-top -j neutron-meter-local", saved)
+        self.assertEqual([], self.host.plan())
+
+    def test_metering_survives_under_iptables_legacy(self):
+        self.metering_survives("legacy")
+
+    def test_metering_survives_under_iptables_nft(self):
+        self.metering_survives("nft")
+
+    def test_stock_chains_that_come_back_without_a_hand_back_go_again(self):
+        self.build("legacy")
+        for backend in ("legacy", "nft"):
+            self.assertEqual([], self.host.apply())
+            stock.load(self.host, self.scenario.commits(), backend)
+            self.host.apply()
+            self.assertNotIn("neutron-", self.saved(backend))
+
+    def test_a_floating_ip_that_changed_while_no_agent_ran(self):
+        self.build("legacy")
+        self.become_stock("nft")
+        moved, kept = self.scenario.floating["plain"], self.scenario.floating["public"]
+        old = Flow(self, self.outside, self.guests["plain-floating"], moved.address).open()
+        other = Flow(self, self.outside, self.guests["public-floating"], kept.address).open()
+        moved.port = self.guests["plain"].port
+        self.host.apply()
+        self.assertIsNone(old.ask(BRIEF))
+        self.assertTrue(other.answer())
+        self.assertEqual(moved.address, seen_as(self.guests["plain"], self.outside, FAR[4]))
+
+    def test_stock_chains_stay_while_their_forwardings_are_unknown(self):
+        def refuse(name, arguments):
+            if arguments.get("resource_type") == "PortForwarding":
+                raise ServerError("bulk_pull failed")
+
+        self.build("legacy")
+        self.become_stock("legacy")
+        self.host.restart()
+        self.neutron.before_call = refuse
+        errors = [error for outcome in self.host.converge().outcomes for error in outcome.errors]
+        self.assertIn("until the router's port forwardings are known", "".join(errors))
+        forwarded = (self.outside, self.guests["public"], self.scenario.forwarded["public"].address, 22, 7000)
+        self.assertEqual(self.outside.ipv4, seen_as(*forwarded))
+        self.neutron.before_call = self.neutron.after_call
+        self.host.apply()
+        self.assertNotIn("neutron-", self.saved("legacy"))
+        self.assertEqual(self.outside.ipv4, seen_as(*forwarded))
+
+    def test_stock_policers_go_and_other_filters_stay(self):
+        def filters(parent):
+            listed = self.edge.run("tc", "-json", "filter", "show", "dev", device, "parent", parent)
+            return {item["pref"] for item in json.loads(listed)}
+
+        self.build("legacy")
+        self.become_stock("legacy")
+        device, address = self.router.gateway.device("qg"), self.scenario.floating["plain"].address
+        # Without the `police` action, which not every kernel has.
+        commands = f"""\
+            qdisc add dev {device} ingress
+            qdisc add dev {device} root handle 1: htb
+            filter add dev {device} parent ffff: protocol ip prio 1 u32 match ip dst {address} flowid :1
+            filter add dev {device} parent ffff: protocol ip prio 7 u32 match ip dst 192.0.2.1 flowid :1
+            filter add dev {device} parent 1: protocol ip prio 1 u32 match ip src {address} flowid :1
+        """
+        self.edge.run("tc", "-batch", "-", stdin=commands)
+        self.assertEqual(({1, 7}, {1}), (filters("ffff:"), filters("1:")))
+        self.host.apply()
+        self.assertEqual({7}, filters("ffff:"))
+        self.assertNotIn("htb", self.edge.run("tc", "qdisc", "show", "dev", device))
+        self.assertEqual([], self.host.plan())
