@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from l3agent.agent.change_log import ChangeLog
+from l3agent.agent.daemon_exit import DaemonExit
 from l3agent.agent.events import Observer
 from l3agent.agent.extensions import Extensions
 from l3agent.agent.fetch_queue import FetchQueue
@@ -83,8 +84,18 @@ class Agent:
         self.heartbeat.on_revived = functools.partial(self._returned, self.sync.request_full)
         self.heartbeat.on_reconnected = functools.partial(self._returned, self.sync.request_catch_up)
         self.threads: list[threading.Thread] = []
+        if conf.agent.check_child_processes_action == "exit" and conf.agent.check_child_processes_interval:
+            self.observers.append(DaemonExit(self._give_up))
+        self.exit_status = 0
+        # The service sets this to end itself.
+        self.on_giving_up: Callable[[], None] = self.stopping.set
         self._rebooted = False
         self._programming: threading.Thread | None = None
+
+    def _give_up(self) -> None:
+        if not self.exit_status:
+            self.exit_status = 1
+            self.on_giving_up()
 
     def _returned(self, sync: Callable[[], None]) -> None:
         sync()
@@ -154,7 +165,7 @@ class Agent:
             part.wake()
         if self._programming:
             self._programming.join()
-        if self.conf.cleanup_on_shutdown:
+        if self.conf.cleanup_on_shutdown and not self.exit_status:
             self._remove_everything()
         self.dataplane.flush()
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from typing import Any, cast
 
 from oslo_log import log
@@ -35,6 +36,7 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
     from oslo_service import service
 
     operations = Operations(agent)
+    agent.on_giving_up = lambda: os.kill(os.getpid(), signal.SIGTERM)
 
     class Service(service.ServiceBase):
         def start(self) -> None:
@@ -59,7 +61,7 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
             privileged.close()
             # The broker's connections would hold up the exit while it is away.
             logging.shutdown()
-            os._exit(0)
+            os._exit(agent.exit_status)
 
     options = {"no_fork": True} if conf.l3agent.backend == "threading" else {}
     return int(service.launch(conf, Service(), restart_method="mutate", **options).wait() or 0)

@@ -135,6 +135,7 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
             ipv6_address=IP(conf.l3agent.metadata_ipv6_address),
             port=conf.metadata_port,
             shards=conf.l3agent.metadata_shards,
+            respawn_at_once=conf.agent.check_child_processes_action != "exit",
             rate_limit=_rate_limit(conf.metadata_rate_limiting),
         ),
         kill_scripts_path=conf.agent.kill_scripts_path,

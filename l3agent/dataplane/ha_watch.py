@@ -86,10 +86,10 @@ class _Member:
 
 
 class HaWatch:
-    """`poll` may run on one thread while another calls the rest."""
+    """Any thread may call any method."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
         self._members: dict[str, _Member] = {}
         self._by_descriptor: dict[int, tuple[_Member, socket.socket]] = {}
         self._rivals: dict[str, float] = {}
@@ -98,7 +98,7 @@ class HaWatch:
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._epoll = select.epoll()
         self._epoll.register(self._wake, select.EPOLLIN)
-        self._polling = threading.Lock()
+        self._reading = False
         self._closed = False
 
     def watch(self, name: str, vrrp: Vrrp) -> None:
@@ -137,33 +137,47 @@ class HaWatch:
         """
         deadline = time.monotonic() + timeout
         wait = 0.0
-        with self._polling:
+        with self._lock:
             while not self._closed:
-                ready = self._epoll.poll(wait)
-                with self._lock:
-                    for descriptor, _ in ready:
-                        self._read(descriptor)
-                    now = time.monotonic()
-                    for name in [name for name, due in self._rivals.items() if due <= now]:
-                        del self._rivals[name]
-                        self._publish(self._members[name])
-                    since = cursor if cursor <= self._sequence else 0
-                    news = {name: one.primary for name, one in self._members.items() if one.sequence > since}
-                    if news or now >= deadline:
-                        return self._sequence, news
-                    wait = min([deadline, *self._rivals.values()]) - now
+                if self._reading:
+                    self._lock.wait(wait)
+                else:
+                    self._take_events(wait)
+                since = cursor if cursor <= self._sequence else 0
+                news = {name: one.primary for name, one in self._members.items() if one.sequence > since}
+                now = time.monotonic()
+                if news or now >= deadline:
+                    return self._sequence, news
+                wait = max(min([deadline, *self._rivals.values()]) - now, 0)
         return cursor, {}
 
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        os.eventfd_write(self._wake, 1)
-        with self._polling, self._lock:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            os.eventfd_write(self._wake, 1)
+            self._lock.wait_for(lambda: not self._reading)
             for name in list(self._members):
                 self._drop(name)
             self._epoll.close()
             os.close(self._wake)
+
+    def _take_events(self, wait: float) -> None:
+        """One poller at a time waits for the kernel, without the lock, and wakes the others."""
+        self._reading = True
+        self._lock.release()
+        try:
+            ready = self._epoll.poll(wait)
+        finally:
+            self._lock.acquire()
+            self._reading = False
+            self._lock.notify_all()
+        for descriptor, _ in ready:
+            self._read(descriptor)
+        for name in [name for name, due in self._rivals.items() if due <= time.monotonic()]:
+            del self._rivals[name]
+            self._publish(self._members[name])
 
     def _read(self, descriptor: int) -> None:
         if descriptor == self._wake:

@@ -61,6 +61,8 @@ class MetadataSettings(Value, frozen=True):
     ipv6_address: IP
     port: int = 9697
     shards: int = 8
+    # False leaves a dead shard to its routers' next check, which the agent then learns of.
+    respawn_at_once: bool = True
     rate_limit: RateLimitSettings | None = None
     timeout_connect: int = 30
     timeout_http_request: int = 30

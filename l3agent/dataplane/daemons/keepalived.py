@@ -177,13 +177,11 @@ class Keepalived:
             if pid and config and files.read(self._loaded) != state_files.digest(config):
                 self.daemon.send(pid, signal.SIGHUP)
                 state_files.write(self._loaded, state_files.digest(config))
-                if keepalived_config.WIDE_ROUTE in (files.read(self._notify_script) or ""):
-                    self._later.schedule(
-                        f"routes of {name}", _RELOAD_TIME, lambda: self._set_wide_routes(name)
-                    )
+                if " nexthop " in (files.read(self._notify_script) or ""):
+                    self._later.schedule(f"routes of {name}", _RELOAD_TIME, lambda: self._mend_routes(name))
 
-    def _set_wide_routes(self, name: str) -> None:
-        """A route that has just outgrown keepalived's config was deleted by the reload."""
+    def _mend_routes(self, name: str) -> None:
+        """A reload deletes a route's old next hop even if it is one of the new ones."""
         if netns.exists(name):
             with netns.entered(name):
                 programs.run(["/bin/sh", self._notify_script, "routes"])

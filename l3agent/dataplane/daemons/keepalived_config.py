@@ -4,6 +4,8 @@ The instance, its primary address and the check have the stock agent's names, so
 its state when it is reloaded from one agent's config to the other's.
 """
 
+from collections.abc import Iterable
+
 from l3agent.dataplane.settings import VrrpSettings
 from l3agent.dataplane.wanted.daemons import Vrrp
 from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Route
@@ -14,7 +16,6 @@ NOTIFY_SCRIPT = "l3agent-notify.sh"
 _PASSWORD_LENGTH = 8
 # keepalived 2.2 has a small buffer for a route's next hops. The notify script sets wider routes.
 _MAX_HOPS = {4: 5, 6: 2}
-WIDE_ROUTE = "ip route replace"
 
 
 def check_script_name(vrrp: Vrrp) -> str:
@@ -27,6 +28,11 @@ def _block(title: str, lines: list[str]) -> list[str]:
 
 def _address(address: Address) -> str:
     return f"{address.cidr} dev {address.device} no_track"
+
+
+def _in_order(routes: Iterable[Route]) -> list[Route]:
+    """On-link routes first: the others may need them to reach their next hop."""
+    return sorted(routes, key=lambda route: (any(hop.via for hop in route.hops), str(route)))
 
 
 def _is_wide(route: Route) -> bool:
@@ -67,8 +73,7 @@ def _timing_and_authentication(settings: VrrpSettings) -> list[str]:
 def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
     check = f"ha_health_check_{vrrp.vr_id}"
     checked = settings.health_check_interval > 0
-    # On-link routes first: the others may need them to reach their next hop.
-    routes = sorted(vrrp.routes, key=lambda route: (any(hop.via for hop in route.hops), str(route)))
+    routes = _in_order(vrrp.routes)
     instance = [
         "state BACKUP",
         f"interface {vrrp.device}",
@@ -118,19 +123,52 @@ def check_script(vrrp: Vrrp) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _batch(lines: Iterable[str]) -> str:
+    return "ip -force -batch - <<END\n" + "".join(f"{line}\n" for line in lines) + "END"
+
+
+def _route_command(route: Route) -> str:
+    hop = route.hops[0]
+    via = f"via {hop.via} " if hop.via else ""
+    way = _next_hops(route) if len(route.hops) > 1 else f"{via}dev {hop.device}"
+    return f"route replace {route.destination} table {route.table} protocol static {way}"
+
+
 def notify_script(vrrp: Vrrp, directory: str) -> str:
-    """What follows a transition, with or without an agent. With the argument `routes`, it sets only those."""
-    routes = "".join(
-        f"[ $state = backup ] || {WIDE_ROUTE} {route.destination} protocol static {_next_hops(route)}\n"
-        for route in vrrp.routes
-        if _is_wide(route)
+    """What follows a transition, with or without an agent. With the argument `routes`, it sets only those.
+
+    It repeats keepalived's work, which has gaps: keepalived may not have loaded the latest config, skips wide
+    routes, and leaves behind the addresses of a device that was plugged again.
+    """
+    additions = (
+        f"address replace {address}{' nodad' if address.cidr.version == 6 else ''}"
+        for address in vrrp.addresses
     )
+    removals = (f"address flush dev {name}" for name in sorted({one.device for one in vrrp.addresses}))
     return f"""#!/bin/sh
 {HEADER}
 cd {directory} || exit 0
-# Runs may overtake each other, so ask the kernel and not the arguments.
-if {_is_primary(vrrp)}; then state=primary; else state=backup; fi
-{routes}[ "$1" != routes ] || exit 0
+role() {{ if {_is_primary(vrrp)}; then echo primary; else echo backup; fi; }}
+set_routes() {{
+{_batch(map(_route_command, _in_order(vrrp.routes)))}
+}}
+become_primary() {{
+{_batch(additions)}
+set_routes
+}}
+become_backup() {{
+{_batch(removals)}
+}}
+if [ "$1" = routes ]; then
+    [ $(role) = backup ] || set_routes
+    exit 0
+fi
+# Runs may overtake each other and the next transition, so ask the kernel, before and after.
+state=
+while now=$(role); [ $now != "$state" ]; do
+    state=$now
+    become_$state
+done
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
 [ -S conntrackd.ctl ] || exit 0

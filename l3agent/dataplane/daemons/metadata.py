@@ -54,7 +54,12 @@ class Metadata:
         if listening and home.is_current() and not stock.present() and self._shards_of(name) == [home]:
             return []
         return [
-            Change("change" if listening else "add", "daemon", "metadata proxy", lambda: self._join(name))
+            Change(
+                "change" if listening and home.is_running() else "add",
+                "daemon",
+                "metadata proxy",
+                lambda: self._join(name),
+            )
         ]
 
     def members(self) -> set[str]:
@@ -80,7 +85,7 @@ class Metadata:
         for shard in self._shards.values():
             if self._later.pending(_job(shard)):
                 continue
-            if shard.record.members and not shard.is_running():
+            if self._settings.metadata.respawn_at_once and shard.record.members and not shard.is_running():
                 lines.append(f"the haproxy of metadata shard {shard.number} is not running: starting it")
                 self._queue(shard, {})
             elif self._queued[shard.number]:
