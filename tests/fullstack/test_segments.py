@@ -199,12 +199,24 @@ class BootTest(SegmentsTestCase):
         self.assertIn("No valid host", self.boot(self.main, force_host="x1"))
 
     def test_one_candidate_is_enough(self):
+        # Whichever host Placement lists first is wrong for at least one of these.
         limit = {"max_placement_results": 1}
+        self.assertEqual(
+            RACK3, self.boot({"network_id": self.other.id, "address": "10.2.3.14"}, options=limit)
+        )
+        self.assertEqual(
+            ["ab"], self.boot({"network_id": self.main.id, "address": "10.1.1.14"}, self.other, options=limit)
+        )
+
+    def test_novas_option_switches_it_off(self):
         off = {"query_placement_for_routed_network_aggregates": False}
-        nic = {"network_id": self.other.id, "address": "10.2.3.14"}
-        self.assertEqual(RACK3, self.boot(nic, options=limit))
-        self.assertEqual(ALL, self.boot(nic, options=off))
-        self.assertNotEqual(RACK3, self.boot(nic, options=limit | off))
+        self.assertEqual(ALL, self.boot(self.main, options=off))
+
+    def test_warm_request_asks_only_for_free_addresses(self):
+        def calls():
+            return self.stack.ask("run_pre_filter", nics=[{"network_id": self.main.id}])["calls"]
+
+        wait_equal([f"/v2.0/network-ip-availabilities/{self.main.id}"], calls, "a warm request")
 
     def test_new_segment_is_used_at_once(self):
         network = self.network(rack1={})

@@ -183,9 +183,11 @@ def schedule(options=None, **request):
     return {"hosts": sorted(selection.service_host for selection in selections)}
 
 
-def run_pre_filter(stock=False, **request):
+def run_pre_filter(stock=False, cold=False, **request):
     """Run only the routed-network pre-filter, ours or Nova's, and say what that took."""
     ours = next(each for each in request_filter.ALL_REQUEST_FILTERS if "l3agent" in type(each).__module__)
+    if cold:
+        ours = type(ours)()
     user, spec = request_spec(**request)
     calls = []
     send = requests.Session.send
