@@ -36,7 +36,9 @@ VRRP = Vrrp(
     50,
     Cidr("169.254.0.7/24"),
     may_start=True,
-    addresses=(Address(QR, Cidr("10.0.9.1/24")),),
+    addresses=tuple(
+        Address(QR, Cidr(text)) for text in ("10.0.9.1/24", f"{ROUTER_V4}/24", f"{ROUTER_V6}/64")
+    ),
 )
 
 

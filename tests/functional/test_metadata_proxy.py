@@ -20,6 +20,10 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         self.apply(*(router.wanted(metadata_proxy=True) for router in routers), flush=flush)
         return routers[0]
 
+    def wait_for_one_process(self):
+        """An old process may accept a connection or two before it has seen its signal."""
+        return eventually(lambda: len(pids := self.running("haproxy")) == 1 and pids, "old processes to end")
+
     @contextlib.contextmanager
     def no_request_fails(self, router):
         outcomes, stop = collections.Counter(), threading.Event()
@@ -77,7 +81,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         routers = [self.router() for _ in range(3)]
         self.serve(*routers)
         self.assertEqual([router.id for router in routers], [router.served_as() for router in routers])
-        [pid] = self.running("haproxy")
+        [pid] = self.wait_for_one_process()
         self.assertIn("Uid:\t65534\t65534", files.read(f"/proc/{pid}/status"))
         self.restart()
         self.assertEqual([], self.plan(routers[0].wanted(metadata_proxy=True)))
@@ -107,7 +111,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
             silent.sendall(b"GET / HTTP/1.0\r\n\r\n")
             self.assertIn(b" 200 ", slow.recv(100))
             self.assertIn(b" 200 ", silent.recv(100))
-        eventually(lambda: len(self.running("haproxy")) == 1, "the old processes to end")
+        self.wait_for_one_process()
         self.assertIsNone(other.served_as())
 
     def test_a_namespace_deleted_by_hand_does_not_keep_out_a_new_router(self):
@@ -153,6 +157,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
     def test_a_flood_does_not_starve_another_router(self):
         flooded, quiet = self.router(), self.router()
         self.serve(flooded, quiet)
+        self.wait_for_one_process()
         for _ in range(haproxy_config.CONNECTIONS * 2 + 20):
             self.enterContext(flooded.connect()).sendall(b"GET /hold HTTP/1.0\r\n\r\n")
         eventually(lambda: len(self.backend.held) >= haproxy_config.REQUESTS_AT_BACKEND, "the flood")
@@ -164,6 +169,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         for version, base, burst in ((4, 3, 100), (4, 100, 3), (6, 3, 100)):
             self.restart(metadata={"rate_limit": RateLimitSettings(version, 600, base, 300, burst)})
             self.serve(*routers)
+            self.wait_for_one_process()
             target = {"address": ROUTER_V6, "source": GUEST_V6} if version == 6 else {}
             for router in routers:
                 self.assertEqual([200] * 3 + [429] * 2, [fetch(router.guest, **target)[0] for _ in range(5)])
@@ -184,7 +190,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
             files.write(f"{self.settings.own_path}/metadata/0.json", "{broken")
             self.restart()
             self.serve(router, other)
-        eventually(lambda: len(self.running("haproxy")) == 1, "the old processes to end")
+        self.wait_for_one_process()
 
     def test_the_number_of_shards_can_change(self):
         routers = [self.router("qrouter", f"0000000{n}-0000-4000-8000-000000000000") for n in (0, 1, 2, 4, 8)]

@@ -18,7 +18,7 @@ from tests.functional import handmade
 from tests.functional.handmade import ADVERTS, QR, VRRP, eventually
 
 COUNTS = {"keepalived": 2, "conntrackd": 1, "radvd": 2, "haproxy": 1}
-MORE = replace(VRRP, addresses=(*VRRP.addresses, Address(QR, Cidr("10.0.8.1/24"))))
+MORE = replace(VRRP, addresses=(Address(QR, Cidr("10.0.8.1/24")), *VRRP.addresses))
 
 
 class SupervisorTest(handmade.SupervisorTestCase):
@@ -157,13 +157,13 @@ class SupervisorTest(handmade.SupervisorTestCase):
     def test_a_missing_program_fails_only_what_needs_it(self):
         os.mkdir(f"{self.path}-bin")
         self.addCleanup(shutil.rmtree, f"{self.path}-bin")
-        for program in ("keepalived", "conntrackd", "haproxy"):
+        for program in ("keepalived", "conntrackd", "haproxy", "ip", "grep"):
             os.symlink(shutil.which(program), f"{self.path}-bin/{program}")
         with fixtures.EnvironmentVariable("PATH", f"{self.path}-bin"):
             [failure] = self.failures(self.everything)
         self.assertIn("radvd is not installed", failure)
-        self.assertEqual(self.one.id, self.one.served_as())
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
+        self.assertEqual(self.one.id, self.one.served_as())
 
     def test_refused_configs_replace_nothing(self):
         before = self.start_everything()
@@ -200,7 +200,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
             Route(Cidr("2001:db8:3::/48"), hops(long_ipv6, 30)),
         )
         many = tuple(Address(QR, Cidr(f"10.1.{n // 250}.{n % 250 + 1}")) for n in range(300))
-        self.apply(self.one.wanted(vrrp=replace(VRRP, routes=routes, addresses=many)))
+        self.apply(self.one.wanted(vrrp=replace(VRRP, routes=routes, addresses=VRRP.addresses + many)))
 
         def installed():
             return handmade.ip(self.one.name, "route show table all protocol static").splitlines()
@@ -222,7 +222,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
         # As if the agent died after it wrote the config, and before the throttled signal.
         config = f"{self.ha}/keepalived.conf"
         line = f"        10.0.9.1/24 dev {QR} no_track\n"
-        files.write(config, files.read(config).replace(line, line + line.replace("9.1", "8.1")))
+        files.write(config, files.read(config).replace(line, line.replace("9.1", "8.1") + line))
         self.restart()
         self.apply(self.one.wanted(vrrp=MORE))
         eventually(lambda: self.one.has("10.0.8.1"), "the reload")

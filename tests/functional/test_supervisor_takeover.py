@@ -16,7 +16,7 @@ from tests.functional.handmade import ADVERTS, HA, QR, VRRP, eventually, ip
 MONITOR = "neutron-keepalived-state-change"
 OURS = replace(
     VRRP,
-    addresses=(*VRRP.addresses, Address(QR, Cidr("fe80::1/64")), Address(QR, Cidr("10.0.7.1/24"))),
+    addresses=(VRRP.addresses[0], Address(QR, Cidr("fe80::1/64")), Address(QR, Cidr("10.0.7.1/24"))),
     routes=(
         Route(Cidr("0.0.0.0/0"), (Hop(QR, IP("10.0.0.5")),)),
         Route(Cidr("::/0"), (Hop(QR, IP("2001:db8::5")),)),

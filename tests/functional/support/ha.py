@@ -1,0 +1,131 @@
+"""An HA router on two hosts, with a guest and an upstream router."""
+
+import contextlib
+import socket
+
+from l3agent.dataplane.ha_watch import holds
+from l3agent.model.values import IP
+from lab.probes import ping
+from lab.waiting import wait_for
+from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.resources import Subnet
+
+FAST = {"l3agent": {"ha_vrrp_fast_advert_int": 0.2}}
+_ETH_P_ALL, _SO_RCVBUFFORCE = 3, 33
+
+
+class Capture:
+    """The frames that arrive at any device of a namespace, present or future."""
+
+    def __init__(self, netns):
+        self._netns, self._frames = netns, []
+        self._socket = netns.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 24)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._socket.close()
+
+    def frames(self, *devices):
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                frame, (device, _, kind, *_) = self._socket.recvfrom(2048, socket.MSG_DONTWAIT)
+                if kind != socket.PACKET_OUTGOING:
+                    self._frames.append((device, frame))
+        return [frame for device, frame in self._frames if device in devices or not devices]
+
+    def announced(self):
+        """The addresses of gratuitous ARP."""
+        arp = (frame for frame in self.frames() if frame[12:14] == b"\x08\x06")
+        return {socket.inet_ntoa(frame[28:32]) for frame in arp if frame[28:32] == frame[38:42]}
+
+
+def tap(port):
+    return f"tap{port.id[:11]}"
+
+
+class HaTestCase(CloudTestCase):
+    distributed = False
+
+    def build(self, timers=FAST, **options):
+        """`first` is active. `second` has nothing until `join`."""
+        cloud = self.cloud
+        config = timers | {"DEFAULT": timers.get("DEFAULT", {}) | options}
+        self.first, self.second = cloud.host("first", **config), cloud.host("second", **config)
+        self.compute = cloud.host("cmp", "dvr") if self.distributed else None
+        self.external = cloud.network("203.0.113.0/24", "2001:db8:e::/64")
+        self.red = cloud.network("10.1.1.0/24", Subnet("2001:db8:1::/64", ipv6_ra_mode="slaac"))
+        self.router = cloud.router(
+            self.external, self.red, hosts=[self.first, self.second], ha=True, distributed=self.distributed
+        )
+        self.outside, self.vm = cloud.outside(self.external), cloud.vm(self.red, self.compute)
+        self.outside.ip(f"route add 2001:db8:1::/64 via {self.router.gateway.ipv6}")
+        # Its port is unbound, so a DVR router serves it centrally too.
+        self.public = cloud.vm(self.red) if not self.distributed else None
+        self.floating = self.router.add_floating_ip(self.public or cloud.neutron.port(self.red))
+        if self.compute:
+            self.compute.apply()
+        self.first.apply()
+        self.wait_until_active(self.first)
+
+    def join(self):
+        self.second.apply()
+
+    def edge(self, host):
+        return host.namespace(self.router.edge)
+
+    def is_active(self, host):
+        with self.edge(host).entered():
+            return holds(IP(f"169.254.0.{self.router.vr_id}"))
+
+    def wait_until_active(self, host):
+        def is_alone():
+            members = [one for one in (self.first, self.second) if self.router.edge in one.namespaces()]
+            return [one for one in members if self.is_active(one)] == [host]
+
+        wait_for(is_alone, f"{host.name} alone to be active", 30)
+
+    def wait_for_traffic(self):
+        for address in FAR.values():
+            wait_for(lambda far=address: ping(self.vm, far, 0.2), f"an answer from {address}", 20)
+        if self.public:
+            wait_for(lambda: ping(self.outside, self.floating.address, 0.2), "the floating IP", 20)
+
+    def set_ha_link(self, host, state):
+        host.netns.ip(f"link set {tap(self.router.ha_ports[host.name])} {state}")
+
+    def fail_over(self, old, new):
+        self.set_ha_link(old, "down")
+        self.wait_until_active(new)
+        self.set_ha_link(old, "up")
+
+    def virtual_addresses(self, host):
+        """All on the router's ports."""
+        return {
+            address["local"]
+            for link in self.edge(host).show("address")
+            if link["ifname"][:3] in ("qr-", "qg-", "sg-")
+            for address in link["addr_info"]
+        }
+
+    def wait_for_adverts(self, count):
+        """Time in which a member that has lost touch would take over."""
+        with Capture(self.cloud.fabric) as capture:
+            trunks = [self.cloud.trunk(host, self.neutron.ha_network) for host in (self.first, self.second)]
+
+            def adverts():
+                return sum(
+                    frame[12:14] == b"\x08\0" and frame[23] == 112 for frame in capture.frames(*trunks)
+                )
+
+            wait_for(lambda: adverts() >= count, "VRRP adverts", 30)
+
+    @contextlib.contextmanager
+    def no_transition(self):
+        watched = [(host, host.engine) for host in (self.first, self.second)]
+        cursors = [engine.ha_states(0, 0)[0] for _, engine in watched]
+        yield
+        news = [engine.ha_states(cursor, 0)[1] for (_, engine), cursor in zip(watched, cursors, strict=True)]
+        self.assertEqual([{}, {}], news)

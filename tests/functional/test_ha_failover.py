@@ -1,0 +1,181 @@
+"""Failover between two members, with packets. No agent runs unless a test says so."""
+
+import socket
+
+from lab.probes import ping, tcp_source
+from lab.traffic import Pinger, Stream
+from lab.waiting import wait_equal, wait_for
+from tests.functional.support.cloud import FAR
+from tests.functional.support.ha import Capture, HaTestCase, tap
+
+
+class Failover:
+    def test_both_families_fail_over_and_back_with_no_agent(self):
+        self.build()
+        self.join()
+        self.wait_for_traffic()
+        addresses = self.virtual_addresses(self.first)
+        self.first.stop()
+        self.second.stop()
+        for old, new in ((self.first, self.second), (self.second, self.first)):
+            self.fail_over(old, new)
+            self.wait_for_traffic()
+            self.assertEqual(self.router.gateway.ipv4, tcp_source(self.vm, self.outside, FAR[4], timeout=10))
+            self.assertEqual((set(), addresses), (self.virtual_addresses(old), self.virtual_addresses(new)))
+        # What keepalived did is what the agent would have done.
+        self.first.restart()
+        self.second.restart()
+        self.assertEqual([], self.first.plan() + self.second.plan())
+
+    def test_a_standby_sends_nothing_on_its_router_ports(self):
+        self.build(enable_metadata_proxy=True)
+        self.wait_for_traffic()
+        inner = self.router.active_snat_ports if self.distributed else self.router.interfaces
+        ports = [self.router.gateway, *inner]
+        with (
+            Capture(self.second.netns) as capture,
+            Pinger(self.vm, FAR[4]) as ipv4,
+            Pinger(self.vm, FAR[6]) as ipv6,
+            Capture(self.outside) as upstream,
+        ):
+            self.join()
+            # As a switch does that has forgotten where the router is, hand the standby a copy of everything.
+            trunks = [self.cloud.trunk(self.second, port.network) for port in ports]
+            for port, trunk in zip(ports, trunks, strict=True):
+                bridge = self.cloud.fabric.show(f"link show {trunk}")[0]["master"]
+                for place in (self.cloud.fabric, self.second.netns):
+                    place.ip(f"link set {bridge} type bridge ageing_time 0")
+                self.second.netns.ip(f"link set {tap(port)} down", f"link set {tap(port)} up")
+            for guest in (self.vm, self.outside):
+                guest.ip("neighbour flush all")
+                with guest.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as solicitor:
+                    solicitor.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
+                    solicitor.sendto(
+                        b"\x85" + bytes(7), ("ff02::2", 0, 0, guest.show("link show eth0")[0]["ifindex"])
+                    )
+            self.wait_for_adverts(8)
+            self.assertEqual([], capture.frames(*map(tap, ports))[:3])
+            self.assertNotEqual([], capture.frames(tap(self.router.ha_ports["second"])))
+            self.assertNotEqual([], upstream.frames())
+        self.assertEqual((0, 0), (ipv4.lost, ipv6.lost))
+
+    def test_streams_survive_failovers_with_conntrackd(self):
+        self.build(ha_conntrackd_enabled=True)
+        self.wait_for_traffic()
+        # It begins before the standby exists, and is never idle.
+        with Stream(self.vm, self.outside, FAR[4], interval=0.002) as stream:
+            self.join()
+            self.first.stop()
+            self.second.stop()
+            for old, new in ((self.first, self.second), (self.second, self.first)):
+                wait_for(
+                    lambda host=new: (
+                        "ESTABLISHED" in self.edge(host).run("conntrack", "-L", "-s", self.vm.ipv4)
+                    ),
+                    "the stream's state to be copied",
+                    20,
+                )
+                self.fail_over(old, new)
+                stream.check()
+
+
+class DistributedFailoverTest(Failover, HaTestCase):
+    distributed = True
+
+    def test_a_member_that_is_unbound_hands_over_and_keeps_its_distributed_component(self):
+        self.build()
+        self.cloud.vm(self.red, self.first)
+        self.join()
+        self.router.hosts.remove("first")
+        self.first.apply()
+        self.assertEqual({self.router.qrouter, f"fip-{self.external.id}"}, self.first.namespaces())
+        self.wait_until_active(self.second)
+        self.wait_for_traffic()
+
+    def test_failover_without_a_gateway(self):
+        self.build()
+        self.join()
+        self.router.floating_ips.clear()
+        self.router.set_gateway(None)
+        self.cloud.apply()
+        self.fail_over(self.first, self.second)
+        self.router.set_gateway(self.external)
+        self.cloud.apply()
+        wait_for(lambda: ping(self.vm, FAR[4], 0.2), "SNAT", 20)
+
+
+class LegacyFailoverTest(Failover, HaTestCase):
+    def test_a_floating_ip_stream_survives_the_loss_of_a_host(self):
+        self.build()
+        self.join()
+        self.wait_for_traffic()
+        with Stream(self.outside, self.public, self.floating.address) as stream:
+            for network in (self.neutron.ha_network, self.red, self.external):
+                self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.first, network)} down")
+            wait_for(lambda: self.is_active(self.second), "the promotion", 20)
+            stream.check()
+        self.wait_for_traffic()
+
+    def test_a_primary_that_is_removed_or_drained_resigns(self):
+        self.build()
+        self.join()
+        daemons, name = self.first.engine._tools.daemons, self.router.edge
+
+        def resignations(capture):
+            return [frame for frame in capture.frames() if frame[23] == 112 and frame[36] == 0]
+
+        with Capture(self.edge(self.second)) as capture:
+            self.first.call(daemons.set_drained, name, True)
+            self.assertEqual(set(), self.virtual_addresses(self.first))
+            wait_for(lambda: resignations(capture), "an advert with priority 0", 20)
+        self.wait_until_active(self.second)
+        self.wait_for_traffic()
+
+        self.first.restart()
+        daemons = self.first.engine._tools.daemons
+        self.assertEqual(([], {name}), (self.first.apply(), self.first.call(daemons.drained)))
+        self.first.call(daemons.set_drained, name, False)
+        self.assertEqual([], self.first.plan())
+        self.wait_for_adverts(5)
+        self.wait_until_active(self.second)
+
+        self.router.hosts.remove("second")
+        with Capture(self.edge(self.first)) as capture:
+            self.second.apply()
+            wait_for(lambda: resignations(capture), "an advert with priority 0", 20)
+        self.wait_until_active(self.first)
+        self.wait_for_traffic()
+
+    def test_the_health_check_follows_the_gateway(self):
+        self.build(ha_vrrp_health_check_interval=1)
+        self.join()
+        cables = [self.cloud.trunk(host, self.external) for host in (self.first, self.second)]
+        self.cloud.fabric.ip(*(f"link set {cable} down" for cable in cables))
+        self.wait_until_active(self.second)
+        # Neither has the gateway, so the role moves on, and stays where the gateway returns.
+        self.cloud.fabric.ip(f"link set {cables[0]} up")
+        self.wait_until_active(self.first)
+        self.wait_for_traffic()
+
+    def test_vrrp_waits_for_the_ha_port_after_a_reboot(self):
+        self.build()
+        self.neutron.describe(self.router, "second")
+        port = self.router.ha_ports["second"]
+        port.status = "DOWN"
+        cable = self.cloud.trunk(self.second, self.neutron.ha_network)
+        self.cloud.fabric.ip(f"link set {cable} down")
+        state = self.second.state_path / "ha_confs" / self.router.id / "state"
+        state.parent.mkdir(parents=True)
+        state.write_text("primary")
+        self.join()
+        with self.no_transition():
+            self.router.floating_ips.clear()
+            self.cloud.apply()
+            self.wait_for_adverts(5)
+            self.cloud.fabric.ip(f"link set {cable} up")
+            port.status = "ACTIVE"
+            self.join()
+            self.wait_for_adverts(5)
+        self.assertEqual(("backup", set()), (state.read_text(), self.virtual_addresses(self.second)))
+        self.fail_over(self.first, self.second)
+        wait_equal("primary", state.read_text, "the state file", 20)

@@ -1,0 +1,78 @@
+"""The watcher of HA states, against addresses and adverts that the test makes."""
+
+import concurrent.futures
+import os
+import socket
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.ha_watch import HaWatch
+from tests.functional import handmade
+from tests.functional.handmade import HA, VRRP, ip
+
+PRIMARY = f"{VRRP.primary_address} dev {HA}"
+
+
+class HaWatchTest(handmade.SupervisorTestCase):
+    def setUp(self):
+        super().setUp()
+        self.one, self.watch, self.cursor = self.router(), HaWatch(), 0
+        self.addCleanup(self.watch.close)
+        self.watch.watch(self.one.name, VRRP)
+        self.assertEqual([False], self.news())
+
+    def news(self, timeout=20):
+        self.cursor, states = self.watch.poll(self.cursor, timeout)
+        return list(states.values())
+
+    def test_only_the_primary_address_is_news_even_if_it_came_back(self):
+        ip(self.one.name, f"address add 169.254.0.8/24 dev {HA}\naddress delete 169.254.0.8/24 dev {HA}")
+        self.watch.watch(self.one.name, VRRP)
+        self.assertEqual([], self.news(0))
+        ip(self.one.name, f"address add {PRIMARY}")
+        self.assertEqual([True], self.news())
+        ip(self.one.name, f"address delete {PRIMARY}\naddress add {PRIMARY}")
+        self.assertEqual([True], self.news())
+
+    def test_a_transition_that_overflows_the_socket_is_not_lost(self):
+        flood = "".join(f"address add 10.2.{n // 250}.{n % 250 + 1}/32 dev lo\n" for n in range(1500))
+        ip(self.one.name, f"{flood}address add {PRIMARY}")
+        self.assertEqual([True], self.news())
+
+    def test_a_namespace_made_anew_is_watched_and_a_forgotten_one_is_let_go(self):
+        self.one.delete_by_hand()
+        self.one.build()
+        self.watch.watch(self.one.name, VRRP)
+        ip(self.one.name, f"address add {PRIMARY}")
+        self.assertEqual([True], self.news())
+        before = set(os.listdir("/proc/self/fd"))
+        self.watch.forget(self.one.name)
+        self.assertGreaterEqual(len(before) - len(os.listdir("/proc/self/fd")), 3)
+        self.assertEqual({}, self.watch.poll(0, 0)[1])
+
+    def test_a_primary_reports_rivals_of_its_own_group_only(self):
+        ip(self.one.guest, "address add 169.254.192.2/18 dev eth1")
+        ip(self.one.name, f"address add {PRIMARY}")
+        self.assertEqual([True], self.news())
+
+        def advertise(protocol, vr_id):
+            with (
+                netns.entered(self.one.guest),
+                socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol) as rival,
+            ):
+                header = bytes(24 if protocol == socket.IPPROTO_AH else 0)
+                rival.sendto(header + bytes([0x21, vr_id, 50]) + bytes(17), (VRRP.own_address, 0))
+
+        advertise(112, VRRP.vr_id + 1)
+        self.assertEqual([], self.news(0.7))
+        for protocol in (112, socket.IPPROTO_AH):
+            advertise(protocol, VRRP.vr_id)
+            self.assertEqual([True], self.news())
+
+    def test_all_pollers_hear_the_news_and_close_ends_their_wait(self):
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            polls = [pool.submit(self.watch.poll, self.cursor, 60) for _ in range(3)]
+            ip(self.one.name, f"address add {PRIMARY}")
+            self.assertEqual([{self.one.name: True}] * 3, [poll.result(20)[1] for poll in polls])
+            polls = [pool.submit(self.watch.poll, polls[0].result()[0], 60) for _ in range(3)]
+            self.watch.close()
+            self.assertEqual([{}] * 3, [poll.result(20)[1] for poll in polls])
