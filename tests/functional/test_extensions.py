@@ -141,8 +141,10 @@ class LimitTests:
 class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
     def burst(self, address):
         """How many of 100 small datagrams, sent at once, arrive."""
-        flows = [Flow(self, self.outside, self.a, address) for _ in range(100)]
-        return sum(flow.ask(0.001) is not None for flow in flows)
+        flow = Flow(self, self.outside, self.a, address)
+        for _ in range(100):
+            flow.send()
+        return len(list(iter(lambda: flow.receive(BRIEF), None)))
 
     def test_a_limit_is_changed_and_removed(self):
         floating = self.router.add_floating_ip(self.a)

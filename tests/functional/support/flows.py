@@ -46,8 +46,11 @@ class Flow:
 
     def ask(self, timeout=20):
         """The source address with which a datagram from the client arrives, or None."""
-        self._client.sendto(b"?", self._to)
+        self.send()
         return self.receive(timeout)
+
+    def send(self):
+        self._client.sendto(b"?", self._to)
 
     def receive(self, timeout=20):
         way_back, peer = self._receive(self._server, timeout)
