@@ -68,7 +68,7 @@ class Build:
             for name, value in self._wanted.sysctls
             if sysctls.is_per_device(name) == per_device and (ipv6 or not name.startswith("net/ipv6/"))
         ]
-        return sysctls.plan(wanted, readable=self._exists)
+        return self._netlink.sysctls.plan(wanted, readable=self._exists)
 
     def begin(self, host: Netlink) -> list[Step]:
         tools, attempt, wanted = self._tools, self.attempt, self._wanted

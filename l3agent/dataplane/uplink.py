@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from l3agent.dataplane import netns
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.kernel import links, sysctls
+from l3agent.dataplane.kernel import links
 from l3agent.dataplane.kernel.links import Link, Links
 from l3agent.dataplane.kernel.netlink import Netlink, NoNamespace
 from l3agent.dataplane.territory import Added, Share
@@ -89,7 +89,7 @@ class Pair:
         for netlink, end in ((self._near, self.near_end), (self._far, self.far_end)):
             if end:
                 with netlink.entered():
-                    attempt.run(sysctls.plan([(f"net/ipv4/conf/{end.name}/forwarding", 1)]))
+                    attempt.run(netlink.sysctls.plan([(f"net/ipv4/conf/{end.name}/forwarding", 1)]))
                 if attempt.run(links.plan(netlink, end, mac=None, mtu=wanted.mtu)):
                     self._read()
 

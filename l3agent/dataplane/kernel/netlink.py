@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from l3agent.dataplane import netns
+from l3agent.dataplane.kernel.sysctls import Sysctls
 from l3agent.errors import DataplaneError
 
 _SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
@@ -66,6 +67,7 @@ class Netlink:
             self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._socket.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
         self._sequence = 0
+        self.sysctls = Sysctls()
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         return netns.entered(self._namespace) if self._namespace else contextlib.nullcontext()
@@ -110,6 +112,7 @@ class Netlink:
 
     def close(self) -> None:
         self._socket.close()
+        self.sysctls.close()
         if "write" in self.__dict__:
             self.write.close()
 
@@ -127,6 +130,7 @@ class NoNamespace(Netlink):
 
     def __init__(self) -> None:
         self._namespace = None
+        self.sysctls = Sysctls()
 
     def _replies(self, kind: int, flags: int, body: bytes) -> Iterator[tuple[int, bytes]]:
         return iter(())

@@ -8,6 +8,7 @@ from l3agent.dataplane.change import Change
 from l3agent.dataplane.wanted.names import DEVICE
 
 
+@functools.cache
 def has_ipv6() -> bool:
     return os.path.exists("/proc/sys/net/ipv6")
 
@@ -16,32 +17,49 @@ def is_per_device(name: str) -> bool:
     return DEVICE.search(name) is not None
 
 
-def read(name: str) -> int | None:
-    try:
-        fd = os.open(f"/proc/sys/{name}", os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        return int(os.read(fd, 32))
-    finally:
-        os.close(fd)
+class Sysctls:
+    """Those of one namespace, for a thread that has entered it.
 
+    The kernel finds `net/ipv4` and its like by a walk through all namespaces, so each is opened only once.
+    """
 
-def write(name: str, value: int) -> None:
-    fd = os.open(f"/proc/sys/{name}", os.O_WRONLY)
-    try:
-        os.write(fd, b"%d" % value)
-    finally:
-        os.close(fd)
+    def __init__(self) -> None:
+        self._directories: dict[str, int] = {}
 
+    def _open(self, name: str, flags: int) -> int:
+        _, group, rest = name.split("/", 2)
+        if group not in self._directories:
+            self._directories[group] = os.open(f"/proc/sys/net/{group}", os.O_PATH)
+        return os.open(rest, flags, dir_fd=self._directories[group])
 
-def plan(wanted: Iterable[tuple[str, int]], *, readable: bool = True) -> list[Change]:
-    changes = []
-    for name, value in wanted:
-        found = read(name) if readable else None
-        # The kernel keeps this one in ticks, and some tick rates round it down.
-        rounded = name.endswith("/proxy_delay") and found == value - 1
-        if found != value and not rounded:
-            what = f"{name.replace('/', '.')} = {value}" + ("" if found is None else f" (was {found})")
-            changes.append(Change("change", "sysctl", what, functools.partial(write, name, value)))
-    return changes
+    def read(self, name: str) -> int | None:
+        try:
+            fd = self._open(name, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            return int(os.read(fd, 32))
+        finally:
+            os.close(fd)
+
+    def write(self, name: str, value: int) -> None:
+        fd = self._open(name, os.O_WRONLY)
+        try:
+            os.write(fd, b"%d" % value)
+        finally:
+            os.close(fd)
+
+    def plan(self, wanted: Iterable[tuple[str, int]], *, readable: bool = True) -> list[Change]:
+        changes = []
+        for name, value in wanted:
+            found = self.read(name) if readable else None
+            # The kernel keeps this one in ticks, and some tick rates round it down.
+            rounded = name.endswith("/proxy_delay") and found == value - 1
+            if found != value and not rounded:
+                what = f"{name.replace('/', '.')} = {value}" + ("" if found is None else f" (was {found})")
+                changes.append(Change("change", "sysctl", what, functools.partial(self.write, name, value)))
+        return changes
+
+    def close(self) -> None:
+        while self._directories:
+            os.close(self._directories.popitem()[1])

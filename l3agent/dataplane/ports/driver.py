@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from l3agent.dataplane import netns
 from l3agent.dataplane.change import Action
-from l3agent.dataplane.kernel import links, sysctls
+from l3agent.dataplane.kernel import links
 from l3agent.dataplane.kernel.links import Link, Links
 from l3agent.dataplane.kernel.netlink import Netlink
 from l3agent.dataplane.wanted.network import Port
@@ -53,14 +53,17 @@ def outer_name(device: str) -> str:
 
 
 def make_veth(host: Netlink, namespace: str, port: Port) -> Link:
-    """Making the inner end in its namespace is ten times quicker than moving it there."""
+    """Making the inner end in its namespace is ten times quicker than moving it there.
+
+    The outer end is up from the start, but has no carrier before the inner end is up too.
+    """
     outer = outer_name(port.device)
     mtu = {"mtu": port.mtu} if port.mtu else {}
     with netns.descriptor(netns.path(namespace)) as target:
         peer = {"ifname": port.device, "net_ns_fd": target, "address": str(port.mac), **mtu}
-        host.write.link("add", ifname=outer, kind="veth", peer=peer, **mtu)
+        host.write.link("add", ifname=outer, kind="veth", peer=peer, state="up", **mtu)
     with contextlib.suppress(FileNotFoundError):
-        sysctls.write(f"net/ipv6/conf/{outer}/disable_ipv6", 1)
+        host.sysctls.write(f"net/ipv6/conf/{outer}/disable_ipv6", 1)
     return links.read_some(host, [outer])[outer]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from l3agent.dataplane.kernel import links, sysctls
+from l3agent.dataplane.kernel import links
 from l3agent.dataplane.kernel.links import Link
 from l3agent.dataplane.kernel.netlink import Netlink
 from l3agent.dataplane.ports.driver import Driver, Step, Work, delete_devices, make_veth, outer_name
@@ -22,7 +22,7 @@ def ensure_bridge(host: Netlink, network_id: str) -> Link:
     if bridge is None:
         host.write.link("add", ifname=name, kind="bridge", br_mcast_snooping=0)
         with contextlib.suppress(FileNotFoundError):
-            sysctls.write(f"net/ipv6/conf/{name}/disable_ipv6", 1)
+            host.sysctls.write(f"net/ipv6/conf/{name}/disable_ipv6", 1)
         bridge = links.read_some(host, [name])[name]
         links.update(host, bridge, ifalias=_MADE_BY_US)
     if not bridge.up:
