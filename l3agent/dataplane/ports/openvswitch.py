@@ -89,7 +89,8 @@ class OpenVswitch(Driver):
                     rows.append(self._prepare(host, step, step.port))
                     if step.work is Work.PLUG and rows[-1].type == "internal":
                         internal.append((step, step.port))
-        self._bridge.ensure(rows)
+        # Only an internal port needs ovs-vswitchd to go on. It takes in veths meanwhile, many at a time.
+        self._bridge.ensure(rows, wait=bool(internal))
         deadline = time.monotonic() + _DEVICE_WAIT
         for step, port in internal:
             with step.alone():
@@ -103,7 +104,8 @@ class OpenVswitch(Driver):
                 _disable_checksum_offload(step.namespace, port.device)
         if outer is None:
             return Row(port.device, "internal", _external_ids(port))
-        links.update(host, outer, mtu=port.mtu or outer.mtu, state="up")
+        for change in links.plan(host, outer, mac=None, mtu=port.mtu):
+            change.run()
         return Row(outer.name, "", _external_ids(port) | {_DEVICE_KEY: port.device})
 
     def _move(self, host: Netlink, namespace: str, port: Port, deadline: float) -> None:

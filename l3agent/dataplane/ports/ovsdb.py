@@ -17,7 +17,7 @@ _COLUMNS = {
     "Open_vSwitch": ["bridges", "cur_cfg", "next_cfg"],
     "Bridge": ["name", "ports"],
     "Port": ["name", "interfaces", "tag", "trunks", "vlan_mode"],
-    "Interface": ["name", "type", "external_ids", "ofport", "error"],
+    "Interface": ["name", "type", "external_ids", "error"],
 }
 
 
@@ -35,6 +35,11 @@ class _Edit(command.BaseCommand):
 
     def run_idl(self, txn: Any) -> None:
         self._edit(txn)
+
+
+class _UnawaitedTransaction(impl_idl.OvsVsctlTransaction):
+    def do_post_commit(self, txn: Any) -> None:
+        pass
 
 
 def _connect(settings: OvsSettings) -> Any:
@@ -65,7 +70,7 @@ class Bridge:
         self._name = settings.bridge
         self._api = _connect(settings)
         self._lock = self._api.ovsdb_connection.lock
-        self._members: tuple[int, frozenset[Any]] | None = None
+        self._foreign: tuple[int, frozenset[Any]] | None = None
 
     def _find(self, table: str, name: str) -> Any:
         return idlutils.row_by_value(self._api.idl, table, "name", name, None)
@@ -79,12 +84,14 @@ class Bridge:
             )
         return bridge
 
-    def _port_ids(self) -> frozenset[Any]:
-        """Listing a bridge's ports takes time in proportion to them, so it is done once per change."""
+    def _foreign_port_ids(self) -> frozenset[Any]:
+        """Listing a bridge's ports takes time in proportion to them, and ours has by far the most."""
         version = self._api.idl.change_seqno
-        if self._members is None or self._members[0] != version:
-            self._members = version, frozenset(port.uuid for port in self._bridge().ports)
-        return self._members[1]
+        if self._foreign is None or self._foreign[0] != version:
+            own = self._bridge().uuid
+            others = (bridge for bridge in self._api.tables["Bridge"].rows.values() if bridge.uuid != own)
+            self._foreign = version, frozenset(port.uuid for bridge in others for port in bridge.ports)
+        return self._foreign[1]
 
     def check(self) -> None:
         with self._lock:
@@ -101,17 +108,20 @@ class Bridge:
         """Whether a port of this name is on another bridge."""
         with self._lock:
             port = self._find("Port", name)
-            return port is not None and port.uuid not in self._port_ids()
+            return port is not None and port.uuid in self._foreign_port_ids()
 
     def rows(self) -> list[Row]:
         with self._lock:
             interfaces = (interface for port in self._bridge().ports for interface in port.interfaces)
             return [Row(row.name, row.type, row.external_ids) for row in interfaces]
 
-    def _commit(self, edit: Callable[[Any], None]) -> None:
-        """Returns when ovs-vswitchd has acted."""
+    def _commit(self, edit: Callable[[Any], None], *, wait: bool) -> None:
+        """With `wait`, it returns only when ovs-vswitchd has acted."""
+        kind = impl_idl.OvsVsctlTransaction if wait else _UnawaitedTransaction
         try:
-            with self._api.transaction(check_error=True, log_errors=False) as transaction:
+            with kind(
+                self._api, self._api.ovsdb_connection, check_error=True, log_errors=False
+            ) as transaction:
                 transaction.add(_Edit(self._api, edit))
         except DataplaneError:
             raise
@@ -126,9 +136,9 @@ class Bridge:
                         bridge.delvalue("ports", port)
 
         if names:
-            self._commit(edit)
+            self._commit(edit, wait=True)
 
-    def ensure(self, rows: list[Row]) -> None:
+    def ensure(self, rows: list[Row], *, wait: bool) -> None:
         """A new port starts on the dead VLAN. After that its VLAN is the L2 agent's business."""
 
         def edit(txn: Any) -> None:
@@ -146,7 +156,7 @@ class Bridge:
                 bridge.addvalue("ports", port)
 
         if rows:
-            self._commit(edit)
+            self._commit(edit, wait=wait)
 
     def close(self) -> None:
         self._api.ovsdb_connection.stop(timeout=2)
