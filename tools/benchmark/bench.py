@@ -1,0 +1,66 @@
+"""What all scenarios share: the broker, the world outside, the sizes and the results."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+from lab import config, fabric
+from lab.cloud import Lab
+from lab.config import Config
+from lab.hosts import Agent
+from tools.benchmark.machine import BenchHost
+from tools.benchmark.replay import Replay, Script
+from tools.benchmark.results import Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    rounds: int
+    # New routers in each round of a cold build, by agent.
+    routers: dict[Agent, int]
+    new_floating_ips: int
+    # The larger of two sizes. The smaller is a tenth.
+    host_routers: int
+    floating_ips: int
+    subnet_ports: int
+    real_routers: int
+    rest_seconds: float
+    packets: int
+
+
+SIZES = {
+    "full": Sizes(3, {"l3agent": 50, "stock": 5}, 7, 1000, 1000, 5000, 50, 45, 20_000),
+    "small": Sizes(2, {"l3agent": 20, "stock": 2}, 3, 100, 100, 500, 5, 10, 5000),
+    "tiny": Sizes(1, {"l3agent": 2, "stock": 1}, 1, 10, 10, 20, 2, 0.5, 200),
+}
+
+
+class Bench:
+    def __init__(self, directory: Path, sizes: Sizes, results: Results) -> None:
+        self.sizes, self.record = sizes, results.record
+        self.lab = Lab(directory)
+        self._replay: Replay | None = None
+        self._numbers = itertools.count(1)
+        for part in ("etc", "log", "run"):
+            (directory / part).mkdir(parents=True)
+        self.lab.control.boot(own_network=False)
+        self.lab.broker.start(wait=False)
+        fabric.build()
+        fabric.wire("control", self.lab.control.netns, "mgmt")
+        self.lab.control.netns.ip(f"address add {config.CONTROL_ADDRESS}/24 dev mgmt")
+        self.lab.broker.wait()
+
+    def host(self, name: str, agent: Agent, extra: Config | None = None) -> BenchHost:
+        return BenchHost(self.lab.directory / f"{next(self._numbers)}-{agent}", name, agent, extra)
+
+    def serve(self, script: Script) -> Replay:
+        if self.lab.server.running:
+            self.lab.server.stop()
+        self._replay = self._replay or Replay()
+        self._replay.script = script
+        return self._replay
+
+    def stop_replay(self) -> None:
+        if self._replay:
+            self._replay.close()
+        self._replay = None

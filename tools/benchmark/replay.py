@@ -1,0 +1,174 @@
+"""A scripted Neutron server on the lab's broker: it gives both agents the same work, and answers at once."""
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import oslo_messaging
+from oslo_config import cfg
+
+from l3agent.rpc.transport import COMPONENTS_NAMESPACE, COMPONENTS_VERSION
+from lab import config
+from tests.functional.support.neutron import Neutron
+from tests.functional.support.resources import FloatingIP, Network, Port, Router
+
+Kind = Literal["legacy", "centralized", "distributed"]
+
+# The host that has each kind of component. Its name gives its agent_mode.
+HOST_OF: dict[Kind, str] = {"legacy": "net3", "centralized": "net1", "distributed": "cmp1"}
+EXTERNAL, UPSTREAM = "198.18.0.0/16", "198.18.0.1"
+
+
+class Script(Neutron):
+    """Routers of one kind. Each has a gateway, two subnets, and a VM with a floating IP."""
+
+    def __init__(self, kind: Kind, hosts: Iterable[str] = ()) -> None:
+        # A stock server cannot ask for the centralized component alone.
+        super().__init__(plugin=kind == "centralized")
+        self.kind, self.hosts = kind, list(hosts) or [HOST_OF[kind]]
+        self.modes = {"net1": "dvr_snat", "net2": "dvr_snat", "net3": "legacy", "cmp1": "dvr"}
+        self.external = self.network(EXTERNAL)
+        self.vms: dict[Router, list[Port]] = {}
+        self._by_id: dict[str, Router] = {}
+        self._by_subnet: dict[str, list[Port]] = {}
+        # Unix times: of the first request for the list of routers, and of each router's latest description.
+        self.first_asked: float | None = None
+        self.described: dict[str, float] = {}
+        self.rpc_get_agent_gateway_port(self.hosts[0], self.external.id)
+
+    def add_routers(self, count: int, ha: bool = False) -> list[Router]:
+        added = []
+        for _ in range(count):
+            networks = self.network("10.1.0.0/16"), self.network("10.2.0.0/16")
+            hosts = ["net1"] if self.kind == "distributed" else self.hosts
+            router = Router(hosts, distributed=self.kind != "legacy", ha=ha)
+            router.set_gateway(self.external)
+            for network in networks:
+                router.add_interface(network)
+                self._by_subnet[network.subnets[0].id] = []
+            for port in router.active_snat_ports:
+                self._by_subnet[port.network.subnets[0].id].append(port)
+            self.vms[router] = []
+            router.add_floating_ip(self.add_vm(router)).status = "ACTIVE"
+            self._by_id[router.id] = router
+            added.append(router)
+        self.routers += added
+        return added
+
+    def add_vm(self, router: Router) -> Port:
+        """All VMs of a router share a MAC, so that one guest can stand in for them."""
+        network: Network = router.interfaces[0].network
+        port: Port = network.port("compute:nova", "cmp1")
+        port.mac = self.vms[router][0].mac if self.vms[router] else port.mac
+        self.vms[router].append(port)
+        self._by_subnet[network.subnets[0].id].append(port)
+        return port
+
+    def add_floating_ip(self, router: Router, port: Port) -> FloatingIP:
+        floating_ip: FloatingIP = router.add_floating_ip(port)
+        return floating_ip
+
+    def _floating_ips(self, router: Router, host: str) -> list[dict[str, Any]]:
+        more = {"floating_network_id": self.external.id, "router_id": router.id}
+        return [ip | more for ip in super()._floating_ips(router, host)]
+
+    def _asked(self) -> list[str]:
+        self.first_asked = self.first_asked or time.time()
+        return list(self._by_id)
+
+    def rpc_get_router_ids(self, host: str) -> list[str]:
+        return self._asked()
+
+    def rpc_get_centralized_router_ids(self, host: str, auto_schedule: bool = False) -> list[str]:
+        return self._asked()
+
+    def rpc_get_distributed_router_ids(self, host: str) -> list[str]:
+        return []
+
+    def rpc_sync_routers(self, host: str, router_ids: list[str] | None) -> list[dict[str, Any]]:
+        ids = router_ids or list(self._by_id)
+        replies = [self.describe(self._by_id[router_id], host) for router_id in ids]
+        self.described |= dict.fromkeys(ids, time.time())
+        return replies
+
+    rpc_sync_centralized_routers = rpc_sync_routers
+
+    def rpc_sync_distributed_routers(self, host: str, router_ids: list[str]) -> list[dict[str, Any]]:
+        return []
+
+    def rpc_get_ports_by_subnet(self, host: str, subnet_id: str) -> list[dict[str, Any]]:
+        return [port.describe() for port in self._by_subnet[subnet_id]]
+
+    def rpc_get_agent_gateway_port(self, host: str, network_id: str) -> dict[str, Any]:
+        if (host, network_id) not in self.agent_gateways:
+            self.agent_gateways[host, network_id] = self.external.port("network:floatingip_agent_gateway")
+        return dict(self.agent_gateways[host, network_id].describe())
+
+    def rpc_update_floatingip_statuses(self, router_id: str, fip_statuses: dict[str, str]) -> None:
+        for ip in self._by_id[router_id].floating_ips if router_id in self._by_id else ():
+            ip.status = fip_statuses.get(ip.id, ip.status)
+
+    def rpc_get_service_plugin_list(self) -> list[str]:
+        return ["L3_ROUTER_NAT"]
+
+    def rpc_get_networks(self, filters: object = None, fields: object = None) -> list[dict[str, Any]]:
+        return [{"id": self.external.id}]
+
+
+class _Endpoint:
+    def __init__(self, replay: "Replay", namespace: str | None, version: str) -> None:
+        self._replay = replay
+        self.target = oslo_messaging.Target(namespace=namespace, version=version)
+
+    def __getattr__(self, method: str) -> Any:
+        script = self._replay.script
+        if self.target.namespace and not script.plugin:
+            raise AttributeError(method)
+        return functools.partial(self._answer, getattr(script, f"rpc_{method}"))
+
+    def _answer(self, handler: Any, context: object, **arguments: object) -> object:
+        with self._replay.lock:
+            return handler(**arguments)
+
+
+class Replay:
+    """Serves whichever `script` it is given."""
+
+    def __init__(self) -> None:
+        self.script = Script("legacy")
+        self.lock = threading.Lock()
+        # It would log each refusal of the plugin's methods. The agents log what matters.
+        for name in ("oslo_messaging", "oslo.messaging", "amqp"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        conf = cfg.ConfigOpts()
+        conf([], default_config_files=[], default_config_dirs=[])
+        oslo_messaging.set_transport_defaults(control_exchange="neutron")
+        self._transport = oslo_messaging.get_rpc_transport(conf, config.TRANSPORT_URL)
+        self._client = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target(topic="l3_agent"))
+        endpoints = [_Endpoint(self, None, "1.99"), _Endpoint(self, COMPONENTS_NAMESPACE, COMPONENTS_VERSION)]
+        self._servers = [
+            oslo_messaging.get_rpc_server(
+                self._transport, oslo_messaging.Target(topic=topic, server="replay"), endpoints
+            )
+            for topic in ("q-l3-plugin", "q-reports-plugin")
+        ]
+        for server in self._servers:
+            server.start(override_pool_size=4)
+
+    def cast(self, host: str, method: str, version: str, **arguments: object) -> None:
+        self._client.prepare(server=host, version=version).cast({}, method, **arguments)
+
+    def notify(self, routers: Iterable[Router]) -> None:
+        ids = [router.id for router in routers]
+        for host in self.script.hosts:
+            self.cast(host, "routers_updated", "1.1", routers=ids)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.stop()
+        for server in self._servers:
+            server.wait()
+        self._transport.cleanup()

@@ -1,0 +1,144 @@
+"""The results as Markdown tables, and their place in docs/performance.md."""
+
+import re
+import shutil
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from lab.waiting import LabError
+from tools.benchmark import chart
+from tools.benchmark.results import Results
+
+_BEGIN, _END = "<!-- tools/benchmark/run --publish writes from here -->", "<!-- to here -->"
+_KINDS = {"legacy": "legacy", "centralized": "DVR centralized", "distributed": "DVR distributed"}
+_UNITS = {"_ms": "ms", "_s": "s", "_mb": "MB", "_kpps": "kpps", "_percent": "%"}
+
+# The row, its title, and how many times faster than the stock agent l3agent aims to be.
+_COMPARED = [
+    *((f"restart_ms.{kind}", f"Restart per router, {text}", 60) for kind, text in _KINDS.items()),
+    *((f"cold_ms.{kind}.internal", f"Build per router, {text}", 12) for kind, text in _KINDS.items()),
+    *((f"cold_ms.{kind}.veth", f"Build per router, {text}, veth", 40) for kind, text in _KINDS.items()),
+    ("floating_ip_ms.legacy", "New floating IP from the reply, legacy", 20),
+    ("floating_ip_ms.distributed", "New floating IP from the reply, DVR", 20),
+    ("real_server.floating_ip_ms", "New floating IP from the notification, real server", 10),
+    ("real_server.restart_s", "Restart to ready, DVR, real server", 10),
+    ("failover_s.default", "HA failover gap, default timers", 0),
+]
+_SIDE_BY_SIDE = [
+    *((f"restart_writes.{kind}", f"Writes seen in a restart, {text}") for kind, text in _KINDS.items()),
+    ("failover_s.fast", "HA failover gap, `ha_vrrp_fast_advert_int = 0.1`"),
+    ("memory_mb.legacy.first", "Memory with one legacy router"),
+    ("floating_ips.one.one_flow_kpps", "Forwarding one flow, one floating IP"),
+    ("floating_ips.large.one_flow_kpps", "Forwarding one flow, many floating IPs"),
+    ("floating_ips.one.new_flows_kpps", "Forwarding new flows, one floating IP"),
+    ("floating_ips.large.new_flows_kpps", "Forwarding new flows, many floating IPs"),
+    ("floating_ips.large.cold_s", "Building a router with many floating IPs"),
+]
+_GROWN = {
+    "scale.legacy": "legacy routers",
+    "scale.distributed": "DVR routers on one `fip-`",
+    "floating_ips": "floating IPs on a router",
+    "subnet_ports": "ports on a DVR subnet",
+}
+_GROWING = {
+    "cold_s": "Cold start",
+    "cold_cpu_s": "The agent's CPU time in that",
+    "restart_s": "Restart",
+    "restart_writes": "Writes seen in a restart",
+    "memory_mb": "Memory",
+    "floating_ip_ms": "One more floating IP",
+    "new_port_ms": "One more port",
+    "notified_s": "A router notified during the cold start",
+    "rest_cpu_percent": "CPU at rest, of one core",
+}
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 10 else f"{value:.2g}"
+
+
+def _median(results: Results, name: str, agent: str) -> float | None:
+    row = results.rows.get(name, {}).get(agent)
+    return float(statistics.median(row["samples"])) if row else None
+
+
+def _cell(results: Results, name: str, agent: str) -> str:
+    """The median, and the range of the samples."""
+    row = results.rows.get(name, {}).get(agent)
+    if row is None:
+        return "-"
+    unit = next((unit for end, unit in _UNITS.items() if re.search(rf"{end}(\.|$)", name)), "")
+    low, high = _number(min(row["samples"])), _number(max(row["samples"]))
+    spread = f" ({low} to {high})" if low != high else ""
+    return f"{_number(statistics.median(row['samples']))} {unit}".strip() + spread
+
+
+def _sizes(results: Results, name: str) -> str:
+    sizes = (
+        results.rows[name][agent]["size"] for agent in ("stock", "l3agent") if agent in results.rows[name]
+    )
+    return " / ".join(f"{size:,}" for size in dict.fromkeys(sizes))
+
+
+def _ratio(results: Results, name: str) -> float | None:
+    stock, ours = _median(results, name, "stock"), _median(results, name, "l3agent")
+    return stock / ours if stock and ours else None
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([f"| {' | '.join(headings)} |", "|---" * len(headings) + "|", *lines]) if lines else ""
+
+
+def _both(results: Results, name: str) -> list[str]:
+    return [_sizes(results, name), _cell(results, name, "stock"), _cell(results, name, "l3agent")]
+
+
+def _compared(results: Results) -> Iterator[list[str]]:
+    for name, title, target in _COMPARED:
+        if name in results.rows:
+            ratio = _ratio(results, name)
+            verdict = f"{target}: {'met' if ratio >= target else '**missed**'}" if ratio and target else "-"
+            yield [title, *_both(results, name), _number(ratio) if ratio else "-", verdict]
+
+
+def _growth(results: Results) -> Iterator[list[str]]:
+    for group, things in _GROWN.items():
+        sizes = [
+            results.rows.get(f"{group}.{label}.cold_s", {}).get("l3agent") for label in ("small", "large")
+        ]
+        if all(sizes):
+            yield [f"**{things[0].upper()}{things[1:]}**", *(f"**{row['size']:,}**" for row in sizes if row)]
+            for name, title in _GROWING.items():
+                cells = [_cell(results, f"{group}.{label}.{name}", "l3agent") for label in ("small", "large")]
+                if cells != ["-", "-"]:
+                    yield [title, *cells]
+
+
+def tables(results: Results) -> str:
+    beside = ([title, *_both(results, name)] for name, title in _SIDE_BY_SIDE if name in results.rows)
+    parts = [
+        f"Measured on {results.machine}.",
+        _table(["Measure", "Size", "Stock", "l3agent", "Times faster", "Target"], _compared(results)),
+        _table(["Measure", "Size", "Stock", "l3agent"], beside),
+        _table(["l3agent as it grows", "Small", "Large"], _growth(results)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def publish(results: Results, docs: Path) -> None:
+    page = docs / "performance.md"
+    head, begun, rest = (page.read_text() if page.exists() else "").partition(_BEGIN)
+    _, ended, tail = rest.partition(_END)
+    if not (begun and ended):
+        raise LabError(f"{page} lacks the lines {_BEGIN} and {_END}")
+    page.write_text(f"{head}{_BEGIN}\n\n{tables(results)}\n\n{_END}{tail}")
+    bars = [
+        chart.Bar(title, ratio, target)
+        for name, title, target in _COMPARED
+        if target and (ratio := _ratio(results, name))
+    ]
+    (docs / "performance.svg").write_text(chart.draw(bars))
+    if results.path.resolve() != (docs / "performance.json").resolve():
+        shutil.copyfile(results.path, docs / "performance.json")
