@@ -101,8 +101,10 @@ def main() -> int:
     finally:
         lab.database.sql(
             "delete from subnets where project_id = 'benchmark';"
-            "delete from networks where project_id = 'benchmark'"
+            "delete networksegments from networksegments join networks on network_id = networks.id"
+            " where project_id = 'benchmark' and segment_index > 0"
         )
+        lab.wipe()
         lab.api.delete("agents", agent)
         stack.stop()
     ratio = results["nova"]["median_ms"] / results["l3agent_warm"]["median_ms"]
