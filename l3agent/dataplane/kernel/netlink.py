@@ -1,12 +1,11 @@
 """The two ways into one namespace's rtnetlink.
 
-Writes go through pyroute2. Reads do not: every restart and drift check reads everything, and pyroute2
-takes over ten times as long to decode all the attributes as it takes to pick out the few that count.
+pyroute2 encodes the writes. It does not decode the reads: every restart and drift check reads everything,
+and decoding all the attributes takes over ten times as long as picking out the few that count.
 """
 
 import contextlib
 import errno
-import functools
 import os
 import socket
 import struct
@@ -19,7 +18,7 @@ from l3agent.dataplane.kernel.sysctls import Sysctls
 from l3agent.errors import DataplaneError
 
 _SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
-_REQUEST, _DUMP_INTERRUPTED, _DUMP = 0x1, 0x10, 0x300
+_REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
 _ERROR, _DONE = 2, 3
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
@@ -59,7 +58,7 @@ def address(data: bytes) -> str:
 
 
 class Netlink:
-    """Without a name, it is for the namespace of the thread that makes it and first writes."""
+    """Without a name, it is for the namespace of the thread that makes it."""
 
     def __init__(self, namespace: str | None = None) -> None:
         self._namespace = namespace
@@ -72,19 +71,26 @@ class Netlink:
     def entered(self) -> contextlib.AbstractContextManager[None]:
         return netns.entered(self._namespace) if self._namespace else contextlib.nullcontext()
 
-    @functools.cached_property
+    @property
     def write(self) -> Any:
-        from pyroute2 import IPRoute
+        from l3agent.dataplane.kernel.writer import Writer
 
-        with self.entered():
-            route = IPRoute(groups=0)
-            # pyroute2 opens its socket on first use.
-            route.fileno()
-        return route
+        return Writer(self._acknowledged)
 
-    def _replies(self, kind: int, flags: int, body: bytes) -> Iterator[tuple[int, bytes]]:
+    def _send(self, kind: int, flags: int, body: bytes) -> None:
         self._sequence += 1
         self._socket.send(_HEADER.pack(len(body) + 16, kind, _REQUEST | flags, self._sequence, 0) + body)
+
+    def _acknowledged(self, kind: int, flags: int, body: bytes) -> int:
+        self._send(kind, flags | _ACK, body)
+        while True:
+            data = self._socket.recv(65536)
+            _, reply_kind, _, sequence, _ = _HEADER.unpack_from(data)
+            if (reply_kind, sequence) == (_ERROR, self._sequence):
+                return -int(struct.unpack_from("=i", data, _HEADER.size)[0])
+
+    def _replies(self, kind: int, flags: int, body: bytes) -> Iterator[tuple[int, bytes]]:
+        self._send(kind, flags, body)
         while True:
             data, offset = self._socket.recv(65536), 0
             while offset < len(data):
@@ -113,8 +119,6 @@ class Netlink:
     def close(self) -> None:
         self._socket.close()
         self.sysctls.close()
-        if "write" in self.__dict__:
-            self.write.close()
 
     def __enter__(self) -> Self:
         return self
