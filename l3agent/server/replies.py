@@ -122,12 +122,12 @@ def _owned(ports: list[t.Reply], *owners: str) -> list[t.Reply]:
 def _router(row: t.Row, ports: list[t.Reply], members: list[t.Row]) -> t.Reply:
     router = {name: getattr(row, name) for name in _ROUTER_FIELDS}
     router.update(distributed=bool(row.distributed), ha=bool(row.ha), ha_vr_id=row.ha_vr_id)
-    router.update(external_gateway_info=None, gw_port_host=None)
+    router.update(external_gateway_info=None, gw_port_host=None, enable_snat=row.enable_snat)
     if interfaces := _owned(ports, *constants.ROUTER_INTERFACE_OWNERS):
         router[constants.INTERFACE_KEY] = interfaces
     gateway = next((port for port in ports if port["id"] == row.gw_port_id), None)
     if gateway:
-        router.update(gw_port=gateway, enable_snat=row.enable_snat)
+        router["gw_port"] = gateway
         router["gw_port_host"] = _gateway_host(row, gateway, members)
         router["qos_network_policy_id"] = row.network_policy_id
         router["external_gateway_info"] = {
