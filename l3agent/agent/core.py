@@ -89,7 +89,7 @@ class Agent:
         self.exit_status = 0
         # The service sets this to end itself.
         self.on_giving_up: Callable[[], None] = self.stopping.set
-        self._rebooted = False
+        self._rebooted = self._swept = False
         self._programming: threading.Thread | None = None
 
     def _give_up(self) -> None:
@@ -152,6 +152,10 @@ class Agent:
         self.programmer.step()
 
     def _finish_first_sync(self) -> None:
+        if not self._swept:
+            # Only now is it known which of the `fip-` namespaces that were found have a use.
+            self.tracker.wake_unused_floating()
+            self._swept = True
         if not self.programmer.backlog():
             LOG.info("The first sync is done: %d components", len(self.tracker.components()))
             self.synced.set()

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import random
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from l3agent.model.neighbours import ArpUpdate
 
 # An outage looks like a run of timeouts, and must not leave the next sync with tiny batches.
 _SMALLEST_COMMON_BATCH = 8
-_LONGEST_WAIT_FOR_SERVER, _LONGEST_WAIT_FOR_ROUTER = 4, 60
+_LONGEST_WAIT_TO_SPLIT, _LONGEST_WAIT_FOR_SERVER, _LONGEST_WAIT_FOR_ROUTER = 0.25, 4, 60
 
 
 class Key(NamedTuple):
@@ -137,23 +138,28 @@ class FetchQueue:
                 self._ceiling = max(self._size, min(self._ceiling, count * 3 // 4))
         elif not failures and count >= self._size:
             self._size = min(self._size + max(self._size // 8, 1), self._ceiling)
+        # One wait for all: those that failed together are tried together.
+        attempts = 1 + max((ticket.requests[key].failures for key in failures), default=0)
+        wait = back_off(attempts, _LONGEST_WAIT_FOR_ROUTER)
+        now, jitter = time.monotonic(), random.uniform(0.75, 1)
         for key, error in failures.items():
             if key not in ticket.superseded:
-                self.put([key], _retry(ticket.requests[key], error, count if whole else 1))
+                again, longest = _retry(ticket.requests[key], error, count if whole else 1)
+                again.due = now + min(wait, longest * jitter)
+                self.put([key], again)
 
 
-def _retry(request: Request, error: Exception, batch: int) -> Request:
+def _retry(request: Request, error: Exception, batch: int) -> tuple[Request, float]:
+    """The next request, and the longest that it may be put off."""
     again = dataclasses.replace(request, deep=True, failures=request.failures + 1)
     timed_out = isinstance(error, ServerTimeout)
     if isinstance(error, ServerUnreachable) and not timed_out:
-        again.due = time.monotonic() + back_off(again.failures, _LONGEST_WAIT_FOR_SERVER)
-    elif batch > 1:
-        again.company, again.due = (batch + 1) // 2, time.monotonic() + back_off(1, 1)
-    else:
-        again.company, again.awaited = 1, request.awaited and timed_out
-        again.timeouts += timed_out
-        # A router that keeps failing must not hold up the notified ones.
-        again.priority = max(request.priority, Priority.SYNC)
-        longest = _LONGEST_WAIT_FOR_SERVER if timed_out else _LONGEST_WAIT_FOR_ROUTER
-        again.due = time.monotonic() + back_off(again.failures, longest)
-    return again
+        return again, _LONGEST_WAIT_FOR_SERVER
+    if batch > 1:
+        again.company = (batch + 1) // 2
+        return again, _LONGEST_WAIT_TO_SPLIT
+    again.company, again.awaited = 1, request.awaited and timed_out
+    again.timeouts += timed_out
+    # A router that keeps failing must not hold up the notified ones.
+    again.priority = max(request.priority, Priority.SYNC)
+    return again, _LONGEST_WAIT_FOR_SERVER if timed_out else _LONGEST_WAIT_FOR_ROUTER

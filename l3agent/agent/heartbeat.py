@@ -82,7 +82,9 @@ class Heartbeat:
                 self._state(), timeout or _FIRST_TIMEOUT * (1 + self._failures % 4)
             )
             if status is None:
-                raise ServerError("the server discarded a state report: is this host's clock behind?")
+                raise ServerError(
+                    "the server discarded a report from before its start: if that goes on, check the clocks"
+                )
         except Exception:
             self._failures += 1
             self._interrupted = self.registered.is_set()

@@ -11,7 +11,7 @@ from l3agent.agent.fetcher import Answer, Fetched, Fetcher
 from l3agent.agent.pacing import Priority, carrying
 from l3agent.agent.slots import Component
 from l3agent.agent.tracker import Tracker, refers_to, with_neighbour
-from l3agent.errors import L3AgentError, MalformedInput, ServerUnreachable, one_line
+from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable, one_line
 from l3agent.model.facts import Side
 from l3agent.model.neighbours import ArpUpdate
 
@@ -33,6 +33,7 @@ class Intake:
     ) -> None:
         self._tracker, self._queue, self._fetcher, self._changed = tracker, queue, fetcher, changed
         self._observers, self._keep_raw = observers, keep_raw
+        self._logged: dict[Key, tuple[str, bool]] = {}
         self._postponed: set[Key] = set()
         self.on_agent_changed: Callable[[], None] = lambda: None
         # Given whether the server has just shown signs of having the plugin.
@@ -123,14 +124,20 @@ class Intake:
 
     def _note_problems(self, ticket: Ticket, fetched: Fetched) -> None:
         """Each new error is logged once, however many components and retries share it."""
-        problems = self._tracker.problems
+        problems, alone = self._tracker.problems, len(ticket.router_ids()) == 1
         news: dict[str, tuple[L3AgentError, set[str]]] = {}
         for key in ticket.requests.keys() - ticket.superseded:
             if key not in fetched.failures:
                 problems.pop(key, None)
-            elif (text := one_line(fetched.failures[key][0])) != problems.get(key):
-                problems[key] = text
-                news.setdefault(text, (fetched.failures[key][0], set()))[1].add(key.router_id)
+                self._logged.pop(key, None)
+                continue
+            error = fetched.failures[key][0]
+            problems[key] = one_line(error)
+            # When a batch's error turns out to be one router's, that router is named.
+            line = problems[key], alone and isinstance(error, ServerError)
+            if self._logged.get(key) != line:
+                self._logged[key] = line
+                news.setdefault(problems[key], (error, set()))[1].add(key.router_id)
         for text, (error, ids) in news.items():
             whom = f"router {next(iter(ids))}" if len(ids) == 1 else f"{len(ids)} routers"
             if isinstance(error, MalformedInput):

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from l3agent.dataplane.api import Difference, Outcome
 from l3agent.dataplane.change import Change
@@ -29,14 +29,10 @@ class Attempt:
                 self._write(change)
         return written
 
-    def require(self, changes: Iterable[Change], optional: Container[str] = ()) -> bool:
-        """Like `run`, but a failure is raised unless the change's kind is `optional`."""
-        written = False
+    def require(self, changes: Iterable[Change]) -> None:
+        """Like `run`, but the first failure is raised."""
         for change in changes:
-            written = not self.dry_run
-            with self.going_on() if change.kind in optional else contextlib.nullcontext():
-                self._write(change)
-        return written
+            self._write(change)
 
     def _write(self, change: Change) -> None:
         difference = Difference(change.action, change.kind, change.what)

@@ -23,8 +23,6 @@ from l3agent.dataplane.wanted.namespace import Namespace, Uplink
 from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Layout, Published
 from l3agent.errors import DataplaneError
 
-# Without any other part of its firewall, a namespace must not get ports.
-_OPTIONAL_FIREWALL_PARTS = ("limit", "forwarding", "helper")
 _READ_BACKS = 3
 
 
@@ -76,7 +74,8 @@ class Build:
             attempt.require([Change("add", "namespace", wanted.name, self._create)])
         with self._netlink.entered():
             if self._exists:
-                attempt.require(tools.netfilter.plan(wanted.name, wanted.firewall), _OPTIONAL_FIREWALL_PARTS)
+                # A namespace must not get ports without its firewall.
+                attempt.require(tools.netfilter.plan(wanted.name, wanted.firewall))
             else:
                 attempt.run(tools.netfilter.plan_fresh(wanted.firewall))
             attempt.run(self._sysctls(per_device=False))

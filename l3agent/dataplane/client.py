@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from oslo_config import cfg
 from oslo_privsep import daemon
 
 from l3agent.config import derive, loading
@@ -48,7 +49,7 @@ class PrivilegedDataplane:
 
     def __init__(self, conf: Any, flags: Sequence[str]) -> None:
         self._command = helper_command(conf, flags)
-        conf.set_default("helper_command", shlex.join(self._command), privileged.CONTEXT.cfg_section)
+        cfg.CONF.set_default("helper_command", shlex.join(self._command), privileged.CONTEXT.cfg_section)
         self._channel: _Channel | None = None
         self._lock = threading.Lock()
         self._closed = False

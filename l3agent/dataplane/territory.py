@@ -83,6 +83,8 @@ class Territory:
         # These are read only now: a device takes routes and neighbours along with its addresses.
         present_routes, present_rules = self.read_routes(), self.read_rules()
         new_routes, old_routes = routes.plan(netlink, self.links, present_routes, layout.routes)
+        if not address_changes:
+            attempt.run(routes.restore_connected(netlink, devices, present_routes, layout.addresses))
         new_rules, old_rules = rules.plan(netlink, present_rules, layout.rules)
         new_neighbours, old_neighbours = neighbours.plan(
             netlink, devices, self.read_neighbours(), layout.neighbours, layout.open_neighbours

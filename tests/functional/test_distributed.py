@@ -1,4 +1,4 @@
-"""What is special to the distributed component: its neighbours, its uplink and the shared `fip-` namespace."""
+"""The distributed component's neighbours, its uplink and the shared `fip-` namespace."""
 
 import socket
 import struct
@@ -312,7 +312,7 @@ class RelatedRouterTest(DistributedTestCase):
 
     def test_a_router_that_is_here_for_its_neighbours_sake_stays(self):
         for host in (self.compute, self.net):
-            # On `net` it is only because the other is scheduled there, which stock says only of both together.
+            # It is on `net` because the other is scheduled there, which stock says only of both together.
             host.configure({"l3agent": {"sync_batch_size": 1}})
             host.start_agent()
             with Events(host.namespace(self.related.qrouter)) as events:

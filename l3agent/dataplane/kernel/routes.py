@@ -8,7 +8,7 @@ from typing import NamedTuple
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.kernel.links import Links
 from l3agent.dataplane.kernel.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
-from l3agent.dataplane.wanted.network import EXIT_TABLE, FIRST_PRIORITY, MAIN_TABLE, Route
+from l3agent.dataplane.wanted.network import EXIT_TABLE, FIRST_PRIORITY, MAIN_TABLE, Address, Route
 from l3agent.model.values import Cidr
 
 _RTM_GETROUTE = 26
@@ -55,13 +55,13 @@ def _multipath(data: bytes) -> list[tuple[int, str]]:
 
 
 def read(netlink: Netlink, *, table: int = 0, ifindex: int = 0) -> list[Present]:
-    """All but the kernel's own routes."""
+    """Of the kernel's own routes, only those to connected subnets."""
     filters = (attribute(_TABLE, table) if table else b"") + (attribute(_OIF, ifindex) if ifindex else b"")
     found = []
     for family in FAMILY.values():
         for message in netlink.dump(_RTM_GETROUTE, _RTMSG.pack(family, *bytes(8)) + filters):
-            reply_family, length, _, _, _, protocol, _, kind, _ = _RTMSG.unpack_from(message)
-            if protocol == _KERNEL or reply_family != family:
+            reply_family, length, _, _, short_table, protocol, _, kind, _ = _RTMSG.unpack_from(message)
+            if (protocol == _KERNEL and short_table != MAIN_TABLE) or reply_family != family:
                 continue
             values = attributes(message, _RTMSG.size)
             first = address(values.get(_DST) or bytes(4 if VERSION[family] == 4 else 16))
@@ -111,11 +111,32 @@ def removal(netlink: Netlink, names: dict[int, str], route: Present) -> Change:
     return Change("remove", "route", what, functools.partial(_delete, netlink, route))
 
 
+def _connect(netlink: Netlink, ifindex: int, cidr: Cidr) -> None:
+    source = {"prefsrc": str(cidr.ip), "scope": _SCOPE_LINK} if cidr.version == 4 else {"priority": 256}
+    family = FAMILY[cidr.version]
+    netlink.write.route("append", family=family, dst=str(cidr.network), oif=ifindex, proto=_KERNEL, **source)
+
+
+def restore_connected(
+    netlink: Netlink, links: Links, present: Iterable[Present], addresses: Iterable[Address]
+) -> list[Change]:
+    """The kernel adds a subnet's route with its address, and never again if somebody deletes it."""
+    connected = {(r.destination, index) for r in present if r.protocol == _KERNEL for index, _ in r.hops}
+    changes = []
+    for item in addresses:
+        link = links.get(item.device)
+        if link and link.up and item.cidr.host_bits and (item.cidr.network, link.ifindex) not in connected:
+            connected.add((item.cidr.network, link.ifindex))
+            run = functools.partial(_connect, netlink, link.ifindex, item.cidr)
+            changes.append(Change("add", "route", f"{item.cidr.network} dev {item.device}", run))
+    return changes
+
+
 def plan(
     netlink: Netlink, links: Links, present: Iterable[Present], wanted: Iterable[Route]
 ) -> tuple[list[Change], list[Change]]:
     """Additions, and removals. Whatever sits in a wanted route's place is replaced, whoever put it there."""
-    unwanted = {(route.table, route.destination, route.metric): route for route in present}
+    unwanted = {(r.table, r.destination, r.metric): r for r in present if r.protocol != _KERNEL}
     additions = []
     # A gateway must be on-link before a route can go through it.
     for route in sorted(wanted, key=lambda route: route.hops[0].via is not None):

@@ -76,14 +76,15 @@ def layout(addresses, routes, rules, neighbours):
 
 
 def read_layout(netns, versions=(4, 6)):
-    def show(what):
-        return [item for version in versions for item in netns.show(f"-{version} {what}")]
-
-    addresses = netns.show("address")
-    if 6 not in versions:
-        addresses = [link | {"addr_info": ipv4_only(link["addr_info"])} for link in addresses]
-    neighbours = show("neighbour show nud permanent") + netns.show("neighbour show proxy")
-    return layout(addresses, show("route show table all"), show("rule"), neighbours)
+    listings = "address\nroute show table all\nrule\nneighbour show nud permanent\nneighbour show proxy\n"
+    only = [] if 6 in versions else ["-4"]
+    output = netns.run("ip", "-json", *only, "-batch", "-", stdin=listings)
+    addresses, routes, rules, permanent, proxies = map(json.loads, output.splitlines())
+    if only:
+        addresses = [link | {"addr_info": ipv4_only(link["addr_info"])} for link in netns.show("address")]
+    else:
+        rules += netns.show("-6 rule")
+    return layout(addresses, routes, rules, permanent + proxies)
 
 
 def ipv4_only(address_info):
@@ -125,3 +126,16 @@ def host_state(host):
         link["ifname"] for link in host.netns.show("link") if link["ifname"].startswith("tap")
     )
     return state
+
+
+def differences(expected, actual, path=()):
+    """Where two states differ, briefly. Empty if they are equal."""
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        keys = sorted(expected.keys() | actual.keys())
+        return [d for key in keys for d in differences(expected.get(key), actual.get(key), (*path, key))]
+    if expected == actual:
+        return []
+    if isinstance(expected, list) and isinstance(actual, list):
+        missing, extra = [i for i in expected if i not in actual], [i for i in actual if i not in expected]
+        return [f"{path}: missing {missing}, extra {extra}"]
+    return [f"{path}: {'extra' if expected is None else 'missing'}"]
