@@ -16,6 +16,7 @@ from l3agent.dataplane.api import Dataplane
 from l3agent.dataplane.client import PrivilegedDataplane
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.ops.operations import Operations
+from l3agent.ops.systemd import Notifier
 from l3agent.rpc.broker import Broker
 from l3agent.rpc.listener import Listener
 
@@ -31,11 +32,13 @@ def _set_up_logging(conf: Any) -> None:
         raise ConfigError(f"the log cannot be set up: {one_line(error)}") from None
 
 
-def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedDataplane) -> int:
+def _launch(
+    conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedDataplane, notifier: Notifier
+) -> int:
     backend.init_backend(backend.BackendType(conf.l3agent.backend))
     from oslo_service import service
 
-    operations = Operations(agent)
+    operations = Operations(agent, notifier)
     agent.on_giving_up = lambda: os.kill(os.getpid(), signal.SIGTERM)
 
     class Service(service.ServiceBase):
@@ -53,6 +56,7 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
 
         def stop(self) -> None:
             LOG.info("Stopping")
+            operations.stopping()
             try:
                 agent.stop()
             except L3AgentError as error:
@@ -69,6 +73,7 @@ def _launch(conf: Any, agent: Agent, listener: Listener, privileged: PrivilegedD
 
 def run(conf: Any, flags: list[str]) -> int:
     """Whatever can be found wrong at once is raised before anything on the host changes."""
+    notifier = Notifier()
     _set_up_logging(conf)
     derive.dataplane(conf, os.getuid(), os.getgid())
     broker = Broker(conf)
@@ -85,4 +90,4 @@ def run(conf: Any, flags: list[str]) -> int:
             conf.agent_mode,
             conf.l3agent.backend,
         )
-        return _launch(conf, agent, Listener(broker, agent.host, agent.intake), privileged)
+        return _launch(conf, agent, Listener(broker, agent.host, agent.intake), privileged, notifier)

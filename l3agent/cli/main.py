@@ -13,6 +13,11 @@ TROUBLE = 2
 COMMANDS = {
     "run": "run the agent",
     "status": "show whether the agent is ready, and each component's state",
+    "show": "show a router's ports, addresses, NAT and drift",
+    "trace": "follow a packet through this host's namespaces",
+    "doctor": "check that this host and its config can run the agent",
+    "drain": "hand this host's HA routers to their peers",
+    "snapshot": "save the server's replies for `plan` and `apply`",
     "apply": "program this host once from saved replies",
     "plan": "show what `apply` would change",
     "demo": "build a DVR router in throwaway namespaces and send traffic through it",

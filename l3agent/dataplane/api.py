@@ -6,6 +6,7 @@ The annotations of `Dataplane` are the wire format: the privileged process check
 from typing import Protocol
 
 from l3agent.dataplane.change import Action
+from l3agent.dataplane.inquiries import ConntrackUse, Finding, Member, Question, Trace
 from l3agent.dataplane.wanted.names import DeviceName, NamespaceName
 from l3agent.dataplane.wanted.namespace import Job
 from l3agent.model.values import Cidr, Value
@@ -70,3 +71,17 @@ class Dataplane(Protocol):
 
     def ha_states(self, cursor: int, timeout: float) -> tuple[int, dict[str, bool]]:
         """Wait for HA news after `cursor`: the next cursor, and which namespaces are primary."""
+
+    def trace(self, question: Question) -> Trace: ...
+
+    def examine(self) -> list[Finding]:
+        """Try each thing that routers need of the host."""
+
+    def conntrack_use(self) -> ConntrackUse: ...
+
+    def drain(self, members: list[Member]) -> dict[str, str]:
+        """Take them out of their VRRP groups. Returns why each one that had to stay did."""
+
+    def undrain(self, name: NamespaceName) -> None: ...
+
+    def drained(self) -> list[str]: ...

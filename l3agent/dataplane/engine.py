@@ -5,10 +5,11 @@ import socket
 import threading
 from collections.abc import Sequence
 
-from l3agent.dataplane import handback, host_claim, netns, uplink
+from l3agent.dataplane import drain, examination, handback, host_claim, netns, uplink
 from l3agent.dataplane.api import Difference, Outcome, Survey
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.build import Build
+from l3agent.dataplane.inquiries import ConntrackUse, Finding, Member, Question, Trace
 from l3agent.dataplane.kernel import addresses, links
 from l3agent.dataplane.kernel.netlink import Netlink
 from l3agent.dataplane.ports.driver import Step, Work
@@ -16,6 +17,7 @@ from l3agent.dataplane.requirements import check_kernel
 from l3agent.dataplane.settings import Settings
 from l3agent.dataplane.teardown import Teardown
 from l3agent.dataplane.toolbox import Toolbox
+from l3agent.dataplane.trace import walk
 from l3agent.dataplane.wanted.names import NAMESPACE
 from l3agent.dataplane.wanted.namespace import Absent, Job, Namespace
 from l3agent.errors import one_line
@@ -32,6 +34,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self._tools = Toolbox(settings)
         self._state_path = settings.state_path
+        self._advert_interval = settings.vrrp.fast_advert_int or settings.vrrp.advert_int
         self._lock = threading.RLock()
         self._claim: socket.socket | None = None
 
@@ -154,6 +157,32 @@ class Engine:
 
     def ha_states(self, cursor: int, timeout: float) -> tuple[int, dict[str, bool]]:
         return self._tools.ha_watch.poll(cursor, timeout)
+
+    def trace(self, question: Question) -> Trace:
+        with self._lock:
+            return walk.follow(question)
+
+    def examine(self) -> list[Finding]:
+        with self._lock:
+            return list(examination.examine(self._tools.driver.check))
+
+    def conntrack_use(self) -> ConntrackUse:
+        return examination.conntrack_use(our_namespaces())
+
+    def _set_drained(self, name: str, drained: bool) -> None:
+        self.claim_host()
+        with self._lock:
+            self._tools.daemons.set_drained(name, drained)
+
+    def drain(self, members: list[Member]) -> dict[str, str]:
+        return drain.drain(members, self._set_drained, self._advert_interval)
+
+    def undrain(self, name: str) -> None:
+        self._set_drained(name, False)
+
+    def drained(self) -> list[str]:
+        with self._lock:
+            return sorted(self._tools.daemons.drained())
 
     def close(self) -> None:
         with self._lock:

@@ -36,6 +36,8 @@ class ComponentStatus:
 class Status:
     ready: bool
     live: bool
+    # Every router has been tried once since the start.
+    synced: bool
     # Why it is not ready, or not live.
     reasons: list[str]
     version: str
@@ -142,6 +144,7 @@ def read(agent: Agent, drained: set[str]) -> Status:
         return Status(
             ready=not reasons,
             live=not trouble,
+            synced=agent.synced.is_set(),
             reasons=reasons,
             version=l3agent.__version__,
             host=agent.host.name,

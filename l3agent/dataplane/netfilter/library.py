@@ -6,6 +6,7 @@ import threading
 
 from l3agent.errors import DataplaneError
 
+_HANDLES = 1 << 3
 _JSON, _NUMERIC_PROTOCOL, _NUMERIC_PRIORITY, _NUMERIC_SYMBOL = 1 << 4, 1 << 7, 1 << 8, 1 << 9
 
 # The library has global state.
@@ -66,6 +67,10 @@ class Context:
 
     def list(self, what: str) -> bytes:
         return self._run(f"list {what}", _JSON | _NUMERIC_PROTOCOL | _NUMERIC_PRIORITY | _NUMERIC_SYMBOL)
+
+    def list_as_text(self, what: str) -> str:
+        """As `nft --handle list` prints it."""
+        return self._run(f"list {what}", _HANDLES).decode(errors="replace")
 
     def close(self) -> None:
         with _lock:

@@ -193,7 +193,13 @@ class Neutron:
         return self.agent_gateways[host, network_id].describe()
 
     def rpc_bulk_pull(self, resource_type, version, filter_kwargs):
-        if resource_type == "Port":
+        if resource_type == "Port" and "device_owner" in filter_kwargs:
+            found = [
+                wire_object("Port", device_id=router.id, **port.describe())
+                for router in self.routers
+                for port in router.ha_ports.values()
+            ]
+        elif resource_type == "Port":
             found = [
                 wire_object("Port", id=port.id, bindings=[wire_object("PortBinding", host=port.host or "")])
                 for port in self.ports

@@ -1,0 +1,81 @@
+groups:
+  - name: l3agent
+    rules:
+      - alert: L3agentDown
+        expr: up{job="l3agent"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Its routers keep running, but get no updates."
+      - alert: L3agentStuck
+        expr: l3agent_live == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A worker on {{ $labels.instance }} is stuck. Restart the agent."
+      - alert: L3agentNotReady
+        expr: l3agent_ready == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Not every router on {{ $labels.instance }} is programmed. See `l3agent status`."
+      - alert: L3agentCutOff
+        expr: time() - l3agent_heartbeat_timestamp_seconds > 120
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The server has had no heartbeat from {{ $labels.instance }}. See `l3agent doctor`."
+      - alert: L3agentRouterHasTwoActives
+        expr: sum by (router_id) (l3agent_ha_active) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Router {{ $labels.router_id }} is active on {{ $value }} hosts. Check the HA network."
+      - alert: L3agentRouterHasNoActive
+        expr: sum by (router_id) (l3agent_ha_active) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No host that is scraped has the active member of router {{ $labels.router_id }}."
+      - alert: L3agentHaFlapping
+        expr: increase(l3agent_ha_transitions_total{state="active"}[15m]) > on (instance) (3 * count by (instance) (l3agent_ha_active))
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "HA routers keep changing state on {{ $labels.instance }}."
+      - alert: L3agentLeftDrained
+        expr: l3agent_ha_drained > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is still drained. See `l3agent drain --undo`."
+      - alert: L3agentBacklog
+        expr: min_over_time(l3agent_queue_depth[10m]) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.queue }} queue on {{ $labels.instance }} does not empty."
+      - alert: L3agentRepeatedDrift
+        expr: increase(l3agent_drift_repairs_total[30m]) > 10
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Something keeps changing the routers on {{ $labels.instance }}. The log says what."
+      - alert: L3agentConntrackNearlyFull
+        expr: l3agent_conntrack_fullest_entries / l3agent_conntrack_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A router on {{ $labels.instance }} nears nf_conntrack_max."
+      - alert: L3agentNeighbourTableNearlyFull
+        expr: l3agent_neighbour_entries / l3agent_neighbour_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} nears gc_thresh3 for {{ $labels.family }}."
+      - alert: L3agentNeighbourTableOverflowed
+        expr: increase(l3agent_neighbour_overflows_total[10m]) > 0
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.family }} neighbour table of {{ $labels.instance }} is full. Raise gc_thresh3."

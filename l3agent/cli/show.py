@@ -1,0 +1,77 @@
+"""`l3agent show`: one router's components on this host."""
+
+from typing import Any
+
+from l3agent.cli import output
+from l3agent.cli.status import COLOURS, ago
+
+_DESCRIPTION = """Show a router's components on this host: ports, addresses, NAT, and any drift.
+
+Exit status: 0 as wanted, 1 drift or an error, 2 no agent is running or other trouble."""
+_FAR_SIDES = {"qr": "tenant network", "sg": "tenant network", "ha": "HA network"}
+_NAT_IN_A_BOX = 6
+
+
+def _title(component: dict[str, Any]) -> str:
+    states = (output.paint(s, COLOURS.get(s)) for s in (component["state"], component["ha_state"]) if s)
+    return ", ".join([component["kind"] or "unknown kind", *states, f"synced {ago(component['synced_at'])}"])
+
+
+def _print_troubles(component: dict[str, Any]) -> None:
+    if component["error"]:
+        print(output.paint("error", "red"), output.printable(component["error"]))
+    for line in component["drift"]:
+        print(output.paint("drift", "yellow"), output.printable(f"would {line}"))
+
+
+def _print_tables(component: dict[str, Any]) -> None:
+    print(f"\n{component['namespace'] or 'no namespace'}: {_title(component)}")
+    if ports := component["ports"]:
+        rows = (
+            (p["device"], p["mac"], p["port_id"] or p["leads_to"], " ".join(p["addresses"])) for p in ports
+        )
+        output.print_table(("DEVICE", "MAC", "PORT", "ADDRESSES"), rows)
+    if nat := component["nat"]:
+        output.print_table(("NAT", "OUTSIDE", "INSIDE"), (row.values() for row in nat))
+    _print_troubles(component)
+
+
+def _print_box(component: dict[str, Any]) -> None:
+    nat = [f"{row['kind']} {row['outside']} <-> {row['inside']}" for row in component["nat"]]
+    more = [f"and {len(nat) - _NAT_IN_A_BOX} more"] if len(nat) > _NAT_IN_A_BOX else []
+    role = " ".join(filter(None, (component["kind"], component["ha_state"], component["state"])))
+    rows = [(text, "") for text in (component["namespace"] or "no namespace", role)]
+    for port in component["ports"]:
+        far = port["leads_to"] or _FAR_SIDES.get(port["device"][:2], "external network")
+        first, *others = [a for a in port["addresses"] if not a.startswith("fe80:")] or [""]
+        rows += [(f"{port['device']:<15}{first}", f"-- {far}"), *((" " * 15 + a, "") for a in others)]
+    rows += [(text, "") for text in nat[:_NAT_IN_A_BOX] + more]
+    width = max(len(text) for text, _ in rows)
+    edge = f"+{'-' * (width + 2)}+"
+    lines = [f"| {text:<{width}} {'+' if far else '|'}{far}" for text, far in rows]
+    print("\n".join(["", edge, *lines[:2], edge, *lines[2:], edge]))
+    _print_troubles(component)
+
+
+def main(argv: list[str]) -> int:
+    parser = output.parser("show", _DESCRIPTION, "l3agent show --diagram web")
+    parser.add_argument("router", metavar="ROUTER", help="a name, or the start of an id")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--diagram", action="store_true", help="draw the namespaces and what they lead to")
+    form.add_argument("--json", action="store_true", help="print JSON")
+    output.add_config_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    from l3agent.ops.client import Client
+
+    router = Client(arguments.config).ask("show", router=arguments.router)
+    troubled = any(component["drift"] or component["error"] for component in router["components"])
+    if arguments.json:
+        output.print_json(router)
+        return int(troubled)
+    print(output.printable(f"router {router['router_id']} ({router['name'] or 'no name'})"))
+    for component in router["components"]:
+        (_print_box if arguments.diagram else _print_tables)(component)
+    if not troubled:
+        print("\nno drift")
+    return int(troubled)

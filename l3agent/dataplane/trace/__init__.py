@@ -1,0 +1,1 @@
+"""Follows a packet through this host's namespaces, without sending one."""
