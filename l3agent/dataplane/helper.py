@@ -1,6 +1,7 @@
 """`l3agent-privsep-helper`: the privileged process. It reads its paths from the config files itself."""
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -32,6 +33,8 @@ class _Daemon(daemon.Daemon):
         # Capabilities are per thread, so the engine's threads must start after they were dropped.
         engine = Engine(self._settings)
         privileged.served.append(engine)
+        # A full collection would otherwise go through all that was imported, in the middle of a batch.
+        gc.freeze()
         with contextlib.suppress(OSError):
             super().loop()
         closer = threading.Thread(target=engine.close, daemon=True)

@@ -1,6 +1,7 @@
 """Which of a namespace's addresses, routes, rules and neighbours a job answers for, and how they are set."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -146,7 +147,7 @@ class FloatingBase(Territory):
 
 @dataclasses.dataclass
 class Share(Territory):
-    """One router's part of a `fip-` namespace. The kernel filters each read, so other routers cost little."""
+    """One router's part of a `fip-` namespace. For one pass. The kernel filters out the other routers."""
 
     peer: str
     layout: Layout
@@ -165,13 +166,22 @@ class Share(Territory):
             found += routes.read(self.netlink, table=MAIN_TABLE, ifindex=link.ifindex)
         if self.layout.ndp_proxies is None:
             found = [route for route in found if not route.destination.endswith("/128")]
-        tables = {rule.table for rule in self.read_rules()} | {rule.table for rule in self.layout.rules}
-        for table in sorted(filter(routes.is_our_table, tables)):
+        wanted = {rule.table for rule in self.layout.rules}
+        former = {rule.table for rule in self.read_rules()} - wanted
+        if wanted and former:
+            # The stock agent can give two routers the same link pair, and so the same table. One keeps it.
+            former -= {rule.table for rule in super().read_rules() if rule.incoming != self.peer}
+        for table in sorted(filter(routes.is_our_table, wanted | former)):
             found += routes.read(self.netlink, table=table)
         return found
 
-    def read_rules(self) -> list[rules.Present]:
+    @functools.cached_property
+    def _rules(self) -> list[rules.Present]:
+        """The one read that the kernel cannot filter."""
         return rules.read(self.netlink, incoming=self.peer)
+
+    def read_rules(self) -> list[rules.Present]:
+        return self._rules
 
     def read_neighbours(self) -> dict[neighbours.Key, str]:
         return neighbours.read(self.netlink, self.links[self.peer].ifindex) if self.peer in self.links else {}

@@ -3,12 +3,14 @@
 from typing import Any
 
 import oslo_messaging
-from neutron_lib.agent import topics
 
 from l3agent.model.facts import Host
 from l3agent.model.objects import VERSIONS
 from l3agent.rpc.broker import Broker
 from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint, Endpoint, Inbox, PushEndpoint
+
+# neutron-lib has these too, in a module that imports all of its API definitions: a third of our start.
+_AGENT_TOPIC, _NETWORK_TOPIC = "l3_agent", "q-agent-notifier-network-update"
 
 _PUSHED_BY_EXTENSION = {
     "port_forwarding": "PortForwarding",
@@ -27,8 +29,8 @@ class Listener:
     def __init__(self, broker: Broker, host: Host, inbox: Inbox) -> None:
         self._broker, self._host = broker, host
         self._endpoints: dict[str, list[Endpoint]] = {
-            topics.L3_AGENT: [ClassicEndpoint(inbox), ComponentEndpoint(inbox)],
-            topics.get_topic_name(topics.AGENT, topics.NETWORK, topics.UPDATE): [ClassicEndpoint(inbox)],
+            _AGENT_TOPIC: [ClassicEndpoint(inbox), ComponentEndpoint(inbox)],
+            _NETWORK_TOPIC: [ClassicEndpoint(inbox)],
         }
         for name, version in pushed_versions(host).items():
             self._endpoints[f"neutron-vo-{name}-{version}"] = [PushEndpoint(inbox)]
