@@ -18,7 +18,9 @@ class Sizes:
     rounds: int
     # New routers in each round of a cold build, by agent.
     routers: dict[Agent, int]
-    new_floating_ips: int
+    restarts: dict[Agent, int]
+    # Of what takes little time, such as a new floating IP.
+    samples: int
     # The larger of two sizes. The smaller is a tenth.
     host_routers: int
     floating_ips: int
@@ -29,9 +31,11 @@ class Sizes:
 
 
 SIZES = {
-    "full": Sizes(3, {"l3agent": 50, "stock": 5}, 7, 1000, 1000, 5000, 50, 45, 20_000),
-    "small": Sizes(2, {"l3agent": 20, "stock": 2}, 3, 100, 100, 500, 5, 10, 5000),
-    "tiny": Sizes(1, {"l3agent": 2, "stock": 1}, 1, 10, 10, 20, 2, 0.5, 200),
+    "full": Sizes(
+        3, {"l3agent": 50, "stock": 4}, {"l3agent": 3, "stock": 2}, 7, 1000, 1000, 5000, 50, 20, 20_000
+    ),
+    "small": Sizes(2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000),
+    "tiny": Sizes(1, {"l3agent": 2, "stock": 1}, {"l3agent": 1, "stock": 1}, 1, 10, 20, 20, 2, 0.5, 200),
 }
 
 

@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+import resource
 import signal
 import socket
 import time
@@ -85,7 +86,13 @@ class BenchHost(Host):
     def start(self) -> None:
         self._read, self._finished, self._synced = self._log_size(), dict[str, float](), 0.0
         self.started_at = time.time()
-        self.start_agent(self.kind)
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # l3agent must make do with the usual limit, or raise it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024 if self.kind == "l3agent" else limits[0], limits[1]))
+        try:
+            self.start_agent(self.kind)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
     def stop(self) -> None:
         """A stock agent would first wait for its timers."""

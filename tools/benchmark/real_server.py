@@ -1,4 +1,4 @@
-"""The end-to-end rows: DVR routers on a compute host, and a real Neutron server.
+"""The end-to-end rows: a real Neutron server, with a DVR router on one host and legacy routers on another.
 
 l3agent has the server plugin, and the stock agent the stock server.
 """
@@ -13,8 +13,10 @@ import kombu
 import sqlalchemy as sa
 
 from lab import config, probes
+from lab.api import Api
 from lab.fabric import OUTSIDE, OUTSIDE_IPV4
 from lab.hosts import Agent
+from lab.namespaces import Netns
 from lab.waiting import wait_equal
 from tests.fullstack.plugin_support.rows import Rows
 from tools.benchmark import packets
@@ -24,37 +26,61 @@ from tools.benchmark.replay import EXTERNAL
 
 Row = dict[str, Any]
 
-_HOST, _TENANT_VLAN = "cmp1", 10
+_HOST, _NETWORK_HOST, _TENANT_VLAN = "cmp1", "net3", 10
 
 
 def _address(port: Row) -> str:
     return str(next(iter(port["_addresses"].values())))
 
 
+class _Routers:
+    """Shaped like the scripted ones. Traffic goes through the last, which has a spare VM."""
+
+    def __init__(self, rows: Rows, outside: list[Row], count: int, *, distributed: bool) -> None:
+        self.ids = []
+        for _ in range(count):
+            router = rows.router(["net1" if distributed else _NETWORK_HOST], distributed=distributed)
+            rows.gateway(router, outside)
+            for cidr in ("10.2.0.0/16", "10.1.0.0/16"):
+                subnets = rows.subnets(rows.network(cidr))
+                self.interface = rows.interface(router, subnets)
+            self.vm = rows.port(subnets, host=_HOST)
+            self.floating_ip = rows.floating_ip(router, self.vm)
+            self.ids.append(router["id"])
+        self.spare_vm = rows.port(subnets, host=_HOST)
+        self.outer_device = f"qg-{router['gw_port_id'][:11]}"
+        if distributed:
+            self.outer_device = f"fg-{rows.agent_gateway(_HOST, outside)['id'][:11]}"
+
+    def connect(self, host: BenchHost) -> Netns:
+        host.connect({f"qr-{self.interface['id'][:11]}": _TENANT_VLAN, self.outer_device: EXTERNAL_VLAN})
+        guest, _ = (
+            host.boot_guest(_TENANT_VLAN, vm["mac_address"], [_address(vm)], _address(self.interface))
+            for vm in (self.vm, self.spare_vm)
+        )
+        return guest
+
+    def check(self, host: BenchHost, guest: Netns) -> None:
+        host.wait_proxies(self.ids)
+        seen = functools.partial(probes.tcp_source, guest, OUTSIDE, OUTSIDE_IPV4)
+        wait_equal(self.floating_ip["floating_ip_address"], seen, "TCP through the floating IP", 60)
+
+
 class _Cloud:
     """Written straight into the database: the API would take minutes."""
 
-    def __init__(self, routers: int, spare_vms: int) -> None:
+    def __init__(self, legacy_routers: int) -> None:
         engine, schema = sa.create_engine(config.DATABASE_URL), sa.MetaData()
         schema.reflect(engine)
         with Rows(engine, schema.tables, 0) as rows:
-            for host in ("net1", _HOST):
+            for host in ("net1", _NETWORK_HOST, _HOST):
                 rows.host(host)
             self.external = rows.network(EXTERNAL, external=True)
             outside = rows.subnets(self.external)
             # The upstream router has the first address.
             rows.port(outside, "upstream")
-            self.agent_gateway = rows.agent_gateway(_HOST, outside)
-            for _ in range(routers):
-                router = rows.router(["net1"])
-                rows.gateway(router, outside)
-                for cidr in ("10.2.0.0/16", "10.1.0.0/16"):
-                    subnets = rows.subnets(rows.network(cidr))
-                    self.interface = rows.interface(router, subnets)
-                self.vm = rows.port(subnets, host=_HOST)
-                self.floating_ip = rows.floating_ip(router, self.vm)
-            self.spare_vms = [rows.port(subnets, host=_HOST) for _ in range(spare_vms)]
-        self.router_ids = [router["id"] for router in rows.all["routers"]]
+            self.legacy = _Routers(rows, outside, legacy_routers, distributed=False)
+            self.distributed = _Routers(rows, outside, 1, distributed=True)
         engine.dispose()
 
 
@@ -77,55 +103,56 @@ def _notified_at(action: Callable[[], object]) -> float:
     return times[0]
 
 
-def _new_floating_ip(bench: Bench, host: BenchHost, cloud: _Cloud, vm: Row) -> float:
-    floating_ip = bench.lab.api.floating_ip(cloud.external)
-    associate = functools.partial(bench.lab.api.update, "floatingips", floating_ip["id"], port_id=vm["id"])
+def _new_floating_ip(api: Api, host: BenchHost, cloud: _Cloud) -> float:
+    routers, floating_ip = cloud.distributed, api.floating_ip(cloud.external)
+    update = functools.partial(api.update, "floatingips", floating_ip["id"], port_id=routers.spare_vm["id"])
     with ThreadPoolExecutor(1) as pool:
-        notified = pool.submit(_notified_at, associate)
+        notified = pool.submit(_notified_at, update)
         answered = packets.first_answer(floating_ip["floating_ip_address"], lambda: None)
-    host.wait_programmed(cloud.router_ids[-1:], notified.result())
-    wait_equal("ACTIVE", lambda: bench.lab.api.show("floatingips", floating_ip["id"])["status"], "its status")
-    bench.lab.api.delete("floatingips", floating_ip["id"])
-    host.wait_programmed(cloud.router_ids[-1:], answered)
+    host.wait_programmed(routers.ids, notified.result())
+    wait_equal("ACTIVE", lambda: api.show("floatingips", floating_ip["id"])["status"], "its status")
+    # The next one is for the same VM.
+    deleted = time.time()
+    api.delete("floatingips", floating_ip["id"])
+    host.wait_programmed(routers.ids, deleted)
     return (answered - notified.result()) * 1000
 
 
-def real_server(bench: Bench, agent: Agent) -> None:
-    lab, sizes = bench.lab, bench.sizes
+def _start_server(bench: Bench, agent: Agent) -> None:
+    """On an empty database."""
+    lab = bench.lab
     bench.stop_replay()
     if not lab.database.service.running:
         lab.database.start()
     if lab.server.running:
         lab.server.stop()
     lab.database.sql("drop database neutron; create database neutron", "mysql")
-    lab.server.configure(
-        "l3agent-router" if agent == "l3agent" else "router", {"DEFAULT": {"agent_down_time": 86400}}
-    )
+    # The hosts have no OVS agents to keep their rows alive.
+    extra = {"DEFAULT": {"agent_down_time": 86400}}
+    lab.server.configure("l3agent-router" if agent == "l3agent" else "router", extra)
     if not lab.database.sql("show tables"):
         lab.database.migrate(lab.server.venv, lab.server.config_file)
-    lab.server.start(wait=False)
-    cloud = _Cloud(sizes.real_routers, 1)
+    lab.server.start()
+
+
+def real_server(bench: Bench, agent: Agent) -> None:
+    sizes = bench.sizes
+    _start_server(bench, agent)
+    cloud = _Cloud(sizes.real_routers)
     with bench.host(_HOST, agent) as host:
-        lab.server.wait()
         host.start()
-        host.wait_synced(cloud.router_ids)
-        host.connect(
-            {
-                f"qr-{cloud.interface['id'][:11]}": _TENANT_VLAN,
-                f"fg-{cloud.agent_gateway['id'][:11]}": EXTERNAL_VLAN,
-            }
-        )
-        gateway, (spare,) = _address(cloud.interface), cloud.spare_vms
-        guest = host.boot_guest(_TENANT_VLAN, cloud.vm["mac_address"], [_address(cloud.vm)], gateway)
-        host.boot_guest(_TENANT_VLAN, spare["mac_address"], [_address(spare)], gateway)
-        restarts = []
-        for _ in range(sizes.rounds if agent == "l3agent" else 1):
+        host.wait_synced(cloud.distributed.ids)
+        cloud.distributed.check(host, cloud.distributed.connect(host))
+        samples = [_new_floating_ip(bench.lab.api, host, cloud) for _ in range(min(sizes.samples, 5))]
+        bench.record("real_server.floating_ip_ms", agent, 1, samples)
+    with bench.host(_NETWORK_HOST, agent) as host:
+        host.start()
+        host.wait_synced(cloud.legacy.ids)
+        guest, restarts = cloud.legacy.connect(host), []
+        cloud.legacy.check(host, guest)
+        for _ in range(1 if agent == "stock" else sizes.restarts[agent]):
             host.stop()
             host.start()
-            restarts.append(host.wait_synced(cloud.router_ids) - host.started_at)
-        host.wait_proxies(cloud.router_ids)
-        seen = functools.partial(probes.tcp_source, guest, OUTSIDE, OUTSIDE_IPV4)
-        wait_equal(cloud.floating_ip["floating_ip_address"], seen, "TCP through the floating IP", 60)
-        bench.record("real_server.restart_s", agent, len(cloud.router_ids), restarts)
-        samples = [_new_floating_ip(bench, host, cloud, spare) for _ in range(sizes.rounds + 2)]
-        bench.record("real_server.floating_ip_ms", agent, len(cloud.router_ids), samples)
+            restarts.append(host.wait_synced(cloud.legacy.ids) - host.started_at)
+        cloud.legacy.check(host, guest)
+        bench.record("real_server.restart_s", agent, sizes.real_routers, restarts)

@@ -29,16 +29,14 @@ def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> None:
     """A running agent is given new routers in several rounds, and is then restarted."""
     sizes, count = bench.sizes, bench.sizes.routers[agent]
     with Rig(bench, agent, kind, veth=veth) as rig:
-        first = _first_router(rig, sizes.new_floating_ips)
+        first = _first_router(rig, sizes.samples)
         rig.start()
         if not veth:
             one_router = min(rig.restart().seconds for _ in range(1 if agent == "stock" else sizes.rounds))
             rig.check()
             bench.record(f"memory_mb.{kind}.first", agent, 1, [rig.host.megabytes()])
         if not veth and kind != "centralized":
-            bench.record(
-                f"floating_ip_ms.{kind}", agent, 1, _new_floating_ips(rig, first, sizes.new_floating_ips)
-            )
+            bench.record(f"floating_ip_ms.{kind}", agent, 1, _new_floating_ips(rig, first, sizes.samples))
         cold = [rig.build(count) / count * 1000 for _ in range(sizes.rounds)]
         rig.check()
         bench.record(f"cold_ms.{kind}.{'veth' if veth else 'internal'}", agent, count, cold)
@@ -46,7 +44,7 @@ def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> None:
             return
         total = len(rig.script.routers)
         bench.record(f"memory_mb.{kind}.all", agent, total, [rig.host.megabytes()])
-        restarts = [rig.restart() for _ in range(sizes.rounds)]
+        restarts = [rig.restart() for _ in range(sizes.restarts[agent])]
         rig.check()
         per_router = [(restart.seconds - one_router) / (total - 1) * 1000 for restart in restarts]
         bench.record(f"restart_ms.{kind}", agent, total, per_router)
@@ -66,13 +64,19 @@ def _notified_during_sync(rig: Rig, count: int) -> list[float]:
     return samples
 
 
+def _cpu_percent(rig: Rig, seconds: float) -> float:
+    before = rig.host.cpu_seconds()
+    time.sleep(seconds)
+    return (rig.host.cpu_seconds() - before) / seconds * 100
+
+
 def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
     """A cold start with many routers, and with a tenth as many."""
     sizes = bench.sizes
     for label, count in (("small", sizes.host_routers // 10), ("large", sizes.host_routers)):
         with Rig(bench, agent, kind, veth=True) as rig:
-            first = _first_router(rig, sizes.new_floating_ips)
-            late = min(sizes.new_floating_ips, count - 1) if label == "large" else 0
+            first = _first_router(rig, sizes.samples)
+            late = min(sizes.samples, count - 1) if label == "large" else 0
             rig.script.add_routers(count - 1 - late)
             rig.begin()
             notified = _notified_during_sync(rig, late)
@@ -85,18 +89,18 @@ def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
             bench.record(f"{name}.memory_mb", agent, count, [rig.host.megabytes()])
             if notified:
                 bench.record(f"{name}.notified_s", agent, count, notified)
-            restarts = [rig.restart() for _ in range(sizes.rounds)]
+            restarts = [rig.restart() for _ in range(sizes.restarts[agent])]
             rig.check()
             bench.record(f"{name}.restart_s", agent, count, [restart.seconds for restart in restarts])
             bench.record(f"{name}.restart_writes", agent, count, [restart.writes for restart in restarts])
             rig.bypass_switch()
-            before, began = rig.host.cpu_seconds(), time.monotonic()
-            samples = _new_floating_ips(rig, first, sizes.new_floating_ips)
+            samples = _new_floating_ips(rig, first, sizes.samples)
             bench.record(f"{name}.floating_ip_ms", agent, count, samples)
             if label == "large":
-                time.sleep(max(began + sizes.rest_seconds - time.monotonic(), 0))
-                share = (rig.host.cpu_seconds() - before) / (time.monotonic() - began)
-                bench.record(f"{name}.rest_cpu_percent", agent, count, [share * 100])
+                # Drift checks reach their steady rate a tenth of their interval after a start.
+                time.sleep(sizes.rest_seconds / 5)
+                shares = [_cpu_percent(rig, sizes.rest_seconds / 2) for _ in range(2)]
+                bench.record(f"{name}.rest_cpu_percent", agent, count, shares)
 
 
 def _cable_directly(rig: Rig, router: Router) -> tuple[Netns, Netns]:
@@ -125,7 +129,7 @@ def floating_ips(bench: Bench, agent: Agent) -> None:
     if agent == "stock":
         del counts["small"]
     for label, count in counts.items():
-        name, more = f"floating_ips.{label}", sizes.new_floating_ips if agent == "l3agent" else 0
+        name, more = f"floating_ips.{label}", sizes.samples if agent == "l3agent" else 0
         with Rig(bench, agent, "legacy", veth=True) as rig:
             router = _first_router(rig, count - 1 + more)
             for vm in rig.script.vms[router][1:count]:
@@ -143,7 +147,7 @@ def floating_ips(bench: Bench, agent: Agent) -> None:
             for flows, new in (("one_flow", False), ("new_flows", True)):
                 rates = [
                     packets.forwarding_rate(source, target, address, sizes.packets, new_flows=new)
-                    for _ in range(sizes.new_floating_ips)
+                    for _ in range(sizes.samples)
                 ]
                 bench.record(f"{name}.{flows}_kpps", agent, count, rates)
 
@@ -156,7 +160,7 @@ def subnet_ports(bench: Bench, agent: Agent) -> None:
             router = _first_router(rig, count - 1)
             cold = rig.start()
             rig.check()
-            changes = [rig.new_neighbour(router) for _ in range(sizes.new_floating_ips)]
+            changes = [rig.new_neighbour(router) for _ in range(sizes.samples)]
             rig.check_neighbours(router)
             name = f"subnet_ports.{label}"
             bench.record(f"{name}.cold_s", agent, count, [cold])

@@ -21,8 +21,8 @@ _COMPARED = [
     *((f"cold_ms.{kind}.veth", f"Build per router, {text}, veth", 40) for kind, text in _KINDS.items()),
     ("floating_ip_ms.legacy", "New floating IP from the reply, legacy", 20),
     ("floating_ip_ms.distributed", "New floating IP from the reply, DVR", 20),
-    ("real_server.floating_ip_ms", "New floating IP from the notification, real server", 10),
-    ("real_server.restart_s", "Restart to ready, DVR, real server", 10),
+    ("real_server.floating_ip_ms", "New floating IP from the notification, DVR, real server", 10),
+    ("real_server.restart_s", "Restart to ready, legacy, real server", 10),
     ("failover_s.default", "HA failover gap, default timers", 0),
 ]
 _SIDE_BY_SIDE = [
