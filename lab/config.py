@@ -68,7 +68,13 @@ def server(venv: Path, plugin: str) -> Config:
 def host(name: str, tunnel_address: str) -> Config:
     """What the OVS agent and the L3 agent of a host share."""
     return {
-        "DEFAULT": {"host": name, "transport_url": TRANSPORT_URL, "state_path": "/var/lib/neutron"},
+        "DEFAULT": {
+            "host": name,
+            "transport_url": TRANSPORT_URL,
+            "state_path": "/var/lib/neutron",
+            # A server that is short of CPU only gets slower when calls are repeated.
+            "rpc_response_timeout": 300,
+        },
         "oslo_concurrency": {"lock_path": "/run/lock"},
         "agent": {
             "root_helper": "env",

@@ -8,6 +8,12 @@ import time
 
 from lab.namespaces import Netns
 
+_IP_PKTINFO = 8
+_ARRIVAL_OPTION = {
+    socket.AF_INET: (socket.IPPROTO_IP, _IP_PKTINFO),
+    socket.AF_INET6: (socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO),
+}
+
 
 def family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -85,14 +91,16 @@ def udp_exchange(
         listener(target, address, target_port or port, socket.SOCK_DGRAM) as server,
         source.socket(family(address), socket.SOCK_DGRAM) as client,
     ):
+        # The answer must come from the address that was asked, and a target may have several.
+        server.setsockopt(*_ARRIVAL_OPTION[family(address)], 1)
         server.settimeout(timeout)
         client.settimeout(timeout)
         try:
             client.connect((address, port or server.getsockname()[1]))
             client.send(b"?")
-            peer = server.recvfrom(1)[1]
+            _, arrival, _, peer = server.recvmsg(1, 128)
             seen = str(peer[0])
-            server.sendto(b"!", peer)
+            server.sendmsg([b"!"], arrival, 0, peer)
             return seen, bool(client.recv(1))
         except OSError:
             return seen, False
@@ -102,9 +110,10 @@ def tftp_answered(source: Netns, target: Netns, address: str, timeout: float = 2
     """Whether a TFTP request gets its answer, which comes from another port and so needs a helper in NAT."""
     with (
         listener(target, address, 69, socket.SOCK_DGRAM) as server,
-        listener(target, address, 0, socket.SOCK_DGRAM) as transfer,
+        target.socket(family(address), socket.SOCK_DGRAM) as transfer,
         source.socket(family(address), socket.SOCK_DGRAM) as client,
     ):
+        transfer.bind((address, 0))
         server.settimeout(timeout)
         client.settimeout(timeout)
         try:

@@ -1,9 +1,9 @@
-"""The one lab that all full-stack tests share."""
+"""The lab that the full-stack tests of one worker share."""
 
 import contextlib
 import functools
 import os
-import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,16 +27,16 @@ def shared_lab():
     """The standing lab when run through `tools/lab run`; otherwise a new one, without hosts."""
     if standing := os.environ.get(DIRECTORY_VARIABLE):
         return Lab(Path(standing))
-    lab = Lab(DIRECTORY)
-    if not lab.outside.path.exists():
-        shutil.rmtree(DIRECTORY, ignore_errors=True)
-        lab.start()
+    DIRECTORY.mkdir(exist_ok=True)
+    lab = Lab(Path(tempfile.mkdtemp(dir=DIRECTORY, prefix="lab-")))
+    lab.directory.chmod(0o755)
+    lab.start()
     return lab
 
 
-def agent_config(name):
+def agent_config(name, rpc_timeout=30):
     return {
-        "DEFAULT": {"ha_conntrackd_enabled": True},
+        "DEFAULT": {"ha_conntrackd_enabled": True, "rpc_response_timeout": rpc_timeout},
         "l3agent": {
             "backend": "eventlet" if name in ("net2", "cmp2") else "threading",
             "agent_gateway_port_grace": GATEWAY_PORT_GRACE,
@@ -44,10 +44,12 @@ def agent_config(name):
     }
 
 
-def use_hosts(*names: str, agent: Agent = AGENT) -> list[Host]:
+def use_hosts(*names: str, agent: Agent = AGENT, rpc_timeout: int = 30) -> list[Host]:
     """Have these hosts up with the tests' configuration. Others that are up stay up."""
     lab = shared_lab()
-    return together(*(functools.partial(lab.use_host, name, agent, agent_config(name)) for name in names))
+    return together(
+        *(functools.partial(lab.use_host, name, agent, agent_config(name, rpc_timeout)) for name in names)
+    )
 
 
 @contextlib.contextmanager
@@ -112,6 +114,7 @@ class ScenarioTestCase(LabTestCase):
     plugin = "router"
     hosts = ("net1", "net2", "cmp1", "cmp2")
     agent: Agent = AGENT
+    rpc_timeout = 30
     _built = False
 
     @classmethod
@@ -140,7 +143,7 @@ class ScenarioTestCase(LabTestCase):
         self.lab.server.use(self.plugin)
         for host in map(self.lab.host, self.hosts):
             if not host.agent:
-                use_hosts(host.name, agent=self.agent)
+                use_hosts(host.name, agent=self.agent, rpc_timeout=self.rpc_timeout)
 
     def _empty_the_lab(self):
         lab = self.lab
@@ -156,4 +159,4 @@ class ScenarioTestCase(LabTestCase):
         for agent in lab.api.find("agents", agent_type=L3_AGENT):
             if agent["host"] not in self.hosts:
                 lab.api.delete("agents", agent["id"])
-        use_hosts(*self.hosts, agent=self.agent)
+        use_hosts(*self.hosts, agent=self.agent, rpc_timeout=self.rpc_timeout)

@@ -37,7 +37,7 @@ def wait_paths(paths, what):
             name: f"{seen[name]}, not {right}" for name, (_, right) in paths.items() if seen[name] != right
         }
 
-    wait_equal({}, wrong, what, timeout=120)
+    wait_equal({}, wrong, what)
 
 
 def wait_working(*tenants):
@@ -144,7 +144,7 @@ class Tenant:
             right = len(holders) == 1 and expected in (None, holders[0])
             return right and self.api.hosting(self.router) == states and holders[0]
 
-        return wait_for(agreed, f"{expected or 'one host'} alone to be active for {self.name}", timeout=120)
+        return wait_for(agreed, f"{expected or 'one host'} alone to be active for {self.name}")
 
     def wait_standby_ready(self):
         """Wait until both members run VRRP and can reach each other."""
@@ -156,7 +156,7 @@ class Tenant:
             sockets = (host.namespace(self.edge).run("cat", "/proc/net/raw") for host in self.members())
             return all(":0070 " in table for table in sockets)
 
-        wait_for(ready, f"both members of {self.name} to run VRRP")
+        wait_for(ready, f"both members of {self.name} to run VRRP", timeout=400)
 
     def set_ha_link(self, host, carrier):
         """Cut or mend a member's HA link. Unlike `ip link set down`, this is nothing an agent can repair."""

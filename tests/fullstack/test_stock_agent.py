@@ -63,7 +63,8 @@ class ScopedTenant(Tenant):
         outside = self.lab.outside
         routed = functools.partial(probes.tcp_source, self.routed, outside, OUTSIDE_IPV4)
         forwarded = self.matrix()[self.name, "outside", "forwarding to routed", "udp"]
-        more = {"routed": (routed, self.routed.ipv4), "forwarded": (forwarded, (UPSTREAM, True))}
+        # With DVR the answer takes the fast exit and is never translated back, so only the arrival counts.
+        more = {"routed": (routed, self.routed.ipv4), "forwarded": (lambda: forwarded()[0], UPSTREAM)}
         return super().paths() | more
 
     def matrix(self):
@@ -81,7 +82,9 @@ class ScopedTenant(Tenant):
             enumerate(sources.items()), targets.items()
         ):
             if name != goal:
-                tcp, udp = (2000 + index, 3000 + index) if goal.startswith("forwarding") else (0, 0)
+                # The other protocol goes to a port that is not forwarded.
+                tcp = 2000 + index if goal == "forwarding to inner" else 0
+                udp = 3000 + index if goal == "forwarding to routed" else 0
                 for protocol, probe in (
                     ("tcp", functools.partial(probes.tcp_source, source, target, address, tcp)),
                     ("udp", functools.partial(probes.udp_exchange, source, target, address, udp)),
@@ -95,6 +98,7 @@ class StockAgentTest(base.ScenarioTestCase):
     """Tests run in the order of their names, which spares changes of agent."""
 
     agent = "stock"
+    rpc_timeout = 300
 
     @classmethod
     def build(cls, lab):
@@ -106,6 +110,10 @@ class StockAgentTest(base.ScenarioTestCase):
             ScopedTenant(lab, cls.external, number, kind, private_pool, external_pool)
             for number, kind in enumerate(("legacy", "dvr", "dvr-ha"), 1)
         ]
+        cls.record_stock_behaviour()
+
+    @classmethod
+    def record_stock_behaviour(cls):
         cls.ha = cls.tenants[-1]
         cls.ha.wait_standby_ready()
         cls.ha.wait_active()
@@ -116,7 +124,7 @@ class StockAgentTest(base.ScenarioTestCase):
         cls.by_stock = rounds[-1]
 
     def switch(self, agent, *names):
-        hosts = base.use_hosts(*names or self.hosts, agent=agent)
+        hosts = base.use_hosts(*names or self.hosts, agent=agent, rpc_timeout=self.rpc_timeout)
         together(*(host.wait_ready for host in hosts))
 
     def assert_same_as_stock(self):

@@ -1,0 +1,57 @@
+"""The benchmark keeps working. What it measures at this size means nothing."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import fixtures
+import testtools
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class BenchmarkTest(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.directory = Path(self.useFixture(fixtures.TempDir()).path)
+        self.results = self.directory / "results.json"
+
+    def benchmark(self, *arguments):
+        """It starts a broker and hosts of its own."""
+        command = [ROOT / "tools/benchmark/run", "--dir", self.directory / "logs", "--results", self.results]
+        done = subprocess.run(
+            [*command, *arguments],
+            env=os.environ | {"LAB_VENV": sys.prefix},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.assertEqual(0, done.returncode, done.stdout)
+        return done.stdout
+
+    def test_a_tiny_run_merges_and_publishes(self):
+        page = self.directory / "performance.md"
+        page.write_text((ROOT / "docs/performance.md").read_text())
+        ours = ("distributed", "floating-ips", "subnet-ports", "failover-fast", "scale-legacy")
+        self.benchmark("--size", "tiny", *ours, "--agent", "l3agent")
+        printed = self.benchmark("--size", "tiny", "legacy-veth", "--publish", self.directory)
+
+        rows = json.loads(self.results.read_text())["rows"]
+        self.assertEqual({"l3agent", "stock"}, set(rows["cold_ms.legacy.veth"]))
+        for name in ("restart_writes.distributed", "scale.legacy.large.restart_writes"):
+            self.assertEqual([0], rows[name]["l3agent"]["samples"])
+        self.assertIn("| HA failover gap, `ha_vrrp_fast_advert_int", printed)
+        self.assertIn(printed[printed.index("Measured on") :].strip(), page.read_text())
+        self.assertIn(
+            "Build per router, legacy, veth",
+            ElementTree.parse(page.with_suffix(".svg")).getroot().itertext(),
+        )
+
+    def test_the_published_tables_are_those_of_the_published_results(self):
+        self.results = ROOT / "docs/performance.json"
+        tables = self.benchmark("--report")
+        self.assertIn("| Restart per router, legacy |", tables)
+        self.assertIn(tables.strip(), (ROOT / "docs/performance.md").read_text())
