@@ -1,0 +1,149 @@
+"""A failure or a kill at any write converges on the next pass."""
+
+import dataclasses
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.exceptions import NetlinkError
+
+from l3agent.dataplane import netns
+from l3agent.dataplane.attempt import Attempt
+from l3agent.dataplane.client import PrivilegedDataplane
+from l3agent.dataplane.kernel.writer import Writer
+from lab.waiting import wait_equal, wait_for
+from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.kernel import differences, host_state
+from tests.functional.support.sites import PATIENT, seen_as
+
+
+class Killed(BaseException):
+    """Nothing catches it, and every write after it fails too: as if the process were gone."""
+
+
+@dataclasses.dataclass
+class Saboteur:
+    """Counts the writes, down to single netlink requests and mounts."""
+
+    writes: int = 0
+    victim: int | None = None
+    error: BaseException | None = None
+
+    def guard(self, function):
+        def guarded(*arguments, **keywords):
+            self.writes += 1
+            dead = isinstance(self.error, Killed) and self.victim and self.writes > self.victim
+            if self.writes == self.victim or dead:
+                raise self.error
+            return function(*arguments, **keywords)
+
+        return guarded
+
+
+class EveryWrite:
+    maxDiff = None
+
+    def setUp(self):
+        super().setUp()
+        self.host = self.cloud.host("cmp1", "dvr")
+        self.external, network = self.cloud.network("203.0.113.0/24"), self.cloud.network("10.1.1.0/24")
+        self.router = self.cloud.router(self.external, network, hosts=[], distributed=True)
+        self.guest = self.cloud.vm(network, self.host)
+        self.floating = self.router.add_floating_ip(self.guest)
+        self.saboteur = saboteur = Saboteur()
+        write = Attempt._write
+
+        def guarded_write(attempt, change):
+            # Netlink requests are counted below, and the sysctls are all alike.
+            counted = change.kind.startswith(("nft", "stale")) or "ip_forward" in change.what
+            write(attempt, dataclasses.replace(change, run=saboteur.guard(change.run)) if counted else change)
+
+        self.patch(Attempt, "_write", guarded_write)
+        self.patch(Writer, "_send", saboteur.guard(Writer._send))
+        for name in ("create", "remove"):
+            self.patch(netns, name, saboteur.guard(getattr(netns, name)))
+
+    def stages(self):
+        """Build, and remove. Returns the count of writes and the state after each."""
+        found = []
+        for self.router.admin_state_up in (True, False, True, False):
+            self.saboteur.writes = 0
+            self.host.apply()
+            found.append((self.saboteur.writes, host_state(self.host)))
+        return found[2:]
+
+    def disturb(self, victim):
+        self.saboteur.writes, self.saboteur.victim, self.saboteur.error = 0, victim, self.error
+        try:
+            self.host.converge()
+        except Killed:
+            self.host.restart()
+        finally:
+            self.saboteur.victim = None
+
+    def test_building_and_removing(self):
+        (building, built), (removing, gone) = self.stages()
+        self.assertGreater(building, 20)
+        for victim in range(1, building + 1):
+            self.router.admin_state_up = True
+            self.disturb(victim)
+            self.host.apply()
+            self.assertEqual([], differences(built, host_state(self.host)), f"write {victim} of the build")
+            self.router.admin_state_up = False
+            self.disturb(victim if victim <= removing else None)
+            self.host.apply()
+            self.assertEqual([], differences(gone, host_state(self.host)), f"write {victim} of the removal")
+
+
+class FailureTest(EveryWrite, CloudTestCase):
+    error = OSError(errno.EIO, "injected")
+
+
+class KillTest(EveryWrite, CloudTestCase):
+    error = Killed()
+
+
+class RetryTest(CloudTestCase):
+    def setUp(self):
+        super().setUp()
+        self.host = self.cloud.host(l3agent={"drift_check_interval": 600})
+        external, network = self.cloud.network("203.0.113.0/24"), self.cloud.network("10.1.1.0/24")
+        self.router = self.cloud.router(external, network, hosts=[self.host], distributed=True)
+        self.outside, self.guest = self.cloud.outside(external), self.cloud.vm(network, self.host)
+
+    def test_a_full_neighbour_table_is_named_and_the_write_retried(self):
+        """The limit is the whole machine's, so the error is injected."""
+        full, write = [True], Writer.neigh
+
+        def overflow(*arguments, **keywords):
+            if full:
+                raise NetlinkError(errno.ENOBUFS)
+            write(*arguments, **keywords)
+
+        self.patch(Writer, "neigh", overflow)
+        self.host.start_agent(wait=False)
+        wait_for(lambda: "the neighbour table is full" in self.log.output, "the complaint", PATIENT)
+        full.clear()
+        wait_equal([], self.host.plan, "the retry", 60)
+
+    def test_the_agent_outlives_its_dataplane_process(self):
+        self.host.stop()
+        flags = ["--config-file", str(self.host.config_file)]
+        self.host.engine = self.host.call(PrivilegedDataplane, self.host.conf, flags)
+        self.host.start_agent()
+        for moment in ("idle", "busy"):
+            floating = self.router.add_floating_ip(self.guest)
+            (pid,) = map(int, self.host.run("pgrep", "--full", f"dataplane.helper {' '.join(flags)}").split())
+            if moment == "busy":
+                os.kill(pid, signal.SIGSTOP)
+                self.host.classic.routers_updated({}, routers=[self.router.id])
+                wait_for(lambda: self.host.agent.programmer.busy_since, "a batch to be under way", PATIENT)
+            os.kill(pid, signal.SIGKILL)
+            if moment == "idle":
+                self.host.classic.routers_updated({}, routers=[self.router.id])
+            wait_for(lambda floating=floating: floating.status == "ACTIVE", "the floating IP", 60)
+            self.assertEqual(floating.address, seen_as(self.guest, self.outside, FAR[4]))
+            self.router.floating_ips.clear()

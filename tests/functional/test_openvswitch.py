@@ -1,0 +1,91 @@
+"""Ports as the stock OVS agent expects them, against a real Open vSwitch."""
+
+from l3agent.dataplane.kernel.writer import Writer
+from lab.probes import ping
+from tests.functional.support.cloud import CloudTestCase
+from tests.functional.support.kernel import differences, host_state
+from tests.functional.support.sites import PATIENT
+from tests.functional.support.switch import Switch
+
+
+class Ports:
+    def setUp(self):
+        super().setUp()
+        self.host = self.cloud.host()
+        self.switch = self.useFixture(Switch(self.host, ovs_use_veth=self.use_veth))
+        self.red = self.cloud.network("10.1.1.0/24", mtu=1400)
+        self.router = self.cloud.router(None, self.red, hosts=[self.host])
+        self.peer = self.cloud.router(None, hosts=[self.host])
+        self.port, self.other = self.router.interfaces[0], self.peer.add_interface(self.red, gateway=False)
+        self.name = self.name_of(self.port)
+
+    def name_of(self, port):
+        return f"tap{port.id[:11]}" if self.use_veth else port.device("qr")
+
+    def wire_and_ping(self):
+        """Do the L2 agent's part."""
+        wiring = "set Port {0} tag=5 -- clear Port {0} vlan_mode trunks"
+        self.switch.vsctl(" -- ".join(wiring.format(self.name_of(port)) for port in (self.port, self.other)))
+        self.assertTrue(ping(self.host.namespace(self.router.qrouter), self.other.ipv4, PATIENT))
+
+    def test_a_port_starts_on_the_dead_vlan_and_is_never_plugged_again(self):
+        self.host.apply()
+        self.assertEqual((4095, "trunk", 4095), self.switch.rows("Port", "tag", "vlan_mode", "trunks")[self.name])
+        (ids,) = self.switch.rows("Interface", "external_ids")[self.name]
+        expected = {"iface-id": self.port.id, "attached-mac": self.port.mac, "iface-status": "active"}
+        self.assertEqual(expected, {key: ids[key] for key in expected})
+        self.wire_and_ping()
+
+        self.red.mtu = 1300
+        self.host.configure({"DEFAULT": {"ovs_use_veth": not self.use_veth}})
+        self.host.apply()
+        self.assertEqual((5,), self.switch.rows("Port", "tag")[self.name])
+        (link,) = self.host.namespace(self.router.qrouter).show(f"link show {self.port.device('qr')}")
+        self.assertEqual((self.port.mac, 1300), (link["address"], link["mtu"]))
+
+    def test_damage_is_repaired_and_orphans_are_swept(self):
+        self.switch.vsctl("add-port br-int tapguest -- set Interface tapguest type=internal")
+        self.host.apply()
+        state, rows = host_state(self.host), self.switch.rows("Interface", "type", "external_ids")
+        for damage in (
+            lambda: self.switch.vsctl(f"del-port {self.name}"),
+            lambda: self.switch.vsctl(f"set Interface {self.name} external_ids:iface-id=other"),
+            lambda: self.host.namespace(self.router.qrouter).ip(f"link delete {self.port.device('qr')}"),
+            lambda: self.host.run("ip", "netns", "delete", self.router.qrouter),
+        ):
+            damage()
+            self.host.restart()
+            self.assertIn(f"port {self.port.device('qr')}", "\n".join(self.host.apply()))
+            self.assertEqual([], differences(state, host_state(self.host)))
+            self.assertEqual(rows, self.switch.rows("Interface", "type", "external_ids"))
+        self.wire_and_ping()
+
+        self.host.run("ip", "netns", "delete", self.router.qrouter)
+        self.neutron.routers.clear()
+        self.host.restart()
+        self.host.apply()
+        self.assertEqual(["tapguest"], list(self.switch.rows("Interface", "type")))
+
+
+class VethTest(Ports, CloudTestCase):
+    use_veth = True
+
+
+class InternalTest(Ports, CloudTestCase):
+    use_veth = False
+
+    def test_a_device_that_blinks_and_ignores_its_first_mac(self):
+        write, pranks = Writer.link, {"vanish": True, "ignore": True}
+
+        def unreliable(writer, command, **values):
+            if values.get("address") == self.port.mac and pranks.pop("vanish", False):
+                values["index"] = 2**20
+            elif values.get("address") == self.port.mac and pranks.pop("ignore", False):
+                del values["address"]
+            write(writer, command, **values)
+
+        self.patch(Writer, "link", unreliable)
+        self.host.apply()
+        (link,) = self.host.namespace(self.router.qrouter).show(f"link show {self.name}")
+        self.assertEqual(({}, self.port.mac, 1400), (pranks, link["address"], link["mtu"]))
+        self.wire_and_ping()
