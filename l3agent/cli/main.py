@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 
 import l3agent
 from l3agent.errors import L3AgentError, one_line
@@ -50,6 +51,9 @@ def main(argv: list[str] | None = None) -> int:
     if name not in COMMANDS:
         print(f"l3agent: no command {name!r}; choose from {', '.join(COMMANDS)}", file=sys.stderr)
         return TROUBLE
+    if not sys.warnoptions:
+        # The libraries' deprecation notices would bury a one-line error, and no operator can act on them.
+        warnings.simplefilter("ignore")
     try:
         status: int = importlib.import_module(f"l3agent.cli.{name}").main(rest)
         sys.stdout.flush()

@@ -10,11 +10,7 @@ _PATCH_FIRST = "L3AGENT_EVENTLET"
 def main(argv: list[str]) -> int:
     patched = bool(os.environ.pop(_PATCH_FIRST, ""))
     if patched:
-        import warnings
-
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            import eventlet
+        import eventlet
 
         eventlet.monkey_patch()
 

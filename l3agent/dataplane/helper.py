@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 import threading
+import warnings
 
 from oslo_config import cfg
 from oslo_privsep import comm, daemon
@@ -43,6 +44,8 @@ class _Daemon(daemon.Daemon):
 
 
 def main() -> int:
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
     cfg.CONF.register_cli_opts(
         [cfg.StrOpt("privsep_context"), cfg.StrOpt("privsep_sock_path", required=True)]
     )

@@ -77,20 +77,28 @@ class SavedRepliesTest(CommandTestCase):
     def test_a_malformed_router_is_named_and_not_pruned(self):
         self.assert_status(0, l3agent(self.host, "apply", CAPTURES / "dvr/net1"))
         before, directory = host_state(self.host), self.saved("legacy", "sync_routers")
-        (good,), (bad,) = (json.loads((CAPTURES / s / "net1/sync_routers.json").read_text()) for s in ("legacy", "dvr"))
+        (good,), (bad,) = (
+            json.loads((CAPTURES / s / "net1/sync_routers.json").read_text()) for s in ("legacy", "dvr")
+        )
         bad["routes"] = [{"destination": "10.0.0.0/8", "nexthop": "$(reboot)"}]
         (directory / "sync_routers.json").write_text(json.dumps([bad, good]))
         self.assert_one_line("routes[0].nexthop", l3agent(self.host, "apply", "--prune", directory))
         after = host_state(self.host)
         self.assertIn(f"qrouter-{good['id']}", after)
-        self.assertEqual([], [d for name in before.keys() - {"taps"} for d in differences(before[name], after[name])])
+        self.assertEqual(
+            [], [d for name in before.keys() - {"taps"} for d in differences(before[name], after[name])]
+        )
 
     def test_trouble_is_one_line(self):
         dvr = CAPTURES / "dvr/net1"
         self.assert_one_line("has no sync_routers.json", l3agent(self.host, "plan", PROJECT))
         self.host.configure({"DEFAULT": {"interface_driver": "openvswitch"}})
-        self.assert_one_line("start Open vSwitch, or correct [OVS] ovsdb_connection", l3agent(self.host, "apply", dvr))
-        self.assert_one_line("start Open vSwitch", l3agent(self.host, "run", "--log-file", "/run/l3agent.log"))
+        self.assert_one_line(
+            "start Open vSwitch, or correct [OVS] ovsdb_connection", l3agent(self.host, "apply", dvr)
+        )
+        self.assert_one_line(
+            "start Open vSwitch", l3agent(self.host, "run", "--log-file", "/run/l3agent.log")
+        )
         self.host.configure({"agent": {"extensions": "fip_qos,vpnaas"}})
         self.assert_one_line("vpnaas needs the stock agent", l3agent(self.host, "run"))
         self.assertEqual(set(), self.host.namespaces())
@@ -126,14 +134,18 @@ class OneAgentTest(CommandTestCase):
         stand_in = self.cloud.directory / "neutron-l3-agent"
         stand_in.write_text("import signal; signal.pause()")
         self.start([sys.executable, stand_in])
-        self.assert_one_line("neutron-l3-agent is running", l3agent(self.host, "apply", CAPTURES / "legacy/net1"))
+        self.assert_one_line(
+            "neutron-l3-agent is running", l3agent(self.host, "apply", CAPTURES / "legacy/net1")
+        )
         self.assertEqual(set(), self.host.namespaces())
 
 
 class DemoTest(testtools.TestCase):
     def demo(self, *prefix, code="", cwd="/"):
         program = f"{code}\nimport sys; from l3agent.cli.main import main; sys.exit(main(['demo']))"
-        return subprocess.run([*prefix, sys.executable, "-c", program], capture_output=True, text=True, cwd=cwd)
+        return subprocess.run(
+            [*prefix, sys.executable, "-c", program], capture_output=True, text=True, cwd=cwd
+        )
 
     def test_it_runs_from_a_wheel_without_privileges(self):
         directory = Path(self.useFixture(fixtures.TempDir()).path)
@@ -141,7 +153,9 @@ class DemoTest(testtools.TestCase):
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(PROJECT / name, directory / "source")
         build = "from setuptools import build_meta; build_meta.build_wheel('..')"
-        subprocess.run([sys.executable, "-c", build], cwd=directory / "source", check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-c", build], cwd=directory / "source", check=True, capture_output=True
+        )
         zipfile.ZipFile(next(directory.glob("*.whl"))).extractall(directory / "site")
         # A user namespace in which we are nobody, with no capabilities.
         nobody = ["unshare", "--map-user=65534", "--map-group=65534"]

@@ -4,10 +4,7 @@ import dataclasses
 import errno
 import os
 import signal
-import subprocess
-import sys
 
-from pyroute2 import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
 
 from l3agent.dataplane import netns

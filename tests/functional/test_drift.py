@@ -37,14 +37,22 @@ class DriftTest(CloudTestCase):
         router, qr, qg, fg = self.router, self.qr, self.qg, self.fg
         fpr, tap = f"fpr-{router.id[:10]}", f"tap{qr[3:]}"
         damage = [
-            (router.snat, f"ip address del {router.gateway.ipv4}/24 dev {qg}", f"add address {router.gateway.ipv4}"),
+            (
+                router.snat,
+                f"ip address del {router.gateway.ipv4}/24 dev {qg}",
+                f"add address {router.gateway.ipv4}",
+            ),
             (router.snat, f"ip address add 192.0.2.9/24 dev {qg}", "remove address 192.0.2.9/24"),
             (router.snat, f"ip -6 address flush dev {qg}", "add address fe80::"),
             (router.snat, "ip route replace default via 203.0.113.99", "change route 0.0.0.0/0"),
             (router.snat, "ip route replace blackhole default proto static", "change route 0.0.0.0/0"),
             (router.snat, f"ip route del 203.0.113.0/24 dev {qg}", "add route 203.0.113.0/24"),
             (router.snat, "ip -6 route del default", "add route ::/0"),
-            (router.snat, "ip route add 198.18.0.0/24 via 203.0.113.1 proto static", "remove route 198.18.0.0/24"),
+            (
+                router.snat,
+                "ip route add 198.18.0.0/24 via 203.0.113.1 proto static",
+                "remove route 198.18.0.0/24",
+            ),
             (router.snat, f"ip link set {qg} mtu 1400 address 02:00:00:00:00:01", f"change device {qg}"),
             (router.snat, f"ip link set {qg} down name other", f"add port {qg}"),
             (router.snat, "sysctl -w net.ipv4.ip_forward=0", "net.ipv4.ip_forward = 1 (was 0)"),
@@ -54,9 +62,17 @@ class DriftTest(CloudTestCase):
             (router.qrouter, f"ip link del {qr}", f"add port {qr}"),
             (router.qrouter, f"sysctl -w net.ipv4.conf.{qr}.forwarding=0", f"{qr}.forwarding = 1"),
             (router.qrouter, "ip rule flush", f"add rule from {self.guest.ipv4}/32"),
-            (router.qrouter, "ip rule add from 10.1.1.99 lookup 16 priority 40000", "remove rule from 10.1.1.99"),
+            (
+                router.qrouter,
+                "ip rule add from 10.1.1.99 lookup 16 priority 40000",
+                "remove rule from 10.1.1.99",
+            ),
             (router.qrouter, "ip route flush table 16", "table 16"),
-            (router.qrouter, f"ip neighbour del {self.guest.ipv4} dev {qr}", f"add neighbour {self.guest.ipv4}"),
+            (
+                router.qrouter,
+                f"ip neighbour del {self.guest.ipv4} dev {qr}",
+                f"add neighbour {self.guest.ipv4}",
+            ),
             (
                 router.qrouter,
                 f"ip neighbour replace {self.guest.ipv4} lladdr 02:00:00:00:00:02 dev {qr}",
@@ -83,12 +99,20 @@ class DriftTest(CloudTestCase):
         fetches = []
         self.neutron.before_call = lambda name, _: fetches.append(name)
         self.host.namespace(self.router.qrouter).ip("route flush table 16")
-        wait_for(lambda: f"WARNING Repaired drift in {self.router.qrouter}: add route" in self.log.output, "it", PATIENT)
+        wait_for(
+            lambda: f"WARNING Repaired drift in {self.router.qrouter}: add route" in self.log.output,
+            "it",
+            PATIENT,
+        )
         for name in (self.fip, self.router.qrouter, self.router.snat):
             # An open socket keeps the old namespace alive, and its devices with it.
             with self.host.namespace(name).path.open():
                 self.host.run("ip", "netns", "delete", name)
-                wait_for(lambda name=name: f"Repaired drift in {name}: add namespace" in self.log.output, name, PATIENT)
+                wait_for(
+                    lambda name=name: f"Repaired drift in {name}: add namespace" in self.log.output,
+                    name,
+                    PATIENT,
+                )
                 wait_equal(self.state, lambda: host_state(self.host), "every router's share", PATIENT)
         self.assert_whole()
         self.assertEqual([], [name for name in fetches if name.startswith(("sync", "get"))])

@@ -16,7 +16,9 @@ SEEDS, STEPS = int(os.environ.get("HISTORY_SEEDS", 2)), int(os.environ.get("HIST
 def sysctls(host):
     pattern = r"ipv[46]\.(conf|neigh)\.[^.]*\.(forwarding|proxy_|send_redirects|accept_ra$|autoconf|addr_gen)"
     return {
-        name: sorted(host.namespace(name).run("sysctl", "--all", "--pattern", pattern, check=False).splitlines())
+        name: sorted(
+            host.namespace(name).run("sysctl", "--all", "--pattern", pattern, check=False).splitlines()
+        )
         for name in host.namespaces()
     }
 

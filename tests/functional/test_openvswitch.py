@@ -30,7 +30,9 @@ class Ports:
 
     def test_a_port_starts_on_the_dead_vlan_and_is_never_plugged_again(self):
         self.host.apply()
-        self.assertEqual((4095, "trunk", 4095), self.switch.rows("Port", "tag", "vlan_mode", "trunks")[self.name])
+        self.assertEqual(
+            (4095, "trunk", 4095), self.switch.rows("Port", "tag", "vlan_mode", "trunks")[self.name]
+        )
         (ids,) = self.switch.rows("Interface", "external_ids")[self.name]
         expected = {"iface-id": self.port.id, "attached-mac": self.port.mac, "iface-status": "active"}
         self.assertEqual(expected, {key: ids[key] for key in expected})

@@ -62,7 +62,10 @@ class SoakTest(CloudTestCase):
             self.churn()
         wait_equal(start, self.levels, "the starting levels", 30)
         now = self.memory()
-        print(f"after {ROUTERS} routers: {now[0] - blocks:+} blocks, {now[1] - megabytes:+.1f} MB", file=sys.stderr)
+        print(
+            f"after {ROUTERS} routers: {now[0] - blocks:+} blocks, {now[1] - megabytes:+.1f} MB",
+            file=sys.stderr,
+        )
         self.assertLess(now[0] - blocks, SPARE_BLOCKS)
         self.assertLess(now[1] - megabytes, SPARE_MEGABYTES)
         self.assertLess(now[2] - threads, 8)

@@ -59,7 +59,9 @@ class OrderTest(SyncTestCase):
     def test_a_notified_router_overtakes_a_full_sync_whose_batches_are_programmed_as_they_come(self):
         self.host.configure({"l3agent": {"sync_batch_size": 2}})
         others = self.bare_routers(5)
-        self.neutron.after_call = gate = Gate(self, lambda n, a: is_sync(n) and others[-1].id in a["router_ids"])
+        self.neutron.after_call = gate = Gate(
+            self, lambda n, a: is_sync(n) and others[-1].id in a["router_ids"]
+        )
         self.host.start_agent(wait=False)
         gate.wait_until_reached()
         (urgent,) = self.bare_routers(1)
@@ -119,7 +121,9 @@ class OrderTest(SyncTestCase):
         self.host.classic.network_update({}, network={"id": blue.id})
         gate.open()
         self.host.settle()
-        self.assertEqual(1400, self.host.namespace(self.router.edge).show(f"link show {port.device('qr')}")[0]["mtu"])
+        self.assertEqual(
+            1400, self.host.namespace(self.router.edge).show(f"link show {port.device('qr')}")[0]["mtu"]
+        )
 
     def test_an_ha_router_that_loses_its_ha_port_goes(self):
         self.router.ha = True
@@ -127,18 +131,25 @@ class OrderTest(SyncTestCase):
         self.router.overrides = {"_ha_interface": None}
         self.cloud.notify(self.router)
         self.assertEqual({"taps": []}, host_state(self.host))
-        self.assertEqual([], [path for path in self.host.state_path.rglob("*") if self.router.id in path.name])
+        self.assertEqual(
+            [], [path for path in self.host.state_path.rglob("*") if self.router.id in path.name]
+        )
 
 
 class StartTest(SyncTestCase):
     def test_the_sweep_removes_what_has_left_and_nothing_else(self):
         other = self.cloud.host("net2")
         moved, bare_ha = (
-            self.cloud.router(external, self.cloud.network("10.2.0.0/24"), hosts=[self.host], distributed=True, ha=ha)
+            self.cloud.router(
+                external, self.cloud.network("10.2.0.0/24"), hosts=[self.host], distributed=True, ha=ha
+            )
             for external, ha in ((self.external, False), (None, True))
         )
         (deleted,) = self.bare_routers(1)
-        outside, guest = self.cloud.outside(self.external), self.cloud.vm(moved.interfaces[0].network, self.host)
+        outside, guest = (
+            self.cloud.outside(self.external),
+            self.cloud.vm(moved.interfaces[0].network, self.host),
+        )
         floating = moved.add_floating_ip(guest)
         self.host.apply()
         self.host.restart()
@@ -168,7 +179,12 @@ class StartTest(SyncTestCase):
         states = lambda: [state for name, state in self.neutron.reports if name == "report_state"]  # noqa: E731
         wait_for(lambda: states()[-1]["configurations"]["routers"] == 1, "a later heartbeat", PATIENT)
         first, last = states()[0], states()[-1]
-        identity = {"agent_type": "L3 agent", "binary": "neutron-l3-agent", "host": "net1", "topic": "l3_agent"}
+        identity = {
+            "agent_type": "L3 agent",
+            "binary": "neutron-l3-agent",
+            "host": "net1",
+            "topic": "l3_agent",
+        }
         self.assertEqual(identity, {key: last[key] for key in identity})
         self.assertEqual((True, None), (first["start_flag"], last.get("start_flag")))
 
@@ -227,7 +243,9 @@ class OutageTest(SyncTestCase):
         self.go_away(ServerTimeout)
         self.host.start_agent(wait=False)
         wait_for(lambda: len(self.calls) >= 3, "several heartbeats", PATIENT)
-        self.assertEqual(({self.router.qrouter}, False), (self.host.namespaces(), self.host.agent.synced.is_set()))
+        self.assertEqual(
+            ({self.router.qrouter}, False), (self.host.namespaces(), self.host.agent.synced.is_set())
+        )
         self.come_back()
         self.wait_for_routers()
 
@@ -274,7 +292,9 @@ class OutageTest(SyncTestCase):
                 self.bare_routers(1)
             self.wait_for_routers(*self.neutron.routers)
             wait_for(lambda: floating.address in self.addresses(), "the floating IP", PATIENT)  # noqa: B023
-            self.assertEqual([], [c for c in self.calls if c[0] == "get_router_ids" or c[1].get("auto_schedule")])
+            self.assertEqual(
+                [], [c for c in self.calls if c[0] == "get_router_ids" or c[1].get("auto_schedule")]
+            )
 
 
 class BadInputTest(SyncTestCase):
@@ -296,12 +316,17 @@ class BadInputTest(SyncTestCase):
                 built.add(good.qrouter)
                 wait_equal(built, self.host.namespaces, "the good router", PATIENT)
         self.assertEqual([], events.seen)
-        self.assertIn(f"router {self.router.id}: 'fa:16:3e; flush ruleset' is not a MAC address", self.log.output)
+        self.assertIn(
+            f"router {self.router.id}: 'fa:16:3e; flush ruleset' is not a MAC address", self.log.output
+        )
         self.assertIn("_interfaces[0].mac_address", self.log.output)
 
     def test_a_reply_that_is_no_list_or_has_a_router_without_an_id_removes_nothing(self):
         self.host.start_agent()
-        for reply, complaint in ((None, "expected a list"), ([{"name": "who"}], "missing required field `id`")):
+        for reply, complaint in (
+            (None, "expected a list"),
+            ([{"name": "who"}], "missing required field `id`"),
+        ):
             self.patch(self.neutron, "rpc_sync_routers", lambda host, router_ids, reply=reply: reply)
             self.host.classic.router_deleted({}, router_id=self.router.id)
             wait_for(lambda complaint=complaint: complaint in self.log.output, "the complaint", PATIENT)
@@ -359,7 +384,9 @@ class ProtocolTest(SyncTestCase):
             self.neutron.plugin = True
             self.neutron.heartbeat_reply = "revived"
             wait_equal({self.router.snat}, self.host.namespaces, "the distributed component to go", PATIENT)
-            wait_for(lambda: ("net1", self.external.id) not in self.neutron.agent_gateways, "the release", PATIENT)
+            wait_for(
+                lambda: ("net1", self.external.id) not in self.neutron.agent_gateways, "the release", PATIENT
+            )
             # In a mixed pool, any call may reach a stock worker.
             self.neutron.plugin = False
             self.cloud.notify(self.router)

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import fixtures
+from oslo_config import cfg
 
 from l3agent.errors import ConfigError
 from lab.waiting import wait_equal
@@ -52,12 +53,19 @@ class ThirdPartyTest(CloudTestCase):
         (site / "acme-1.dist-info").mkdir()
         (site / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
         entries = [f"{name.lower()} = acme:{name}" for name in ("Recorder", "Vandal", "Insider", "Importer")]
-        (site / "acme-1.dist-info/entry_points.txt").write_text("\n".join(["[neutron.agent.l3.extensions]", *entries]))
+        (site / "acme-1.dist-info/entry_points.txt").write_text(
+            "\n".join(["[neutron.agent.l3.extensions]", *entries])
+        )
         self.useFixture(fixtures.PythonPathEntry(str(site)))
         self.addCleanup(sys.modules.pop, "acme", None)
+        # neutron-lib's contexts read the global options, which `l3agent run` would have loaded.
+        cfg.CONF([], default_config_files=[])
+        self.addCleanup(cfg.CONF.clear)
 
     def test_each_gets_every_event_and_one_that_raises_harms_nothing(self):
-        host = self.cloud.host(agent={"extensions": "vandal,recorder"}, l3agent={"ha_vrrp_fast_advert_int": 0.1})
+        host = self.cloud.host(
+            agent={"extensions": "vandal,recorder"}, l3agent={"ha_vrrp_fast_advert_int": 0.1}
+        )
         router = self.cloud.router(None, self.cloud.network("10.1.1.0/24"), hosts=[host], name="one", ha=True)
         host.start_agent()
         events = sys.modules["acme"].events
@@ -66,7 +74,12 @@ class ThirdPartyTest(CloudTestCase):
         self.cloud.notify(router)
         self.neutron.routers.clear()
         self.cloud.notify(router)
-        expected = [("initialize", "dvr_snat"), ("add", "one", True), ("update", "two", True), ("delete", "two", True)]
+        expected = [
+            ("initialize", "dvr_snat"),
+            ("add", "one", True),
+            ("update", "two", True),
+            ("delete", "two", True),
+        ]
         wait_equal(expected, lambda: [event for event in events if event[0] != "ha"], "the events", PATIENT)
         self.assertEqual(set(), host.namespaces())
         self.assertIn("Extension vandal failed in add_router", self.log.output)
@@ -76,4 +89,6 @@ class ThirdPartyTest(CloudTestCase):
         for name in ("insider", "importer", "fwaas_v2", "vpnaas", "nonesuch"):
             host.configure({"agent": {"extensions": name}})
             error = self.assertRaises(ConfigError, host.start_agent)
-            self.assertIn("no extension is called 'nonesuch'" if name == "nonesuch" else f"{name} needs", str(error))
+            self.assertIn(
+                "no extension is called 'nonesuch'" if name == "nonesuch" else f"{name} needs", str(error)
+            )

@@ -32,9 +32,13 @@ class ConfigTest(testtools.TestCase):
 
     def test_a_clean_file(self):
         host, settings = self.load(CLEAN)
-        self.assertEqual(("net1", "dvr_snat", {"fip_qos", "port_forwarding"}), (host.name, host.mode, host.extensions))
+        self.assertEqual(
+            ("net1", "dvr_snat", {"fip_qos", "port_forwarding"}), (host.name, host.mode, host.extensions)
+        )
         self.assertEqual(("openvswitch", "br-tenant"), (settings.interface_driver, settings.ovs.bridge))
-        self.assertEqual(("169.254.169.254", "fe80::a9fe:a9fe"), (host.metadata.ipv4_address, host.metadata.ipv6_address))
+        self.assertEqual(
+            ("169.254.169.254", "fe80::a9fe:a9fe"), (host.metadata.ipv4_address, host.metadata.ipv6_address)
+        )
 
     def test_variants(self):
         clean = self.load(CLEAN)
@@ -67,7 +71,9 @@ class ConfigTest(testtools.TestCase):
             message = str(self.assertRaises(ConfigError, self.load, content))
             self.assertIn(cause, message)
             self.assertNotIn("hunter2", message)
-        error = self.assertRaises(ConfigError, loading.load, ["--config-file", "/nowhere.ini"], cfg.ConfigOpts())
+        error = self.assertRaises(
+            ConfigError, loading.load, ["--config-file", "/nowhere.ini"], cfg.ConfigOpts()
+        )
         self.assertIn("/nowhere.ini", str(error))
 
     def test_metadata_is_limited_for_exactly_one_family(self):

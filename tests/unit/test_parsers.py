@@ -37,9 +37,23 @@ FORWARDING = {
     },
 }
 
-NEAR_MISSES = ["", "::", "::/64", "0.0.0.0/0", "10.0.0.1", "10.0.0.1/33", "fe80::1%lo", "1.2.3.4\n", "\ud800", "\0", "٣"]
+NEAR_MISSES = [
+    "",
+    "::",
+    "::/64",
+    "0.0.0.0/0",
+    "10.0.0.1",
+    "10.0.0.1/33",
+    "fe80::1%lo",
+    "1.2.3.4\n",
+    "\ud800",
+    "\0",
+    "٣",
+]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(NEAR_MISSES)
-JSON = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3))
+JSON = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3)
+)
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
 )
@@ -47,7 +61,9 @@ seeded = settings(
 
 def paths(value, path=()):
     yield path
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
     for key, child in children:
         yield from paths(child, (*path, key))
 
@@ -93,7 +109,9 @@ class PropertyTest(testtools.TestCase):
             except MalformedInput:
                 self.assertTrue(router.ha)
             else:
-                self.assertEqual(wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False))))
+                self.assertEqual(
+                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False)))
+                )
 
     @seeded
     @given(damaged(PORTS), damaged([FORWARDING]), JSON)
@@ -133,7 +151,9 @@ class ValueTest(testtools.TestCase):
         nested = []
         for _ in range(1000):
             nested = [nested]
-        self.assertIn("nested", str(self.assertRaises(MalformedInput, objects.parse_objects, nested, objects.Pushed)))
+        self.assertIn(
+            "nested", str(self.assertRaises(MalformedInput, objects.parse_objects, nested, objects.Pushed))
+        )
 
 
 class PrivilegeTest(testtools.TestCase):
@@ -154,7 +174,9 @@ class PrivilegeTest(testtools.TestCase):
             for key in path[:-1]:
                 parent = parent[key]
             parent[path[-1]] = value
-            error = self.assertRaises(RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False)))
+            error = self.assertRaises(
+                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False))
+            )
             self.assertIn(path[0], str(error))
         self.assertRaises(RefusedCall, wire.serve, Accepting(), "__init__", wire.encode(()))
 

@@ -41,7 +41,9 @@ class PlacementTest(testtools.TestCase):
 class LinkPairTest(testtools.TestCase):
     def test_many_routers_get_distinct_pairs_and_keep_those_found_in_the_kernel(self):
         pairs, ids = LinkPairs(), [str(uuid.uuid5(uuid.NAMESPACE_OID, str(n))) for n in range(3000)]
-        pairs.adopt({f"fpr-{ids[-1][:10]}": Cidr("169.254.64.6/31"), f"fpr-{ids[-2][:10]}": Cidr("10.0.0.0/31")})
+        pairs.adopt(
+            {f"fpr-{ids[-1][:10]}": Cidr("169.254.64.6/31"), f"fpr-{ids[-2][:10]}": Cidr("10.0.0.0/31")}
+        )
         given = [pairs.of(router_id) for router_id in ids]
         self.assertEqual((3000, "169.254.64.6/31"), (len(set(given)), given[-1]))
         self.assertTrue(all(Cidr("169.254.64.0/18").holds(pair.ip) for pair in given))

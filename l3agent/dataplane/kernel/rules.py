@@ -44,7 +44,7 @@ _BUILT_IN = [
     Present(version, table, priority, None, None)
     for version in (4, 6)
     for table, priority in ((255, 0), (MAIN_TABLE, 32766))
-]
+] + [Present(4, 253, 32767, None, None)]
 
 
 def read(netlink: Netlink, incoming: str | None = None) -> list[Present]:

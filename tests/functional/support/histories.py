@@ -9,7 +9,10 @@ class History:
     def __init__(self, neutron, host, random):
         self.neutron, self.host, self.random = neutron, host, random
         neutron.modes.update(elsewhere="dvr_snat", inland="dvr_no_external")
-        self.externals = [neutron.network("203.0.113.0/24", "2001:db8:e::/64"), neutron.network("192.0.2.0/25")]
+        self.externals = [
+            neutron.network("203.0.113.0/24", "2001:db8:e::/64"),
+            neutron.network("192.0.2.0/25"),
+        ]
         self.scope = new_id()
         self.externals[1].scopes = {4: self.scope}
         self._subnets = iter(range(1, 250))
@@ -65,11 +68,15 @@ class History:
     def change_interface_removed(self, router):
         if router.interfaces:
             network = self.random.choice(router.interfaces).network
-            router.floating_ips = [ip for ip in router.floating_ips if not ip.port or ip.port.network is not network]
+            router.floating_ips = [
+                ip for ip in router.floating_ips if not ip.port or ip.port.network is not network
+            ]
             router.remove_interface(network)
 
     def change_floating_ip_added(self, router):
-        free = [port for port in self._guests(router) if all(ip.port is not port for ip in router.floating_ips)]
+        free = [
+            port for port in self._guests(router) if all(ip.port is not port for ip in router.floating_ips)
+        ]
         if free and router.gateway:
             ip = router.add_floating_ip(self.random.choice(free))
             ip.qos_policy_id = self.random.choice([None, self.neutron.qos_policy(egress=1000)])
@@ -81,7 +88,9 @@ class History:
     def change_forwarding(self, router):
         if router.gateway and self._guests(router):
             target = self.random.choice(self._guests(router)).ipv4
-            self.neutron.forward(router.add_floating_ip(), "tcp", self.random.choice([22, "80:90"]), target, 8080)
+            self.neutron.forward(
+                router.add_floating_ip(), "tcp", self.random.choice([22, "80:90"]), target, 8080
+            )
 
     def change_guest_added(self, router):
         if router.interfaces:
