@@ -172,7 +172,7 @@ _OURS = [
         "resync_interval",
         default=600,
         min=0,
-        help="Seconds, on average, between fetches of all routers, which heal missed notifications. 0 is off.",
+        help="Mean seconds between fetches of all routers, which heal missed notifications. 0 is off.",
     ),
     cfg.IntOpt("sync_batch_size", default=64, min=1, help="Most routers in one call to the server."),
     cfg.FloatOpt(

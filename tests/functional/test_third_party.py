@@ -23,7 +23,8 @@ SOURCE = """
         def initialize(self, connection, driver_type): events.append(("initialize", driver_type))
         def note(self, hook, context, router):
             info = self.api.get_router_info(router["id"])
-            events.append((hook, router["name"], context.is_admin and os.path.exists("/run/netns/" + info.ns_name)))
+            built = os.path.exists("/run/netns/" + info.ns_name)
+            events.append((hook, router["name"], context.is_admin and built))
         def add_router(self, context, data): self.note("add", context, data)
         def update_router(self, context, data): self.note("update", context, data)
         def delete_router(self, context, data): self.note("delete", context, data)
