@@ -47,7 +47,7 @@ def _config_files(conf: Any) -> list[str]:
 
 
 def _written(conf: Any) -> dict[tuple[str, str], str]:
-    settings = {}
+    settings: dict[tuple[str, str], str] = {}
     for path in _config_files(conf):
         sections: dict[str, dict[str, list[str]]] = {}
         ini.TolerantParser(path, sections).parse()

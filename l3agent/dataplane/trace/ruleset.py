@@ -183,7 +183,8 @@ class Ruleset:
         value, pattern = self._value(body["left"], packet), body["right"]
         if body["op"] in ("in", "!"):
             flags = pattern if isinstance(pattern, list) else [pattern]
-            return any(value & self._value(flag, packet) for flag in flags) == (body["op"] == "in")
+            found = any(value & self._value(flag, packet) for flag in flags)
+            return found if body["op"] == "in" else not found
         if isinstance(pattern, str) and pattern.startswith("@"):
             pattern = {"set": self._sets[pattern]}
         return _fits(value, pattern) == {"==": True, "!=": False}[body["op"]]
