@@ -24,7 +24,8 @@ def run(*command: Word, check: bool = True, stdin: str = "") -> str:
     words = [str(word) for word in command]
     done = subprocess.run(words, input=stdin, capture_output=True, text=True, timeout=2 * DEADLINE)
     if check and done.returncode:
-        raise LabError(f"{' '.join(words)}: exit status {done.returncode}: {done.stderr.strip()[-2000:]}")
+        said = (done.stderr.strip() or done.stdout.strip())[-2000:]
+        raise LabError(f"{' '.join(words)}: exit status {done.returncode}: {said}")
     return done.stdout
 
 

@@ -87,10 +87,19 @@ class PrivilegedDataplane:
                 self._channel.close()
 
 
+def _agents_account(state_path: str) -> tuple[int, int]:
+    """Daemons run as the agent's user. Root stands in for that user, who owns `state_path`."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError, ValueError):
+            owner = os.stat(state_path)
+            return owner.st_uid, owner.st_gid
+    return os.getuid(), os.getgid()
+
+
 @contextlib.contextmanager
 def for_command(conf: Any, flags: Sequence[str]) -> Iterator[Dataplane]:
     """A dataplane for a command that ends soon. Root has no need of a second process."""
-    settings = derive.dataplane(conf, os.getuid(), os.getgid())
+    settings = derive.dataplane(conf, *_agents_account(conf.state_path))
     if os.geteuid() == 0:
         from l3agent.dataplane.engine import Engine
         from l3agent.dataplane.requirements import raise_file_limit
