@@ -1,6 +1,7 @@
 """Network and compute hosts: Open vSwitch, the stock OVS agent and an L3 agent."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -22,6 +23,7 @@ HOSTS = {
     "cmp3": (23, "dvr_no_external"),
 }
 
+_STOCK_PROGRESS = re.compile(r"(Starting|Finished)(?: a)? router (?:update|delete) for ([0-9a-f-]{36})")
 _COMMANDS: dict[Agent, list[Word]] = {
     "l3agent": [VENV / "bin/l3agent", "run"],
     "stock": [VENV / "bin/neutron-l3-agent"],
@@ -124,9 +126,9 @@ class Host(Machine):
         def ready() -> bool:
             if agent == "l3agent":
                 return "The first sync is done" in service.output()
-            log = service.output()
-            begun, ended = log.count("Starting router update"), log.count("Finished a router")
-            return begun == ended and (begun > 0 or not self.namespaces())
+            # An update that fails logs no end, and is started again.
+            latest = {router: word for word, router in _STOCK_PROGRESS.findall(service.output())}
+            return set(latest.values()) == {"Finished"} if latest else not self.namespaces()
 
         wait_for(lambda: service.check() and ready(), f"the L3 agent of {self.name} to be ready")
 
