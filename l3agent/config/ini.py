@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from oslo_config import cfg, iniparser
 
+from l3agent.config import options
 from l3agent.errors import ConfigError
 
 _SECTION = re.compile(r"\s*\[\s*([^\]]*?)\s*\]\s*(?:[#;].*)?")
@@ -46,6 +47,17 @@ class TolerantParser(cfg.ConfigParser):
         except IsADirectoryError:
             raise ConfigError(f"{self.filename} is a directory: use --config-dir") from None
         iniparser.BaseParser.parse(self, [_clean(line) for line in re.split(r"\r\n|\r|\n", text)])
+        self._refuse_miscased_options()
+
+    def _refuse_miscased_options(self) -> None:
+        """The stock agent ignores them, so neither to obey nor to ignore them is safe."""
+        known = {group.lower(): {opt.dest for opt in opts} for group, opts in options.list_opts()}
+        for section, settings in self.sections.items():
+            for name in settings:
+                if name != name.lower() and name.lower() in known.get(section.lower(), ()):
+                    raise ConfigError(
+                        f"{self.filename}: [{section}] {name} is ignored: write {name.lower()}, or remove it"
+                    )
 
     def parse_exc(self, msg: str, lineno: int, line: str | None = None) -> NoReturn:  # type: ignore[override]
         # The line may hold a password.

@@ -64,6 +64,8 @@ class ConfigTest(testtools.TestCase):
             ("[DEFAULT]\ninterface_driver = midonet", "use openvswitch or linuxbridge"),
             ("[DEFAULT]\nra_confs = $nowhere/ra", "[DEFAULT] ra_confs"),
             ("[l3agent]\nbackend = gevent", "[l3agent] backend"),
+            ("[DEFAULT]\nAgent_Mode = dvr", "write agent_mode, or remove it"),
+            ("[OVS]\nINTEGRATION_BRIDGE = br-x", "write integration_bridge"),
             ("host = net1", "Section must be started"),
             ("[DEFAULT]\nhunter2", "line 2"),
             (b"[DEFAULT]\nhost = \xe9", "save it as UTF-8"),
