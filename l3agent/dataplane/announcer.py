@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection
 
 from l3agent.dataplane import netns
+from l3agent.dataplane.descriptors import high_socket
 from l3agent.dataplane.wanted.network import Published
 from l3agent.model.values import IP
 
@@ -123,7 +124,7 @@ class Announcer:
 
     def _send(self, namespace: str, addresses: list[Published]) -> None:
         with netns.entered(namespace):
-            sender = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
+            sender = high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         try:
             for address in addresses:
                 sender.bind((address.device, 0))

@@ -41,7 +41,7 @@ class Build:
     def open(self) -> bool:
         """Read the namespace. False if it is of another flavour: then it is torn down first."""
         if netns.exists(self._wanted.name):
-            self._netlink = Netlink(self._wanted.name)
+            self._netlink = self._tools.netlink(self._wanted.name)
             self._links = links.read_all(self._netlink)
             flavour = stamp.flavour(self._links)
             self._adopting = flavour is None
@@ -55,7 +55,7 @@ class Build:
         name = self._wanted.name
         self._tools.netfilter.forget(name)
         netns.create(name)
-        self._netlink = Netlink(name)
+        self._netlink = self._tools.netlink(name)
         stamp.write(self._netlink, self._wanted.flavour)
         self._links = links.read_all(self._netlink)
 
@@ -153,7 +153,7 @@ class Build:
     def _settle_with_uplink(self, wanted: Uplink) -> None:
         attempt, layout = self.attempt, self._wanted.layout
         try:
-            pair = uplink.Pair(attempt, owner_id(self._wanted.name), wanted, self._netlink)
+            pair = uplink.Pair(self._tools, attempt, owner_id(self._wanted.name), wanted, self._netlink)
         except DataplaneError:
             # East-west traffic and SNAT do not need `fip-`.
             self._settle_plain(WithoutUplink(self._netlink, self._links), _without(layout, wanted.device))

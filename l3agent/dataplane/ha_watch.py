@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 
 from l3agent.dataplane import netns
+from l3agent.dataplane.descriptors import high_socket
 from l3agent.dataplane.wanted.daemons import Vrrp
 from l3agent.model.values import IP
 
@@ -109,10 +110,10 @@ class HaWatch:
                 return
             self._drop(name)
             with netns.entered(name), contextlib.ExitStack() as opened:
-                events = opened.enter_context(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW))
+                events = opened.enter_context(high_socket(socket.AF_NETLINK, socket.SOCK_RAW))
                 events.bind((0, _RTMGRP_IPV4_IFADDR))
                 adverts = [
-                    opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol))
+                    opened.enter_context(high_socket(socket.AF_INET, socket.SOCK_RAW, protocol))
                     for protocol in _ID_OFFSETS
                 ]
                 member = _Member(name, subject, vrrp, events, adverts)

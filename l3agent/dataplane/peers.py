@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from l3agent.dataplane import netns
+from l3agent.dataplane.descriptors import high_socket
 from l3agent.dataplane.inquiries import Member
 
 _VRRP_GROUP = socket.inet_aton("224.0.0.18")
@@ -56,7 +57,7 @@ def listening(members: Sequence[Member]) -> Iterator[Ears]:
         ears = {}
         for member in members:
             with contextlib.suppress(OSError), netns.entered(member.place.namespace):
-                ear = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
+                ear = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
                 ear.bind((member.place.device, _ETH_P_IP))
                 ears[ear] = member
         yield ears

@@ -15,7 +15,7 @@ _ENOUGH_FILES = 65536
 
 
 def raise_file_limit() -> None:
-    """Each HA router takes a few descriptors, and each router one in its haproxy."""
+    """Each router takes a few descriptors, here and in its haproxy."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limit in (min(hard, _ENOUGH_FILES), _ENOUGH_FILES):
         if limit > soft:

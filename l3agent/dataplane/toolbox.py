@@ -3,6 +3,8 @@
 from l3agent.dataplane.announcer import Announcer
 from l3agent.dataplane.daemons import Daemons
 from l3agent.dataplane.ha_watch import HaWatch
+from l3agent.dataplane.kernel.netlink import Netlink
+from l3agent.dataplane.kernel.sysctls import KeptSysctls
 from l3agent.dataplane.netfilter import Netfilter
 from l3agent.dataplane.ports.driver import Driver
 from l3agent.dataplane.ports.linuxbridge import LinuxBridge
@@ -25,11 +27,16 @@ class Toolbox:
         self.daemons = Daemons(settings)
         self.ha_watch = HaWatch()
         self.announcer = Announcer()
+        self._sysctls = KeptSysctls()
         # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
         self.plugged: dict[str, frozenset[str]] = {}
         self.announced: dict[str, frozenset[Published]] = {}
 
+    def netlink(self, namespace: str) -> Netlink:
+        return Netlink(namespace, self._sysctls.of(namespace))
+
     def forget(self, namespace: str) -> None:
+        self._sysctls.forget(namespace)
         self.announcer.retain(namespace, ())
         self.ha_watch.forget(namespace)
         self.netfilter.forget(namespace)
@@ -37,6 +44,7 @@ class Toolbox:
         self.announced.pop(namespace, None)
 
     def close(self) -> None:
+        self._sysctls.close()
         self.announcer.close()
         self.ha_watch.close()
         self.daemons.close()

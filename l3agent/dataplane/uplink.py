@@ -11,6 +11,7 @@ from l3agent.dataplane.kernel import links
 from l3agent.dataplane.kernel.links import Link, Links
 from l3agent.dataplane.kernel.netlink import Netlink, NoNamespace
 from l3agent.dataplane.territory import Added, Share
+from l3agent.dataplane.toolbox import Toolbox
 from l3agent.dataplane.wanted.names import NAMESPACE, device_name
 from l3agent.dataplane.wanted.namespace import Uplink
 from l3agent.dataplane.wanted.network import Address, Hop, Layout
@@ -55,10 +56,12 @@ def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
 
 
 class Pair:
-    def __init__(self, attempt: Attempt, router_id: str, wanted: Uplink, near: Netlink) -> None:
+    def __init__(
+        self, tools: Toolbox, attempt: Attempt, router_id: str, wanted: Uplink, near: Netlink
+    ) -> None:
         self._attempt, self._router_id, self._wanted, self._near = attempt, router_id, wanted, near
         if netns.exists(wanted.namespace):
-            self._far = Netlink(wanted.namespace)
+            self._far = tools.netlink(wanted.namespace)
         elif attempt.dry_run:
             self._far = NoNamespace()
         else:

@@ -1,5 +1,7 @@
 """Whatever is changed by hand comes back, with a line in the log."""
 
+import contextlib
+
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import Events, differences, host_state
@@ -116,6 +118,18 @@ class DriftTest(CloudTestCase):
                 wait_equal(self.state, lambda: host_state(self.host), "every router's share", PATIENT)
         self.assert_whole()
         self.assertEqual([], [name for name in fetches if name.startswith(("sync", "get"))])
+
+    def test_sysctls_follow_a_namespace_that_is_made_anew(self):
+        name = self.router.snat
+        for old_one_lives_on in (False, True):
+            with contextlib.ExitStack() as stack:
+                if old_one_lives_on:
+                    stack.enter_context(self.host.namespace(name).path.open())
+                self.host.run("ip", "netns", "delete", name)
+                self.host.run("ip", "netns", "add", name)
+                self.host.namespace(name).sysctl({"net/ipv4/ip_forward": 0})
+                self.assertIn("net.ipv4.ip_forward = 1 (was 0)", "\n".join(self.host.apply()))
+                self.assert_whole()
 
     def test_a_file_in_a_namespaces_place_is_replaced(self):
         self.host.run("umount", f"/run/netns/{self.router.qrouter}")

@@ -58,15 +58,16 @@ def address(data: bytes) -> str:
 
 
 class Netlink:
-    """Without a name, it is for the namespace of the thread that makes it."""
+    """Without a name, it is for the namespace of the thread that makes it. Lent sysctls stay open."""
 
-    def __init__(self, namespace: str | None = None) -> None:
+    def __init__(self, namespace: str | None = None, lent_sysctls: Sysctls | None = None) -> None:
         self._namespace = namespace
         with self.entered():
             self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._socket.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
         self._sequence = 0
-        self.sysctls = Sysctls()
+        self._own_sysctls = Sysctls()
+        self.sysctls = lent_sysctls or self._own_sysctls
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         return netns.entered(self._namespace) if self._namespace else contextlib.nullcontext()
@@ -118,7 +119,7 @@ class Netlink:
 
     def close(self) -> None:
         self._socket.close()
-        self.sysctls.close()
+        self._own_sysctls.close()
 
     def __enter__(self) -> Self:
         return self

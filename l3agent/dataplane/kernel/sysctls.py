@@ -1,11 +1,17 @@
 """Sysctls. `/proc/sys/net` shows the namespace of the thread that opens it."""
 
+import contextlib
 import functools
 import os
+import resource
 from collections.abc import Iterable
 
+from l3agent.dataplane import descriptors, netns
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.wanted.names import DEVICE
+
+# A namespace takes three descriptors, and sockets have the better claim to them.
+_FILES_PER_KEPT_NAMESPACE = 12
 
 
 @functools.cache
@@ -28,8 +34,12 @@ class Sysctls:
 
     def _open(self, name: str, flags: int) -> int:
         _, group, rest = name.split("/", 2)
-        if group not in self._directories:
-            self._directories[group] = os.open(f"/proc/sys/net/{group}", os.O_PATH)
+        if group in self._directories:
+            with contextlib.suppress(FileNotFoundError):
+                return os.open(rest, flags, dir_fd=self._directories[group])
+            # It may be the directory of a namespace that is gone.
+            os.close(self._directories.pop(group))
+        self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
         return os.open(rest, flags, dir_fd=self._directories[group])
 
     def read(self, name: str) -> int | None:
@@ -63,3 +73,28 @@ class Sysctls:
     def close(self) -> None:
         while self._directories:
             os.close(self._directories.popitem()[1])
+
+
+class KeptSysctls:
+    """Spares each later pass that walk. An open directory does not keep its namespace alive."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[int | None, Sysctls]] = {}
+
+    def of(self, namespace: str) -> Sysctls | None:
+        """None if descriptors are short."""
+        identity = netns.identity(namespace)
+        if namespace not in self._kept or self._kept[namespace][0] != identity:
+            self.forget(namespace)
+            if len(self._kept) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_KEPT_NAMESPACE:
+                return None
+            self._kept[namespace] = identity, Sysctls()
+        return self._kept[namespace][1]
+
+    def forget(self, namespace: str) -> None:
+        if namespace in self._kept:
+            self._kept.pop(namespace)[1].close()
+
+    def close(self) -> None:
+        for namespace in list(self._kept):
+            self.forget(namespace)
