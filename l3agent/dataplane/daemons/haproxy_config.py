@@ -34,6 +34,12 @@ global
     nbthread 1
     stats socket unix@{control_socket} mode 600 level admin expose-fd listeners
     hard-stop-after {longest_request}s
+.if version_atleast(2.6)
+.if feature(OPENSSL)
+    # Nothing uses haproxy's own HTTP client, and loading certificates for it is most of a start.
+    httpclient.ssl.verify none
+.endif
+.endif
 
 defaults
     mode http

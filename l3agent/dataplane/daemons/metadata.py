@@ -18,7 +18,7 @@ from l3agent.errors import DataplaneError, one_line
 
 _DEBOUNCE = 0.05
 # Seconds between a shard's reloads. They cost in proportion to its members, and must not crowd out a sync.
-_MIN_SPACING, _SPACING_PER_MEMBER = 1.0, 0.02
+_MIN_SPACING, _SPACING_PER_MEMBER = 0.25, 0.02
 
 
 class Metadata:
