@@ -46,6 +46,9 @@ def failover(bench: Bench, agent: Agent, *, fast: bool) -> None:
     with bench.host("net1", agent, extra) as first, bench.host("net2", agent, extra) as second:
         hosts, inner, vm = [first, second], router.interfaces[0], script.vms[router][0]
         for host in hosts:
+            if fast:
+                # Or cached flows lead to the old member for up to 0.5 s. See docs/high-availability.md.
+                host.vsctl("set Open_vSwitch . other_config:max-revalidator=100")
             host.start()
         for host in hosts:
             host.wait_synced([router.id])
@@ -58,5 +61,6 @@ def failover(bench: Bench, agent: Agent, *, fast: bool) -> None:
             )
         first.boot_guest(_TENANT_VLAN, vm.mac, [vm.ipv4], inner.ipv4)
         interval = FAST_ADVERT_INTERVAL if fast else 2
-        gaps = [_gap(hosts, router, interval) for _ in range(bench.sizes.rounds)]
+        rounds = bench.sizes.samples if fast else bench.sizes.rounds
+        gaps = [_gap(hosts, router, interval) for _ in range(rounds)]
     bench.record(f"failover_s.{'fast' if fast else 'default'}", agent, 1, gaps)

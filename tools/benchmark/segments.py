@@ -1,6 +1,6 @@
 """Time our routed-network pre-filter and Nova's on one large network, with real Neutron and Placement.
 
-Run it in a lab without hosts: tools/lab run python tools/benchmark/segments.py
+Run it with: tools/benchmark/run segments
 """
 
 import argparse
