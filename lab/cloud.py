@@ -1,8 +1,9 @@
 """The lab as a whole."""
 
+import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,7 +30,7 @@ class Lab:
         self.control = Machine(self.directory, "control")
         self.database = Database(self.control)
         self.broker = Broker(self.control)
-        self.server = Server(self.control, self.database, self.broker)
+        self.server = Server(self.control, self.database, self.broker, self._ovs_agents_frozen)
         self.api = Api()
         self.outside = fabric.OUTSIDE
         self.clouds_yaml = self.directory / "etc" / "clouds.yaml"
@@ -57,6 +58,15 @@ class Lab:
     @property
     def hosts(self) -> list[Host]:
         return [host for host in map(self.host, HOSTS) if host.booted]
+
+    @contextlib.contextmanager
+    def _ovs_agents_frozen(self) -> Iterator[None]:
+        """One whose call dies with the server wires no port for up to ten minutes."""
+        with contextlib.ExitStack() as stack:
+            for host in self.hosts if self.broker.service.running else ():
+                stack.callback(host.ovs_agent.signal, "CONT")
+                host.freeze_resting_ovs_agent()
+            yield
 
     def use_hosts(
         self, names: Sequence[str], agent: Agent | None = "l3agent", extra: Config | None = None
@@ -116,3 +126,5 @@ class Lab:
                 Vm(self.api, port, self.host(port["binding:host_id"])).power_off()
         self.api.delete_everything()
         self.outside.ip("neighbour flush all")
+        # One that clears up an old flat network after it has wired the next deletes the next one's flows.
+        wait_for(lambda: all(host.ovs_agent_rests() for host in self.hosts), "the OVS agents to rest")

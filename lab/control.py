@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from kombu.connection import Connection
@@ -106,7 +108,15 @@ class Broker:
 class Server:
     """Neutron's API and RPC processes."""
 
-    def __init__(self, machine: Machine, database: Database, broker: Broker) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        database: Database,
+        broker: Broker,
+        lull: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """During a `lull`, the server can end without harm to those who call it."""
+        self._lull = lull
         self.database = database
         self.broker = broker
         self.machine = machine
@@ -159,7 +169,9 @@ class Server:
 
     def stop(self) -> None:
         self.api.kill()
-        self.rpc.kill()
+        if self.rpc.running:
+            with self._lull():
+                self.rpc.kill()
 
     def use(self, plugin: str = "router", extra: Config | None = None, venv: Path = VENV) -> None:
         """Have the server running with these settings, restarting it only if they are new."""

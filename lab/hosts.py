@@ -90,6 +90,22 @@ class Host(Machine):
         command: list[Word] = [VENV / "bin/neutron-openvswitch-agent", "--config-file", self.config_file]
         self.ovs_agent.start(command, _ENVIRONMENT)
 
+    def ovs_agent_rests(self) -> bool:
+        """Whether it is between two rounds of its loop, of which the last found no change."""
+        if not self.ovs_agent.running:
+            return True
+        last = self.ovs_agent.output().rpartition("rpc_loop - iteration:")[2].partition("\n")[0]
+        return "completed" in last and "{'added': 0, 'updated': 0, 'removed': 0}" in last
+
+    def freeze_resting_ovs_agent(self) -> None:
+        def frozen() -> bool:
+            self.ovs_agent.signal("STOP")
+            if not (resting := self.ovs_agent_rests()):
+                self.ovs_agent.signal("CONT")
+            return resting
+
+        wait_for(lambda: self.ovs_agent_rests() and frozen(), f"the OVS agent of {self.name} to rest")
+
     @property
     def agent(self) -> Agent | None:
         """The L3 agent that runs now."""

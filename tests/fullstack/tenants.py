@@ -79,7 +79,8 @@ class Tenant:
         if ipv6:
             lab.outside.ip(f"route replace 2001:db8:{number}::/48 via {gateway_address(self.router, 6)}")
         self.extend()
-        self.api.update("routers", self.id, admin_state_up=True)
+        # An update that leaves out enable_ndp_proxy makes Neutron turn it on wherever it could work.
+        self.api.update("routers", self.id, admin_state_up=True, enable_ndp_proxy=False)
 
     def extend(self):
         """Add more while the router is still disabled, which spares the server most of its work."""

@@ -22,6 +22,9 @@ FORGED = {"X-Forwarded-For": "192.0.2.99", "X-Neutron-Router-ID": "forged", "X-N
 
 
 class RouterKindsTest(base.ScenarioTestCase):
+    # Four routers change at once, and the stock server can take over a minute to answer for them.
+    rpc_timeout = 300
+
     @classmethod
     def build(cls, lab):
         external = lab.api.external_network(EXTERNAL_IPV4, EXTERNAL_IPV6)
@@ -88,7 +91,7 @@ class RouterKindsTest(base.ScenarioTestCase):
                 tenant.name, now[index] = f"{old} to {new}", new
                 made.add((old, new))
             if unseen:
-                base.use_hosts(*self.hosts)
+                base.use_hosts(*self.hosts, rpc_timeout=self.rpc_timeout)
             for tenant in self.tenants:
                 wait_equal(self.expected_layout(tenant), functools.partial(self.layout, tenant), tenant.name)
                 if tenant.router["ha"]:
