@@ -32,20 +32,18 @@ class Failover:
         self.wait_for_traffic()
         inner = self.router.active_snat_ports if self.distributed else self.router.interfaces
         ports = [self.router.gateway, *inner]
-        with (
-            Capture(self.second.netns) as capture,
-            Pinger(self.vm, FAR[4]) as ipv4,
-            Pinger(self.vm, FAR[6]) as ipv6,
-            Capture(self.outside) as upstream,
-        ):
-            self.join()
-            # As a switch does that has forgotten where the router is, hand the standby a copy of everything.
-            trunks = [self.cloud.trunk(self.second, port.network) for port in ports]
-            for port, trunk in zip(ports, trunks, strict=True):
-                bridge = self.cloud.fabric.show(f"link show {trunk}")[0]["master"]
-                for place in (self.cloud.fabric, self.second.netns):
-                    place.ip(f"link set {bridge} type bridge ageing_time 0")
-                self.second.netns.ip(f"link set {tap(port)} down", f"link set {tap(port)} up")
+        with Capture(self.second.netns) as capture, Capture(self.outside) as upstream:
+            with Pinger(self.vm, FAR[4]) as ipv4, Pinger(self.vm, FAR[6]) as ipv6:
+                self.join()
+                # As a switch does that has forgotten where the router is, hand the standby a copy of all.
+                trunks = [self.cloud.trunk(self.second, port.network) for port in ports]
+                for port, trunk in zip(ports, trunks, strict=True):
+                    bridge = self.cloud.fabric.show(f"link show {trunk}")[0]["master"]
+                    for place in (self.cloud.fabric, self.second.netns):
+                        place.ip(f"link set {bridge} type bridge ageing_time 0")
+                    self.second.netns.ip(f"link set {tap(port)} down", f"link set {tap(port)} up")
+                self.wait_for_adverts(4)
+            # A flush can drop a packet that waits for its neighbour, so no loss is counted from here.
             for guest in (self.vm, self.outside):
                 guest.ip("neighbour flush all")
                 with guest.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as solicitor:
@@ -53,6 +51,7 @@ class Failover:
                     solicitor.sendto(
                         b"\x85" + bytes(7), ("ff02::2", 0, 0, guest.show("link show eth0")[0]["ifindex"])
                     )
+            self.wait_for_traffic()
             self.wait_for_adverts(8)
             self.assertEqual([], capture.frames(*map(tap, ports))[:3])
             self.assertNotEqual([], capture.frames(tap(self.router.ha_ports["second"])))
