@@ -110,11 +110,8 @@ class DriftTest(CloudTestCase):
             # An open socket keeps the old namespace alive, and its devices with it.
             with self.host.namespace(name).path.open():
                 self.host.run("ip", "netns", "delete", name)
-                wait_for(
-                    lambda name=name: f"Repaired drift in {name}: add namespace" in self.log.output,
-                    name,
-                    PATIENT,
-                )
+                # A deletion in the midst of a check is logged as a failure and its retry, not as drift.
+                wait_for(lambda name=name: f"{name}: add namespace" in self.log.output, name, PATIENT)
                 wait_equal(self.state, lambda: host_state(self.host), "every router's share", PATIENT)
         self.assert_whole()
         self.assertEqual([], [name for name in fetches if name.startswith(("sync", "get"))])

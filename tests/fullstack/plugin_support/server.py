@@ -211,4 +211,6 @@ class Server:
             try:
                 yield path
             finally:
-                server.trigger.pull_trigger(server.close)
+                # A loop that is awake may close the trigger before it is pulled.
+                with contextlib.suppress(OSError):
+                    server.trigger.pull_trigger(server.close)
