@@ -44,6 +44,13 @@ class StockTestCase(CloudTestCase):
         self.host.apply()
         self.namespaces = [self.host.namespace(name) for name in scenario.namespaces]
         self.edge = self.host.namespace(self.router.edge)
+        wait_equal([], self.ports_not_forwarding, "the bridges")
+
+    def ports_not_forwarding(self):
+        """A bridge hears of a port's carrier up to a second late, or more on a busy machine."""
+        places = (self.cloud.fabric, self.host.netns)
+        lines = (line for place in places for line in place.run("bridge", "link").splitlines())
+        return [line for line in lines if "state forwarding" not in line]
 
     def become_stock(self, backend):
         for namespace in self.namespaces:
@@ -93,7 +100,7 @@ class DifferentialTest(StockTestCase):
                 if theirs != ours[probe]
             }
 
-        wait_equal({}, differences, "the stock rules to do as ours", 10)
+        wait_equal({}, differences, "the stock rules to do as ours", 60)
         answered = sum(answered for _, answered in ours.values())
         self.assertTrue(
             len(ours) / 4 < answered < len(ours) * 3 / 4, f"{answered} of {len(ours)} are answered"

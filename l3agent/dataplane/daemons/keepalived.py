@@ -138,7 +138,9 @@ class Keepalived:
 
     def _start(self, name: str) -> None:
         pids = self.daemon.processes()
-        if len(pids) == 2 and all(runs_in(pid, name) for pid in pids):
+        # A VRRP child whose parent has died is on its way out, and may have forked for a script.
+        orphaned = pids and (files.read(self._vrrp_pid_file) or "").strip() == str(pids[0])
+        if len(pids) == 2 and not orphaned and all(runs_in(pid, name) for pid in pids):
             # Only the pid files were lost.
             state_files.write(self.daemon.pid_file, f"{pids[0]}\n")
             state_files.write(self._vrrp_pid_file, f"{pids[1]}\n")

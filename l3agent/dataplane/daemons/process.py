@@ -163,10 +163,14 @@ class Daemon:
         return not any(map(self.is_process, pids))
 
     def kill(self) -> None:
-        pids = self.processes()
+        # One of them may fork between the listing and its signal.
+        while pids := self.processes():
+            self._kill(pids)
+        files.remove(self.pid_file)
+
+    def _kill(self, pids: list[int]) -> None:
         for pid in pids:
             self.send(pid, signal.SIGKILL)
         # The command line goes before the sockets and locks do.
         if not programs.until(lambda: all(_status(pid)[:1] in ([], ["Z"]) for pid in pids), _STOP_TIMEOUT):
             raise DataplaneError(f"{self.program} (pid {pids[0]}) does not end")
-        files.remove(self.pid_file)
