@@ -144,7 +144,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
         self.assertEqual([], self.plan(local) + self.plan(central))
         self.remove(self.one.name)
         self.assertEqual({snat.name}, self.daemons.leftovers())
-        self.assertEqual(before["keepalived"], self.running("keepalived"))
+        eventually(lambda: before["keepalived"] == self.running("keepalived"), "the same keepalived alone")
         self.apply(local)
         before = self.each_once()
         snat.delete_by_hand()

@@ -164,8 +164,8 @@ class Daemon:
 
     def kill(self) -> None:
         # One of them may fork between the listing and its signal.
-        while pids := self.processes():
-            self._kill(pids)
+        for _ in range(2):
+            self._kill(self.processes())
         files.remove(self.pid_file)
 
     def _kill(self, pids: list[int]) -> None:
