@@ -68,6 +68,26 @@ class Lab:
                 host.freeze_resting_ovs_agent()
             yield
 
+    @contextlib.contextmanager
+    def without_ovs_agents(self) -> Iterator[None]:
+        """Afterwards they start anew, and rebuild their flows."""
+        self.wait_ovs_agents()
+        for host in self.hosts:
+            host.ovs_agent.kill()
+        try:
+            yield
+        finally:
+            for host in self.hosts:
+                host.start_ovs_agent()
+        self.wait_ovs_agents()
+
+    def restart_ovs_agents(self) -> None:
+        with self.without_ovs_agents():
+            pass
+
+    def wait_ovs_agents(self) -> None:
+        wait_for(lambda: all(host.ovs_agent_rests() for host in self.hosts), "the OVS agents to rest")
+
     def use_hosts(
         self, names: Sequence[str], agent: Agent | None = "l3agent", extra: Config | None = None
     ) -> list[Host]:
@@ -127,4 +147,4 @@ class Lab:
         self.api.delete_everything()
         self.outside.ip("neighbour flush all")
         # One that clears up an old flat network after it has wired the next deletes the next one's flows.
-        wait_for(lambda: all(host.ovs_agent_rests() for host in self.hosts), "the OVS agents to rest")
+        self.wait_ovs_agents()

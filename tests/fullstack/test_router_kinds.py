@@ -83,9 +83,13 @@ class RouterKindsTest(base.ScenarioTestCase):
             unseen = step == 2
             if unseen:
                 together(*(host.stop_agent for host in hosts))
+            for tenant in self.tenants:
+                self.api.update("routers", tenant.id, admin_state_up=False)
+            if not unseen:
+                wait_equal(set(), lambda: set().union(*(h.namespaces() for h in hosts)), "the routers to go")
+                self.lab.wait_ovs_agents()
             for index, tenant in enumerate(self.tenants):
                 old, new = now[index], names[(names.index(now[index]) + step) % len(names)]
-                self.api.update("routers", tenant.id, admin_state_up=False)
                 self.api.update("routers", tenant.id, **KINDS[new])
                 tenant.router = self.api.update("routers", tenant.id, admin_state_up=True)
                 tenant.name, now[index] = f"{old} to {new}", new
@@ -94,6 +98,10 @@ class RouterKindsTest(base.ScenarioTestCase):
                 base.use_hosts(*self.hosts, rpc_timeout=self.rpc_timeout)
             for tenant in self.tenants:
                 wait_equal(self.expected_layout(tenant), functools.partial(self.layout, tenant), tenant.name)
+            if unseen:
+                # The stock OVS agent can misroute a DVR port that changed its owner while it was plugged.
+                self.lab.restart_ovs_agents()
+            for tenant in self.tenants:
                 if tenant.router["ha"]:
                     tenant.wait_active()
             self.wait_served()

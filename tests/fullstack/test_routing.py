@@ -108,7 +108,8 @@ class Routing:
         lab, dvr, cut_off = self.lab, self.dvr, self.lab.host("cmp2")
         vm = lab.vm("late", dvr.networks[0], "cmp2")
         vm.wait_active()
-        with undisturbed(self, self.legacy, dvr, interval=0.05):
+        # A call that an OVS agent loses in the outage would stall it for minutes. Its flows stay.
+        with lab.without_ovs_agents(), undisturbed(self, self.legacy, dvr, interval=0.05):
             # The broker holds the notification for cmp2, and loses it with its restart.
             cut_off.netns.ip("link set mgmt down")
             try:
