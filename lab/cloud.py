@@ -14,7 +14,7 @@ from lab.control import VENV, Broker, Database, Server
 from lab.hosts import HOSTS, Agent, Host
 from lab.namespaces import Machine
 from lab.vms import Vm
-from lab.waiting import LabError, wait_for
+from lab.waiting import BUSY_SERVER_DEADLINE, LabError, wait_for
 
 # Set for commands that run inside a standing lab.
 DIRECTORY_VARIABLE = "L3AGENT_LAB"
@@ -81,12 +81,12 @@ class Lab:
                 host.start_ovs_agent()
         self.wait_ovs_agents()
 
-    def restart_ovs_agents(self) -> None:
-        with self.without_ovs_agents():
-            pass
-
     def wait_ovs_agents(self) -> None:
-        wait_for(lambda: all(host.ovs_agent_rests() for host in self.hosts), "the OVS agents to rest")
+        wait_for(
+            lambda: all(host.ovs_agent_rests() for host in self.hosts),
+            "the OVS agents to rest",
+            BUSY_SERVER_DEADLINE,
+        )
 
     def use_hosts(
         self, names: Sequence[str], agent: Agent | None = "l3agent", extra: Config | None = None

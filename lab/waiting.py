@@ -7,6 +7,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 DEADLINE = 180.0
+# For what needs many calls to a stock server that may be short of CPU.
+BUSY_SERVER_DEADLINE = 480.0
 
 
 class LabError(Exception):

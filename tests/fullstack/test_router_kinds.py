@@ -5,7 +5,7 @@ import functools
 import itertools
 
 from lab import config, metadata, probes
-from lab.waiting import wait_equal
+from lab.waiting import BUSY_SERVER_DEADLINE, wait_equal
 from tests.fullstack import base
 from tests.fullstack.base import together
 from tests.fullstack.tenants import (
@@ -71,6 +71,21 @@ class RouterKindsTest(base.ScenarioTestCase):
         local = {(host, "qrouter"): {"qr", "rfp"} for host in ("cmp1", "cmp2", *bound)}
         return local | {(host, "snat"): edge | {"sg"} for host in bound}
 
+    def disable(self):
+        for tenant in self.tenants:
+            self.api.update("routers", tenant.id, admin_state_up=False)
+
+    def convert(self, changes):
+        for tenant, (old, new) in zip(self.tenants, changes, strict=True):
+            self.api.update("routers", tenant.id, **KINDS[new])
+            tenant.router = self.api.update("routers", tenant.id, admin_state_up=True)
+            tenant.name = f"{old} to {new}"
+
+    def wait_layouts(self):
+        for tenant in self.tenants:
+            layout = functools.partial(self.layout, tenant)
+            wait_equal(self.expected_layout(tenant), layout, tenant.name, BUSY_SERVER_DEADLINE)
+
     def test_each_kind_serves_ipv4_ipv6_and_metadata(self):
         self.wait_served()
 
@@ -79,28 +94,25 @@ class RouterKindsTest(base.ScenarioTestCase):
         now = list(names)
         hosts = [self.lab.host(name) for name in self.hosts]
         for step in (1, 2, 3):
-            # Once, the agents see nothing but the outcome.
-            unseen = step == 2
-            if unseen:
-                together(*(host.stop_agent for host in hosts))
-            for tenant in self.tenants:
-                self.api.update("routers", tenant.id, admin_state_up=False)
-            if not unseen:
+            changes = [(old, names[(names.index(old) + step) % len(names)]) for old in now]
+            if step == 2:
+                # Once, the agents see nothing but the outcome. The stock OVS agent can misroute a DVR port
+                # that changes its owner while it is plugged, so it looks away too.
+                with self.lab.without_ovs_agents():
+                    together(*(host.stop_agent for host in hosts))
+                    self.disable()
+                    self.convert(changes)
+                    base.use_hosts(*self.hosts, rpc_timeout=self.rpc_timeout)
+                    self.wait_layouts()
+            else:
+                self.disable()
                 wait_equal(set(), lambda: set().union(*(h.namespaces() for h in hosts)), "the routers to go")
                 self.lab.wait_ovs_agents()
-            for index, tenant in enumerate(self.tenants):
-                old, new = now[index], names[(names.index(now[index]) + step) % len(names)]
-                self.api.update("routers", tenant.id, **KINDS[new])
-                tenant.router = self.api.update("routers", tenant.id, admin_state_up=True)
-                tenant.name, now[index] = f"{old} to {new}", new
-                made.add((old, new))
-            if unseen:
-                base.use_hosts(*self.hosts, rpc_timeout=self.rpc_timeout)
-            for tenant in self.tenants:
-                wait_equal(self.expected_layout(tenant), functools.partial(self.layout, tenant), tenant.name)
-            if unseen:
-                # The stock OVS agent can misroute a DVR port that changed its owner while it was plugged.
-                self.lab.restart_ovs_agents()
+                self.convert(changes)
+                self.wait_layouts()
+                self.lab.wait_ovs_agents()
+            now = [new for _, new in changes]
+            made.update(changes)
             for tenant in self.tenants:
                 if tenant.router["ha"]:
                     tenant.wait_active()
