@@ -102,7 +102,8 @@ class RouterKindsTest(base.ScenarioTestCase):
                     together(*(host.stop_agent for host in hosts))
                     self.disable()
                     self.convert(changes)
-                    base.use_hosts(*self.hosts, rpc_timeout=self.rpc_timeout)
+                    for host in hosts:
+                        host.start_agent(self.agent)
                     self.wait_layouts()
             else:
                 self.disable()
