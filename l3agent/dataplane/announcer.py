@@ -22,7 +22,7 @@ _ALL_NODES = IP("ff02::1").packed
 _ROUTER_AND_OVERRIDE = 0xA0000000
 
 
-def _checksum(data: bytes) -> int:
+def internet_checksum(data: bytes) -> int:
     total: int = sum(struct.unpack(f"!{len(data) // 2}H", data))
     while total >> 16:
         total = (total & 0xFFFF) + (total >> 16)
@@ -40,7 +40,9 @@ def frames(mac: bytes, ip: IP) -> list[bytes]:
         ]
     body = struct.pack("!I", _ROUTER_AND_OVERRIDE) + packed + b"\2\1" + mac
     ends, length = packed + _ALL_NODES, len(body) + 4
-    checksum = _checksum(ends + struct.pack("!IIBBH", length, socket.IPPROTO_ICMPV6, 136, 0, 0) + body)
+    checksum = internet_checksum(
+        ends + struct.pack("!IIBBH", length, socket.IPPROTO_ICMPV6, 136, 0, 0) + body
+    )
     header = struct.pack("!HIHBB", 0x86DD, 6 << 28, length, socket.IPPROTO_ICMPV6, 255) + ends
     return [_ALL_NODES_MAC + mac + header + struct.pack("!BBH", 136, 0, checksum) + body]
 

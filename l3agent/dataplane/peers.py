@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from l3agent.dataplane import netns
+from l3agent.dataplane.announcer import internet_checksum
 from l3agent.dataplane.descriptors import high_socket
 from l3agent.dataplane.inquiries import Member
 
@@ -31,8 +32,7 @@ def _query() -> bytes:
     def build(checksum: int) -> bytes:
         return struct.pack("!BBH4sBBH", _QUERY, 1, checksum, _VRRP_GROUP, 0, 0, 0)
 
-    total = sum(struct.unpack("!6H", build(0)))
-    return build(~((total & 0xFFFF) + (total >> 16)) & 0xFFFF)
+    return build(internet_checksum(build(0)))
 
 
 def _payload(packet: bytes) -> bytes:
