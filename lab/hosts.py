@@ -34,6 +34,9 @@ _ENVIRONMENT = {"PATH": f"{VENV / 'bin'}:{os.environ.get('PATH', os.defpath)}"}
 
 
 class Host(Machine):
+    # With its cache, the userspace datapath can drop tunnelled packets whenever any port comes or goes.
+    caches_flows = False
+
     def __init__(self, directory: Path, name: str) -> None:
         if name not in HOSTS:
             raise LabError(f"no host is called {name}: choose from {', '.join(HOSTS)}")
@@ -77,6 +80,8 @@ class Host(Machine):
         ovsdb.start(["ovsdb-server", database, "--pidfile", "-vconsole:warn", *remotes])
         wait_for(lambda: ovsdb.check() and self.listens(6640), f"OVSDB on {self.name}")
         self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
+        if not self.caches_flows:
+            self.vsctl("--no-wait set Open_vSwitch . other_config:flow-limit=0")
         self.service("vswitchd").start(["ovs-vswitchd", "--pidfile", "-vconsole:warn"])
         for bridge in ("br-phy", "br-ex", "br-int"):
             self.vsctl(f"add-br {bridge} -- set Bridge {bridge} datapath_type=netdev")

@@ -66,8 +66,7 @@ class PluginTest(base.ScenarioTestCase):
     def test_a_snat_host_has_only_what_it_needs(self):
         self.wait_for_namespaces(self.edge, "snat")
         wait_equal({"cmp1"}, self.address_holders, "the fg- ports")
-        # No pings here: userspace Open vSwitch can drop a packet when the VM's own port is added.
-        with Stream(self.vm, self.lab.outside, OUTSIDE_IPV4) as stream:
+        with self.nothing_lost():
             visitor = self.lab.vm("visitor", self.near, "net1")
             self.wait_for_namespaces(self.edge, "snat", "qrouter", "fip")
             self.wait_for_snat(visitor)
@@ -75,7 +74,6 @@ class PluginTest(base.ScenarioTestCase):
             visitor.delete()
             self.wait_for_namespaces(self.edge, "snat")
             wait_equal({"cmp1"}, self.address_holders, "the unused fg- port to be deleted")
-            stream.check()
 
     def test_any_mix_and_a_rolling_change_either_way(self):
         destinations = (f"192.0.2.{number}" for number in itertools.count(100))

@@ -45,6 +45,9 @@ def proxy_listens(namespace: Netns) -> bool:
 
 
 class BenchHost(Host):
+    # As in production: a failover waits for the cache to follow.
+    caches_flows = True
+
     def __init__(self, directory: Path, name: str, agent: Agent, extra: Config | None = None) -> None:
         for part in ("etc", "log", "run"):
             (directory / part).mkdir(parents=True, exist_ok=True)
