@@ -46,6 +46,8 @@ def server(venv: Path, plugin: str) -> Config:
             "api_workers": 1,
             "rpc_workers": 1,
             "rpc_state_report_workers": 0,
+            # Of the default 64 for each topic, even the idle ones fight for the interpreter's lock.
+            "executor_thread_pool_size": 4,
             "agent_down_time": 600,
             "max_l3_agents_per_router": 2,
         },

@@ -12,13 +12,10 @@ from kombu.connection import Connection
 
 from lab import config
 from lab.config import Config
-from lab.namespaces import Machine, run
+from lab.namespaces import FAVOURED, Machine, run
 from lab.waiting import wait_for
 
 VENV = Path(sys.prefix)
-
-# All else in the lab waits for the server and its database.
-_FAVOURED = ("nice", "-n", "-5")
 
 _SOCKET = "--socket=/run/mariadb.sock"
 
@@ -32,7 +29,7 @@ class Database:
         options = ["--no-defaults", "--user=root", "--datadir=/var/lib/mysql", "--innodb-log-file-size=16M"]
         self.machine.run("mariadb-install-db", *options, "--skip-test-db")
         options += [_SOCKET, "--bind-address=127.0.0.1", "--character-set-server=utf8mb3"]
-        self.service.start([*_FAVOURED, "mariadbd", *options, "--innodb-flush-log-at-trx-commit=0"])
+        self.service.start([*FAVOURED, "mariadbd", *options, "--innodb-flush-log-at-trx-commit=0"])
         wait_for(lambda: self.service.check() and self.machine.listens(3306), "MariaDB")
         self.sql(
             "create database neutron; create user neutron@'127.0.0.1' identified by 'neutron';"
@@ -154,10 +151,10 @@ class Server:
         flags = ["--config-file", str(self.config_file)]
         self.api.start(
             # Without -P, the lab's modules would shadow others of the same name.
-            [*_FAVOURED, self.venv / "bin/python", "-P", Path(__file__).with_name("serve_api.py"), *flags],
+            [*FAVOURED, self.venv / "bin/python", "-P", Path(__file__).with_name("serve_api.py"), *flags],
             {"API_PORT": str(config.API_PORT), "ASGI_WORKERS": "1"},
         )
-        self.rpc.start([*_FAVOURED, self.venv / "bin/neutron-rpc-server", *flags])
+        self.rpc.start([*FAVOURED, self.venv / "bin/neutron-rpc-server", *flags])
         if wait:
             self.wait()
 

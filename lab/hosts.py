@@ -8,7 +8,7 @@ from typing import Literal
 from lab import config, fabric
 from lab.config import Config
 from lab.control import VENV
-from lab.namespaces import Machine, Netns, Word
+from lab.namespaces import FAVOURED, Machine, Netns, Word
 from lab.waiting import LabError, wait_for
 
 Agent = Literal["l3agent", "stock"]
@@ -82,7 +82,7 @@ class Host(Machine):
         self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
         if not self.caches_flows:
             self.vsctl("--no-wait set Open_vSwitch . other_config:flow-limit=0")
-        self.service("vswitchd").start(["ovs-vswitchd", "--pidfile", "-vconsole:warn"])
+        self.service("vswitchd").start([*FAVOURED, "ovs-vswitchd", "--pidfile", "-vconsole:warn"])
         for bridge in ("br-phy", "br-ex", "br-int"):
             self.vsctl(f"add-br {bridge} -- set Bridge {bridge} datapath_type=netdev")
         self.vsctl("add-port br-phy und -- add-port br-ex ext")
@@ -99,7 +99,7 @@ class Host(Machine):
         """Whether it is between two rounds of its loop, of which the last found no change."""
         if not self.ovs_agent.running:
             return True
-        last = self.ovs_agent.output().rpartition("rpc_loop - iteration:")[2].partition("\n")[0]
+        last = self.ovs_agent.output(last=65536).rpartition("rpc_loop - iteration:")[2].partition("\n")[0]
         return "completed" in last and "{'added': 0, 'updated': 0, 'removed': 0}" in last
 
     def freeze_resting_ovs_agent(self) -> None:

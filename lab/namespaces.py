@@ -104,6 +104,10 @@ echo ready
 sleep infinity & wait
 """
 
+# A prefix for the services that all else waits for. Each service is a session, and a kernel that shares the
+# CPU among sessions heeds the session's priority, not the process's.
+FAVOURED = ("sh", "-c", 'echo -5 2>/dev/null >/proc/self/autogroup; exec nice -n -5 "$@"', "sh")
+
 _SUPERVISE = 'files=$1; shift; "$@" & echo $! >"$files.pid"; wait $!; echo $? >"$files.status"'
 
 
@@ -220,16 +224,17 @@ class Service:
             )
         wait_for(lambda: self._pid_file.exists() and self._pid_file.read_text(), f"{self.name} to start")
 
-    def output(self) -> str:
-        """What it has logged since it was last started."""
+    def output(self, last: int | None = None) -> str:
+        """What it has logged since it was last started, or only the `last` bytes of that."""
+        start = int(Path(f"{self._files}.offset").read_text())
         with self.log.open("rb") as log:
-            log.seek(int(Path(f"{self._files}.offset").read_text()))
+            log.seek(max(start, log.seek(0, os.SEEK_END) - last) if last else start)
             return log.read().decode(errors="replace")
 
     def check(self) -> bool:
         """True while it runs; otherwise an error that ends with its last words."""
         if not self.running:
-            raise LabError(f"{self.name} ended with status {self.status}:\n{self.output()[-3000:]}")
+            raise LabError(f"{self.name} ended with status {self.status}:\n{self.output(last=3000)}")
         return True
 
     def signal(self, name: str, group: bool = False) -> None:

@@ -15,14 +15,16 @@ class LabError(Exception):
     """The lab could not do what was asked of it."""
 
 
-def wait_for(condition: Callable[[], T | None], what: str, timeout: float = DEADLINE) -> T:
-    """Return the first true result of `condition`. Asks less and less often, to spare the CPU."""
+def wait_for(
+    condition: Callable[[], T | None], what: str, timeout: float = DEADLINE, step: float | None = None
+) -> T:
+    """Return the first true result of `condition`. Without a `step`, it asks less and less often."""
     start = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - start
         if waited > timeout:
             raise LabError(f"waited {timeout:g} s for {what}")
-        time.sleep(min(0.05 + waited / 10, 1))
+        time.sleep(step or min(0.05 + waited / 10, 1))
     return result
 
 

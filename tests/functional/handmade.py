@@ -11,7 +11,6 @@ import socketserver
 import subprocess
 import tempfile
 import threading
-import time
 import uuid
 
 import testtools
@@ -24,6 +23,7 @@ from l3agent.dataplane.wanted.firewall import Firewall
 from l3agent.dataplane.wanted.namespace import Namespace
 from l3agent.dataplane.wanted.network import Address, Layout
 from l3agent.model.values import IP, Cidr
+from lab.waiting import wait_for
 
 QR, HA = "qr-00000000-01", "ha-00000000-02"
 ROUTER_V4, ROUTER_V6 = "10.0.0.1", "2001:db8::1"
@@ -43,12 +43,7 @@ VRRP = Vrrp(
 
 
 def eventually(condition, what, timeout=20):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"timed out waiting for {what}")
-        time.sleep(0.02)
-    return result
+    return wait_for(condition, what, timeout, step=0.02)
 
 
 def ip(namespace, commands):

@@ -147,12 +147,7 @@ class BenchHost(Host):
         return last
 
     def _poll(self, condition: Callable[[], float], what: str) -> float:
-        deadline = time.monotonic() + PATIENCE
-        while not (result := condition()):
-            if time.monotonic() > deadline:
-                raise LabError(f"waited {PATIENCE} s for {what} on {self.name}")
-            time.sleep(0.02)
-        return result
+        return wait_for(condition, f"{what} on {self.name}", PATIENCE, step=0.02)
 
     def connect(self, vlans: dict[str, int]) -> None:
         """Put router ports, by device name, on VLANs."""

@@ -127,8 +127,8 @@ def _start_server(bench: Bench, agent: Agent) -> None:
     if lab.server.running:
         lab.server.stop()
     lab.database.sql("drop database neutron; create database neutron", "mysql")
-    # The hosts have no OVS agents to keep their rows alive.
-    extra = {"DEFAULT": {"agent_down_time": 86400}}
+    # The hosts have no OVS agents to keep their rows alive. The pool has its default size.
+    extra = {"DEFAULT": {"agent_down_time": 86400, "executor_thread_pool_size": 64}}
     lab.server.configure("l3agent-router" if agent == "l3agent" else "router", extra)
     if not lab.database.sql("show tables"):
         lab.database.migrate(lab.server.venv, lab.server.config_file)
