@@ -71,7 +71,7 @@ class Lab:
     @contextlib.contextmanager
     def without_ovs_agents(self) -> Iterator[None]:
         """Afterwards they start anew, and rebuild their flows."""
-        self.wait_ovs_agents()
+        self.wait_settled()
         for host in self.hosts:
             host.ovs_agent.kill()
         try:
@@ -87,6 +87,31 @@ class Lab:
             "the OVS agents to rest",
             BUSY_SERVER_DEADLINE,
         )
+
+    def wait_settled(self) -> None:
+        """Wait until no port changes during a whole idle round of the OVS agents.
+
+        Traffic can flow before that and stop again: after a failover the server binds the router's ports
+        anew, and an OVS agent that catches one unbound cuts it off until its next round.
+        """
+
+        def revisions() -> dict[str, int]:
+            ports = self.api.find("ports", fields=["id", "revision_number"])
+            return {port["id"]: port["revision_number"] for port in ports}
+
+        def settled() -> bool:
+            self.wait_ovs_agents()
+            before = revisions()
+            rounds = {host: host.ovs_agent_round() for host in self.hosts if host.ovs_agent.running}
+            wait_for(
+                lambda: all(host.ovs_agent_round() != old for host, old in rounds.items()),
+                "another round of the OVS agents",
+                BUSY_SERVER_DEADLINE,
+            )
+            self.wait_ovs_agents()
+            return revisions() == before
+
+        wait_for(settled, "the ports to settle", BUSY_SERVER_DEADLINE)
 
     def use_hosts(
         self, names: Sequence[str], agent: Agent | None = "l3agent", extra: Config | None = None

@@ -95,11 +95,15 @@ class Host(Machine):
         command: list[Word] = [VENV / "bin/neutron-openvswitch-agent", "--config-file", self.config_file]
         self.ovs_agent.start(command, _ENVIRONMENT)
 
+    def ovs_agent_round(self) -> str:
+        """Its latest report on a round of its loop, which starts with the round's number."""
+        return self.ovs_agent.output(last=65536).rpartition("rpc_loop - iteration:")[2].partition("\n")[0]
+
     def ovs_agent_rests(self) -> bool:
         """Whether it is between two rounds of its loop, of which the last found no change."""
         if not self.ovs_agent.running:
             return True
-        last = self.ovs_agent.output(last=65536).rpartition("rpc_loop - iteration:")[2].partition("\n")[0]
+        last = self.ovs_agent_round()
         return "completed" in last and "{'added': 0, 'updated': 0, 'removed': 0}" in last
 
     def freeze_resting_ovs_agent(self) -> None:

@@ -104,9 +104,9 @@ echo ready
 sleep infinity & wait
 """
 
-# A prefix for the services that all else waits for. Each service is a session, and a kernel that shares the
-# CPU among sessions heeds the session's priority, not the process's.
-FAVOURED = ("sh", "-c", 'echo -5 2>/dev/null >/proc/self/autogroup; exec nice -n -5 "$@"', "sh")
+# A prefix for the services that all else waits for. A kernel that shares the CPU among sessions heeds the
+# session's priority, not the process's. Neutron would start a new session, which a leader cannot.
+FAVOURED = ("setsid", "sh", "-c", 'echo -5 2>/dev/null >/proc/self/autogroup; exec nice -n -5 "$@"', "sh")
 
 _SUPERVISE = 'files=$1; shift; "$@" & echo $! >"$files.pid"; wait $!; echo $? >"$files.status"'
 

@@ -180,6 +180,7 @@ class Tenant:
 @contextlib.contextmanager
 def undisturbed(test, *tenants, interval=0.01):
     """Fail unless all pings are answered, all TCP streams last and no VRRP member changes its role."""
+    tenants[0].lab.wait_settled()
     with contextlib.ExitStack() as stack:
         pingers, streams, roles = {}, [], {}
         for tenant in tenants:

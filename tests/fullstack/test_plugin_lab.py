@@ -54,6 +54,7 @@ class PluginTest(base.ScenarioTestCase):
     @contextlib.contextmanager
     def nothing_lost(self):
         outside = self.lab.outside
+        self.lab.wait_settled()
         with (
             Stream(self.vm, outside, OUTSIDE_IPV4) as stream,
             Pinger(self.vm, OUTSIDE_IPV4, 0.05) as outbound,

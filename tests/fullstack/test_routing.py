@@ -89,6 +89,7 @@ class Routing:
 
     def test_moving_a_router_moves_only_its_centralized_component(self):
         dvr, name = self.dvr, f"qrouter-{self.dvr.id}"
+        self.lab.wait_settled()
         with (
             Changes(self.lab.host("cmp1").namespace(name)) as on_cmp1,
             Changes(self.lab.host("cmp2").namespace(name)) as on_cmp2,
