@@ -94,6 +94,7 @@ class LabTestCase(testtools.TestCase):
         self.api = self.lab.api
         self._log_sizes = {log: log.stat().st_size for log in self._logs()}
         self.addOnException(self._attach_logs)
+        self.addOnException(self._save_wiring)
 
     def _logs(self):
         names = ("l3agent", "stock", "handback", "api", "rpc")
@@ -106,6 +107,14 @@ class LabTestCase(testtools.TestCase):
                 lines = [line for line in lines if " ERROR " in line]
             if lines:
                 self.addDetail(log.name, content.text_content("\n".join(line[:300] for line in lines[-40:])))
+
+    def _save_wiring(self, exc_info):
+        """The switches and the bindings as they are now tell a fault of layer 2 from one of ours."""
+        dump = "ovs-vsctl show; for b in int tun; do ovs-ofctl --names -O OpenFlow13 dump-flows br-$b; done"
+        parts = [f"# {host.name}\n{host.run('sh', '-c', dump, check=False)}" for host in self.lab.hosts]
+        for table in ("ports", "ml2_port_bindings", "ml2_distributed_port_bindings"):
+            parts += [f"# {table}", *map(" ".join, self.lab.database.sql(f"select * from {table}"))]
+        (self.lab.directory / "log" / f"wiring-{self.id()}.txt").write_text("\n".join(parts))
 
 
 class ScenarioTestCase(LabTestCase):

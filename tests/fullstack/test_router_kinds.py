@@ -78,8 +78,19 @@ class RouterKindsTest(base.ScenarioTestCase):
     def convert(self, changes):
         for tenant, (old, new) in zip(self.tenants, changes, strict=True):
             self.api.update("routers", tenant.id, **KINDS[new])
-            tenant.router = self.api.update("routers", tenant.id, admin_state_up=True)
             tenant.name = f"{old} to {new}"
+
+    def announce_ports(self):
+        """Neutron gives the interfaces another owner in silence, and OVS agents would wire them as before."""
+        for tenant in self.tenants:
+            for network in tenant.networks:
+                for port in self.api.find("ports", device_id=tenant.id, network_id=network["id"]):
+                    self.api.update("ports", port["id"], description=tenant.name)
+        self.lab.wait_settled()
+
+    def enable(self):
+        for tenant in self.tenants:
+            tenant.router = self.api.update("routers", tenant.id, admin_state_up=True)
 
     def wait_layouts(self):
         for tenant in self.tenants:
@@ -93,15 +104,16 @@ class RouterKindsTest(base.ScenarioTestCase):
         names, made = list(KINDS), set()
         now = list(names)
         hosts = [self.lab.host(name) for name in self.hosts]
-        for step in (1, 2, 3):
+        for step in (1, 3, 2):
             changes = [(old, names[(names.index(old) + step) % len(names)]) for old in now]
             if step == 2:
-                # Once, the agents see nothing but the outcome. The stock OVS agent can misroute a DVR port
-                # that changes its owner while it is plugged, so it looks away too.
+                # At last, the agents see nothing but the outcome. The ports then change their owner while
+                # they are plugged, which an OVS agent only follows by starting anew.
                 with self.lab.without_ovs_agents():
                     together(*(host.stop_agent for host in hosts))
                     self.disable()
                     self.convert(changes)
+                    self.enable()
                     for host in hosts:
                         host.start_agent(self.agent)
                     self.wait_layouts()
@@ -110,6 +122,8 @@ class RouterKindsTest(base.ScenarioTestCase):
                 wait_equal(set(), lambda: set().union(*(h.namespaces() for h in hosts)), "the routers to go")
                 self.lab.wait_ovs_agents()
                 self.convert(changes)
+                self.announce_ports()
+                self.enable()
                 self.wait_layouts()
                 self.lab.wait_ovs_agents()
             now = [new for _, new in changes]
