@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from l3agent.dataplane import netns
 from l3agent.dataplane.descriptors import high_socket
@@ -55,9 +55,14 @@ class _Turn:
 
 
 class Announcer:
-    """An `owner` is the namespace of the component on whose behalf an address is announced."""
+    """An `owner` is the namespace of the component on whose behalf an address is announced.
 
-    def __init__(self) -> None:
+    The first round goes out at once. A new port is ready long before the L2 agent wires it, so repeats wait
+    for that.
+    """
+
+    def __init__(self, is_wired: Callable[[str], bool]) -> None:
+        self._is_wired = is_wired
         self._pending: dict[str, dict[Published, _Turn]] = {}
         self._changed = threading.Condition()
         self._closed = False
@@ -111,11 +116,16 @@ class Announcer:
         now, turns = time.monotonic(), self._pending.get(owner, {})
         due: dict[str, list[Published]] = {}
         for address, turn in list(turns.items()):
-            if turn.due <= now:
-                due.setdefault(turn.namespace, []).append(address)
-                turn.due, turn.rounds_left = now + INTERVAL, turn.rounds_left - 1
-                if not turn.rounds_left:
-                    del turns[address]
+            if turn.due > now:
+                continue
+            if turn.due and not self._is_wired(address.device):
+                # All that wait are looked at together, however many they are.
+                turn.due, turn.rounds_left = (now // INTERVAL + 1) * INTERVAL, ROUNDS
+                continue
+            due.setdefault(turn.namespace, []).append(address)
+            turn.due, turn.rounds_left = now + INTERVAL, turn.rounds_left - 1
+            if not turn.rounds_left:
+                del turns[address]
         if not turns:
             self._pending.pop(owner, None)
         for namespace, addresses in due.items():

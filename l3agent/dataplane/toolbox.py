@@ -26,7 +26,7 @@ class Toolbox:
         self.netfilter = Netfilter()
         self.daemons = Daemons(settings)
         self.ha_watch = HaWatch()
-        self.announcer = Announcer()
+        self.announcer = Announcer(self.driver.is_wired)
         self._sysctls = KeptSysctls()
         # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
         self.plugged: dict[str, frozenset[str]] = {}

@@ -2,7 +2,9 @@
 
 from l3agent.dataplane.kernel.writer import Writer
 from lab.probes import ping
+from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
+from tests.functional.support.ha import Capture
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import PATIENT
 from tests.functional.support.switch import Switch
@@ -22,10 +24,13 @@ class Ports:
     def name_of(self, port):
         return f"tap{port.id[:11]}" if self.use_veth else port.device("qr")
 
-    def wire_and_ping(self):
+    def wire(self, *ports):
         """Do the L2 agent's part."""
         wiring = "set Port {0} tag=5 -- clear Port {0} vlan_mode trunks"
-        self.switch.vsctl(" -- ".join(wiring.format(self.name_of(port)) for port in (self.port, self.other)))
+        self.switch.vsctl(" -- ".join(wiring.format(self.name_of(port)) for port in ports))
+
+    def wire_and_ping(self):
+        self.wire(self.port, self.other)
         self.assertTrue(ping(self.host.namespace(self.router.qrouter), self.other.ipv4, PATIENT))
 
     def test_a_port_starts_on_the_dead_vlan_and_is_never_plugged_again(self):
@@ -44,6 +49,21 @@ class Ports:
         self.assertEqual((5,), self.switch.rows("Port", "tag")[self.name])
         (link,) = self.host.namespace(self.router.qrouter).show(f"link show {self.port.device('qr')}")
         self.assertEqual((self.port.mac, 1300), (link["address"], link["mtu"]))
+
+    def test_a_port_that_is_wired_late_is_announced_then(self):
+        prompt = self.cloud.router(None, hosts=[self.host]).add_interface(self.red, gateway=False)
+        self.host.apply()
+        with Capture(self.host.namespace(self.peer.qrouter)) as capture:
+
+            def rounds_heard(port):
+                arp_request = bytes.fromhex(port.mac.replace(":", "") + "0806 0001 0800 06 04 0001")
+                return sum(frame[6:].startswith(arp_request) for frame in capture.frames())
+
+            self.wire(prompt, self.other)
+            wait_for(lambda: rounds_heard(prompt) >= 2, "the time for announcements to pass", 30)
+            self.assertEqual(0, rounds_heard(self.port))
+            self.wire(self.port)
+            wait_for(lambda: self.port.ipv4 in capture.announced(), "the late announcement", 20)
 
     def test_damage_is_repaired_and_orphans_are_swept(self):
         self.switch.vsctl("add-port br-int tapguest -- set Interface tapguest type=internal")

@@ -81,6 +81,10 @@ class Driver(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if the driver cannot work on this host."""
 
+    def is_wired(self, device: str) -> bool:
+        """False while the port waits for the L2 agent. Any thread may ask."""
+        return True
+
     def plugged(self) -> set[str]:
         """The devices for which the switch keeps a record that outlives their namespace."""
         return set()

@@ -46,6 +46,10 @@ class OpenVswitch(Driver):
     def _bridge(self) -> Bridge:
         return Bridge(self._settings)
 
+    @property
+    def _connected(self) -> bool:
+        return "_bridge" in self.__dict__
+
     def check(self) -> None:
         self._bridge.check()
 
@@ -69,6 +73,9 @@ class OpenVswitch(Driver):
         if outer and port.mtu and outer.mtu != port.mtu:
             return Work.MEND, f"mtu {port.mtu}"
         return None
+
+    def is_wired(self, device: str) -> bool:
+        return not (self._connected and any(map(self._bridge.is_on_dead_vlan, (device, outer_name(device)))))
 
     def plugged(self) -> set[str]:
         rows = self._bridge.rows()
@@ -126,5 +133,5 @@ class OpenVswitch(Driver):
             time.sleep(0.02)
 
     def close(self) -> None:
-        if "_bridge" in self.__dict__:
+        if self._connected:
             self._bridge.close()

@@ -110,6 +110,11 @@ class Bridge:
             port = self._find("Port", name)
             return port is not None and port.uuid in self._foreign_port_ids()
 
+    def is_on_dead_vlan(self, name: str) -> bool:
+        with self._lock:
+            port = self._find("Port", name)
+            return port is not None and port.tag == [_DEAD_VLAN]
+
     def rows(self) -> list[Row]:
         with self._lock:
             interfaces = (interface for port in self._bridge().ports for interface in port.interfaces)
