@@ -108,6 +108,7 @@ class Routing:
     def test_outage_stops_no_traffic_and_loses_no_change(self):
         lab, dvr, cut_off = self.lab, self.dvr, self.lab.host("cmp2")
         vm = lab.vm("late", dvr.networks[0], "cmp2")
+        self.addCleanup(vm.delete)
         vm.wait_active()
         # A call that an OVS agent loses in the outage would stall it for minutes. Its flows stay.
         with lab.without_ovs_agents(), undisturbed(self, self.legacy, dvr, interval=0.05):
@@ -128,7 +129,6 @@ class Routing:
             wait_paths({"missed floating IP": path}, "the missed change")
             for host in map(lab.host, self.hosts):
                 host.wait_ready()
-        vm.delete()
 
     def test_removing_everything_leaves_nothing(self):
         hosts = [self.lab.host(name) for name in self.hosts]
