@@ -4,7 +4,7 @@ from l3agent.dataplane.kernel.writer import Writer
 from lab.probes import ping
 from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
-from tests.functional.support.ha import Capture
+from tests.functional.support.ha import Capture, tap
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import PATIENT
 from tests.functional.support.switch import Switch
@@ -22,7 +22,7 @@ class Ports:
         self.name = self.name_of(self.port)
 
     def name_of(self, port):
-        return f"tap{port.id[:11]}" if self.use_veth else port.device("qr")
+        return tap(port) if self.use_veth else port.device("qr")
 
     def wire(self, *ports):
         """Do the L2 agent's part."""
