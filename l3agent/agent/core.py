@@ -13,9 +13,10 @@ from l3agent.agent.extensions import Extensions
 from l3agent.agent.fetch_queue import FetchQueue
 from l3agent.agent.fetcher import Fetcher
 from l3agent.agent.floating_status import FloatingStatus
+from l3agent.agent.gateway_release import GatewayRelease
 from l3agent.agent.ha_status import HaStatus
 from l3agent.agent.heartbeat import Heartbeat
-from l3agent.agent.housekeeping import GatewayRelease, Housekeeping
+from l3agent.agent.housekeeping import Housekeeping
 from l3agent.agent.intake import Intake
 from l3agent.agent.pacing import Priority, keep_running
 from l3agent.agent.programmer import Programmer
@@ -75,7 +76,13 @@ class Agent:
             self.server, dataplane, self.tracker, self.changed, self.observers, hold_time
         )
         self.floating_status = FloatingStatus(self.server)
-        self.gateway_release = GatewayRelease(self.server, conf.l3agent.agent_gateway_port_grace)
+        self.gateway_release = GatewayRelease(
+            self.server,
+            transport,
+            self.host.name,
+            conf.l3agent.agent_gateway_port_grace,
+            lambda network_id: self.intake.touched(network_id, None),
+        )
         self.observers += [self.ha_status, self.floating_status, self.gateway_release]
 
         self.intake.on_agent_changed = self.sync.request_full

@@ -1,47 +1,52 @@
 """One L3 agent to a host."""
 
-import contextlib
 import fcntl
 import os
-import re
+import tempfile
 from pathlib import Path
 from typing import IO
 
 from l3agent.errors import ConfigError, L3AgentError
+from l3agent.ops import running
 
-STOCK_NAME = "neutron-l3-agent"
-
-
-def _is_stock(command_line: bytes) -> bool:
-    """The stock agent rewrites its command line, so its arguments may be one string."""
-    words = [
-        os.path.basename(w).rstrip(":") for w in re.split(r"[\0 ]", command_line.decode(errors="replace"))
-    ]
-    if words[0].startswith("python"):
-        words = [word for word in words[1:] if not word.startswith("-")]
-    return words[:1] == [STOCK_NAME]
+_LOCK = "l3agent.lock"
 
 
-def running_by_stock_name() -> int | None:
-    """The pid of such an agent in this network namespace, if the pid namespace shows it."""
-    # Unlike the namespace's own link, this file of another user's process is open to anybody.
-    here = os.stat("/proc/thread-self/net/dev").st_ino
-    for entry in Path("/proc").iterdir():
-        if entry.name.isdigit() and int(entry.name) != os.getpid():
-            with contextlib.suppress(OSError):
-                if _is_stock((entry / "cmdline").read_bytes()) and (entry / "net/dev").stat().st_ino == here:
-                    return int(entry.name)
-    return None
+def stock_agent() -> running.Agent | None:
+    return next((agent for agent in running.agents() if not agent.ours), None)
+
+
+def _unusable(path: Path, error: OSError) -> ConfigError:
+    return ConfigError(f"[DEFAULT] state_path: cannot use {path} ({error.strerror})")
+
+
+def try_writing(directory: Path) -> None:
+    """Raise OSError unless the directory takes a file, or can be made. Nothing is left there."""
+    nearest = next(place for place in (directory, *directory.absolute().parents) if os.path.lexists(place))
+    tempfile.TemporaryFile(dir=nearest).close()
+
+
+def check(state_path: str) -> None:
+    """Raise what would keep the agent from using `state_path`, without changing it."""
+    path = Path(state_path)
+    try:
+        try_writing(path)
+        path /= _LOCK
+        if os.path.lexists(path):
+            open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)).close()
+    except OSError as error:
+        raise _unusable(path, error) from None
 
 
 def _open_lock(state_path: str) -> IO[str]:
     """A command run as root must leave nothing that the agent's own user cannot open."""
-    path = Path(state_path, "l3agent.lock")
+    check(state_path)
+    path = Path(state_path, _LOCK)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return open(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644))
     except OSError as error:
-        raise ConfigError(f"[DEFAULT] state_path: cannot use {path} ({error.strerror})") from None
+        raise _unusable(path, error) from None
 
 
 def claim(state_path: str, *, beside_stock: bool = False) -> IO[str]:
@@ -52,7 +57,9 @@ def claim(state_path: str, *, beside_stock: bool = False) -> IO[str]:
     except BlockingIOError:
         lock.close()
         raise L3AgentError("another l3agent is running on this host: stop it first") from None
-    if not beside_stock and (pid := running_by_stock_name()):
+    if not beside_stock and (stock := stock_agent()):
         lock.close()
-        raise L3AgentError(f"{STOCK_NAME} is running on this host (process {pid}): stop it first")
+        raise L3AgentError(
+            f"{running.STOCK_NAME} is running on this host (process {stock.pid}): stop it first"
+        )
     return lock

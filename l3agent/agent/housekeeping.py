@@ -1,20 +1,16 @@
-"""What belongs to no single namespace: shared daemons, strays, orphaned ports and unused `fg-` ports."""
+"""What belongs to no single namespace: shared daemons, strays and orphaned ports."""
 
 import logging
-import math
 import threading
 import time
 
 from l3agent.agent.change_log import summary
-from l3agent.agent.events import Observer, Work
 from l3agent.agent.fetch_queue import Request
 from l3agent.agent.intake import Intake
 from l3agent.agent.pacing import Priority
 from l3agent.agent.tracker import Tracker
-from l3agent.dataplane.api import Dataplane, Outcome
-from l3agent.dataplane.wanted.namespace import Absent
+from l3agent.dataplane.api import Dataplane
 from l3agent.errors import DataplaneError
-from l3agent.rpc.server import Server
 
 LOG = logging.getLogger(__name__)
 
@@ -58,34 +54,3 @@ class Housekeeping:
             LOG.info("Swept ports that no router has: %s", summary(outcome))
         if outcome.errors:
             raise DataplaneError(outcome.errors[0])
-
-
-class GatewayRelease(Observer):
-    """An unused `fg-` port holds an external address. It is kept a while, as VMs come and go."""
-
-    def __init__(self, server: Server, grace: float) -> None:
-        self._server, self._grace = server, grace
-        self._due = math.inf
-        self._woken = threading.Event()
-
-    def schedule(self) -> None:
-        self._due = time.monotonic() + self._grace
-        self._woken.set()
-
-    def wake(self) -> None:
-        self._woken.set()
-
-    def programmed(self, work: Work, outcome: Outcome, seconds: float) -> None:
-        if isinstance(work.job, Absent) and work.job.name.startswith("fip-") and outcome.changes:
-            self.schedule()
-
-    def step(self) -> None:
-        self._woken.clear()
-        due = self._due
-        if time.monotonic() < due:
-            self._woken.wait(min(due - time.monotonic(), 3600))
-            return
-        if self._server.has_plugin:
-            self._server.release_agent_gateways()
-        if self._due == due:
-            self._due = math.inf

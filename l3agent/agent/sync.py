@@ -90,8 +90,10 @@ class Sync:
             raise
 
     def _detect(self) -> bool:
-        """Returns whether the protocol has changed."""
+        """Returns whether the protocol has changed. A stock server is asked again only for a reason."""
         before = self._server.has_plugin
+        if before is False and self._next_probe == math.inf and not self._server.lists_plugin():
+            return False
         if self._server.detect_plugin() != before:
             LOG.info(
                 "The server speaks the %s protocol", "per-component" if self._server.has_plugin else "classic"

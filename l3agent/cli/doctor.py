@@ -1,32 +1,84 @@
 """`l3agent doctor`: whether this host can run the agent."""
 
+import logging
+import os
+import pwd
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from l3agent.cli import output
 from l3agent.errors import ConfigError, one_line
 
-_DESCRIPTION = """Check the config, kernel, programs, privileges, switch, broker, server and limits.
+if TYPE_CHECKING:
+    from l3agent.dataplane.inquiries import Finding
+    from l3agent.ops.running import Agent
 
-It changes nothing, and works beside either agent or none. Run it as the agent's user.
+_USAGE = "l3agent doctor [--json] [FLAGS OF run]"
+_DESCRIPTION = """Check that `l3agent run` would start with these flags, and that its daemons work.
+
+Without flags it takes those of the agent that runs here, ours or stock, and root also takes its user.
+With flags, run it as the agent's user. It changes nothing, and works beside either agent or none.
 Exit status: 0 no errors, 1 errors."""
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
+def _stand_in_for(agent: "Agent") -> None:
+    """Its user and its working directory decide much of what can be read, written and run."""
+    try:
+        os.chdir(agent.directory or "/")
+        if os.geteuid() == 0 and agent.uid:
+            user = pwd.getpwuid(agent.uid)
+            os.initgroups(user.pw_name, user.pw_gid)
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+            os.environ["HOME"] = user.pw_dir
+        for path in (sys.executable, __file__):
+            open(path, "rb").close()
+    except KeyError:
+        raise ConfigError(f"the user of {agent} is unknown here: run this in its container") from None
+    except OSError as error:
+        raise ConfigError(f"the user of {agent} cannot open {error.filename} ({error.strerror})") from None
+
+
+def _examine(given: list[str]) -> Iterator["Finding"]:
+    """It follows `run`, whose first steps must come before most imports."""
+    from l3agent import compatibility
+    from l3agent.dataplane.inquiries import Finding
+
+    # The libraries' notices are not findings.
+    logging.getLogger().addHandler(logging.NullHandler())
+    try:
+        compatibility.check_libraries()
+        from l3agent.config import loading
+        from l3agent.ops import invocation
+
+        flags, agent = invocation.choose(given)
+        if agent:
+            yield Finding("flags", "ok", f"those of {agent}: {shlex.join(flags) or 'none'}")
+            _stand_in_for(agent)
+        conf = loading.load(flags, usage=_USAGE)
+        if compatibility.backend(conf) == "threading":
+            from oslo_service import backend
+
+            backend.init_backend(backend.BackendType.THREADING)
+        from l3agent.ops import doctor
+
+        yield from doctor.examine(conf, flags)
+    except ConfigError as error:
+        yield Finding("config", "error", one_line(error), "correct it, and run this again")
+
+
 def main(argv: list[str]) -> int:
-    parser = output.parser("doctor", _DESCRIPTION, "sudo -u neutron l3agent doctor")
+    parser = output.parser("doctor", _DESCRIPTION, "sudo l3agent doctor")
+    parser.usage, parser.allow_abbrev = _USAGE, False
     parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
-    arguments = parser.parse_args(argv)
+    arguments, flags = parser.parse_known_args(argv)
 
     import msgspec
 
-    from l3agent.config import loading
-    from l3agent.dataplane.inquiries import Finding
-    from l3agent.ops import client, doctor
-
-    flags, found = client.or_usual_files(arguments.config), []
-    try:
-        findings = doctor.examine(loading.load(flags), flags)
-    except ConfigError as error:
-        findings = iter([Finding("config", "error", one_line(error), "correct it, and run this again")])
+    findings, found = _examine(flags), []
     # Line by line, as some checks wait for an answer.
     for finding in findings:
         found.append(finding)

@@ -1,5 +1,6 @@
 """`l3agent handback`: give this host back to the stock agent."""
 
+import shlex
 import sys
 import time
 
@@ -29,9 +30,7 @@ def _wait(dataplane: Dataplane, names: list[str], timeout: float) -> list[str]:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser(
-        "handback", _DESCRIPTION, "l3agent handback --config-file /etc/neutron/l3_agent.ini"
-    )
+    parser = output.parser("handback", _DESCRIPTION, "l3agent handback")
     output.add_config_arguments(parser)
     parser.add_argument(
         "--timeout",
@@ -50,11 +49,15 @@ def main(argv: list[str]) -> int:
     from l3agent.agent import exclusion
     from l3agent.config import loading
     from l3agent.dataplane import client
+    from l3agent.ops import invocation, running
 
-    conf = loading.load(arguments.config)
+    flags = invocation.choose(arguments.config).config
+    if not arguments.config:
+        print(output.printable(f"going by {shlex.join(flags) or 'the default config'}"), file=sys.stderr)
+    conf = loading.load(flags)
     with (
         exclusion.claim(conf.state_path, beside_stock=True),
-        client.for_command(conf, arguments.config) as dataplane,
+        client.for_command(conf, flags) as dataplane,
     ):
         names, warnings = dataplane.release_host()
         for line in warnings:
@@ -71,5 +74,6 @@ def main(argv: list[str]) -> int:
             file=sys.stderr,
         )
         return 1
+    running.forget(conf.state_path)
     print("nothing of l3agent is left on this host")
     return 0

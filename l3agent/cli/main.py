@@ -13,10 +13,12 @@ TROUBLE = 2
 
 COMMANDS = {
     "run": "run the agent",
+    "keeper": "run the daemons for an agent in another container",
     "status": "show whether the agent is ready, and each component's state",
     "show": "show a router's ports, addresses, NAT and drift",
     "trace": "follow a packet through this host's namespaces",
     "doctor": "check that this host and its config can run the agent",
+    "host-files": "print the sudoers line, rootwrap filter and unit drop-in for this host",
     "drain": "hand this host's HA routers to their peers",
     "snapshot": "save the server's replies for `plan` and `apply`",
     "apply": "program this host once from saved replies",
@@ -29,7 +31,7 @@ COMMANDS = {
 
 
 def usage() -> str:
-    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: l3agent COMMAND [ARGUMENTS]\n\n{l3agent.__doc__}\n\ncommands:\n{rows}\n\n"
         "`l3agent COMMAND --help` has the arguments and an example.\n\n"
@@ -55,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
         # The libraries' deprecation notices would bury a one-line error, and no operator can act on them.
         warnings.simplefilter("ignore")
     try:
-        status: int = importlib.import_module(f"l3agent.cli.{name}").main(rest)
+        status: int = importlib.import_module(f"l3agent.cli.{name.replace('-', '_')}").main(rest)
         sys.stdout.flush()
     except L3AgentError as error:
         print(f"l3agent {name}: {one_line(error)}", file=sys.stderr)

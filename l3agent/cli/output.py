@@ -28,7 +28,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             type=f"{flag}={{}}".format,
-            help=f"a config {name.lower()} of the agent; may be repeated",
+            help=f"a config {name.lower()} of the agent; may be repeated (default: the running agent's)",
         )
 
 

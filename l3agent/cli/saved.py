@@ -54,9 +54,11 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     from l3agent.agent import exclusion, extensions, offline
     from l3agent.config import derive, loading
     from l3agent.dataplane import client
+    from l3agent.ops import invocation
     from l3agent.rpc.saved import SavedReplies
 
-    conf = loading.load(arguments.config)
+    flags = invocation.choose(arguments.config).config
+    conf = loading.load(flags)
     host = derive.host(conf)
     for name in derive.extension_names(conf):
         if name not in host.extensions:
@@ -66,7 +68,7 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     with contextlib.ExitStack() as stack:
         if not dry_run:
             stack.enter_context(exclusion.claim(conf.state_path))
-        dataplane = stack.enter_context(client.for_command(conf, arguments.config))
+        dataplane = stack.enter_context(client.for_command(conf, flags))
         if not dry_run:
             dataplane.claim_host()
         dataplane.check()

@@ -20,11 +20,11 @@ def main(argv: list[str]) -> int:
     from l3agent.config import derive, loading
     from l3agent.dataplane import netns
     from l3agent.dataplane.wanted.names import NAMESPACE, owner_id
-    from l3agent.ops import client, snapshot
+    from l3agent.ops import invocation, snapshot
     from l3agent.ops.visit import Visit
 
     snapshot.check_target(arguments.directory)
-    conf = loading.load(client.or_usual_files(arguments.config))
+    conf = loading.load(invocation.choose(arguments.config).config)
     visit = Visit(conf)
     print(f"asking the server through {visit.reach_broker()}", file=sys.stderr, flush=True)
     here = {owner_id(n) for n in netns.names() if NAMESPACE.fullmatch(n) and not n.startswith("fip-")}

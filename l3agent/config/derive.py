@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -66,6 +67,7 @@ def host(conf: Any) -> Host:
         metadata_proxy=conf.enable_metadata_proxy,
         external_ingress_mark=_mark(conf, "external_ingress_mark"),
         random_fully=conf.agent.use_random_fully,
+        internal_only_routers=conf.handle_internal_only_routers,
     )
 
 
@@ -84,10 +86,21 @@ def _rate_limit(group: Any) -> settings.RateLimitSettings | None:
     return _like_named(settings.RateLimitSettings, group, ip_version=int(group.ip_versions[0]))
 
 
-def _path(conf: Any, name: str) -> str:
-    if not conf[name] or not conf[name].isprintable():
-        raise ConfigError(f"[DEFAULT] {name}: {conf[name]!r} is not a path")
-    return str(os.path.abspath(conf[name]))
+def _path(conf: Any, name: str, group: str = "DEFAULT") -> str:
+    value = (conf if group == "DEFAULT" else conf[group])[name]
+    if not value or not value.isprintable():
+        raise ConfigError(f"[{group}] {name}: {value!r} is not a path")
+    return str(os.path.abspath(value))
+
+
+def _keeper_path(conf: Any) -> str | None:
+    return _path(conf, "keeper_path", "l3agent") if conf.l3agent.keeper_path else None
+
+
+def _daemons_path(conf: Any, name: str) -> str:
+    """With a keeper, the daemons' files move out of `state_path`, which may go with the agent's container."""
+    path, state, keeper = Path(_path(conf, name)), _path(conf, "state_path"), _keeper_path(conf)
+    return str(keeper / path.relative_to(state) if keeper and path.is_relative_to(state) else path)
 
 
 def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
@@ -102,7 +115,7 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
     conntrackd = _like_named(settings.ConntrackdSettings, conf, "ha_conntrackd_")
     return settings.Settings(
         state_path=_path(conf, "state_path"),
-        external_pids=_path(conf, "external_pids"),
+        external_pids=_daemons_path(conf, "external_pids"),
         interface_driver=driver,
         ovs=_like_named(
             settings.OvsSettings,
@@ -116,12 +129,12 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
             settings.VrrpSettings,
             conf,
             "ha_vrrp_",
-            confs_path=_path(conf, "ha_confs_path"),
+            confs_path=_daemons_path(conf, "ha_confs_path"),
             fast_advert_int=conf.l3agent.ha_vrrp_fast_advert_int,
             conntrackd=conntrackd if conf.ha_conntrackd_enabled else None,
         ),
         adverts=settings.AdvertSettings(
-            _path(conf, "ra_confs"),
+            _daemons_path(conf, "ra_confs"),
             conf.radvd_user or str(uid),
             conf.min_rtr_adv_interval,
             conf.max_rtr_adv_interval,
@@ -139,4 +152,5 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
             rate_limit=_rate_limit(conf.metadata_rate_limiting),
         ),
         kill_scripts_path=conf.agent.kill_scripts_path,
+        keeper_path=_keeper_path(conf),
     )

@@ -1,15 +1,14 @@
 """Read flags and config files into oslo.config's global CONF, which the oslo libraries use."""
 
-import argparse
 import functools
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oslo_config import cfg
 from oslo_log import log
 
 import l3agent
+from l3agent.config import flags as command_line
 from l3agent.config import ini, options
 from l3agent.errors import ConfigError, one_line
 
@@ -17,34 +16,50 @@ from l3agent.errors import ConfigError, one_line
 _PROJECT, _PROGRAM = "neutron", "neutron-l3-agent"
 
 
-def load(flags: Sequence[str], conf: Any = cfg.CONF, **help_text: str) -> Any:
-    """Every option of ours is read once here, so that a bad value stops start-up and nothing later."""
-    ini.install()
+def _register(conf: Any) -> None:
     conf.register_cli_opt(options.STATE_PATH)
     for group, opts in options.GROUPS.items():
         conf.register_opts(opts, None if group == "DEFAULT" else group)
     log.register_options(conf)
+
+
+def _reread(conf: Any) -> Any:
+    """What SIGHUP does."""
     try:
-        conf(list(flags), project=_PROJECT, prog=_PROGRAM, version=l3agent.__version__, **help_text)
+        with ini.tolerant():
+            return cfg.ConfigOpts.mutate_config_files(conf)
+    except (OSError, log.LogConfigError) as error:
+        raise ConfigError(one_line(error)) from None
+
+
+def load(flags: Sequence[str], conf: Any = cfg.CONF, **help_text: str) -> Any:
+    """Every option of ours is read once here, so that a bad value stops start-up and nothing later."""
+    _register(conf)
+    try:
+        with ini.tolerant():
+            conf(list(flags), project=_PROJECT, prog=_PROGRAM, version=l3agent.__version__, **help_text)
     except cfg.Error as error:
         raise ConfigError(one_line(error).partition(": ")[2]) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename} ({error.strerror})") from None
+    conf.mutate_config_files = functools.partial(_reread, conf)
     for group, opts in options.list_opts():
-        for opt in opts:
-            try:
-                (conf if group == "DEFAULT" else conf[group])[opt.dest]
-            except (cfg.Error, ValueError, RecursionError) as error:
-                cause = one_line(error).partition(": ")[2].rpartition(" is not valid: ")[2]
-                raise ConfigError(f"[{group}] {opt.name}: {cause}") from None
+        check_values(conf, group, (opt.dest for opt in opts))
     return conf
 
 
-def config_flags(flags: Sequence[str]) -> list[str]:
-    """Of a command's flags, those with which another process gets the same options, in their order."""
-    parser = argparse.ArgumentParser(add_help=False)
-    for flag in ("--config-file", "--config-dir", "--state_path"):
-        parser.add_argument(flag, dest="kept", action="append", type=functools.partial(_absolute, flag))
-    return [word for pair in parser.parse_known_args(flags)[0].kept or () for word in pair]
+def check_values(conf: Any, group: str, names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            (conf if group == "DEFAULT" else conf[group])[name]
+        except (cfg.Error, ValueError, RecursionError) as error:
+            cause = one_line(error).partition(": ")[2].rpartition(" is not valid: ")[2]
+            raise ConfigError(f"[{group}] {name}: {cause}") from None
 
 
-def _absolute(flag: str, path: str) -> tuple[str, str]:
-    return flag, os.path.abspath(os.path.expanduser(path))
+def check_flags(flags: Sequence[str], usage: str, prog: str) -> None:
+    """Exit as `run` does if it has no such flags. No file is read, as an image is built without them."""
+    conf = cfg.ConfigOpts()
+    _register(conf)
+    others = command_line.split(flags)[1]
+    conf(others, prog=prog, usage=usage, default_config_files=[], default_config_dirs=[])

@@ -163,7 +163,9 @@ _HAPROXY = [
 
 _OURS = [
     cfg.StrOpt(
-        "backend", default="threading", choices=["threading", "eventlet"], help="What the service runs on."
+        "backend",
+        choices=[("threading", "Needs oslo.service 4.2."), ("eventlet", "Green threads.")],
+        help="What the service runs on. If unset, threading, or eventlet where oslo.service has no other.",
     ),
     cfg.FloatOpt(
         "drift_check_interval", default=45, min=0.1, help="Most seconds between checks of a namespace."
@@ -179,7 +181,8 @@ _OURS = [
         "agent_gateway_port_grace",
         default=600,
         min=0,
-        help="With the server plugin, seconds after which an unused fg- port is given back.",
+        help="Seconds after which an unused fg- port is given back. Without the server plugin, only once the "
+        "routers that used it have no gateway.",
     ),
     cfg.Opt(
         "ha_vrrp_fast_advert_int",
@@ -197,6 +200,11 @@ _OURS = [
         "metrics_port", min=1, help="The port for /metrics, /live and /ready. If unset, they are off."
     ),
     cfg.IPOpt("metrics_address", default="127.0.0.1", help="The address that they listen on."),
+    cfg.StrOpt(
+        "keeper_path",
+        help="The directory that is shared with `l3agent keeper`, which then runs the daemons. Their files "
+        "default to it, in place of state_path. If unset, the agent runs them itself.",
+    ),
     cfg.IntOpt("metadata_shards", default=8, min=1, max=256, help="How many haproxies share the routers."),
     cfg.IPOpt(
         "metadata_ipv4_address", default="169.254.169.254", version=4, help="Where guests ask for metadata."

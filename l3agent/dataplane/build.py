@@ -3,11 +3,12 @@
 Creating, updating, restarting, taking over and repairing are all this one path.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from l3agent.dataplane import netns, stamp, uplink
+from l3agent.dataplane import netns, stamp, uplink, without_ipv6
 from l3agent.dataplane.announcer import ROUNDS
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.change import Change
@@ -80,6 +81,8 @@ class Build:
                 attempt.run(tools.netfilter.plan_fresh(wanted.firewall))
             attempt.run(self._sysctls(per_device=False))
         known = {*filter(is_port, self._links), *tools.plugged.get(wanted.name, ())}
+        if not attempt.dry_run:
+            tools.driver.prepare()
         steps = tools.driver.review(host, wanted.name, wanted.ports, self._links, known)
         self._ports_change = bool(steps)
         return steps
@@ -90,8 +93,10 @@ class Build:
             tools.plugged[wanted.name] = frozenset(port.device for port in wanted.ports)
         if self._ports_change:
             self._links = links.read_all(self._netlink)
-        with self._netlink.entered():
+        with self._netlink.entered(), self._causes_alone():
             self._settle_devices()
+            off = without_ipv6.devices(self._netlink, (port.device for port in wanted.ports))
+            wanted = self._wanted = without_ipv6.namespace(wanted, off)
             self._settle_network()
             if self._exists:
                 with attempt.going_on():
@@ -102,6 +107,17 @@ class Build:
             attempt.run([stamp.adoption(self._netlink, wanted.flavour)])
         if wanted.vrrp and not attempt.dry_run:
             tools.ha_watch.watch(wanted.name, wanted.vrrp)
+
+    @contextlib.contextmanager
+    def _causes_alone(self) -> Iterator[None]:
+        """A port that could not be plugged has its error. All that then fails on its device is noise."""
+        errors, earlier = self.attempt.errors, len(self.attempt.errors)
+        missing = [port.device for port in self._wanted.ports if port.device not in self._links]
+        try:
+            yield
+        finally:
+            if self.attempt.broken:
+                errors[earlier:] = [text for text in errors[earlier:] if not any(d in text for d in missing)]
 
     def _plan_devices(self, *, up: bool) -> list[Change]:
         changes = links.plan(self._netlink, self._links["lo"], mac=None, mtu=None) if self._links else []
@@ -162,9 +178,11 @@ class Build:
             pair.connect()
             if pair.near_end:
                 self._links[wanted.device] = pair.near_end
-            layout = uplink.resolve(layout, pair.near_end, pair.far_end)
+            off = pair.without_ipv6()
+            layout = without_ipv6.layout(uplink.resolve(layout, pair.near_end, pair.far_end), off)
             added = Territory(self._netlink, self._links).settle(attempt, layout)
-            self._announce(layout, added, (wanted, pair.settle_share()))
+            share = replace(wanted, layout=without_ipv6.layout(wanted.layout, off))
+            self._announce(layout, added, (share, pair.settle_share(off)))
         finally:
             pair.close()
 

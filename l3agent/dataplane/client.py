@@ -2,27 +2,35 @@
 
 import contextlib
 import functools
+import logging
 import os
 import shlex
+import socket
+import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from oslo_config import cfg
-from oslo_privsep import daemon
+from oslo_privsep import comm, daemon
 
-from l3agent.config import derive, loading
-from l3agent.dataplane import privileged, wire
+from l3agent.config import derive
+from l3agent.config import flags as command_line
+from l3agent.dataplane import helper_line, privileged, wire
 from l3agent.dataplane.api import Dataplane
-from l3agent.errors import DataplaneError, one_line
+from l3agent.errors import ConfigError, DataplaneError, one_line
 
-HELPER = "l3agent-privsep-helper"
+LOG = logging.getLogger(__name__)
+
+REMEDY = "install the line that `l3agent host-files` prints, or correct [agent] root_helper"
+_CONNECT_SECONDS = 10
 _ENTRY_POINT = f"{privileged.__name__}.call"
 
 
-class _Channel(daemon.RootwrapClientChannel):
+class _Channel(daemon._ClientChannel):
     def _reader_main(self, reader: Any) -> None:
         def until_reset() -> Iterator[Any]:
             # privsep wakes its callers at the end of the stream, but not when a kill resets it.
@@ -31,25 +39,74 @@ class _Channel(daemon.RootwrapClientChannel):
 
         super()._reader_main(cast(Any, until_reset()))
 
+    def out_of_band(self, msg: Any) -> None:
+        """privsep would give every line to its own logger, for which the config may have no handler."""
+        if msg[0] == comm.Message.LOG:
+            record = logging.makeLogRecord(msg[1])
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                logger.handle(record)
+
 
 def helper_command(conf: Any, flags: Sequence[str]) -> list[str]:
     if os.geteuid() == 0:
         command = [sys.executable, "-P", "-m", "l3agent.dataplane.helper"]
     else:
-        beside = os.path.join(sysconfig.get_path("scripts"), HELPER)
-        root_helper = shlex.split(conf.agent.root_helper)
+        beside = os.path.join(sysconfig.get_path("scripts"), helper_line.PROGRAM)
+        try:
+            root_helper = shlex.split(conf.agent.root_helper)
+        except ValueError as error:
+            raise ConfigError(f"[agent] root_helper: {error}") from None
         # rootwrap matches a filter by the bare name, and finds the program itself.
         by_name = any("rootwrap" in word for word in root_helper) or not os.path.exists(beside)
-        command = [*root_helper, HELPER if by_name else beside]
-    return [*command, *loading.config_flags(flags)]
+        command = [*root_helper, helper_line.PROGRAM if by_name else beside]
+    return [*command, *command_line.of_config(flags)]
+
+
+def _run_helper(command: list[str], socket_path: str) -> None:
+    """Returns once the helper has connected, and has left the dataplane running."""
+    # Without a terminal, as under a service manager, sudo fails at once instead of asking for a password.
+    helper = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True, bufsize=0
+    )
+    assert helper.stdin and helper.stderr
+    with contextlib.suppress(BrokenPipeError), helper.stdin:
+        helper.stdin.write(os.fsencode(socket_path))
+    lines = (line.decode(errors="replace").strip() for line in helper.stderr)
+    if status := helper.wait():
+        raise OSError([f"exit status {status}", *filter(None, lines)][-1])
+
+    def relay() -> None:
+        for line in lines:
+            LOG.warning("The dataplane says: %s", line)
+
+    threading.Thread(target=relay, name="Relaying", daemon=True).start()
+
+
+def _start() -> _Channel:
+    command = privileged.CONTEXT.helper_command(helper_line.SOCKET_ON_STDIN)
+    try:
+        with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX) as listener:
+            path = os.path.join(directory, "privsep.sock")
+            listener.bind(path)
+            listener.listen(1)
+            _run_helper(command, path)
+            listener.settimeout(_CONNECT_SECONDS)
+            connection = listener.accept()[0]
+        connection.settimeout(None)
+        return _Channel(connection, privileged.CONTEXT)
+    except (daemon.FailedToDropPrivileges, OSError) as error:
+        raise DataplaneError(
+            f"the dataplane did not start ({error})" + (f": {REMEDY}" if os.geteuid() else "")
+        ) from error
 
 
 class PrivilegedDataplane:
     """Has the methods of `api.Dataplane`, with positional arguments. `flags` are the command's."""
 
     def __init__(self, conf: Any, flags: Sequence[str]) -> None:
-        self._command = helper_command(conf, flags)
-        cfg.CONF.set_default("helper_command", shlex.join(self._command), privileged.CONTEXT.cfg_section)
+        command = shlex.join(helper_command(conf, flags))
+        # oslo.config would take a $ in a path for another option's name.
+        cfg.CONF.set_default("helper_command", command.replace("$", "$$"), privileged.CONTEXT.cfg_section)
         self._channel: _Channel | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -59,13 +116,7 @@ class PrivilegedDataplane:
             if self._closed:
                 raise DataplaneError("the agent is stopping")
             if self._channel is None or not self._channel.reader_thread.is_alive():
-                try:
-                    self._channel = _Channel(privileged.CONTEXT)
-                except (daemon.FailedToDropPrivileges, OSError) as error:
-                    raise DataplaneError(
-                        f"the dataplane did not start ({one_line(error)}): this user must be allowed to run "
-                        f"`{shlex.join(self._command)} ...`; see [agent] root_helper"
-                    ) from error
+                self._channel = _start()
             return self._channel
 
     def _call(self, method: str, *arguments: object) -> Any:

@@ -33,7 +33,7 @@ class Engine:
 
     def __init__(self, settings: Settings) -> None:
         self._tools = Toolbox(settings)
-        self._state_path = settings.state_path
+        self._settings = settings
         self._advert_interval = settings.vrrp.fast_advert_int or settings.vrrp.advert_int
         self._lock = threading.RLock()
         self._claim: socket.socket | None = None
@@ -42,6 +42,7 @@ class Engine:
         with self._lock:
             check_kernel()
             self._tools.driver.check()
+            self._tools.daemons.check()
 
     def claim_host(self) -> None:
         with self._lock:
@@ -137,7 +138,7 @@ class Engine:
         self.claim_host()
         with self._lock:
             return handback.release(
-                self._tools, self._state_path, list(filter(netns.exists, our_namespaces()))
+                self._tools, self._settings.state_path, list(filter(netns.exists, our_namespaces()))
             )
 
     def hand_back(self, names: list[str], force: bool) -> list[str]:
@@ -164,7 +165,7 @@ class Engine:
 
     def examine(self) -> list[Finding]:
         with self._lock:
-            return list(examination.examine(self._tools.driver.check))
+            return list(examination.examine(self._settings, self._tools.driver.check))
 
     def conntrack_use(self) -> ConntrackUse:
         return examination.conntrack_use(our_namespaces())

@@ -1,19 +1,18 @@
-"""The checks and readings that need privileges. None of them changes the host."""
+"""The checks and readings that need privileges. None of them leaves a change on the host."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
 from l3agent.dataplane import netns
-from l3agent.dataplane.daemons import programs
+from l3agent.dataplane.daemons import trial
 from l3agent.dataplane.inquiries import ConntrackUse, Finding
 from l3agent.dataplane.netfilter import rules
 from l3agent.dataplane.netfilter.session import Session
 from l3agent.dataplane.requirements import check_kernel
+from l3agent.dataplane.settings import Settings
 from l3agent.dataplane.wanted.firewall import Firewall, Gateway, Helper, Limit, Metadata
 from l3agent.errors import DataplaneError, one_line
 from l3agent.model.values import IP
-
-PROGRAMS = ("keepalived", "conntrackd", "haproxy", "radvd")
 
 _SAMPLE, _SAMPLE_V6 = IP("192.0.2.1"), IP("2001:db8::1")
 _GATEWAY = Gateway(_SAMPLE, snat=True, ingress_mark=2)
@@ -43,18 +42,15 @@ def _load(firewall: Firewall) -> None:
         session.apply(rules.render(firewall).script())
 
 
-def examine(check_driver: Callable[[], None]) -> Iterator[Finding]:
+def examine(settings: Settings, check_driver: Callable[[], None]) -> Iterator[Finding]:
     """Everything is tried. The caller knows what this host's config needs."""
     kernel = _tried("kernel", "namespaces, netlink and nftables work", check_kernel)
     yield kernel
     for feature, (firewall, modules) in _FEATURES.items() if kernel.level == "ok" else ():
         yield _tried(feature, "the kernel has it", lambda f=firewall: _load(f), f"load {modules}")  # type: ignore[misc]
     yield _tried("switch", "ports can be plugged", check_driver)
-    for program in PROGRAMS:
-        try:
-            yield Finding(program, "ok", programs.locate(program))
-        except DataplaneError as error:
-            yield Finding(program, "error", str(error), f"install {program}")
+    if kernel.level == "ok":
+        yield from trial.try_daemons(settings)
 
 
 def _read(name: str) -> int:

@@ -40,7 +40,7 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
 
 def release(tools: Toolbox, state_path: str, names: list[str]) -> tuple[list[str], list[str]]:
     """Without its allocation files, the stock agent would renumber links and rules under live traffic."""
-    ours = []
+    ours, warnings = [], tools.daemons.release()
     pairs: dict[str, object] = {}
     priorities: dict[str, object] = {}
     for name in names:
@@ -58,7 +58,7 @@ def release(tools: Toolbox, state_path: str, names: list[str]) -> tuple[list[str
     if pairs:
         _write_allocations(state_path, "fip-linklocal-networks", pairs)
         _write_allocations(state_path, "fip-priorities", priorities)
-    return ours, tools.daemons.release()
+    return ours, warnings
 
 
 def leave(tools: Toolbox, name: str, *, force: bool) -> bool:

@@ -5,16 +5,19 @@ import gc
 import logging
 import os
 import socket
-import struct
 import sys
 import threading
 import warnings
 
 from oslo_config import cfg
-from oslo_privsep import comm, daemon
 
+# Older releases import eventlet, whose notice of its own deprecation would go to the agent's log.
+with warnings.catch_warnings(action="ignore"):
+    from oslo_privsep import comm, daemon
+
+from l3agent import unix_sockets
 from l3agent.config import derive, loading
-from l3agent.dataplane import privileged
+from l3agent.dataplane import helper_line, privileged
 from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.errors import L3AgentError, one_line
@@ -22,6 +25,7 @@ from l3agent.errors import L3AgentError, one_line
 # A batch, the long poll for HA states, and a few commands.
 _THREADS = 6
 _CLOSE_PATIENCE = 2.0
+_LONGEST_PATH = 4096
 
 
 class _Daemon(daemon.Daemon):
@@ -46,18 +50,18 @@ class _Daemon(daemon.Daemon):
 def main() -> int:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
-    cfg.CONF.register_cli_opts(
-        [cfg.StrOpt("privsep_context"), cfg.StrOpt("privsep_sock_path", required=True)]
-    )
     try:
-        conf = loading.load(sys.argv[1:])
+        flags, path = helper_line.parse(sys.argv[1:])
+        if path == helper_line.SOCKET_ON_STDIN:
+            path = os.fsdecode(sys.stdin.buffer.read(_LONGEST_PATH))
+        conf = loading.load(flags)
         conf.set_override("thread_pool_size", _THREADS, privileged.CONTEXT.cfg_section)
         service = socket.socket(socket.AF_UNIX)
-        service.connect(conf.privsep_sock_path)
-        _, uid, gid = struct.unpack("3i", service.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        service.connect(path)
+        _, uid, gid = unix_sockets.peer(service)
         channel = comm.ServerChannel(service)
         server = _Daemon(channel, uid, gid)
-    except (L3AgentError, OSError) as error:
+    except (L3AgentError, cfg.Error, OSError, ValueError) as error:
         print(one_line(error), file=sys.stderr)
         return 2
     raise_file_limit()
@@ -67,7 +71,8 @@ def main() -> int:
     os.setsid()
     daemon.replace_logging(daemon.PrivsepLogHandler(channel), logging.getLogger())
     logging.getLogger().setLevel(logging.WARNING)
-    logging.getLogger("l3agent").setLevel(logging.DEBUG if conf.debug else logging.INFO)
+    # The service leaves out what its config does not ask for.
+    logging.getLogger("l3agent").setLevel(logging.DEBUG)
     server.run()
     # A long poll may still be waiting in the pool.
     os._exit(0)

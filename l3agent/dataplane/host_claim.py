@@ -2,9 +2,9 @@
 
 import contextlib
 import socket
-import struct
 import time
 
+from l3agent import unix_sockets
 from l3agent.errors import DataplaneError
 
 _NAME = "\0l3agent-dataplane"
@@ -12,13 +12,12 @@ _NAME = "\0l3agent-dataplane"
 _PATIENCE = 3.0
 
 
-def _holder() -> tuple[int, int] | None:
+def _holder() -> unix_sockets.Peer | None:
     """The process and user that listen on the name."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         probe.connect(_NAME)
-        pid, uid, _ = struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return pid, uid
+        return unix_sockets.peer(probe)
     return None
 
 
@@ -34,7 +33,7 @@ def claim() -> socket.socket:
         time.sleep(0.05)
     holder = _holder()
     # Anybody can take an abstract name, and must not be able to keep the agent from starting.
-    if holder is None or holder[1] != 0:
+    if holder is None or holder.uid != 0:
         return held
     held.close()
-    raise DataplaneError(f"another l3agent programs this host (process {holder[0]}): stop it first")
+    raise DataplaneError(f"another l3agent programs this host (process {holder.pid}): stop it first")

@@ -2,14 +2,14 @@
 
 from oslo_privsep import capabilities, priv_context
 
-from l3agent.dataplane import wire
+from l3agent.dataplane import helper_line, wire
 from l3agent.dataplane.api import Dataplane
 from l3agent.errors import DataplaneError, one_line
 
 CONTEXT = priv_context.PrivContext(
     "l3agent.dataplane",
     cfg_section="privsep_l3agent",
-    pypath=f"{__name__}.CONTEXT",
+    pypath=helper_line.CONTEXT,
     capabilities=[
         capabilities.CAP_NET_ADMIN,
         capabilities.CAP_NET_RAW,

@@ -2,15 +2,22 @@
 
 import contextlib
 import errno
+import os
 import resource
+from collections.abc import Iterator
 
 from l3agent.dataplane import netns
 from l3agent.dataplane.kernel import links
 from l3agent.dataplane.kernel.netlink import Netlink
 from l3agent.dataplane.netfilter import Netfilter
+from l3agent.dataplane.netfilter.session import Session
+from l3agent.dataplane.versions import require_version
 from l3agent.dataplane.wanted.firewall import Firewall
 from l3agent.errors import DataplaneError, one_line
 
+LOWEST_LINUX = "5.10"
+# 0.9.8 aborts the process when it is given a port forwarding.
+LOWEST_LIBNFTABLES = "1.0.2"
 _ENOUGH_FILES = 65536
 
 
@@ -23,7 +30,19 @@ def raise_file_limit() -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (limit, max(limit, hard)))
 
 
+@contextlib.contextmanager
+def _blaming_nftables() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise DataplaneError(
+            f"nftables does not work ({one_line(error)}): "
+            "install nftables, and load nf_tables and nft_chain_nat"
+        ) from error
+
+
 def check_kernel() -> None:
+    require_version("Linux", os.uname().release, LOWEST_LINUX)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(netns.scratch())
@@ -39,14 +58,11 @@ def check_kernel() -> None:
                 links.read_all(netlink)
         except OSError as error:
             raise DataplaneError(
-                f"netlink cannot filter ({error.strerror}): use Linux 5.10 or later"
+                f"netlink cannot filter ({error.strerror}): use Linux {LOWEST_LINUX} or later"
             ) from error
-        try:
-            with contextlib.closing(Netfilter()) as netfilter:
-                for change in netfilter.plan("probe", Firewall()):
-                    change.run()
-        except Exception as error:
-            raise DataplaneError(
-                f"nftables does not work ({one_line(error)}): "
-                "install nftables, and load nf_tables and nft_chain_nat"
-            ) from error
+        with _blaming_nftables(), contextlib.closing(Session()) as session:
+            version = session.nft.version()
+        require_version("libnftables", version, LOWEST_LIBNFTABLES)
+        with _blaming_nftables(), contextlib.closing(Netfilter()) as netfilter:
+            for change in netfilter.plan("probe", Firewall()):
+                change.run()

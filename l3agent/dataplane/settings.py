@@ -82,11 +82,12 @@ class Settings(Value, frozen=True):
     adverts: AdvertSettings
     metadata: MetadataSettings
     kill_scripts_path: str | None = None
+    keeper_path: str | None = None
 
     @property
     def own_path(self) -> str:
-        """Where the files are that the stock agent does not know."""
-        return f"{self.state_path}/l3agent"
+        """Where those of the daemons' files are that the stock agent does not know."""
+        return f"{self.keeper_path or self.state_path}/l3agent"
 
 
 def under(state_path: str, *, user: str = "root", group: str = "root") -> Settings:

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.kernel import addresses, neighbours, routes, rules, sysctls
@@ -20,17 +18,6 @@ class Added(NamedTuple):
 
     addresses: set[str]
     routes: set[str]
-
-
-def _ipv4_only(layout: Layout) -> Layout:
-    return replace(
-        layout,
-        addresses=tuple(address for address in layout.addresses if address.cidr.version == 4),
-        routes=tuple(route for route in layout.routes if route.destination.version == 4),
-        rules=tuple(rule for rule in layout.rules if rule.version == 4),
-        neighbours=tuple(entry for entry in layout.neighbours if entry.ip.version == 4),
-        ndp_proxies=None,
-    )
 
 
 @dataclasses.dataclass
@@ -74,8 +61,6 @@ class Territory:
     ) -> Added:
         """What is new goes in before what is old goes out, so that traffic always has a way."""
         netlink, devices = self.netlink, self.devices()
-        if not sysctls.has_ipv6():
-            layout = _ipv4_only(layout)
         if present_addresses is None:
             present_addresses = self.read_addresses()
         address_changes = addresses.plan(netlink, devices, present_addresses, layout.addresses, leave)

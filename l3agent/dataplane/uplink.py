@@ -4,7 +4,7 @@ import functools
 
 from msgspec.structs import replace
 
-from l3agent.dataplane import netns
+from l3agent.dataplane import netns, without_ipv6
 from l3agent.dataplane.attempt import Attempt
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.kernel import links
@@ -96,12 +96,21 @@ class Pair:
                 if attempt.run(links.plan(netlink, end, mac=None, mtu=wanted.mtu)):
                     self._read()
 
-    def settle_share(self) -> Added:
-        wanted = self._wanted
-        layout = resolve(wanted.layout, self.far_end, self.near_end)
+    def _far_devices(self) -> set[str]:
+        layout = self._wanted.layout
         devices = {hop.device for route in layout.routes for hop in route.hops}
-        devices |= {proxy.device for proxy in layout.ndp_proxies or ()}
-        present = Links(links.read_some(self._far, devices | {wanted.peer}))
+        return devices | {proxy.device for proxy in layout.ndp_proxies or ()} | {self._wanted.peer}
+
+    def without_ipv6(self) -> set[str]:
+        """All devices on the way out, if one of them has no IPv6. That then takes the SNAT redirect."""
+        near, far = {self._wanted.device}, self._far_devices()
+        cut = without_ipv6.devices(self._near, near) or without_ipv6.devices(self._far, far)
+        return near | far if cut else set()
+
+    def settle_share(self, ipv6_off: set[str]) -> Added:
+        wanted = self._wanted
+        layout = without_ipv6.layout(resolve(wanted.layout, self.far_end, self.near_end), ipv6_off)
+        present = Links(links.read_some(self._far, self._far_devices()))
         return Share(self._far, present, wanted.peer, layout).settle(self._attempt, layout)
 
     def close(self) -> None:

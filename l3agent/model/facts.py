@@ -44,6 +44,7 @@ class Host(Value, frozen=True):
     metadata_proxy: bool = False
     external_ingress_mark: int = 0x2
     random_fully: bool = True
+    internal_only_routers: bool = True
 
 
 class PublishedAddress(Value, frozen=True):

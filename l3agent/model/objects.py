@@ -14,13 +14,13 @@ from l3agent.model.values import IP, PortNumber, Text, Value
 T = TypeVar("T")
 Direction = Literal["ingress", "egress"]
 
-# The versions that Neutron 26 to 29 all serve.
+# The versions that Neutron 24 to 29 all serve.
 VERSIONS = {
     "PortForwarding": "1.3",
     "QosPolicy": "1.10",
     "ConntrackHelper": "1.0",
     "NDPProxy": "1.0",
-    "Port": "1.10",
+    "Port": "1.9",
     "Agent": "1.1",
 }
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")

@@ -1,64 +1,32 @@
 """The commands' end of the control socket. It imports little, so that they start quickly."""
 
-import contextlib
 import json
 import os
-import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from oslo_config import cfg
-
-from l3agent.config import ini, options
-from l3agent.errors import ConfigError, L3AgentError, one_line
+from l3agent import unix_sockets
+from l3agent.errors import L3AgentError
+from l3agent.ops import invocation
 
 # One JSON line each way, with this version in the request.
 VERSION = 1
 SOCKET = "l3agent.sock"
-_USUAL_FILES = ("/etc/neutron/neutron.conf", "/etc/neutron/l3_agent.ini")
 
 
 class NotRunning(L3AgentError):
     """Nothing listens on the control socket."""
 
 
-def or_usual_files(flags: Sequence[str]) -> list[str]:
-    """Without flags, the files that the systemd unit names."""
-    return list(flags) or [word for p in _USUAL_FILES if os.path.exists(p) for word in ("--config-file", p)]
-
-
-def state_path(flags: Sequence[str]) -> str:
-    ini.install()
-    conf = cfg.ConfigOpts()
-    conf.register_opts([options.STATE_PATH, *options.GROUPS["DEFAULT"]])
-    try:
-        conf(or_usual_files(flags), project="neutron", prog="neutron-l3-agent")
-        return str(conf.state_path)
-    except (cfg.Error, RecursionError) as error:
-        raise ConfigError(one_line(error).partition(": ")[2]) from None
-
-
-@contextlib.contextmanager
-def address(directory: str) -> Iterator[str]:
-    """A name for the socket that fits the 108 bytes of a socket address, however deep the directory is."""
-    descriptor = os.open(directory, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
-    finally:
-        os.close(descriptor)
-
-
 class Client:
     def __init__(self, flags: Sequence[str]) -> None:
-        self._directory = state_path(flags)
+        self._directory = invocation.choose(flags).state_path()
 
     def ask(self, command: str, timeout: float = 60, **arguments: object) -> Any:
         path = os.path.join(self._directory, SOCKET)
         request = json.dumps({"version": VERSION, "command": command, "arguments": arguments})
         try:
-            with socket.socket(socket.AF_UNIX) as connection, address(self._directory) as name:
-                connection.settimeout(timeout)
-                connection.connect(name)
+            with unix_sockets.connect(path, timeout) as connection:
                 connection.sendall(request.encode() + b"\n")
                 with connection.makefile("rb") as replies:
                     line = replies.readline()

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import socket
-import struct
 import threading
 import typing
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from l3agent import unix_sockets
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.model.values import decode_text, encode_text
 from l3agent.ops import client
@@ -40,7 +40,7 @@ class ControlSocket:
                 os.unlink(self._path)
             # The file takes the socket's mode, so it is never open to others.
             os.fchmod(self._listener.fileno(), 0o600)
-            with client.address(directory) as name:
+            with unix_sockets.address(self._path) as name:
                 self._listener.bind(name)
             self._listener.listen(64)
         except OSError as error:
@@ -56,10 +56,9 @@ class ControlSocket:
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError), connection.makefile("rb") as requests:
             connection.settimeout(_PATIENCE)
-            _, uid, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             line = requests.readline(_LONGEST_REQUEST)
             try:
-                if uid not in (0, os.geteuid()):
+                if unix_sockets.peer(connection).uid not in (0, os.geteuid()):
                     raise L3AgentError("only root and the agent's user may ask it")
                 reply = msgspec.json.encode({"result": self._answer(line)}, enc_hook=encode_text)
             except Exception as error:

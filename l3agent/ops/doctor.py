@@ -1,18 +1,28 @@
-"""Whether this host and its config can run the agent. No check changes the host or the server."""
+"""Whether this host and its config can run the agent. No check changes the host or the server.
 
+Whatever can stop `run` as it starts must be an error here.
+"""
+
+import contextlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from oslo_config import cfg
+
+from l3agent import compatibility
 from l3agent.agent import exclusion, extensions
-from l3agent.config import derive, ini, options
+from l3agent.config import derive, ini, journal, options
+from l3agent.config import flags as command_line
 from l3agent.dataplane import client
 from l3agent.dataplane.inquiries import ConntrackUse, Finding, Level
 from l3agent.errors import ConfigError, L3AgentError, one_line
-from l3agent.ops import neighbour_tables
+from l3agent.ops import neighbour_tables, rehearsal, running
+from l3agent.ops.client import SOCKET
 from l3agent.ops.visit import Visit
+from l3agent.ops.web import WebServer
 from l3agent.rpc.server import Server
 from l3agent.rpc.transport import Method
 
@@ -41,30 +51,38 @@ def _remedied(check: str, error: Exception, remedy: str) -> Finding:
     )
 
 
-def _config_files(conf: Any) -> list[str]:
-    found = (file for directory in conf.config_dirs or () for file in sorted(Path(directory).glob("*.conf")))
-    return [*conf.config_file, *map(str, found)]
+def _config_places(conf: Any, flags: Sequence[str]) -> list[str]:
+    """The files and directories, in the order in which they are read."""
+    config = command_line.of_config(flags)
+    return [
+        *(() if "--config-file" in config else conf.default_config_files),
+        *(() if "--config-dir" in config else conf.default_config_dirs),
+        *(path for flag, path in zip(config[::2], config[1::2], strict=True) if flag != "--state_path"),
+    ]
 
 
-def _written(conf: Any) -> dict[tuple[str, str], str]:
+def _config_files(conf: Any, flags: Sequence[str]) -> list[str]:
+    places = map(Path, _config_places(conf, flags))
+    return [str(file) for at in places for file in (sorted(at.glob("[!.]*.conf")) if at.is_dir() else [at])]
+
+
+def _written(files: list[str]) -> dict[tuple[str, str], str]:
     settings: dict[tuple[str, str], str] = {}
-    for path in _config_files(conf):
-        sections: dict[str, dict[str, list[str]]] = {}
-        ini.TolerantParser(path, sections).parse()
-        for section, values in sections.items():
+    for path in files:
+        for section, values in ini.read(path).items():
             group = section if section == "DEFAULT" else section.lower()
             settings |= {(group, name): texts[-1] for name, texts in values.items()}
     return settings
 
 
-def _options(conf: Any) -> Iterator[Finding]:
-    files = _config_files(conf)
+def _options(conf: Any, flags: Sequence[str]) -> Iterator[Finding]:
+    files = _config_files(conf, flags)
     if files:
         yield Finding("config", "ok", ", ".join(files))
     else:
         yield Finding("config", "warning", "no config file was read", "give the agent's --config-file flags")
     ours = {opt.dest for opt in options.GROUPS["l3agent"]}
-    for (group, name), value in _written(conf).items():
+    for (group, name), value in _written(files).items():
         harmless, why = _UNSUPPORTED.get((group, name), (value.lower(), ""))
         if value.lower() != harmless:
             yield Finding("option", "warning", f"[{group}] {name} has no effect: {why}", "do without it")
@@ -72,16 +90,49 @@ def _options(conf: Any) -> Iterator[Finding]:
             yield Finding(
                 "option", "warning", f"[l3agent] {name} is unknown", "correct its name, or remove it"
             )
+    try:
+        derive.host(conf)
+        derive.dataplane(conf, os.getuid(), os.getgid())
+        rehearsal.apart(rehearsal.libraries, conf)
+    except ConfigError as error:
+        yield Finding("config", "error", one_line(error), "correct the option")
+    try:
+        compatibility.check(conf)
+    except ConfigError as error:
+        yield _remedied("compatibility", error, "keep the stock agent on this host")
+
+
+def _extensions(conf: Any) -> Iterator[Finding]:
     for name in derive.extension_names(conf):
         try:
-            built_in = name in derive.BUILT_IN_EXTENSIONS
-            yield Finding("extension", "ok", name if built_in else f"{name} ({extensions.find(name).value})")
+            if name in derive.BUILT_IN_EXTENSIONS:
+                yield Finding("extension", "ok", name)
+            else:
+                entry = extensions.find(name)
+                rehearsal.apart(rehearsal.extension, conf, name)
+                yield Finding("extension", "ok", f"{name} ({entry.value})")
         except ConfigError as error:
-            yield _remedied("extension", error, "remove it from [agent] extensions")
+            if "did not start" in str(error):
+                yield Finding("extension", "error", one_line(error), f"mend {name}, or remove it")
+            else:
+                yield _remedied("extension", error, f"remove {name} from [agent] extensions")
 
 
-def _need(conf: Any, check: str) -> Level | None:
-    """How bad a failure of this check of the dataplane's is. None if the config has no use for it."""
+def _log(conf: Any) -> Iterator[Finding]:
+    try:
+        rehearsal.apart(rehearsal.log, conf)
+    except ConfigError as error:
+        yield Finding("log", "error", one_line(error), "correct the log's options, or its file's owner")
+        return
+    if conf.use_journal and not conf.log_config_append and not os.access(journal.SOCKET, os.W_OK):
+        text = f"use_journal is on, but there is no journal at {journal.SOCKET}"
+        yield Finding("log", "warning", text, "turn it off, or give the agent that socket")
+    else:
+        yield Finding("log", "ok", "it can be written")
+
+
+def _level(conf: Any, finding: Finding) -> Level | None:
+    """How bad a finding of the dataplane's is with this config. None if the config has no use for it."""
     names, central = derive.extension_names(conf), conf.agent_mode in ("legacy", "dvr_snat")
     used = {
         "keepalived": central,
@@ -91,10 +142,14 @@ def _need(conf: Any, check: str) -> Level | None:
         "rate limits": "fip_qos" in names or "gateway_ip_qos" in names,
         "conntrack helpers": "conntrack_helper" in names,
     }
-    if not used.get(check, True):
+    if not used.get(finding.check, True):
         return None
-    # Only some routers need these.
-    return "warning" if check in ("keepalived", "radvd", "learnt IPv6 routes") else "error"
+    if finding.level == "warning" and finding.check in ("keepalived", "conntrackd", "haproxy"):
+        # It is not installed. Without radvd, which no option asks for, a cloud may well do.
+        return "error"
+    if finding.level == "error" and finding.check == "learnt IPv6 routes":
+        return "warning"
+    return finding.level
 
 
 def _conntrack(use: ConntrackUse) -> Finding:
@@ -105,43 +160,91 @@ def _conntrack(use: ConntrackUse) -> Finding:
     return Finding("conntrack", "ok", text)
 
 
+def _changeable(conf: Any, flags: Sequence[str]) -> Iterator[Finding]:
+    """The root helper's line pins the config's paths, which is worth little if this user can change them."""
+    for path in map(Path, (*_config_places(conf, flags), *_config_files(conf, flags))):
+        for place in (*reversed(path.parents), path):
+            status = place.stat()
+            # In a sticky directory, such as /tmp, one cannot replace another's entry.
+            guarded = status.st_mode & 0o1000 and place != path
+            if status.st_uid == os.geteuid() or (os.access(place, os.W_OK) and not guarded):
+                text = f"the agent's user can change {place}, and so what the dataplane does as root"
+                yield Finding("privileges", "warning", text, "accept that, or give the config to root")
+                return
+
+
 def _host(conf: Any, flags: Sequence[str]) -> Iterator[Finding]:
+    """Also root goes through the privileged process, which has fewer capabilities than this one."""
     try:
-        with client.for_command(conf, flags) as dataplane:
-            findings, use = dataplane.examine(), dataplane.conntrack_use()
-    except ConfigError as error:
-        yield Finding("config", "error", one_line(error), "correct the option")
+        derive.dataplane(conf, os.getuid(), os.getgid())
+    except ConfigError:
+        # That has been reported.
         return
+    try:
+        with contextlib.closing(client.PrivilegedDataplane(conf, flags)) as dataplane:
+            findings, use = dataplane.examine(), dataplane.conntrack_use()
+            findings = [
+                Finding(finding.check, level, finding.text, finding.remedy)
+                for finding in findings
+                if (level := _level(conf, finding))
+            ]
+            if all(finding.level != "error" for finding in findings):
+                try:
+                    dataplane.check()
+                except L3AgentError as error:
+                    findings.append(_remedied("dataplane", error, "correct that"))
     except L3AgentError as error:
-        yield Finding("privileges", "error", one_line(error), "install the sudoers or rootwrap line")
+        text = one_line(error).removesuffix(f": {client.REMEDY}")
+        remedy = client.REMEDY if os.geteuid() else "run it with all capabilities"
+        yield Finding("privileges", "error", text, remedy)
         return
     if os.geteuid() == 0:
         yield Finding("privileges", "ok", "root; run this as the agent's user to check its root_helper")
     else:
         yield Finding("privileges", "ok", shlex.join(client.helper_command(conf, flags)))
-        for path in _config_files(conf):
-            if os.access(path, os.W_OK) or os.access(os.path.dirname(os.path.abspath(path)), os.W_OK):
-                text = f"this user can change {path}, which the dataplane reads as root"
-                yield Finding("privileges", "warning", text, "give it and its directory to root")
-    for finding in findings:
-        if level := _need(conf, finding.check):
-            yield (
-                finding
-                if finding.level == "ok"
-                else Finding(finding.check, level, finding.text, finding.remedy)
-            )
+        yield from _changeable(conf, flags)
+    yield from findings
     yield _conntrack(use)
+
+
+def _listens(agent: running.Agent, port: int) -> bool:
+    with contextlib.suppress(OSError):
+        held = {os.path.basename(os.path.realpath(link)) for link in Path(f"/proc/{agent.pid}/fd").iterdir()}
+        for table in Path("/proc/thread-self/net").glob("tcp*"):
+            for row in map(str.split, table.read_text().splitlines()[1:]):
+                if row[1].endswith(f":{port:04X}") and row[3] == "0A" and f"socket:[{row[9]}]" in held:
+                    return True
+    return False
+
+
+def _metrics(conf: Any) -> Iterator[Finding]:
+    address, port = conf.l3agent.metrics_address, conf.l3agent.metrics_port
+    if not port:
+        return
+    # The running agent gives its port up when it is restarted, so only the address is tried then.
+    ours = any(agent.ours and _listens(agent, port) for agent in running.agents())
+    try:
+        WebServer(address, 0 if ours else port, {}).close()
+    except ConfigError as error:
+        yield Finding("metrics", "error", one_line(error), "choose another port or address")
+    else:
+        yield Finding("metrics", "ok", f"{address} port {port}")
 
 
 def _state(conf: Any) -> Iterator[Finding]:
     path = Path(conf.state_path).absolute()
-    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
-    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
-        yield Finding("state", "ok", str(path))
+    try:
+        exclusion.check(conf.state_path)
+        if os.path.isdir(path / SOCKET):
+            raise ConfigError(f"{path / SOCKET} is a directory, where the agent's socket must go")
+    except ConfigError as error:
+        yield Finding(
+            "state", "error", one_line(error), "make it a directory that the agent's user can write"
+        )
     else:
-        yield Finding("state", "error", f"cannot write to {path}", "give the directory to the agent's user")
-    if pid := exclusion.running_by_stock_name():
-        text = f"{exclusion.STOCK_NAME} is running (process {pid})"
+        yield Finding("state", "ok", str(path))
+    if stock := exclusion.stock_agent():
+        text = f"{running.STOCK_NAME} is running (process {stock.pid})"
         yield Finding("other agent", "warning", text, "stop it just before you start l3agent")
     for table in neighbour_tables.read():
         text = f"IPv{table.version}: room for {table.limit}, {table.overflows} overflows since boot"
@@ -160,28 +263,57 @@ class _Brief:
         return self._visit.call(method, arguments, min(self._visit.timeout, _CALL_SECONDS))
 
 
+def _queue_manager(conf: Any) -> Iterator[Finding]:
+    """The agent locks a file to name its queues. Our own visit does without."""
+    try:
+        if not conf.oslo_concurrency.lock_path:
+            raise FileNotFoundError(0, "it is not set")
+        exclusion.try_writing(Path(conf.oslo_concurrency.lock_path))
+    except OSError as error:
+        text = f"use_queue_manager cannot use [oslo_concurrency] lock_path ({error.strerror})"
+        yield Finding("config", "error", text, "set it to a directory that the agent's user can write")
+
+
+def _bound_to_linux_bridge(host: str, routers: list[Any]) -> Iterator[Finding]:
+    """The agent ends at the first such reply."""
+    for router in routers:
+        # `status` names a malformed router.
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            for port in (router.get("gw_port"), router.get("_ha_interface"), *router.get("_interfaces", ())):
+                if port and (port.get("binding:vif_type"), port.get("binding:host_id")) == ("bridge", host):
+                    refusal = compatibility.linux_bridge_refusal(f"Neutron has bound port {port['id']} to it")
+                    text, _, remedy = str(refusal).rpartition(": ")
+                    yield Finding("compatibility", "error", text, remedy)
+                    return
+
+
 def _control_plane(conf: Any) -> Iterator[Finding]:
     try:
         visit = Visit(conf)
+        if visit.agent_uses_queue_manager:
+            yield from _queue_manager(conf)
         yield Finding("broker", "ok", visit.reach_broker())
-    except L3AgentError as error:
+    except (L3AgentError, cfg.Error) as error:
         yield Finding("broker", "error", one_line(error), "start it, or correct [DEFAULT] transport_url")
         return
+    server = Server(_Brief(visit), conf.host)
     try:
-        protocol = "per-component" if Server(_Brief(visit), conf.host).detect_plugin() else "classic"
+        protocol = "per-component" if server.detect_plugin() else "classic"
+        # A host of that L2 agent has this driver. No other host is worth the costly call.
+        routers = server.sync_classic(None).routers if "bridge" in conf.interface_driver.lower() else []
     except L3AgentError as error:
         remedy = "start Neutron's RPC workers with a router plugin, and check transport_url"
         yield Finding("server", "error", one_line(error), remedy)
     else:
         yield Finding("server", "ok", f"it speaks the {protocol} protocol")
+        yield from _bound_to_linux_bridge(conf.host, routers)
 
 
 def examine(conf: Any, flags: Sequence[str]) -> Iterator[Finding]:
-    yield from _options(conf)
-    try:
-        derive.host(conf)
-    except ConfigError as error:
-        yield Finding("config", "error", one_line(error), "correct the option")
+    yield from _options(conf, flags)
+    yield from _extensions(conf)
+    yield from _log(conf)
     yield from _state(conf)
+    yield from _metrics(conf)
     yield from _host(conf, flags)
     yield from _control_plane(conf)

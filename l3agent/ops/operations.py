@@ -10,7 +10,7 @@ from l3agent.agent.pacing import keep_running
 from l3agent.dataplane.inquiries import Protocol, Trace
 from l3agent.dataplane.wanted.names import NamespaceName
 from l3agent.model.values import IP, PortNumber
-from l3agent.ops import neighbour_tables, show, status, tracing
+from l3agent.ops import neighbour_tables, running, show, status, tracing
 from l3agent.ops.control import ControlSocket
 from l3agent.ops.drain import Drain
 from l3agent.ops.status import Status
@@ -38,6 +38,7 @@ class Operations:
         control = ControlSocket(agent.conf.state_path, {command.__name__: command for command in commands})
         self._steps["The control socket"] = control.accept
         self._closers.append(control.close)
+        running.remember(agent.conf.state_path)
         if notifier:
             self._steps["Notifying systemd"] = self._notify
 

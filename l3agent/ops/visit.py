@@ -1,7 +1,6 @@
 """The server, as a command calls it: beside a running agent, and without waiting for ever."""
 
 import logging
-import os
 import queue
 import socket
 import threading
@@ -20,13 +19,18 @@ class Visit:
     """Implements `Transport`."""
 
     def __init__(self, conf: Any) -> None:
-        # With use_queue_manager, the name of the reply queue is made from this, and must not be the agent's.
-        os.environ["OS_OSLO_MESSAGING_RABBIT__PROCESSNAME"] = f"l3agent-command-{os.getpid()}"
-        logging.getLogger().addHandler(logging.NullHandler())
+        # The libraries' notices are for the agent's log, and what goes wrong here is raised.
+        logging.getLogger().handlers = [logging.NullHandler()]
         self._broker = Broker(conf)
+        rabbit = getattr(conf, "oslo_messaging_rabbit", None)
+        self.agent_uses_queue_manager = bool(getattr(rabbit, "use_queue_manager", False))
+        if self.agent_uses_queue_manager:
+            # It would give us the agent's reply queue, and leave files that the agent's user cannot open.
+            conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
+            self._broker = Broker(conf)
         self.timeout, self.max_timeout = self._broker.timeout, self._broker.max_timeout
         hosts = oslo_messaging.TransportURL.parse(conf).hosts
-        port = 5671 if getattr(getattr(conf, "oslo_messaging_rabbit", None), "ssl", False) else 5672
+        port = 5671 if getattr(rabbit, "ssl", False) else 5672
         self._addresses = [(host.hostname, host.port or port) for host in hosts] or [("localhost", port)]
 
     def reach_broker(self) -> str:

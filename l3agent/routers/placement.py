@@ -9,7 +9,7 @@ def kind_here(router: Router, side: Side, host: Host, *, vouched: bool = False) 
 
     A stock reply is no proof of ownership, and does not name a side. The plugin's is `vouched` for.
     """
-    if not router.admin_state_up:
+    if not router.admin_state_up or not (router.gw_port or host.internal_only_routers):
         return None
     if side is Side.DISTRIBUTED:
         return Kind.DISTRIBUTED if router.distributed and host.mode != "legacy" else None

@@ -1,16 +1,20 @@
 """The transport over oslo.messaging."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
 import oslo_messaging
+from oslo_config import cfg
 from oslo_context import context
+from stevedore.exception import NoMatches
 
 from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
 from l3agent.rpc.transport import Method, Unsupported
 
 _NOT_THERE = ("UnsupportedVersion", "NoSuchMethod")
+_URL_FORM = "write it as rabbit://USER:PASSWORD@HOST:PORT/"
 
 
 class ContextSerializer(oslo_messaging.NoOpSerializer):
@@ -28,17 +32,47 @@ class _DriverLog(logging.Handler):
             self._on_trouble()
 
 
+def _parse_url(conf: Any) -> Any:
+    try:
+        return oslo_messaging.TransportURL.parse(conf)
+    except Exception:
+        # The error's text may repeat a piece of the password.
+        raise ConfigError(
+            f"[DEFAULT] transport_url cannot be read: {_URL_FORM}, with any / , or $ of the password as %XX"
+        ) from None
+
+
+def _cause(error: BaseException, url: Any) -> str:
+    """One line, without the broker's passwords."""
+    text = str(error).partition("\n")[0] if isinstance(error, cfg.Error) else one_line(error)
+    text = re.sub(r" from LocationInfo\(.*?\)(?= is not valid)", "", text)
+    text = re.sub(r"://\S*@", "://***@", text)
+    for password in filter(None, (host.password for host in url.hosts)):
+        text = text.replace(password, "***")
+    return text[:300]
+
+
+def _is_remote(error: Exception) -> bool:
+    """A built-in exception of the server's keeps its class, and gets the traceback in its message."""
+    return type(error).__name__.endswith("_Remote") or "\nTraceback (" in "".join(map(str, error.args[:1]))
+
+
 class Broker:
     def __init__(self, conf: Any) -> None:
         oslo_messaging.set_transport_defaults(control_exchange="neutron")
+        self._url = _parse_url(conf)
         try:
-            self.transport = oslo_messaging.get_rpc_transport(conf)
+            self._set_up(conf)
         except Exception as error:
-            # The error's text may repeat the URL, password included.
-            raise ConfigError(
-                f"[DEFAULT] transport_url cannot be used ({type(error).__name__}): "
-                "write it as rabbit://USER:PASSWORD@HOST:PORT/"
-            ) from None
+            cause = error.ex if isinstance(error, oslo_messaging.DriverLoadFailure) else error
+            if isinstance(cause, NoMatches):
+                raise ConfigError(f"[DEFAULT] transport_url has an unknown scheme: {_URL_FORM}") from None
+            raise ConfigError(f"oslo.messaging cannot be set up: {_cause(cause, self._url)}") from None
+
+    def _set_up(self, conf: Any) -> None:
+        self.transport = oslo_messaging.get_rpc_transport(conf, self._url)
+        # The driver would meet a bad value only when it connects.
+        dict(getattr(conf, "oslo_messaging_rabbit", {}))
         self._client = oslo_messaging.get_rpc_client(
             self.transport,
             oslo_messaging.Target(),
@@ -70,10 +104,11 @@ class Broker:
             cause = str(error.value).strip().partition("\n")[0][:300]
             raise kind(f"{method.name}: the server raised {error.exc_type}: {cause}") from None
         except Exception as error:
-            if type(error).__name__.endswith("_Remote") or type(error).__module__ == "builtins":
+            if _is_remote(error):
                 raise ServerError(f"{method.name}: the server raised {one_line(error)[:300]}") from None
             if isinstance(error, oslo_messaging.MessagingTimeout):
                 raise ServerTimeout(f"{method.name}: no answer within {timeout:g} s") from None
-            raise ServerUnreachable(
-                f"{method.name}: the broker or the server is away ({type(error).__name__})"
-            ) from None
+            if isinstance(error, oslo_messaging.MessageUndeliverable):
+                raise ServerUnreachable(f"{method.name}: no server listens on {method.topic}") from None
+            cause = _cause(error, self._url)
+            raise ServerUnreachable(f"{method.name}: cannot use the broker: {cause}") from None

@@ -52,6 +52,11 @@ class Server:
             self.has_plugin = parse(reply, _Capabilities, "capabilities").version.startswith("1.")
         return self.has_plugin
 
+    def lists_plugin(self) -> bool:
+        """It leaves no traceback in a stock server's log, but misses the plugin of our first release."""
+        reply = self._call(Method("get_service_plugin_list", "1.3"))
+        return COMPONENTS_NAMESPACE in parse(reply, list[Text], "get_service_plugin_list")
+
     def _ids(self, method: Method, **arguments: Any) -> list[str]:
         reply = parse_list(self._call(method, host=self._host, **arguments), method.name, MAX_ROUTERS)
         return parse(reply, list[Uuid], method.name)

@@ -1,6 +1,7 @@
-"""The RPC methods of the `l3_components` namespace."""
+"""The RPC methods of the `l3_components` namespace, and its mark among the stock ones."""
 
 import oslo_messaging
+from neutron.api.rpc.handlers import l3_rpc
 from neutron_lib import context as neutron_context
 from neutron_lib import exceptions
 from neutron_lib.db import api as db_api
@@ -33,6 +34,12 @@ def _id_set(router_ids: object) -> set[str]:
             error_message=f"router_ids must be a list of ids, not {router_ids!r:.80}"
         )
     return set(router_ids)
+
+
+class StockEndpoint(l3_rpc.L3RpcCallback):
+    def get_service_plugin_list(self, context: t.Context, **kwargs: object) -> list[str]:
+        """An agent can look for us here without drawing an error from a stock server."""
+        return [*super().get_service_plugin_list(context, **kwargs), protocol.NAMESPACE]
 
 
 class ComponentEndpoint:

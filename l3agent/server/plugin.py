@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from neutron.api import extensions as api_extensions
-from neutron.api.rpc.handlers import l3_rpc
 from neutron.objects import l3agent as binding_objects
 from neutron.services.l3_router import l3_router_plugin
 from neutron_lib import constants, rpc
@@ -20,7 +19,7 @@ from l3agent.bindings import protocol
 from l3agent.bindings.protocol import Component
 from l3agent.server import agents, extensions, l2population, loading, placement, port_binding
 from l3agent.server import tables as t
-from l3agent.server.endpoint import ComponentEndpoint
+from l3agent.server.endpoint import ComponentEndpoint, StockEndpoint
 from l3agent.server.notifier import Notifier, SchedulingNotifier
 from l3agent.server.port_events import PortEvents
 
@@ -56,6 +55,8 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     # Neutron looks these up under the name of the plugin's own class.
     __native_pagination_support = True
     __native_sorting_support = True
+    # Up to Neutron 28, one plugin without it turns filter validation off for the whole API.
+    __filter_validation_support = True
 
     def __init__(self) -> None:
         loading.claim_l3_service(type(self))
@@ -75,7 +76,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         # One consumer serves both namespaces: a second one would take stock calls from the shared queue.
         self.topic = topics.L3PLUGIN
         self.conn = rpc.Connection()
-        self.endpoints = [l3_rpc.L3RpcCallback(), ComponentEndpoint(self._l3_rpc_notifier)]
+        self.endpoints = [StockEndpoint(), ComponentEndpoint(self._l3_rpc_notifier)]
         self.conn.create_consumer(self.topic, self.endpoints, fanout=False)
         return self.conn.consume_in_threads()
 

@@ -168,7 +168,23 @@ class Router:
             return socket.create_connection((ROUTER_V4, 9697), timeout=20)
 
 
+def only(*names):
+    """For a class that repeats some of another's tests in other surroundings."""
+
+    def drop_the_others(cls):
+        inherited = {name for base in cls.__bases__ for name in dir(base) if name.startswith("test_")}
+        assert inherited >= set(names)
+        for name in inherited.difference(names):
+            setattr(cls, name, None)
+        return cls
+
+    return drop_the_others
+
+
 class SupervisorTestCase(testtools.TestCase):
+    # Of one generation.
+    haproxy_processes = 1
+
     def setUp(self):
         super().setUp()
         self.assertEqual("1", os.environ.get("L3AGENT_ISOLATED"), "run this under tools/isolate")
@@ -219,7 +235,7 @@ class SupervisorTestCase(testtools.TestCase):
 
     def running(self, program):
         option = {"keepalived": "-P", "conntrackd": "-d", "radvd": "-C", "haproxy": "-f"}[program]
-        return processes(f"{program} {option} ", f"{self.path}/")
+        return processes(f"{program} ", f" {option} ", f"{self.path}/")
 
     def files(self):
         found = {f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names}

@@ -1,5 +1,10 @@
 """Changes to an HA router take effect at once, cause no transition, and hold after a failover."""
 
+import os
+
+import fixtures
+
+from l3agent.dataplane.daemons import keepalived_config
 from l3agent.model.values import Mac
 from lab.probes import ping
 from lab.traffic import Pinger
@@ -51,6 +56,24 @@ class HaChangesTest(HaTestCase):
             self.wait_for_adverts(5)
         self.assertEqual(([], 0), (events.seen, pinger.lost))
         self.assertNotIn("update_all_ha_network_port_statuses", [name for name, _ in self.neutron.reports])
+
+    def test_an_upgrade_that_changes_the_command_of_the_scripts_causes_no_transition(self):
+        older = fixtures.MockPatchObject(keepalived_config, "RUN_SCRIPT", os.path.realpath("/bin/sh"))
+        with older:
+            self.build(ha_vrrp_health_check_interval=1)
+            self.join()
+            self.load()
+        self.wait_for_traffic()
+        with self.no_transition(), Pinger(self.vm, FAR[4]) as pinger:
+            for host in (self.second, self.first):
+                self.assertEqual([f"{self.router.edge}: change daemon keepalived"], host.apply())
+            self.load()
+            # Longer than the check takes to fall.
+            self.wait_for_adverts(15)
+        self.assertEqual(0, pinger.lost)
+        # The check runs by its new command.
+        self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.first, self.external)} down")
+        self.wait_until_active(self.second)
 
     def test_one_port_does_not_take_the_router_out(self):
         self.build()

@@ -27,6 +27,30 @@ class Failover:
         self.second.restart()
         self.assertEqual([], self.first.plan() + self.second.plan())
 
+    def test_a_member_that_steps_down_keeps_no_route(self):
+        self.build()
+        port = (self.router.active_snat_ports if self.distributed else self.router.interfaces)[0]
+        # One hop, two, and more than keepalived can take.
+        self.router.routes = [
+            (destination % count, via % (50 + hop))
+            for destination, via in (("192.0.2.%d/32", "10.1.1.%d"), ("2001:db8:7%d::/64", "2001:db8:1::%d"))
+            for count in (1, 2, 6)
+            for hop in range(count)
+        ]
+        self.first.apply()
+        self.join()
+        routes = self.virtual_routes(self.first)
+        self.assertLessEqual({"default", "2001:db8:71::/64", "2001:db8:76::/64", "192.0.2.6"}, routes)
+        foreign = f"2001:db8:ff::/64 dev {port.device('sg' if self.distributed else 'qr')} table 220"
+        self.edge(self.first).ip(f"route add {foreign} protocol static")
+        self.first.stop()
+        self.fail_over(self.first, self.second)
+        wait_equal({"2001:db8:ff::/64"}, lambda: self.virtual_routes(self.first), "a standby's routes", 20)
+        wait_equal(routes, lambda: self.virtual_routes(self.second), "the primary's routes", 20)
+
+        self.second.call(self.second.engine._tools.daemons.set_drained, self.router.edge, True)
+        wait_equal(set(), lambda: self.virtual_routes(self.second), "a drained member's routes", 20)
+
     def test_a_standby_sends_nothing_on_its_router_ports(self):
         self.build(enable_metadata_proxy=True)
         self.wait_for_traffic()

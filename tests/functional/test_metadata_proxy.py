@@ -22,7 +22,8 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
 
     def wait_for_one_process(self):
         """An old process may accept a connection or two before it has seen its signal."""
-        return eventually(lambda: len(pids := self.running("haproxy")) == 1 and pids, "old processes to end")
+        count = self.haproxy_processes
+        return eventually(lambda: len(pids := self.running("haproxy")) == count and pids, "the old to end")
 
     @contextlib.contextmanager
     def no_request_fails(self, router):
@@ -74,7 +75,13 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         )
         with netns.entered(router.name):
             subprocess.run(["haproxy", "-f", config], check=True)
-        return handmade.processes(config)
+        eventually(
+            lambda: files.read(f"{self.settings.external_pids}/{router.id}.pid.haproxy"), "its pid file"
+        )
+        count = self.haproxy_processes
+        return eventually(
+            lambda: len(pids := handmade.processes(config)) == count and pids, "the stock proxy"
+        )
 
     def test_routers_with_the_same_addresses_share_a_process_and_keep_their_ids(self):
         self.restart(metadata={"user": "nobody", "group": "65534"})
@@ -147,6 +154,16 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         self.daemons.flush()
         self.assertEqual(blocked.id, blocked.served_as())
         self.assertEqual([], self.plan(blocked.wanted(metadata_proxy=True)))
+
+    def test_a_later_reload_does_not_hide_that_a_port_is_taken(self):
+        self.restart(metadata={"shards": 1})
+        blocked, new = self.router(), self.router()
+        with netns.entered(blocked.name):
+            self.enterContext(socket.create_server(("", 9697)))
+        self.serve(blocked, flush=False)
+        self.daemons._later.wait()
+        self.assertIn("Address already in use", str(self.assertRaises(DataplaneError, self.serve, new)))
+        self.assertEqual(new.id, new.served_as())
 
     def test_a_refused_config_leaves_the_old_process_serving(self):
         router = self.serve(self.router())

@@ -1,13 +1,21 @@
 """Ports as the stock OVS agent expects them, against a real Open vSwitch."""
 
+from pathlib import Path
+
+import fixtures
+
 from l3agent.dataplane.kernel.writer import Writer
+from l3agent.errors import DataplaneError
 from lab.probes import ping
 from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
+from tests.functional.support.commands import l3agent
 from tests.functional.support.ha import Capture, tap
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import PATIENT
 from tests.functional.support.switch import Switch
+
+CAPTURES = Path(__file__).parents[1] / "captures"
 
 
 class Ports:
@@ -88,6 +96,26 @@ class Ports:
         self.host.apply()
         self.assertEqual(["tapguest"], list(self.switch.rows("Interface", "type")))
 
+    def test_without_ovs_vswitchd_one_line_says_so_and_no_row_is_lost(self):
+        self.host.apply()
+        self.wire(self.port, self.other)
+        rows = self.switch.rows("Port", "_uuid", "tag")
+        self.switch.daemon.kill()
+        self.switch.daemon.wait()
+        # As after a reboot, OVSDB has a port whose device is gone.
+        self.host.namespace(self.router.qrouter).ip(f"link delete {self.port.device('qr')}")
+        self.host.configure({"OVS": {"ovsdb_timeout": 2}})
+        for _ in range(2):
+            errors = [error for outcome in self.host.converge().outcomes for error in outcome.errors]
+            self.assertEqual(1, len(errors), errors)
+            self.assertRegex(errors[0], r"^cannot add port qr-\S+: ovs-vswitchd does not respond[^<]*$")
+            self.assertEqual(rows, self.switch.rows("Port", "_uuid", "tag"))
+
+        self.switch.start_daemon()
+        self.switch.vsctl("set Bridge br-int external_ids:restarted=yes")
+        wait_for(lambda: not self.host.converge().failed, "the port to be plugged")
+        self.wire_and_ping()
+
 
 class VethTest(Ports, CloudTestCase):
     use_veth = True
@@ -95,6 +123,34 @@ class VethTest(Ports, CloudTestCase):
 
 class InternalTest(Ports, CloudTestCase):
     use_veth = False
+
+    def test_a_new_port_names_ovs_vswitchd_if_that_is_down(self):
+        self.switch.daemon.kill()
+        self.host.configure({"OVS": {"ovsdb_timeout": 2}})
+        self.host.stop()
+        done = l3agent(self.host, "apply", CAPTURES / "legacy/net1")
+        self.assertEqual(2, done.returncode)
+        for line in done.stderr.splitlines():
+            self.assertRegex(line, r"cannot add port \S+: ovs-vswitchd does not respond")
+
+    def test_the_tcp_manager_is_added_by_the_first_write_and_by_no_reader(self):
+        self.useFixture(fixtures.EnvironmentVariable("OVS_RUNDIR", str(self.switch.directory)))
+        self.host.configure({"OVS": {"ovsdb_connection": "tcp:127.0.0.1:6640"}})
+        findings = {finding.check: finding.level for finding in self.host.call(self.host.engine.examine)}
+        self.assertEqual("ok", findings["switch"])
+        self.assertNotEqual([], self.host.plan())
+        self.assertEqual("", self.switch.vsctl("get-manager"))
+
+        self.host.apply()
+        self.assertEqual("ptcp:6640:127.0.0.1\n", self.switch.vsctl("get-manager"))
+        self.host.run("ovs-vsctl", "--db=tcp:127.0.0.1:6640", "--retry", "--timeout=60", "show")
+        self.wire_and_ping()
+
+    def test_this_hosts_switch_does_not_stand_in_for_another(self):
+        self.useFixture(fixtures.EnvironmentVariable("OVS_RUNDIR", str(self.switch.directory)))
+        self.host.configure({"OVS": {"ovsdb_connection": "tcp:192.0.2.9:6640"}})
+        error = self.assertRaises(DataplaneError, self.host.call, self.host.engine.check)
+        self.assertIn("OVSDB at tcp:192.0.2.9:6640 does not answer", str(error))
 
     def test_a_device_that_blinks_and_ignores_its_first_mac(self):
         write, pranks = Writer.link, {"vanish": True, "ignore": True}

@@ -218,6 +218,22 @@ class KindTest(CloudTestCase):
             self.assertEqual(states.setdefault(kind, state), state, kind)
             self.assertEqual(router.ha, any(host.state_path.glob(f"ha_confs/{router.id}*")), kind)
 
+    def test_a_virtual_address_is_the_same_whether_we_or_keepalived_add_it(self):
+        cloud = self.cloud
+        host = cloud.host(**OPTIONS)
+        external, red = cloud.network("203.0.113.0/24"), cloud.network("10.1.1.0/24")
+        router = cloud.router(external, red, hosts=[host], ha=True)
+        host.apply()
+        edge = host.namespace(router.edge)
+        wait_for(lambda: router.gateway.ipv4 in edge.addresses(), "the promotion")
+        floating = router.add_floating_ip(cloud.neutron.port(red))
+        host.apply()
+        [gateway] = edge.show(f"-4 address show dev {router.gateway.device('qg')}")
+        self.assertEqual(
+            {router.gateway.ipv4: None, floating.address: None},
+            {address["local"]: address.get("broadcast") for address in gateway["addr_info"]},
+        )
+
     def test_an_ipv6_only_router_of_each_kind(self):
         cloud = self.cloud
         host = cloud.host(**OPTIONS)

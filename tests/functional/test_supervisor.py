@@ -30,7 +30,8 @@ class SupervisorTest(handmade.SupervisorTestCase):
         self.ha = f"{self.settings.vrrp.confs_path}/{self.one.id}"
 
     def each_once(self):
-        eventually(lambda: {name: len(self.running(name)) for name in COUNTS} == COUNTS, "each daemon once")
+        counts = COUNTS | {"haproxy": self.haproxy_processes}
+        eventually(lambda: {name: len(self.running(name)) for name in COUNTS} == counts, "each daemon once")
         return {name: self.running(name) for name in COUNTS}
 
     def start_everything(self):

@@ -1,11 +1,14 @@
 """The agent against a server that is late, slow, away or wrong."""
 
+import json
 import threading
 
+from l3agent.agent import sync
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.commands import l3agent
 from tests.functional.support.kernel import Events, host_state
 from tests.functional.support.sites import PATIENT, seen_as
 
@@ -392,3 +395,77 @@ class ProtocolTest(SyncTestCase):
             self.cloud.notify(self.router)
             self.assertEqual(both, self.host.namespaces())
         self.assertEqual(0, pinger.lost)
+
+    def resync_often(self):
+        self.host.configure({"l3agent": {"resync_interval": 0.05}})
+        return self.host.start_agent(wait=False)
+
+    def wait_for_resyncs(self, count):
+        self.calls.clear()
+        wait_for(lambda: self.fetches().count(None) >= count, "resyncs", PATIENT)
+
+    def test_resyncs_ask_a_stock_server_nothing_that_it_refuses_and_still_find_the_plugin(self):
+        agent = self.resync_often()
+        self.wait_for_resyncs(3)
+        self.assertEqual(["get_capabilities"], self.neutron.refused)
+        self.neutron.plugin = True
+        wait_for(lambda: agent.server.has_plugin, "the plugin to be found", PATIENT)
+
+    def test_a_plugin_that_is_not_listed_is_found_at_the_start_and_by_its_notifications(self):
+        self.patch(sync, "_PROBE_SPACING", 0)
+        self.neutron.plugin, self.neutron.plugin_is_listed = True, False
+        agent = self.resync_often()
+        wait_for(lambda: agent.server.has_plugin, "the plugin to be found", PATIENT)
+        # A stock worker of a mixed pool answers, and then one with the plugin notifies.
+        self.neutron.plugin = False
+        self.wait_for_resyncs(2)
+        self.assertFalse(agent.server.has_plugin)
+        self.neutron.plugin = True
+        self.host.components.centralized_routers_updated({}, router_ids=[self.router.id])
+        wait_for(lambda: agent.server.has_plugin, "the plugin to be found again", PATIENT)
+
+
+class InternalOnly:
+    def setUp(self):
+        super().setUp()
+        self.host.configure({"DEFAULT": {"handle_internal_only_routers": False}})
+
+    def test_a_router_is_here_only_while_it_has_a_gateway(self):
+        blue = self.cloud.network("10.2.2.0/24")
+        distributed = self.cloud.router(self.external, blue, hosts=[self.host], distributed=True)
+        routers = {self.router: self.cloud.vm(self.red), distributed: self.cloud.vm(blue, self.host)}
+        outside = self.cloud.outside(self.external)
+        for router in routers:
+            router.set_gateway(None)
+        self.host.start_agent()
+        self.assertEqual(set(), self.host.namespaces())
+        for router in routers:
+            router.set_gateway(self.external)
+        self.cloud.notify(*routers)
+        for router, guest in routers.items():
+            self.assertEqual(router.gateway.ipv4, seen_as(guest, outside, FAR[4]))
+            router.set_gateway(None)
+        self.cloud.notify(*routers)
+        self.wait_for_routers()
+
+
+class InternalOnlyWithPluginTest(InternalOnly, SyncTestCase):
+    plugin = True
+
+
+class InternalOnlyTest(InternalOnly, SyncTestCase):
+    def test_plan_and_apply_remove_a_router_that_has_lost_its_gateway(self):
+        self.host.stop()
+        saved = self.cloud.directory / "saved"
+        saved.mkdir()
+
+        def run(command):
+            replies = self.neutron.rpc_sync_routers(self.host.name, None)
+            (saved / "sync_routers.json").write_text(json.dumps(replies))
+            return l3agent(self.host, command, saved).returncode, self.host.namespaces()
+
+        self.assertEqual((0, {self.router.qrouter}), run("apply"))
+        self.router.set_gateway(None)
+        self.assertEqual((1, {self.router.qrouter}), run("plan"))
+        self.assertEqual((0, set()), run("apply"))
+        self.assertEqual((0, set()), run("plan"))

@@ -1,12 +1,15 @@
 """Config files as people save them give the same settings, or an error that names the cause."""
 
+import collections
 from pathlib import Path
 
 import fixtures
+import hypothesis
 import testtools
-from oslo_config import cfg
+from hypothesis import strategies
+from oslo_config import cfg, iniparser
 
-from l3agent.config import derive, loading
+from l3agent.config import derive, flags, ini, loading
 from l3agent.errors import ConfigError
 
 CLEAN = """\
@@ -47,9 +50,15 @@ class ConfigTest(testtools.TestCase):
             CLEAN.replace("\n", "\r"),
             CLEAN.encode("utf-8-sig"),
             CLEAN.encode("utf-16"),
-            CLEAN.replace("[DEFAULT]", "[default]").replace("AGENT", "agent").replace("[OVS]", "[Ovs]"),
+            CLEAN.replace("AGENT", "agent").replace("[OVS]", "[Ovs]"),
+            CLEAN.replace("[DEFAULT]", "[default]").encode("utf-8-sig"),
+            CLEAN.replace("\nagent_mode", "\n  agent_mode"),
+            CLEAN.replace("]\n", "]  # Note\n"),
+            CLEAN.replace("qos,", "qos,\n    "),
+            CLEAN.replace("qos,", "qos,\n    ").encode("utf-16"),
+            CLEAN.replace("fip_qos,port_forwarding", '"fip_qos,port_forwarding"').replace("host =", "host:"),
             CLEAN.replace("\n", "  \n\t"),
-            CLEAN.replace("[", "[ ").replace("]", " ]"),
+            CLEAN.replace("[", " [ ").replace("]", " ]"),
             CLEAN.replace(" = ", "=").replace("qos,", "qos , ").rstrip(),
             CLEAN.replace("forwarding", "forwarding,"),
         ):
@@ -66,6 +75,11 @@ class ConfigTest(testtools.TestCase):
             ("[l3agent]\nbackend = gevent", "[l3agent] backend"),
             ("[DEFAULT]\nAgent_Mode = dvr", "write agent_mode, or remove it"),
             ("[OVS]\nINTEGRATION_BRIDGE = br-x", "write integration_bridge"),
+            ("[default]\nagent_mode = dvr", "[default] is ignored, with its agent_mode: write [DEFAULT]"),
+            ("[ agent ]\nextensions = fip_qos", "write [agent]"),
+            ("[DEFAULT]\nsecret = hunter2\n agent_mode = dvr", "as agent_mode is indented"),
+            ("[DEFAULT]\nsecret = hunter2\n [ovs]", "as [ovs] is indented"),
+            ("[DEFAULT]\nha_vrrp_auth_password = hunter2\n # Why", "as a comment is indented"),
             ("host = net1", "Section must be started"),
             ("[DEFAULT]\nhunter2", "line 2"),
             (b"[DEFAULT]\nhost = \xe9", "save it as UTF-8"),
@@ -85,5 +99,85 @@ class ConfigTest(testtools.TestCase):
             self.assertEqual(expected, limit and limit.ip_version)
 
     def test_the_dataplane_reads_the_same_files_in_the_same_order(self):
-        flags = ["--config-dir=/a", "--debug", "--config-file", "/b", "--log-file", "/c"]
-        self.assertEqual(["--config-dir", "/a", "--config-file", "/b"], loading.config_flags(flags))
+        given = ["--config-dir=/a", "--debug", "--config-f", "/b/../b", "--log-file", "/c", "--state=/d"]
+        self.assertEqual(
+            ["--config-dir", "/a", "--config-file", "/b", "--state_path", "/d"], flags.of_config(given)
+        )
+
+
+def lines_of(*parts):
+    return strategies.tuples(*map(strategies.sampled_from, parts)).map("".join)
+
+
+INDENTS = ("", "", "", "", " ", "\t")
+LINES = strategies.one_of(
+    lines_of(
+        INDENTS,
+        ("host", "levels", "oslo.messaging", "two words", "Other"),
+        ("=", " = ", ":", " :"),
+        ("", "a", "a,", "b=c", "'q'", '" q "', "x # y", "[z]", "é\x0c\u2028\0", "\\", "$x "),
+    ),
+    lines_of(
+        INDENTS, ("", "# c", "; c=d", "[DEFAULT]", "[Agent]", "[other]", "[ other ]", "[default]", "more")
+    ),
+)
+
+
+class AsStockTest(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
+
+    def load(self):
+        return loading.load(["--config-file", str(self.path)], cfg.ConfigOpts())
+
+    def test_what_oslo_config_can_parse_means_the_same(self):
+        outcomes = collections.Counter()
+
+        @hypothesis.settings(max_examples=600, deadline=None, database=None, derandomize=True)
+        @hypothesis.given(strategies.lists(LINES, max_size=6), strategies.sampled_from(["\n", "\r\n", "\r"]))
+        def check(lines, end):
+            self.path.write_bytes(end.join(["[DEFAULT]", "first = 1,", *lines]).encode())
+            stock, ours = {}, {}
+            try:
+                cfg.ConfigParser(str(self.path), stock).parse()
+            except iniparser.ParseError:
+                return
+            try:
+                with ini.tolerant():
+                    cfg.ConfigParser(str(self.path), ours).parse()
+            except ConfigError as error:
+                # Only where the stock agent misses, or misreads, something that was meant for it.
+                self.assertRegex(
+                    str(error), r"(host|\[DEFAULT\]|\[Agent\]|\[default\]) is indented|host takes|its host"
+                )
+                outcomes["refused"] += 1
+            else:
+                self.assertEqual(stock, ours)
+                outcomes["same"] += 1
+
+        check()
+        self.assertGreater(outcomes["same"], 200, outcomes)
+
+    def test_a_continuation_line_may_hold_an_equals_sign(self):
+        text = "[DEFAULT]\ndefault_log_levels = amqp=WARN,\n    oslo.messaging=DEBUG,\n    stevedore=INFO\n"
+        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+            self.path.write_text(text, encoding)
+            levels = self.load().default_log_levels
+            self.assertEqual(["amqp=WARN", "oslo.messaging=DEBUG", "stevedore=INFO"], levels, encoding)
+
+    def test_others_in_the_process_keep_oslo_configs_parser(self):
+        self.path.write_text("[DEFAULT]\nhost = net1\n", "utf-8-sig")
+        self.assertEqual("net1", self.load().host)
+        self.assertRaises(cfg.ConfigFileParseError, cfg.ConfigOpts(), ["--config-file", str(self.path)])
+
+    def test_a_reload_is_as_tolerant_and_keeps_the_old_values_of_a_bad_file(self):
+        # It restores the level that the reload changes.
+        self.useFixture(fixtures.FakeLogger())
+        self.path.write_text("[DEFAULT]\n", "utf-8-sig")
+        conf = self.load()
+        self.path.write_text("[DEFAULT]\ndebug = true\n", "utf-8-sig")
+        conf.mutate_config_files()
+        self.path.write_text("[DEFAULT")
+        self.assertIn("line 1", str(self.assertRaises(ConfigError, conf.mutate_config_files)))
+        self.assertTrue(conf.debug)

@@ -6,15 +6,14 @@ starting, adopting and respawning are one path.
 
 from l3agent.dataplane import netns
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import radvd, state_files
+from l3agent.dataplane.daemons import paths, radvd, state_files
 from l3agent.dataplane.daemons.ha_member import HaMember
-from l3agent.dataplane.daemons.later import Later
 from l3agent.dataplane.daemons.metadata import Metadata
 from l3agent.dataplane.daemons.planning import guarded
-from l3agent.dataplane.daemons.process import ProcessTable
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockProxy
 from l3agent.dataplane.settings import Settings
-from l3agent.dataplane.wanted.daemons import Advert
+from l3agent.dataplane.wanted.daemons import Advert, Vrrp
 from l3agent.dataplane.wanted.names import NAMESPACE, owner_id
 from l3agent.dataplane.wanted.namespace import Namespace
 from l3agent.errors import DataplaneError
@@ -35,17 +34,22 @@ class Daemons:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._table = ProcessTable(settings.kill_scripts_path)
-        self._later = Later()
-        self._metadata = Metadata(settings, self._table, self._later)
+        self._runtime = Runtime(settings)
+        self._later = self._runtime.later
+        self._metadata = Metadata(self._runtime)
         # The HA namespaces as last planned, so that the end of a drain need not wait for the next pass.
-        self._ha: dict[str, Namespace] = {}
+        self._ha: dict[str, Vrrp] = {}
+        # With those, what a new keeper has to start again.
+        self._adverts: dict[str, tuple[Advert, ...]] = {}
+
+    def check(self) -> None:
+        self._runtime.refuse_second_daemons()
 
     def plan(self, wanted: Namespace) -> list[Change]:
         """The last steps for a namespace: its links and addresses are in place when they run."""
         name = wanted.name
         if wanted.vrrp:
-            self._ha[name] = wanted
+            self._ha[name] = wanted.vrrp
             changes = self._member(name).plan(name, wanted.vrrp)
         else:
             self._ha.pop(name, None)
@@ -59,9 +63,8 @@ class Daemons:
 
     def leftovers(self) -> set[str]:
         """The namespaces that there are files or daemons for."""
-        advertised = (
-            file.removesuffix(radvd.SUFFIX) for file in state_files.listing(self._settings.adverts.confs_path)
-        )
+        configs = state_files.listing(self._settings.adverts.confs_path)
+        advertised = (file.removesuffix(paths.RADVD_SUFFIX) for file in configs)
         return {
             *self._metadata.members(),
             *self._members(),
@@ -70,7 +73,25 @@ class Daemons:
 
     def maintain(self) -> list[str]:
         """Respawn what belongs to no single namespace. Returns lines for the log."""
-        return self._later.take_failures() + self._metadata.maintain()
+        return self._later.take_failures() + self._watch_keeper() + self._metadata.maintain()
+
+    def _watch_keeper(self) -> list[str]:
+        """The daemons go with the keeper's container, and must not wait for each router's next check."""
+        news = self._runtime.keeper and self._runtime.keeper.news()
+        if not news:
+            return []
+        lines = [news.text]
+        if news.is_new and self._settings.metadata.respawn_at_once:
+            for name in filter(netns.exists, {**self._ha, **self._adverts}):
+                changes = self._member(name).plan(name, self._ha[name]) if name in self._ha else []
+                if name in self._adverts:
+                    changes += self._plan_adverts(name, self._adverts[name])
+                for change in changes:
+                    try:
+                        change.run()
+                    except DataplaneError as error:
+                        lines.append(f"{name}: {error}")
+        return lines
 
     def flush(self) -> None:
         """Wait for the delayed reloads."""
@@ -87,16 +108,20 @@ class Daemons:
             member.drain(name)
             return
         member.undrain()
-        if (wanted := self._ha.get(name)) and wanted.vrrp and netns.exists(name):
-            with netns.entered(name):
-                for change in member.keepalived.plan(name, wanted.vrrp, drained=False):
-                    change.run()
+        if (vrrp := self._ha.get(name)) and netns.exists(name):
+            for change in member.keepalived.plan(name, vrrp, drained=False):
+                change.run()
 
     def drained(self) -> set[str]:
         return {name for name, member in self._members().items() if member.is_drained()}
 
     def release(self) -> list[str]:
         """Prepare for a stock agent that starts next. All daemons keep serving. Returns lines for the log."""
+        if self._settings.keeper_path not in (None, self._settings.state_path):
+            raise DataplaneError(
+                "the stock agent cannot adopt daemons whose files are outside state_path: "
+                "stop the keeper, unset [l3agent] keeper_path, and run this again"
+            )
         self._later.wait()
         lines = self._later.take_failures()
         for name, member in self._members().items():
@@ -117,7 +142,7 @@ class Daemons:
             if not member.keepalived.is_primary(name):
                 # The stock agent runs no proxy on a standby.
                 return True
-        proxy = StockProxy(owner_id(name), self._settings, self._table)
+        proxy = StockProxy(owner_id(name), self._runtime)
         if name not in self._metadata.members() or proxy.serves(name):
             return True
         member.prompt_stock_monitor()
@@ -129,7 +154,7 @@ class Daemons:
         if member.namespace() == name:
             member.forget()
         if _faces_guests(name):
-            radvd.Radvd(owner_id(name), self._settings, self._table).forget()
+            radvd.Radvd(owner_id(name), self._runtime).forget()
             self._metadata.leave(name)
 
     def close(self) -> None:
@@ -139,14 +164,18 @@ class Daemons:
     def _plan_guest_services(self, name: str, adverts: tuple[Advert, ...], proxy: bool) -> list[Change]:
         if not _faces_guests(name):
             return []
-        advertiser = radvd.Radvd(owner_id(name), self._settings, self._table)
-        return [
-            *guarded("radvd", lambda: advertiser.plan(name, adverts)),
-            *guarded("metadata proxy", lambda: self._metadata.plan(name, proxy)),
-        ]
+        if adverts:
+            self._adverts[name] = adverts
+        else:
+            self._adverts.pop(name, None)
+        proxying = guarded("metadata proxy", lambda: self._metadata.plan(name, proxy))
+        return self._plan_adverts(name, adverts) + proxying
+
+    def _plan_adverts(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
+        return guarded("radvd", lambda: radvd.Radvd(owner_id(name), self._runtime).plan(name, adverts))
 
     def _member(self, name: str) -> HaMember:
-        return HaMember(owner_id(name), self._settings, self._table, self._later)
+        return HaMember(owner_id(name), self._runtime)
 
     def _members(self) -> dict[str, HaMember]:
         router_ids = {

@@ -2,10 +2,13 @@
 
 import os
 
-from l3agent.dataplane import files, netns
-from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import programs, state_files
-from l3agent.dataplane.daemons.process import Daemon, ProcessTable, runs_in
+from l3agent.dataplane import files
+from l3agent.dataplane.change import Action, Change
+from l3agent.dataplane.daemons import commands, programs, state_files
+from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.paths import RouterPaths
+from l3agent.dataplane.daemons.process import Signature, runs_in
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.settings import ConntrackdSettings
 from l3agent.dataplane.wanted.daemons import Vrrp
 from l3agent.errors import DataplaneError
@@ -63,12 +66,12 @@ def _essence(text: str | None) -> list[str]:
 
 
 class Conntrackd:
-    def __init__(self, router_id: str, directory: str, table: ProcessTable) -> None:
-        self._router_id, self._directory = router_id, directory
-        self._config = f"{directory}/conntrackd.conf"
-        self._socket = f"{directory}/conntrackd.ctl"
-        marker = f"-C {self._config} "
-        self.daemon = Daemon(table, "conntrackd", marker, f"{directory}/conntrackd.pid", "default-service")
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        paths = RouterPaths(runtime.settings, router_id)
+        self._launcher, self._directory, self._config = runtime.launcher, paths.ha, paths.conntrackd_config
+        self._socket = f"{paths.ha}/conntrackd.ctl"
+        signature = Signature("conntrackd", f"-C {self._config} ")
+        self.daemon = Daemon(runtime.table, runtime.launcher, signature, f"{paths.ha}/conntrackd.pid")
 
     def plan(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings | None) -> list[Change]:
         present = files.read(self._config)
@@ -81,15 +84,15 @@ class Conntrackd:
             return []
         if not running and not vrrp.may_start:
             return []
-        return [Change("change" if running else "add", "daemon", "conntrackd", lambda: self._restart(wanted))]
+        action: Action = "change" if running else "add"
+        return [Change(action, "daemon", "conntrackd", lambda: self._restart(name, wanted))]
 
     def release(self, name: str) -> bool:
         """The stock agent empties a standby's kernel table, so it needs a daemon that keeps a cache."""
         present, pid = files.read(self._config) or "", self.daemon.pid()
         if _DIRECT not in present or pid is None or not runs_in(pid, name):
             return False
-        with netns.entered(name):
-            self._restart(present.replace(_DIRECT, ""))
+        self._restart(name, present.replace(_DIRECT, ""))
         return True
 
     def remove(self) -> None:
@@ -101,13 +104,7 @@ class Conntrackd:
         files.remove(f"{self._directory}/conntrackd.lock")
         files.remove(self._socket)
 
-    def _check(self, draft: str) -> None:
-        # It has no test mode, but a client reads the whole config before it looks for the daemon.
-        result = programs.run(["conntrackd", "-C", draft, "-s"])
-        if result.status and "parsing config file" in result.output:
-            raise DataplaneError(f"conntrackd refused its new config: {result.reason}")
-
-    def _restart(self, text: str) -> None:
+    def _restart(self, name: str, text: str) -> None:
         if len(self._socket) > _MAX_SOCKET_PATH:
             raise DataplaneError(
                 f"conntrackd's socket {self._socket} is over {_MAX_SOCKET_PATH} characters: "
@@ -115,21 +112,21 @@ class Conntrackd:
             )
         if files.read(self._config) != text:
             # Stopped before the file changes, or a crash would leave it running with an old config.
-            state_files.write(self._config, text, check=self._check_and_stop)
+            state_files.write(self._config, text, check=lambda: self._check_and_stop(name))
         else:
             self._stop()
-        command = ["conntrackd", "-d", "-C", self._config]
-        programs.require(command, "conntrackd did not start", f"default-service-{self._router_id}")
+        self._launcher.require(commands.StartConntrackd(name), "conntrackd did not start")
         if not programs.until(
             lambda: os.path.exists(self._socket) and self.daemon.processes(), _START_TIMEOUT
         ):
             raise DataplaneError("conntrackd ended as it started; see the system log")
-        # Ask the peers for what they have, and tell them what we have.
-        for step in ("-n", "-B"):
-            programs.require(["conntrackd", "-C", self._config, step], "conntrackd does not answer")
+        for direction in ("ask", "tell"):
+            self._launcher.require(commands.SyncConntrackd(name, direction), "conntrackd does not answer")
         for pid in self.daemon.processes()[-1:]:
             state_files.write(self.daemon.pid_file, str(pid))
 
-    def _check_and_stop(self, draft: str) -> None:
-        self._check(draft)
+    def _check_and_stop(self, name: str) -> None:
+        result = self._launcher.run(commands.CheckConntrackdConfig(name))
+        if result.status and "parsing config file" in result.output:
+            raise DataplaneError(f"conntrackd refused its new config: {result.reason}")
         self._stop()

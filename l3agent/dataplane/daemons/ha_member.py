@@ -8,22 +8,21 @@ from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import state_files
 from l3agent.dataplane.daemons.conntrackd import Conntrackd
 from l3agent.dataplane.daemons.keepalived import Keepalived
-from l3agent.dataplane.daemons.later import Later
 from l3agent.dataplane.daemons.planning import guarded
-from l3agent.dataplane.daemons.process import ProcessTable, runs_in
+from l3agent.dataplane.daemons.process import runs_in
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockMonitor
-from l3agent.dataplane.settings import Settings
 from l3agent.dataplane.wanted.daemons import Vrrp
 
 
 class HaMember:
-    def __init__(self, router_id: str, settings: Settings, table: ProcessTable, later: Later) -> None:
-        self._settings = settings
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        self._settings = runtime.settings
         self._names = (f"snat-{router_id}", f"qrouter-{router_id}")
-        self.keepalived = Keepalived(router_id, settings.vrrp, table, later)
+        self.keepalived = Keepalived(router_id, runtime)
         self._directory = self.keepalived.directory
-        self._conntrackd = Conntrackd(router_id, self._directory, table)
-        self._monitor = StockMonitor(router_id, settings, table)
+        self._conntrackd = Conntrackd(router_id, runtime)
+        self._monitor = StockMonitor(router_id, runtime)
         self._owner_file = f"{self._directory}/l3agent-namespace"
         self._drain_file = f"{self._directory}/l3agent-drained"
 
@@ -96,6 +95,11 @@ class HaMember:
     def _remove(self, name: str) -> None:
         self._monitor.remove()
         self.keepalived.resign(name)
+        self.discard()
+
+    def discard(self) -> None:
+        """Kill the daemons, and remove their files."""
+        self.keepalived.kill()
         self._conntrackd.remove()
         # A notify script that is still running may write a file meanwhile.
         for last in (False, True):

@@ -1,36 +1,27 @@
 """The config of one haproxy that serves the metadata requests of many routers."""
 
-import grp
 import os
 from collections.abc import Iterable
 
-from l3agent.dataplane.daemons import state_files
-from l3agent.dataplane.daemons.radvd import account
+from l3agent.dataplane.daemons import accounts, state_files
 from l3agent.dataplane.settings import MetadataSettings, RateLimitSettings
 from l3agent.dataplane.wanted.names import owner_id
-from l3agent.errors import DataplaneError
 
 # Per router, so that a flood fills only its own router's queues.
 CONNECTIONS = 256
 REQUESTS_AT_BACKEND = 16
 
 
-def _group_id(group: str) -> int:
-    try:
-        return int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
-    except KeyError:
-        raise DataplaneError(f"there is no group {group!r} on this host") from None
-
-
 def preamble(settings: MetadataSettings, control_socket: str) -> str:
-    user_id = int(settings.user) if settings.user.isdigit() else account(settings.user).pw_uid
     longest_request = settings.timeout_http_request + 2 * settings.timeout_connect + settings.timeout_server
     return f"""# Written by l3agent.
 global
+    # Unlike -D, this gives way to a wrapper that keeps haproxy in the foreground.
+    daemon
     log /dev/log local0 info
     log-tag haproxy-metadata-proxy
-    uid {user_id}
-    gid {_group_id(settings.group)}
+    uid {accounts.user_id(settings.user)}
+    gid {accounts.group_id(settings.group)}
     nbthread 1
     stats socket unix@{control_socket} mode 600 level admin expose-fd listeners
     hard-stop-after {longest_request}s

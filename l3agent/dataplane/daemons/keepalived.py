@@ -9,11 +9,12 @@ import time
 
 from l3agent.dataplane import files, netns
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import keepalived_config, programs, state_files
-from l3agent.dataplane.daemons.later import Later
-from l3agent.dataplane.daemons.process import Daemon, ProcessTable, is_asleep, runs_in
+from l3agent.dataplane.daemons import commands, keepalived_config, programs, state_files
+from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.paths import RouterPaths
+from l3agent.dataplane.daemons.process import Signature, is_asleep, runs_in
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.ha_watch import holds
-from l3agent.dataplane.settings import VrrpSettings
 from l3agent.dataplane.wanted.daemons import Vrrp
 from l3agent.model.values import IP
 
@@ -28,24 +29,23 @@ _signalling = threading.Lock()
 
 
 class Keepalived:
-    def __init__(self, router_id: str, settings: VrrpSettings, table: ProcessTable, later: Later) -> None:
-        self._router_id, self._settings, self._later = router_id, settings, later
-        self.directory = f"{os.path.abspath(settings.confs_path)}/{router_id}"
-        self._config = f"{self.directory}/keepalived.conf"
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        self._settings, self._later, self._launcher = runtime.settings.vrrp, runtime.later, runtime.launcher
+        paths = RouterPaths(runtime.settings, router_id)
+        self.directory, self._config = paths.ha, paths.keepalived_config
+        self._notify_script, self._vrrp_pid_file = paths.notify_script, paths.vrrp_pid
         # The digest of the config that the process has, so that a crash loses no reload.
         self._loaded = f"{self._config}.loaded"
-        self._notify_script = f"{self.directory}/{keepalived_config.NOTIFY_SCRIPT}"
         self._job = f"reload of keepalived for {router_id}"
-        marker = f"-f {self._config} -p"
-        self.daemon = Daemon(table, "keepalived", marker, f"{self.directory}.pid.keepalived")
-        self._vrrp_pid_file = f"{self.daemon.pid_file}-vrrp"
+        signature = Signature("keepalived", f"-f {self._config} -p")
+        self.daemon = Daemon(runtime.table, runtime.launcher, signature, paths.keepalived_pid)
 
     def plan(self, name: str, vrrp: Vrrp, drained: bool) -> list[Change]:
         directory = state_files.plain(self.directory)
         config = keepalived_config.config(vrrp, self._settings, directory)
         scripts = {self._notify_script: keepalived_config.notify_script(vrrp, directory)}
         if self._settings.health_check_interval > 0:
-            check = keepalived_config.check_script_name(vrrp)
+            check = keepalived_config.check_script_name(vrrp.vr_id)
             scripts[f"{directory}/{check}"] = keepalived_config.check_script(vrrp)
         pid = self.daemon.pid()
         running = pid is not None and runs_in(pid, name)
@@ -55,7 +55,7 @@ class Keepalived:
                 if files.read(path) != text:
                     state_files.write(path, text)
             if files.read(self._config) != config:
-                state_files.write(self._config, config, 0o600, self._check)
+                state_files.write(self._config, config, 0o600, lambda: self._check(name))
 
         def start() -> None:
             write()
@@ -112,7 +112,10 @@ class Keepalived:
             self.daemon.send(pids[0], signal.SIGTERM)
             # It lingers for a second after it has given everything up, and we need not wait for that.
             programs.until(lambda: self.daemon.ended(pids) or self._gave_up(name, pids), _RESIGN_TIMEOUT)
-        self.kill()
+            self.kill()
+            self._mend_routes(name)
+        else:
+            self.kill()
         if os.path.isdir(self.directory):
             self.write_state(name)
 
@@ -133,8 +136,8 @@ class Keepalived:
         """The primary address goes first. The others are gone once keepalived has nothing left to do."""
         return not self.is_primary(name) and all(map(is_asleep, pids))
 
-    def _check(self, draft: str) -> None:
-        programs.require(["keepalived", "-t", "-f", draft], "keepalived refused its new config")
+    def _check(self, name: str) -> None:
+        self._launcher.require(commands.CheckKeepalivedConfig(name), "keepalived refused its new config")
 
     def _start(self, name: str) -> None:
         pids = self.daemon.processes()
@@ -148,17 +151,7 @@ class Keepalived:
             return
         self.kill()
         state_files.write(f"{self.directory}/state", "backup")
-        command = [
-            "keepalived",
-            "-P",
-            "-f",
-            self._config,
-            "-p",
-            self.daemon.pid_file,
-            "-r",
-            self._vrrp_pid_file,
-        ]
-        self.daemon.start(command, f"keepalived-{self._router_id}")
+        self.daemon.start(commands.StartKeepalived(name))
         state_files.write(self._loaded, state_files.digest(files.read(self._config) or ""))
 
     def _reload_soon(self, name: str) -> None:
@@ -183,7 +176,6 @@ class Keepalived:
                     self._later.schedule(f"routes of {name}", _RELOAD_TIME, lambda: self._mend_routes(name))
 
     def _mend_routes(self, name: str) -> None:
-        """A reload deletes a route's old next hop even if it is one of the new ones."""
+        """A reload deletes a route's old next hop even if it is a new one too, and a stop leaves routes."""
         if netns.exists(name):
-            with netns.entered(name):
-                programs.run(["/bin/sh", self._notify_script, "routes"])
+            self._launcher.run(commands.SetVirtualRoutes(name))

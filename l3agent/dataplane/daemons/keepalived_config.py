@@ -13,13 +13,17 @@ from l3agent.errors import DataplaneError
 
 HEADER = "# Written by l3agent, format 1."
 NOTIFY_SCRIPT = "l3agent-notify.sh"
+SHELL = "/bin/sh"
+# keepalived runs no program from a directory of the agent's user, so a shell reads the scripts. 2.3 refuses
+# /bin/sh where /bin is a link, and /usr/bin/sh is missing where it is not. env is in one place on all hosts.
+RUN_SCRIPT = f"/usr/bin/env {SHELL}"
 _PASSWORD_LENGTH = 8
 # keepalived 2.2 has a small buffer for a route's next hops. The notify script sets wider routes.
 _MAX_HOPS = {4: 5, 6: 2}
 
 
-def check_script_name(vrrp: Vrrp) -> str:
-    return f"ha_check_script_{vrrp.vr_id}.sh"
+def check_script_name(vr_id: int) -> str:
+    return f"ha_check_script_{vr_id}.sh"
 
 
 def _block(title: str, lines: list[str]) -> list[str]:
@@ -89,10 +93,10 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
         *_block("virtual_ipaddress_excluded", [_address(address) for address in vrrp.addresses]),
         *_block("virtual_routes", [_route(route) for route in routes if not _is_wide(route)]),
         *_block("track_script", [check] if checked else []),
-        f'notify "/bin/sh {directory}/{NOTIFY_SCRIPT}"',
+        f'notify "{RUN_SCRIPT} {directory}/{NOTIFY_SCRIPT}"',
     ]
     script = [
-        f'script "/bin/sh {directory}/{check_script_name(vrrp)}"',
+        f'script "{RUN_SCRIPT} {directory}/{check_script_name(vrrp.vr_id)}"',
         f"interval {settings.health_check_interval}",
         "fall 2",
         "rise 2",
@@ -135,22 +139,26 @@ def _route_command(route: Route) -> str:
 
 
 def notify_script(vrrp: Vrrp, directory: str) -> str:
-    """What follows a transition, with or without an agent. With the argument `routes`, it sets only those.
+    """What follows a transition, with or without an agent. Given `routes`, a primary sets only those.
 
     It repeats keepalived's work, which has gaps: keepalived may not have loaded the latest config, skips wide
-    routes, and leaves behind the addresses of a device that was plugged again.
+    routes, and leaves behind the addresses of a device that was plugged again. 2.3 removes no static route.
     """
     additions = (
         f"address replace {address}{' nodad' if address.cidr.version == 6 else ''}"
         for address in vrrp.addresses
     )
-    removals = (f"address flush dev {name}" for name in sorted({one.device for one in vrrp.addresses}))
+    routes = _in_order(vrrp.routes)
+    removals = [
+        *(f"address flush dev {name}" for name in sorted({one.device for one in vrrp.addresses})),
+        *(f"route delete {one.destination} table {one.table} protocol static" for one in routes),
+    ]
     return f"""#!/bin/sh
 {HEADER}
 cd {directory} || exit 0
 role() {{ if {_is_primary(vrrp)}; then echo primary; else echo backup; fi; }}
 set_routes() {{
-{_batch(map(_route_command, _in_order(vrrp.routes)))}
+{_batch(map(_route_command, routes))}
 }}
 become_primary() {{
 {_batch(additions)}
@@ -159,9 +167,9 @@ set_routes
 become_backup() {{
 {_batch(removals)}
 }}
-if [ "$1" = routes ]; then
-    [ $(role) = backup ] || set_routes
-    exit 0
+if [ "$1" = routes ] && [ $(role) = primary ]; then
+    set_routes
+    [ $(role) = backup ] || exit 0
 fi
 # Runs may overtake each other and the next transition, so ask the kernel, before and after.
 state=
@@ -169,6 +177,7 @@ while now=$(role); [ $now != "$state" ]; do
     state=$now
     become_$state
 done
+[ "$1" != routes ] || exit 0
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
 [ -S conntrackd.ctl ] || exit 0

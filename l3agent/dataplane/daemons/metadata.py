@@ -1,18 +1,15 @@
 """Which routers each shared haproxy serves, and when it is reloaded."""
 
-import os
 import threading
 import time
 import zlib
 
 from l3agent.dataplane import netns
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import programs, state_files
-from l3agent.dataplane.daemons.later import Later
-from l3agent.dataplane.daemons.process import ProcessTable
+from l3agent.dataplane.daemons import paths, state_files
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard, keep_queued_connections
 from l3agent.dataplane.daemons.stock import StockProxy
-from l3agent.dataplane.settings import Settings
 from l3agent.dataplane.wanted.names import owner_id
 from l3agent.errors import DataplaneError, one_line
 
@@ -22,23 +19,20 @@ _MIN_SPACING, _SPACING_PER_MEMBER = 0.25, 0.02
 
 
 class Metadata:
-    def __init__(self, settings: Settings, table: ProcessTable, later: Later) -> None:
-        self._settings, self._table, self._later = settings, table, later
-        self._directory = os.path.abspath(f"{settings.own_path}/metadata")
-        saved = {name.partition(".")[0] for name in state_files.listing(self._directory)}
-        numbers = {*range(settings.metadata.shards), *(int(stem) for stem in saved if stem.isdigit())}
-        self._shards = {
-            number: Shard(number, self._directory, settings.metadata, table) for number in numbers
-        }
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._settings, self._later = runtime, runtime.settings, runtime.later
+        saved = {name.partition(".")[0] for name in state_files.listing(paths.shards(self._settings))}
+        numbers = {*map(str, range(self._settings.metadata.shards)), *filter(str.isdigit, saved)}
+        self._shards = {number: Shard(number, runtime) for number in numbers}
         self._lock = threading.Lock()
         # Per shard, the namespaces that are to join (True) or leave: not yet begun, and under way.
-        self._queued: dict[int, dict[str, bool]] = {number: {} for number in numbers}
-        self._loading: dict[int, dict[str, bool]] = {number: {} for number in numbers}
-        self._resting_until: dict[int, float] = {}
+        self._queued: dict[str, dict[str, bool]] = {number: {} for number in numbers}
+        self._loading: dict[str, dict[str, bool]] = {number: {} for number in numbers}
+        self._resting_until: dict[str, float] = {}
         self._failures: dict[str, str] = {}
 
     def plan(self, name: str, wanted: bool) -> list[Change]:
-        stock = StockProxy(owner_id(name), self._settings, self._table)
+        stock = StockProxy(owner_id(name), self._runtime)
         if not wanted:
             changes = [Change("remove", "daemon", "stock haproxy", stock.remove)] if stock.present() else []
             if name in self._failures or self._shards_of(name):
@@ -93,7 +87,7 @@ class Metadata:
         return lines
 
     def _home(self, name: str) -> Shard:
-        return self._shards[zlib.crc32(name.encode()) % self._settings.metadata.shards]
+        return self._shards[str(zlib.crc32(name.encode()) % self._settings.metadata.shards)]
 
     def _shards_of(self, name: str) -> list[Shard]:
         with self._lock:
@@ -106,7 +100,7 @@ class Metadata:
             ]
 
     def _join(self, name: str) -> None:
-        programs.locate("haproxy")
+        self._runtime.launcher.find("haproxy").require()
         home = self._home(name)
         home.is_current()  # Raises if the settings cannot be used.
         failure = self._failures.get(name)
@@ -143,13 +137,15 @@ class Metadata:
             self._resting_until[shard.number] = time.monotonic() + spacing
             with self._lock:
                 self._loading[shard.number] = {}
+        # This reload's outcome replaces the last one's, so it repeats the failures that still stand.
+        refused |= {name: why for name, why in self._failures.copy().items() if self._home(name) is shard}
         if refused:
-            raise DataplaneError("; ".join(refused.values()))
+            raise DataplaneError("; ".join(dict.fromkeys(refused.values())))
 
     def _replace_others(self, name: str, shard: Shard) -> None:
         """Now that the shard listens there, whatever did before may stop."""
         self.leave(name, but=shard)
-        stock = StockProxy(owner_id(name), self._settings, self._table)
+        stock = StockProxy(owner_id(name), self._runtime)
         if stock.present():
             keep_queued_connections(name)
             stock.remove()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from l3agent.errors import DataplaneError
 
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TIMEOUT = 30
 
 
@@ -23,30 +24,29 @@ class Result(NamedTuple):
         return "; ".join((alerts or lines)[:3])[:500] or f"exit status {self.status}"
 
 
-def _search_path() -> str:
-    return os.environ.get("PATH") or "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+def search_path() -> str:
+    return os.environ.get("PATH") or USUAL_PATH
 
 
-def locate(program: str) -> str:
-    found = shutil.which(program, path=_search_path())
+def _locate(program: str) -> str:
+    found = shutil.which(program, path=search_path())
     if found is None:
-        raise DataplaneError(f"{program} is not installed: it is not in {_search_path()}")
+        raise DataplaneError(f"{program} is not installed: it is not in {search_path()}")
     return found
 
 
 def run(command: Sequence[str], tag: str = "") -> Result:
     """Run it in this thread's network namespace, and wait until it has ended or become a daemon."""
     # Not our environment: with NOTIFY_SOCKET, a daemon would speak to systemd in our name.
-    environment = {"PATH": _search_path(), "LC_ALL": "C"}
+    environment = {"PATH": search_path(), "LC_ALL": "C"}
     if tag:
-        # Wrappers that put a daemon in a side container name the container after it.
         environment["PROCESS_TAG"] = tag
     # Not a pipe: a daemon may keep it open.
     with open(os.memfd_create("output"), "w+b") as output:
         try:
             child = subprocess.Popen(
                 command,
-                executable=locate(command[0]),
+                executable=_locate(command[0]),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -63,12 +63,6 @@ def run(command: Sequence[str], tag: str = "") -> Result:
             raise DataplaneError(f"{command[0]} did not answer within {_TIMEOUT} s")
         output.seek(0)
         return Result(child.returncode, output.read(1 << 20).decode(errors="replace"))
-
-
-def require(command: Sequence[str], failure: str, tag: str = "") -> None:
-    result = run(command, tag)
-    if result.status:
-        raise DataplaneError(f"{failure}: {result.reason}")
 
 
 def until(condition: Callable[[], object], timeout: float) -> bool:

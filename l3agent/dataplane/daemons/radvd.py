@@ -1,18 +1,19 @@
 """One router's radvd. It runs on a standby too, and is silent there for want of a link-local address."""
 
 import os
-import pwd
 import signal
 
 from l3agent.dataplane import files
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import programs, state_files
-from l3agent.dataplane.daemons.process import Daemon, ProcessTable, runs_in
+from l3agent.dataplane.daemons import accounts, commands, programs, state_files
+from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.paths import RouterPaths
+from l3agent.dataplane.daemons.process import Signature, handles, runs_in
+from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.settings import Settings
 from l3agent.dataplane.wanted.daemons import Advert
 from l3agent.errors import DataplaneError
 
-SUFFIX = ".radvd.conf"
 _MIN_MTU = 1280
 _MAX_DNS_SERVERS = 3
 
@@ -57,20 +58,14 @@ def config(adverts: tuple[Advert, ...], settings: Settings) -> str:
     return "".join(_interface(advert, settings) for advert in adverts)
 
 
-def account(user: str) -> pwd.struct_passwd:
-    try:
-        return pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
-    except KeyError:
-        raise DataplaneError(f"there is no user {user!r} on this host") from None
-
-
 class Radvd:
-    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
-        self._router_id, self._settings = router_id, settings
-        self._config = f"{os.path.abspath(settings.adverts.confs_path)}/{router_id}{SUFFIX}"
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        self._settings, self._launcher = runtime.settings, runtime.launcher
+        paths = RouterPaths(runtime.settings, router_id)
+        self._config = paths.radvd_config
         self._loaded = f"{self._config}.loaded"
-        pid_file = f"{os.path.abspath(settings.external_pids)}/{router_id}.pid.radvd"
-        self.daemon = Daemon(table, "radvd", f"-C {self._config} -p", pid_file)
+        signature = Signature("radvd", f"-C {self._config} -p")
+        self.daemon = Daemon(runtime.table, runtime.launcher, signature, paths.radvd_pid)
 
     def plan(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
         if not adverts:
@@ -79,35 +74,34 @@ class Radvd:
         text = config(adverts, self._settings)
         pid = self.daemon.pid()
         if pid is None or not runs_in(pid, name):
-            return [Change("add", "daemon", "radvd", lambda: self._load(text, None))]
+            return [Change("add", "daemon", "radvd", lambda: self._load(name, text, None))]
         if files.read(self._config) == text and files.read(self._loaded) == state_files.digest(text):
             return []
-        return [Change("change", "daemon", "radvd", lambda: self._load(text, pid))]
+        return [Change("change", "daemon", "radvd", lambda: self._load(name, text, pid))]
 
     def forget(self) -> None:
         files.remove(self._loaded)
 
-    def _load(self, text: str, pid: int | None) -> None:
+    def _load(self, name: str, text: str, pid: int | None) -> None:
         files.remove(self._loaded)
         if files.read(self._config) != text:
             # radvd refuses a config that its own user could write.
-            state_files.write(self._config, text, 0o444, self._check)
+            state_files.write(self._config, text, 0o444, lambda: self._check(name))
         if pid is None:
-            self._start()
+            self._start(name)
         else:
-            programs.until(lambda: self.daemon.handles(pid, signal.SIGHUP), 1)
+            programs.until(lambda: handles(pid, signal.SIGHUP), 1)
             self.daemon.send(pid, signal.SIGHUP)
         state_files.write(self._loaded, state_files.digest(text))
 
-    def _check(self, draft: str) -> None:
-        programs.require(["radvd", "-c", "-m", "stderr", "-C", draft], "radvd refused its new config")
+    def _check(self, name: str) -> None:
+        self._launcher.require(commands.CheckRadvdConfig(name), "radvd refused its new config")
 
-    def _start(self) -> None:
-        user = account(self._settings.adverts.user)
+    def _start(self, name: str) -> None:
+        uid = accounts.user_id(self._settings.adverts.user)
         self.daemon.kill()
         state_files.make_directory(os.path.dirname(self.daemon.pid_file))
-        command = ["radvd", "-C", self._config, "-p", self.daemon.pid_file, "-m", "syslog"]
-        self.daemon.start(command + (["-u", user.pw_name] if user.pw_uid else []), f"radvd-{self._router_id}")
+        self.daemon.start(commands.StartRadvd(name, uid))
 
     def _remove(self) -> None:
         # Asked politely, it would tell the guests that the router is gone, though other hosts may serve it.

@@ -1,20 +1,19 @@
 """One shared haproxy, and its replacement by the next without dropping a request."""
 
 import contextlib
-import resource
 import signal
 
 import msgspec
 
 from l3agent.dataplane import files, netns
-from l3agent.dataplane.daemons import haproxy_config, programs, state_files
-from l3agent.dataplane.daemons.process import Daemon, ProcessTable
-from l3agent.dataplane.settings import MetadataSettings
-from l3agent.dataplane.wanted.names import NAMESPACE, NamespaceName
-from l3agent.errors import DataplaneError
+from l3agent.dataplane.daemons import haproxy_config, haproxy_start, state_files
+from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.paths import ShardPaths
+from l3agent.dataplane.daemons.process import Signature
+from l3agent.dataplane.daemons.runtime import Runtime
+from l3agent.dataplane.wanted.names import NamespaceName
 
 _FORMAT = 1
-_MAX_CONNECTIONS = 16384
 # Replaced processes stay for their open connections, which guests could use to pile them up.
 _MAX_FINISHING = 16
 
@@ -43,21 +42,20 @@ def keep_queued_connections(name: str) -> None:
 
 
 class Shard:
-    def __init__(self, number: int, directory: str, settings: MetadataSettings, table: ProcessTable) -> None:
-        self.number, self._directory, self._settings = number, directory, settings
-        self._stem = f"{directory}/{number}"
-        # Relative, because a socket's path has a low limit.
-        self._socket = f"{number}.sock"
-        self._daemon = Daemon(table, "haproxy", f"-f {self._stem}.cfg ", f"{self._stem}.pid")
+    def __init__(self, number: str, runtime: Runtime) -> None:
+        self.number, self._settings = number, runtime.settings
+        self._paths = ShardPaths(runtime.settings, number)
+        signature = Signature("haproxy", f"-f {self._paths.config} ")
+        self._daemon = Daemon(runtime.table, runtime.launcher, signature, self._paths.pid)
         self._digest: str | None = None
         try:
-            record = msgspec.json.decode(files.read(f"{self._stem}.json") or "{}", type=Record)
+            record = msgspec.json.decode(files.read(self._paths.record) or "{}", type=Record)
         except msgspec.DecodeError:
             record = Record()
         self.record = record if record.format == _FORMAT else Record()
 
     def is_running(self) -> bool:
-        return self._daemon.is_process(self.record.pid)
+        return self._daemon.signature.fits(self.record.pid)
 
     def is_current(self) -> bool:
         return self.record.settings == self._settings_digest() and self.is_running()
@@ -79,25 +77,18 @@ class Shard:
                 if not members:
                     return refused
                 continue
-            result = self._start(step, inherit=running)
-            if result.status and running and "get the sockets" in result.output:
-                for name in step:
-                    keep_queued_connections(name)
-                result = self._start(step, inherit=False)
-            if not result.status and step == members:
-                return refused
-            if result.status:
-                blamed = {
-                    found[0]: line.strip()
-                    for line in result.output.splitlines()
-                    for found in NAMESPACE.finditer(line)
-                    if "ALERT" in line and found[0] in step
-                }
-                if not blamed or (
-                    len(blamed) > 1 and len(blamed) == len(step) and "parsing" in result.output
-                ):
-                    raise DataplaneError(f"haproxy did not start: {result.reason}")
-                refused |= blamed
+            try:
+                try:
+                    self._start(step, inherit=running)
+                except haproxy_start.NoHandover:
+                    for name in step:
+                        keep_queued_connections(name)
+                    self._start(step, inherit=False)
+            except haproxy_start.CannotListen as failure:
+                refused |= failure.reasons
+            else:
+                if step == members:
+                    return refused
 
     def _settings_digest(self) -> str:
         """Follows the template too, so that a new release reloads the shard."""
@@ -106,30 +97,20 @@ class Shard:
         return self._digest
 
     def _config(self, members: dict[str, int]) -> str:
-        preamble = haproxy_config.preamble(self._settings, self._socket)
-        return preamble + haproxy_config.listeners(self._settings, members)
+        preamble = haproxy_config.preamble(self._settings.metadata, self._paths.socket_name)
+        return preamble + haproxy_config.listeners(self._settings.metadata, members)
 
-    def _start(self, members: dict[str, int], inherit: bool) -> programs.Result:
+    def _start(self, members: dict[str, int], inherit: bool) -> None:
         """The old process is told to stop only once the new one serves, so a refused config harms nothing.
 
         With `-sf`, haproxy would pause all the old listeners when a single new one cannot be bound.
         """
-        state_files.write(f"{self._stem}.cfg", self._config(members))
-        # Each member takes two descriptors, and so does each connection.
-        room = (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 2 * len(members) - 100) // 2
-        connections = max(min(len(members) * haproxy_config.CONNECTIONS, _MAX_CONNECTIONS, room), 64)
-        command = ["haproxy", "-f", f"{self._stem}.cfg", "-D", "-C", self._directory, "-n", str(connections)]
-        command += ["-p", self._daemon.pid_file, *(["-x", self._socket] if inherit else [])]
-        result = programs.run(command, f"haproxy-metadata-{self.number}")
-        if result.status:
-            return result
-        pid = self._daemon.pid()
-        if pid is None or (inherit and pid == self.record.pid):
-            raise DataplaneError(f"haproxy ended as it started: {result.reason}")
-        self._retire([old for old in self._daemon.processes() if old != pid])
+        state_files.write(self._paths.config, self._config(members))
+        old = self._daemon.processes()
+        pid = haproxy_start.start(self._daemon, self._settings, self.number, set(members), old, inherit)
+        self._retire(old)
         self.record = Record(pid=pid, settings=self._settings_digest(), members=members)
-        state_files.write(f"{self._stem}.json", msgspec.json.encode(self.record).decode())
-        return result
+        state_files.write(self._paths.record, msgspec.json.encode(self.record).decode())
 
     def _retire(self, pids: list[int]) -> None:
         for pid in pids:
@@ -138,5 +119,5 @@ class Shard:
     def _stop(self) -> None:
         self._retire(self._daemon.processes())
         self.record = Record()
-        for suffix in ("cfg", "pid", "sock", "json"):
-            files.remove(f"{self._stem}.{suffix}")
+        for path in (self._paths.config, self._paths.pid, self._paths.socket, self._paths.record):
+            files.remove(path)

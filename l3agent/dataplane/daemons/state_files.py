@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 from l3agent.dataplane import files
+from l3agent.dataplane.daemons import paths
 from l3agent.errors import DataplaneError
 
 _PLAIN_PATH = re.compile(r"[\w/.+@=,:-]+", re.ASCII)
@@ -47,10 +48,10 @@ def make_directory(path: str) -> None:
             _inherit_owner(path)
 
 
-def write(path: str, text: str, mode: int = 0o644, check: Callable[[str], None] | None = None) -> None:
-    """`check` is given a draft's path, and raises to keep the present file."""
+def write(path: str, text: str, mode: int = 0o644, check: Callable[[], None] | None = None) -> None:
+    """`check` looks at the draft, and raises to keep the present file."""
     make_directory(os.path.dirname(path))
-    draft = f"{path}.draft"
+    draft = paths.draft(path)
     files.remove(draft)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
@@ -58,7 +59,7 @@ def write(path: str, text: str, mode: int = 0o644, check: Callable[[str], None] 
             file.write(text)
         _inherit_owner(draft)
         if check:
-            check(draft)
+            check()
         os.replace(draft, path)
     finally:
         files.remove(draft)

@@ -5,15 +5,18 @@ import signal
 
 from l3agent.dataplane import files, netns
 from l3agent.dataplane.daemons import programs
-from l3agent.dataplane.daemons.process import STATE_MONITOR, Daemon, ProcessTable, runs_in
-from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.process import STATE_MONITOR, Signature, runs_in
+from l3agent.dataplane.daemons.runtime import Runtime
 
 
 class StockProxy:
-    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        settings = runtime.settings
         self._config = os.path.join(settings.state_path, f"ns-metadata-proxy/{router_id}.conf")
-        marker = f"-f {self._config}"
-        self._daemon = Daemon(table, "haproxy", marker, f"{settings.external_pids}/{router_id}.pid.haproxy")
+        pid_file = f"{settings.external_pids}/{router_id}.pid.haproxy"
+        signature = Signature("haproxy", f"-f {self._config}")
+        self._daemon = Daemon(runtime.table, runtime.local, signature, pid_file)
 
     def present(self) -> bool:
         """By its config: the DHCP agent keeps its proxies in the same places, under network ids."""
@@ -32,10 +35,10 @@ class StockProxy:
 
 
 class StockMonitor:
-    def __init__(self, router_id: str, settings: Settings, table: ProcessTable) -> None:
-        service = f"{STATE_MONITOR}-monitor"
-        pid_file = f"{settings.external_pids}/{router_id}.monitor.pid.{service}"
-        self.daemon = Daemon(table, STATE_MONITOR, router_id, pid_file, service)
+    def __init__(self, router_id: str, runtime: Runtime) -> None:
+        signature = Signature(STATE_MONITOR, router_id)
+        pid_file = f"{runtime.settings.external_pids}/{router_id}.monitor.pid.{signature.service}"
+        self.daemon = Daemon(runtime.table, runtime.local, signature, pid_file)
 
     def present(self) -> bool:
         return os.path.exists(self.daemon.pid_file)

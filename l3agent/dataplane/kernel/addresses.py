@@ -33,12 +33,12 @@ def read(netlink: Netlink, ifindex: int = 0) -> list[Present]:
     return found
 
 
-def _add(netlink: Netlink, links: Links, wanted: Address) -> None:
+def _add(netlink: Netlink, links: Links, wanted: Address, virtual: bool) -> None:
     cidr = wanted.cidr
     options: dict[str, object] = {}
     if cidr.version == 6:
         options["flags"] = _NODAD
-    elif cidr.length != 31:
+    elif cidr.length != 31 and not virtual:
         options["broadcast"] = str(IP.from_bytes((cidr.ip.number | (1 << cidr.host_bits) - 1).to_bytes(4)))
     index = links[wanted.device].ifindex
     netlink.write.addr("replace", index=index, address=str(cidr.ip), prefixlen=cidr.length, **options)
@@ -73,8 +73,11 @@ def plan(
             # IPv6 refuses a second prefix length for one address. IPv4 drops a device's routes with its last.
             group = early if ":" in item.cidr else late
             group.append(Change("remove", "address", f"{item.cidr} dev {device}", run))
-    additions = [
-        Change("add", "address", str(item), functools.partial(_add, netlink, links, item))
-        for item in missing.values()
-    ]
+    additions = []
+    for new in missing.values():
+        # keepalived may add a virtual address before we do, and gives it no broadcast address.
+        virtual = leave is not None and new.device != leave.device
+        additions.append(
+            Change("add", "address", str(new), functools.partial(_add, netlink, links, new, virtual))
+        )
     return early + additions + late

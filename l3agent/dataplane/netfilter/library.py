@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import threading
 
 from l3agent.errors import DataplaneError
@@ -67,6 +68,13 @@ class Context:
 
     def list(self, what: str) -> bytes:
         return self._run(f"list {what}", _JSON | _NUMERIC_PROTOCOL | _NUMERIC_PRIORITY | _NUMERIC_SYMBOL)
+
+    def version(self) -> str:
+        """The library tells it only in its listings. Ask in an empty namespace, where none can crash."""
+        found = re.search(rb'"version": "([^"]+)"', self.list("tables"))
+        if found is None:
+            raise DataplaneError("libnftables was built without JSON")
+        return found[1].decode()
 
     def list_as_text(self, what: str) -> str:
         """As `nft --handle list` prints it."""

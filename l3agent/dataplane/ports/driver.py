@@ -81,6 +81,9 @@ class Driver(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if the driver cannot work on this host."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Set the switch up. Unlike `check` it may write, so a dry run leaves it out."""
+
     def is_wired(self, device: str) -> bool:
         """False while the port waits for the L2 agent. Any thread may ask."""
         return True

@@ -84,8 +84,26 @@ class OpenVswitch(Driver):
         }
         return {name for name in names if DEVICE.fullmatch(name)}
 
+    def prepare(self) -> None:
+        self._bridge.add_missing_manager()
+
+    def _spare_rows(self, steps: list[Step]) -> None:
+        """Plugging a port again costs its row and its tag, so that waits until ovs-vswitchd can finish it."""
+        again = [
+            step
+            for step in steps
+            if step.work is Work.PLUG and any(map(self._bridge.row, (step.device, outer_name(step.device))))
+        ]
+        try:
+            if again:
+                self._bridge.require_vswitchd()
+        except DataplaneError as error:
+            for step in again:
+                step.error = str(error)
+
     def execute(self, host: Netlink, steps: list[Step]) -> None:
-        clearing = [step for step in steps if step.work is not Work.MEND]
+        self._spare_rows(steps)
+        clearing = [step for step in steps if step.work is not Work.MEND and not step.error]
         names = (name for step in clearing for name in (step.device, outer_name(step.device)))
         self._bridge.remove([name for name in names if self._bridge.row(name)])
         delete_devices(host, clearing)

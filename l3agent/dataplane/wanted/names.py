@@ -12,6 +12,11 @@ _DEVICE_NAME_LENGTH = 14
 
 NAMESPACE = re.compile(_NAMESPACE)
 DEVICE = re.compile(_DEVICE)
+# `doctor` tries the daemons under an id that is no router's, and ends in a number. It is shaped like a UUID
+# because Kolla's wrapper picks that out of radvd's arguments, and enters the `qrouter-` of that id.
+TRIAL_PREFIX = "doctor00-0000-0000-0000-"
+TRIAL_ID = rf"{TRIAL_PREFIX}[0-9]{{12}}"
+TRIAL_NAMESPACE = re.compile(rf"qrouter-{TRIAL_ID}")
 NamespaceName = Annotated[str, Meta(pattern=rf"^{_NAMESPACE}\Z")]
 DeviceName = Annotated[str, Meta(pattern=rf"^{_DEVICE}\Z")]
 SysctlName = Annotated[

@@ -110,6 +110,10 @@ class HaTestCase(CloudTestCase):
             for address in link["addr_info"]
         }
 
+    def virtual_routes(self, host):
+        """The static ones, of both families and all tables."""
+        return {route["dst"] for route in self.edge(host).show("route show table all protocol static")}
+
     def wait_for_adverts(self, count):
         """Time in which a member that has lost touch would take over."""
         with Capture(self.cloud.fabric) as capture:

@@ -19,6 +19,10 @@ def wire_object(name, **data):
 class Neutron:
     def __init__(self, plugin=False):
         self.plugin = plugin
+        # The plugin of the first release does not name itself among the service plugins.
+        self.plugin_is_listed = True
+        # The calls that a stock server would have logged with a traceback.
+        self.refused = []
         self.routers = []
         # Guests' ports. One with a host is serviceable there.
         self.ports = []
@@ -155,11 +159,19 @@ class Neutron:
     def call(self, method, arguments, timeout=None):
         self.before_call(method.name, arguments)
         if method.namespace and not self.plugin:
+            self.refused.append(method.name)
             raise Unsupported(f"{method.name}: UnsupportedVersion")
         with self.lock:
             reply = json.loads(json.dumps(getattr(self, f"rpc_{method.name}")(**arguments)))
         self.after_call(method.name, arguments)
         return reply
+
+    def rpc_get_service_plugin_list(self):
+        return [
+            "CORE",
+            "L3_ROUTER_NAT",
+            *(["l3_components"] if self.plugin and self.plugin_is_listed else []),
+        ]
 
     def rpc_get_router_ids(self, host):
         return [router.id for router in self.routers_on(host)]
@@ -192,12 +204,15 @@ class Neutron:
             self.agent_gateways[host, network_id] = network.port("network:floatingip_agent_gateway", host)
         return self.agent_gateways[host, network_id].describe()
 
+    def rpc_delete_agent_gateway_port(self, host, network_id):
+        self.agent_gateways.pop((host, network_id), None)
+
     def rpc_bulk_pull(self, resource_type, version, filter_kwargs):
         if resource_type == "Port" and "device_owner" in filter_kwargs:
             found = [
                 wire_object("Port", device_id=router.id, **port.describe())
                 for router in self.routers
-                for port in router.ha_ports.values()
+                for port in filter(None, (*router.ha_ports.values(), router.gateway))
             ]
         elif resource_type == "Port":
             found = [

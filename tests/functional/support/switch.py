@@ -28,10 +28,11 @@ class Switch(fixtures.Fixture):
         self.directory.mkdir()
         database = self.directory / "conf.db"
         self.host.run("ovsdb-tool", "create", database, "/usr/share/openvswitch/vswitch.ovsschema")
-        self._start("ovsdb-server", database, f"--remote=p{self.connection}")
+        managers = "--remote=db:Open_vSwitch,Open_vSwitch,manager_options"
+        self._start("ovsdb-server", database, f"--remote=p{self.connection}", managers)
         wait_for((self.directory / "db.sock").exists, "OVSDB", 60)
         self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
-        self.daemon = self._start("ovs-vswitchd", self.connection)
+        self.start_daemon()
         self.vsctl("add-br br-int -- set Bridge br-int datapath_type=netdev")
         self.host.configure(
             {
@@ -40,6 +41,9 @@ class Switch(fixtures.Fixture):
             }
         )
         self.addCleanup(self.host.configure, {"DEFAULT": {"interface_driver": "linuxbridge"}})
+
+    def start_daemon(self):
+        self.daemon = self._start("ovs-vswitchd", self.connection)
 
     def vsctl(self, arguments):
         return self.host.run(

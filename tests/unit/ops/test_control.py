@@ -10,6 +10,7 @@ from pathlib import Path
 import fixtures
 import testtools
 
+from l3agent import unix_sockets
 from l3agent.agent.pacing import keep_running
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
@@ -47,7 +48,10 @@ class ControlTest(testtools.TestCase):
         ):
             self.assertIn(cause, str(self.assertRaises(L3AgentError, ask, command, **arguments)))
         for line in (b"\xff\n", b"[]\n", b"{" * 65536):
-            with socket.socket(socket.AF_UNIX) as raw, client.address(self.directory) as name:
+            with (
+                socket.socket(socket.AF_UNIX) as raw,
+                unix_sockets.address(f"{self.directory}/{client.SOCKET}") as name,
+            ):
                 raw.connect(name)
                 raw.sendall(line)
                 self.assertIn("refuses", json.loads(raw.recv(4096))["error"])

@@ -1,35 +1,17 @@
 """The files in etc/ agree with the code."""
 
-import fnmatch
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import fixtures
 import testtools
-from oslo_rootwrap import wrapper
 
-from l3agent.config import loading, options
-from l3agent.dataplane import client, privileged
+from l3agent.config import options
+from l3agent.ops import host_files
 
 ROOT = Path(__file__).parents[3]
-
-
-def helper_arguments():
-    unit = (ROOT / "etc/systemd/l3agent.service").read_text()
-    flags = loading.config_flags(shlex.split(re.search(r"(?m)^ExecStart=\S+ run(.*)", unit)[1]))
-    socket = "/tmp/tmpab_3de9h/privsep.sock"
-    return [*flags, "--privsep_context", privileged.CONTEXT.pypath, "--privsep_sock_path", socket]
-
-
-def other_arguments():
-    good = helper_arguments()
-    yield [*good, "--config-file", "/tmp/other.conf"]
-    yield [*good, "--config-file", good[-1]]
-    yield ["--config-file", "/tmp/other.conf", *good[2:]]
-    yield ["--state_path", "/tmp", *good]
 
 
 class ShippedTest(testtools.TestCase):
@@ -47,14 +29,23 @@ class ShippedTest(testtools.TestCase):
         manual = (ROOT / "docs/configuration.md").read_text()
         self.assertEqual([], [opt.name for opt in options.GROUPS["l3agent"] if f"`{opt.name}`" not in manual])
 
-    def test_the_sudoers_line_allows_only_the_units_files(self):
-        line = (ROOT / "etc/sudoers.d/l3agent").read_text().partition("NOPASSWD: ")[2].strip()
-        pattern = line.partition(f"{client.HELPER} ")[2]
-        self.assertTrue(fnmatch.fnmatchcase(" ".join(helper_arguments()), pattern))
-        self.assertEqual([], [a for a in other_arguments() if fnmatch.fnmatchcase(" ".join(a), pattern)])
+    def test_the_sudoers_line_and_the_filter_are_for_the_unit(self):
+        unit = (ROOT / "etc/systemd/l3agent.service").read_text()
+        program, _, *flags = re.search(r"(?m)^ExecStart=(.*)", unit)[1].split()
+        setup = host_files.Setup(str(Path(program).parent), flags, "neutron", "neutron")
+        self.assertEqual(host_files.sudoers(setup), (ROOT / "etc/sudoers.d/l3agent").read_text())
+        self.assertEqual(host_files.rootwrap(setup), (ROOT / "etc/rootwrap.d/l3agent.filters").read_text())
+        settings = {line for line in host_files.unit(setup).splitlines() if not line.startswith("#")}
+        self.assertEqual({"ExecStart="}, settings - set(unit.splitlines()))
+        self.assertIn("KillMode=process", settings)
 
-    def test_the_rootwrap_filter_allows_only_the_units_files(self):
-        filters = wrapper.load_filters([str(ROOT / "etc/rootwrap.d")])
-        (ours,) = (one for one in filters if one.name == "l3agent")
-        self.assertTrue(ours.match([client.HELPER, *helper_arguments()]))
-        self.assertEqual([], [a for a in other_arguments() if ours.match([client.HELPER, *a])])
+    def test_a_drop_in_keeps_odd_words_whole(self):
+        flags = ["--config-file", '/a b/"c"', "--config-dir=/100%/$HOME", "--log-file", "x\\y;'"]
+        unit = host_files.unit(host_files.Setup("/my venv/bin", flags, "neutron", "adm", "/srv/50%"))
+        self.assertIn(
+            r"""ExecStart="/my venv/bin/l3agent" run --config-file "/a b/\"c\"" """
+            r'''--config-dir "/100%%/$$HOME" --log-file "x\\y;'"'''
+            "\n",
+            unit,
+        )
+        self.assertIn("\nWorkingDirectory=/srv/50%%\n", unit)

@@ -1,0 +1,69 @@
+"""What is installed under each daemon's name: its version, and whether a deployer has wrapped it."""
+
+import functools
+import os
+import re
+import shutil
+from typing import Literal
+
+from l3agent.dataplane.daemons import programs
+from l3agent.dataplane.versions import require_version
+from l3agent.errors import DataplaneError
+from l3agent.model.values import Value
+
+ProgramName = Literal["keepalived", "conntrackd", "haproxy", "radvd"]
+
+LOWEST_VERSIONS: dict[ProgramName, str] = {
+    "keepalived": "2.2",
+    "conntrackd": "1.4.5",
+    "haproxy": "2.4",
+    "radvd": "2.17",
+}
+_VERSION = re.compile(r"(?:\bv|[Vv]ersion:? )(\d+(?:\.\d+)+)")
+
+
+class Program(Value, frozen=True):
+    name: ProgramName
+    # What PATH leads to. None if it is not installed.
+    path: str | None = None
+    # The program itself. None if only a wrapper is here.
+    binary: str | None = None
+    version: str | None = None
+
+    @property
+    def is_wrapped(self) -> bool:
+        """A wrapper starts the daemon in another container, and returns without knowing how it fares."""
+        return self.path != self.binary
+
+    def require(self) -> str:
+        """Returns its path, or raises if it cannot be used."""
+        if self.path is None:
+            raise DataplaneError(f"{self.name} is not installed: it is not in {programs.search_path()}")
+        if self.version:
+            require_version(self.name, self.version, LOWEST_VERSIONS[self.name])
+        return self.path
+
+    def __str__(self) -> str:
+        version = f", version {self.version}" if self.version else ""
+        return f"{self.path}{' (a wrapper)' if self.is_wrapped else ''}{version}"
+
+
+def _is_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+@functools.lru_cache(maxsize=16)
+def _version(binary: str, _changed_at: int) -> str | None:
+    found = _VERSION.search(programs.run([binary, "-v"]).output)
+    return found[1] if found else None
+
+
+def find(name: ProgramName) -> Program:
+    path = shutil.which(name, path=programs.search_path())
+    if path is None:
+        return Program(name)
+    places = f"{programs.search_path()}:{programs.USUAL_PATH}".split(":")
+    namesakes = filter(None, (shutil.which(name, path=place) for place in places))
+    binary = next((file for file in namesakes if not _is_script(file)), None)
+    return Program(name, path, binary, binary and _version(binary, os.stat(binary).st_ctime_ns))

@@ -1,0 +1,32 @@
+"""What the supervisor's parts share."""
+
+from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.launcher import Launcher, LocalLauncher
+from l3agent.dataplane.daemons.process import ProcessTable, Signature
+from l3agent.dataplane.keeper.client import KeeperClient
+from l3agent.dataplane.settings import Settings
+from l3agent.errors import DataplaneError
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.table = ProcessTable()
+        self.later = Later()
+        self.keeper = KeeperClient(settings) if settings.keeper_path else None
+        # For what only the stock agent starts, which is none of the keeper's business.
+        self.local = LocalLauncher(settings)
+        self.launcher: Launcher = self.keeper or self.local
+
+    def refuse_second_daemons(self) -> None:
+        """Raise if a keeper would start daemons beside those that were started without it."""
+        state_path, keeper_path = self.settings.state_path, self.settings.keeper_path
+        if keeper_path in (None, state_path):
+            return
+        for program, place in {"keepalived": "/", "radvd": "/", "haproxy": "/l3agent/metadata/"}.items():
+            earlier = self.table.candidates(Signature(program, f" {state_path}{place}"))
+            if pids := set(earlier) - set(self.table.candidates(Signature(program, f" {keeper_path}/"))):
+                raise DataplaneError(
+                    f"{program} (process {min(pids)}) runs with its files in {state_path}, where the keeper "
+                    "would not find it: set [l3agent] keeper_path = $state_path"
+                )

@@ -1,0 +1,27 @@
+"""The command line of the privileged process, which a sudoers line or a rootwrap filter must allow."""
+
+from collections.abc import Sequence
+
+from l3agent.config import flags as command_line
+from l3agent.errors import RefusedCall
+
+PROGRAM = "l3agent-privsep-helper"
+CONTEXT = "l3agent.dataplane.privileged.CONTEXT"
+# sudo-rs has no patterns, so no word of the line may vary. This one names no file: it says that the socket's
+# path comes on standard input. It has the form of privsep's own paths, so lines that expect one allow it too.
+SOCKET_ON_STDIN = "/tmp/tmp_l3agent/privsep.sock"
+
+_PRIVSEP = ["--privsep_context", CONTEXT, "--privsep_sock_path"]
+
+
+def arguments(flags: Sequence[str]) -> list[str]:
+    """For an agent that has these flags."""
+    return [*command_line.of_config(flags), *_PRIVSEP, SOCKET_ON_STDIN]
+
+
+def parse(words: Sequence[str]) -> tuple[list[str], str]:
+    """The config's flags and the socket. Nothing may follow, so a line that ends in * still pins them."""
+    config, ending = list(words[:-4]), list(words[-4:])
+    if ending[:3] != _PRIVSEP or len(ending) != 4 or command_line.split(config) != (config, []):
+        raise RefusedCall(f"{PROGRAM} takes only the config's flags, and then {' '.join(_PRIVSEP)} PATH")
+    return config, ending[3]

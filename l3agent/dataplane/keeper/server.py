@@ -1,0 +1,141 @@
+"""The keeper's end of its socket. It holds no state: the daemons are found by their files and in /proc."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import socket
+import socketserver
+import uuid
+
+import msgspec
+
+import l3agent
+from l3agent import unix_sockets
+from l3agent.dataplane import files, netns
+from l3agent.dataplane.daemons import paths, programs
+from l3agent.dataplane.daemons.launcher import LocalLauncher
+from l3agent.dataplane.daemons.process import ProcessTable, Signature
+from l3agent.dataplane.keeper import protocol
+from l3agent.dataplane.keeper.protocol import Reply
+from l3agent.dataplane.settings import Settings
+from l3agent.errors import ConfigError, L3AgentError, RefusedCall, one_line
+
+LOG = logging.getLogger(__name__)
+
+_LONGEST_REQUEST = 65536
+_RESIGN_TIMEOUT = 5
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    timeout = 10
+    server: "Keeper"
+
+    def handle(self) -> None:
+        # The agent may be killed at any time.
+        with contextlib.suppress(OSError):
+            line = self.rfile.readline(_LONGEST_REQUEST)
+            try:
+                reply = self.server.answer(unix_sockets.peer(self.connection), line)
+            except Exception as error:
+                if not isinstance(error, L3AgentError):
+                    LOG.exception("A request failed unexpectedly")
+                reply = Reply(error=one_line(error))
+            if reply.error:
+                LOG.warning("%s", reply.error)
+            self.wfile.write(msgspec.json.encode(reply) + b"\n")
+
+
+class Keeper(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._launcher = settings, LocalLauncher(settings)
+        self._instance = uuid.uuid4().hex
+        self._path = protocol.socket_path(settings)
+        # It signals only the daemons whose configs are in its own directories.
+        self._markers = {
+            "keepalived": f"-f {settings.vrrp.confs_path}/",
+            "conntrackd": f"-C {settings.vrrp.confs_path}/",
+            "radvd": f"-C {settings.adverts.confs_path}/",
+            "haproxy": f"-f {paths.shards(settings)}/",
+        }
+        super().__init__(self._path, _Handler)
+
+    def server_bind(self) -> None:
+        directory = os.path.dirname(self._path)
+        try:
+            os.makedirs(directory, exist_ok=True)
+            # Held until the process ends.
+            fcntl.flock(os.open(directory, os.O_RDONLY | os.O_DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            files.remove(self._path)
+            # The file takes the socket's mode, so it is never open to others.
+            os.fchmod(self.socket.fileno(), 0o600)
+            with unix_sockets.address(self._path) as name:
+                self.socket.bind(name)
+        except BlockingIOError:
+            raise L3AgentError(f"another keeper serves {directory}: stop it first") from None
+        except OSError as error:
+            raise ConfigError(
+                f"[l3agent] keeper_path: cannot listen on {self._path} ({error.strerror})"
+            ) from None
+
+    def _accepted(self, peer: unix_sockets.Peer, line: bytes) -> protocol.Question:
+        if peer.uid != 0:
+            raise RefusedCall("the keeper answers only root")
+        if peer.pid == 0:
+            raise RefusedCall("the agent's processes are hidden: give the keeper the host's pids")
+        try:
+            request = msgspec.json.decode(line, type=protocol.Request)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise RefusedCall(f"the keeper, version {l3agent.__version__}, refuses this: {error}") from None
+        if request.version != protocol.VERSION:
+            raise RefusedCall(f"the keeper, version {l3agent.__version__}, is too old: replace it")
+        for option, directory in protocol.directories(self._settings).items():
+            if request.directories.get(option) != directory:
+                raise RefusedCall(f"the keeper has another {option}: give it the agent's config")
+        return request.question
+
+    def answer(self, peer: unix_sockets.Peer, line: bytes) -> Reply:
+        question = self._accepted(peer, line)
+        if isinstance(question, protocol.Hello):
+            sees_socket = os.path.exists(self._settings.metadata.socket)
+            return Reply(greeting=protocol.Greeting(l3agent.__version__, self._instance, sees_socket))
+        if isinstance(question, protocol.Find):
+            return Reply(program=self._launcher.find(question.program))
+        if isinstance(question, protocol.Send):
+            signature = Signature(question.program, self._markers[question.program])
+            self._launcher.send(signature, question.pid, signal.Signals[question.signal])
+            return Reply()
+        if question.program != "haproxy" and not netns.exists(question.namespace):
+            raise RefusedCall(
+                f"the keeper does not see {question.namespace}: "
+                f"mount the host's {netns.DIRECTORY} in both containers, with shared propagation"
+            )
+        result = self._launcher.run(question)
+        LOG.log(
+            logging.INFO if question.starts_daemon else logging.DEBUG,
+            "%s: status %d",
+            question,
+            result.status,
+        )
+        return Reply(result=result)
+
+    def resign(self) -> None:
+        """End the keepaliveds that would be killed along with this container.
+
+        Killed, they would leave their addresses in place while a peer takes over.
+        """
+        signature, own = Signature("keepalived", self._markers["keepalived"]), files.read("/proc/self/cgroup")
+        pids = [pid for pid in ProcessTable().candidates(signature) if _cgroup(pid) == own]
+        for pid in pids:
+            self._launcher.send(signature, pid, signal.SIGTERM)
+        programs.until(lambda: not any(map(signature.fits, pids)), _RESIGN_TIMEOUT)
+
+
+def _cgroup(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return files.read(f"/proc/{pid}/cgroup")
+    return None
