@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from lab.cloud import DIRECTORY_VARIABLE, Lab
-from lab.control import VENV
 from lab.hosts import HOSTS
+from lab.release import NEUTRON_VENV, VENV
 from lab.waiting import LabError, wait_for
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -124,7 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--hosts", nargs="*", choices=HOSTS, default=["net1", "cmp1", "cmp2"])
     up.add_argument("--agent", choices=agents, default="l3agent")
     up.add_argument("--plugin", choices=plugins, default="router")
-    up.add_argument("--server-venv", type=Path, default=VENV, help="run the server from another environment")
+    up.add_argument(
+        "--server-venv", type=Path, default=NEUTRON_VENV, help="run the server from another environment"
+    )
     actions.add_parser("down", help="end the lab and all that runs in it")
     run = actions.add_parser("run", help="run a command (default: a shell) in the lab")
     run.add_argument("--on", choices=["control", *HOSTS], help="on this host")

@@ -144,8 +144,10 @@ class Api:
             for forwarding in floating_ip.get("port_forwardings", ()):
                 self.delete(f"floatingips/{floating_ip['id']}/port_forwardings", forwarding["id"])
             self.delete("floatingips", floating_ip["id"])
-        for proxy in self.find("ndp_proxies", router_id=router["id"]):
-            self.delete("ndp_proxies", proxy["id"])
+        # Older servers cannot filter these.
+        for proxy in self.find("ndp_proxies"):
+            if proxy["router_id"] == router["id"]:
+                self.delete("ndp_proxies", proxy["id"])
         if self.show("routers", router["id"])["routes"]:
             self.update("routers", router["id"], routes=[])
         for port in self.find("ports", device_id=router["id"]):

@@ -10,9 +10,10 @@ from pathlib import Path
 from lab import config, fabric
 from lab.api import L3_AGENT, OVS_AGENT, Api, Resource
 from lab.config import Config
-from lab.control import VENV, Broker, Database, Server
+from lab.control import Broker, Database, Server
 from lab.hosts import HOSTS, Agent, Host
 from lab.namespaces import Machine
+from lab.release import NEUTRON_VENV
 from lab.vms import Vm
 from lab.waiting import BUSY_SERVER_DEADLINE, LabError, wait_for
 
@@ -35,8 +36,10 @@ class Lab:
         self.outside = fabric.OUTSIDE
         self.clouds_yaml = self.directory / "etc" / "clouds.yaml"
 
-    def start(self, plugin: str = "router", extra: Config | None = None, venv: Path = VENV) -> None:
+    def start(self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV) -> None:
         """Start the control plane. It shares the caller's network namespace, so its API is on loopback."""
+        if not (NEUTRON_VENV / "bin/neutron-rpc-server").exists():
+            raise LabError(f"{NEUTRON_VENV} has no Neutron: see tools/install-neutron --help")
         for name in ("etc", "log", "run"):
             (self.directory / name).mkdir(parents=True, exist_ok=True)
         cloud = {"auth_type": "none", "auth": {"endpoint": config.API_URL}}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,9 +12,9 @@ from kombu.connection import Connection
 from lab import config
 from lab.config import Config
 from lab.namespaces import FAVOURED, Machine, run
+from lab.release import NEUTRON_VENV
+from lab.release import VENV as VENV
 from lab.waiting import wait_for
-
-VENV = Path(sys.prefix)
 
 _SOCKET = "--socket=/run/mariadb.sock"
 
@@ -138,7 +137,9 @@ class Server:
     def running(self) -> bool:
         return self.api.running and self.rpc.running
 
-    def configure(self, plugin: str = "router", extra: Config | None = None, venv: Path = VENV) -> bool:
+    def configure(
+        self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV
+    ) -> bool:
         """Choose what the next start runs, and return whether that is a change."""
         before = self.config_file.read_text() if self.config_file.exists() else ""
         config.write(self.config_file, config.server(venv, plugin), extra)
@@ -170,7 +171,7 @@ class Server:
             with self._lull():
                 self.rpc.kill()
 
-    def use(self, plugin: str = "router", extra: Config | None = None, venv: Path = VENV) -> None:
+    def use(self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV) -> None:
         """Have the server running with these settings, restarting it only if they are new."""
         if self.configure(plugin, extra, venv) or not self.running:
             self.stop()

@@ -1,14 +1,13 @@
 """Network and compute hosts: Open vSwitch, the stock OVS agent and an L3 agent."""
 
-import os
 import re
 from pathlib import Path
 from typing import Literal
 
 from lab import config, fabric
 from lab.config import Config
-from lab.control import VENV
 from lab.namespaces import FAVOURED, Machine, Netns, Word
+from lab.release import L3AGENT_VENV, NEUTRON_VENV, search_path
 from lab.waiting import LabError, wait_for
 
 Agent = Literal["l3agent", "stock"]
@@ -25,12 +24,11 @@ HOSTS = {
 
 _STOCK_PROGRESS = re.compile(r"(Starting|Finished)(?: a)? router (?:update|delete) for ([0-9a-f-]{36})")
 _COMMANDS: dict[Agent, list[Word]] = {
-    "l3agent": [VENV / "bin/l3agent", "run"],
-    "stock": [VENV / "bin/neutron-l3-agent"],
+    "l3agent": [L3AGENT_VENV / "bin/l3agent", "run"],
+    "stock": [NEUTRON_VENV / "bin/neutron-l3-agent"],
 }
-
-# Agents find their privileged helpers by name.
-_ENVIRONMENT = {"PATH": f"{VENV / 'bin'}:{os.environ.get('PATH', os.defpath)}"}
+_ENVIRONMENT = search_path(L3AGENT_VENV)
+_STOCK_ENVIRONMENT = search_path(NEUTRON_VENV)
 
 
 class Host(Machine):
@@ -92,8 +90,12 @@ class Host(Machine):
 
     def start_ovs_agent(self, extra: Config | None = None) -> None:
         config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
-        command: list[Word] = [VENV / "bin/neutron-openvswitch-agent", "--config-file", self.config_file]
-        self.ovs_agent.start(command, _ENVIRONMENT)
+        command: list[Word] = [
+            NEUTRON_VENV / "bin/neutron-openvswitch-agent",
+            "--config-file",
+            self.config_file,
+        ]
+        self.ovs_agent.start(command, _STOCK_ENVIRONMENT)
 
     def ovs_agent_round(self) -> str:
         """Its latest report on a round of its loop, which starts with the round's number."""
@@ -126,7 +128,8 @@ class Host(Machine):
         return config.write(self.l3_config_file, config.l3_agent(self.mode), extra).read_text() != before
 
     def start_agent(self, agent: Agent) -> None:
-        self.service(agent).start([*_COMMANDS[agent], *self.config_flags], _ENVIRONMENT)
+        environment = _STOCK_ENVIRONMENT if agent == "stock" else _ENVIRONMENT
+        self.service(agent).start([*_COMMANDS[agent], *self.config_flags], environment)
 
     def stop_agent(self, signal: str = "TERM") -> None:
         if agent := self.agent:
@@ -143,6 +146,10 @@ class Host(Machine):
         else:
             self.start_agent(agent)
 
+    def stock_progress(self) -> list[tuple[str, str]]:
+        """Each start and end of a router's update that the stock agent has logged, with the router's id."""
+        return _STOCK_PROGRESS.findall(self.service("stock").output())
+
     def wait_ready(self) -> None:
         """Wait until the L3 agent has synchronised and built all its routers."""
         agent = self.agent or "l3agent"
@@ -152,7 +159,7 @@ class Host(Machine):
             if agent == "l3agent":
                 return "The first sync is done" in service.output()
             # An update that fails logs no end, and is started again.
-            latest = {router: word for word, router in _STOCK_PROGRESS.findall(service.output())}
+            latest = {router: word for word, router in self.stock_progress()}
             return set(latest.values()) == {"Finished"} if latest else not self.namespaces()
 
         wait_for(lambda: service.check() and ready(), f"the L3 agent of {self.name} to be ready")
@@ -160,7 +167,7 @@ class Host(Machine):
     def hand_back(self) -> None:
         """Start the stock agent where l3agent has been stopped."""
         handback = self.service("handback")
-        handback.start([VENV / "bin/l3agent", "handback", *self.config_flags], _ENVIRONMENT)
+        handback.start([L3AGENT_VENV / "bin/l3agent", "handback", *self.config_flags], _ENVIRONMENT)
         wait_for(
             lambda: not handback.running or "start the stock agent" in handback.output(),
             f"l3agent handback to release the daemons of {self.name}",
@@ -172,7 +179,7 @@ class Host(Machine):
 
     def l3agent(self, subcommand: str, *arguments: Word, check: bool = True) -> str:
         """Run an l3agent subcommand with this host's configuration."""
-        command = [VENV / "bin/l3agent", subcommand, *self.config_flags, *arguments]
+        command = [L3AGENT_VENV / "bin/l3agent", subcommand, *self.config_flags, *arguments]
         return self.run("env", f"PATH={_ENVIRONMENT['PATH']}", *command, check=check)
 
     def namespaces(self) -> set[str]:

@@ -44,7 +44,8 @@ def ping(source: Netns, address: str, timeout: float = 1) -> bool:
 def listener(netns: Netns, address: str, port: int = 0, kind: int = socket.SOCK_STREAM) -> socket.socket:
     """A server socket on all addresses of the family of `address`."""
     server = netns.socket(family(address), kind)
-    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # With it, two UDP probes that ask for any port may be given the same, and get each other's datagrams.
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
     server.bind(("", port))
     if kind == socket.SOCK_STREAM:
         server.listen()

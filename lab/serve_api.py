@@ -1,9 +1,19 @@
 """Serve Neutron's WSGI application. A script for the server's own Python; takes Neutron's flags."""
 
+import importlib.metadata
 import os
 
+# Neutron comes first, as older releases patch the standard library for eventlet.
+if importlib.metadata.version("neutron").startswith("24."):
+    from neutron.cmd.eventlet.server import main_api_eventlet
+
+    application = main_api_eventlet()
+else:
+    from neutron.wsgi import api
+
+    application = api.application
+
 import waitress
-from neutron.wsgi.api import application
 
 
 def as_administrator(environ, start_response):  # type: ignore[no-untyped-def]

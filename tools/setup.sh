@@ -18,11 +18,17 @@ installed_packages() {
   dpkg-query --show --showformat '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p' | sort -u
 }
 
-# Install the packages of bindep.txt that have no profile or one of those given. Their services stay off.
-install_packages() {
-  local profiles wanted before missing
+# The packages of bindep.txt that have no profile or one of those given.
+packages_of() {
+  local profiles
   profiles=$(IFS='|' && echo "$*")
-  wanted=$(sed -nE "s/^([a-z][^ ]*) \[platform:dpkg(\]|.* ($profiles)[] ]).*/\1/p" bindep.txt | sort -u)
+  sed -nE "s/^([a-z][^ ]*) \[platform:dpkg(\]|.* ($profiles)[] ]).*/\1/p" bindep.txt | sort -u
+}
+
+# Install the packages of these profiles. Their services stay off.
+install_packages() {
+  local wanted before missing
+  wanted=$(packages_of "$@")
   if ! command -v apt-get >/dev/null; then
     echo "This is neither Debian nor Ubuntu. Going on as if the like of these were installed:" $wanted >&2
     return

@@ -35,12 +35,10 @@ def shared_lab():
 
 
 def agent_config(name, rpc_timeout=30):
+    backend = {"backend": "eventlet"} if name in ("net2", "cmp2") else {}
     return {
         "DEFAULT": {"ha_conntrackd_enabled": True, "rpc_response_timeout": rpc_timeout},
-        "l3agent": {
-            "backend": "eventlet" if name in ("net2", "cmp2") else "threading",
-            "agent_gateway_port_grace": GATEWAY_PORT_GRACE,
-        },
+        "l3agent": {"agent_gateway_port_grace": GATEWAY_PORT_GRACE, **backend},
     }
 
 
@@ -168,4 +166,7 @@ class ScenarioTestCase(LabTestCase):
         for agent in lab.api.find("agents", agent_type=L3_AGENT):
             if agent["host"] not in self.hosts:
                 lab.api.delete("agents", agent["id"])
-        use_hosts(*self.hosts, agent=self.agent, rpc_timeout=self.rpc_timeout)
+        hosts = use_hosts(*self.hosts, agent=self.agent, rpc_timeout=self.rpc_timeout)
+        # A first sync makes the server schedule routers. If that meets the creation of an HA router, the
+        # server can fail halfway, and leave the host bound to it with no HA port.
+        together(*(host.wait_ready for host in hosts if host.agent == "l3agent"))

@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 from lab import probes
-from lab.control import VENV
+from lab.release import L3AGENT_VENV
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
@@ -26,13 +26,13 @@ for each in /opt/*/; do
   [ -d "$each" ] && [ "$each" != /opt/l3agent/ ] || continue
   mkdir -p "/run/ops$each" && mount --rbind "$each" "/run/ops$each"
 done
-mount --bind {VENV} /run/ops/opt/l3agent
+mount --bind {L3AGENT_VENV} /run/ops/opt/l3agent
 mount --bind {ROOT} /run/ops/source
 mount --rbind /run/ops/opt /opt
 mount --bind /run/ops/etc /etc
 # An interpreter in root's home is out of the user's reach. An empty home gets only what the agent runs from.
 mkdir -p /run/ops/home
-for each in {sys.base_prefix} {VENV} {ROOT}; do
+for each in {sys.base_prefix} {L3AGENT_VENV} {ROOT}; do
   case $each in /root/*)
     mkdir -p "/run/ops/home/${{each#/root/}}" && mount --bind "$each" "/run/ops/home/${{each#/root/}}"
   esac

@@ -7,6 +7,7 @@ import tempfile
 import testtools
 
 from tests.fullstack.base import shared_lab
+from tests.hosts.test_releases_plugin import assert_api_is_stock_and_ours
 
 # Neutron can load its plugins once per process, so each list gets a fork, made after the slow imports.
 LOAD_EACH = """
@@ -36,6 +37,9 @@ OUTCOMES = {
 
 
 class LoadingTest(testtools.TestCase):
+    def test_the_api_is_the_stock_plugins_and_our_extension(self):
+        assert_api_is_stock_and_ours(self, sys.prefix)
+
     def test_orders(self):
         shared_lab()
         with tempfile.TemporaryDirectory() as directory:

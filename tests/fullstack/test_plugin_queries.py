@@ -213,6 +213,8 @@ class QueryTest(testtools.TestCase):
         self.assertEqual("1.0", components.call(server.admin, "get_capabilities")["version"])
         self.assertEqual(ids, components.call(server.admin, "get_distributed_router_ids", host="cmp1"))
         self.assertEqual(ids, server.client(version="1.9").call(server.admin, "get_router_ids", host="cmp1"))
+        listed = server.client(version="1.3").call(server.admin, "get_service_plugin_list")
+        self.assertLessEqual({"L3_ROUTER_NAT", "l3_components"}, set(listed))
 
     @in_server
     def test_bad_arguments_are_refused_by_name(self, server):

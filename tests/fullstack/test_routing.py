@@ -1,8 +1,11 @@
 """A legacy and a DVR router through their lives, with the stock server and with the plugin."""
 
+import contextlib
+
 from lab import probes
 from lab.events import Changes
 from lab.fabric import OUTSIDE_IPV4
+from lab.release import HAS_PLUGIN
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
@@ -16,6 +19,8 @@ from tests.fullstack.tenants import (
     wait_paths,
     wait_working,
 )
+
+AGENT_GATEWAY = "network:floatingip_agent_gateway"
 
 
 class Routing:
@@ -35,6 +40,19 @@ class Routing:
 
     def wait_status(self, expected, floating_ip):
         wait_equal(expected, lambda: self.api.show("floatingips", floating_ip["id"])["status"], "its status")
+
+    @contextlib.contextmanager
+    def gateway_ports_stuck(self):
+        """The server cannot delete them, as happens when an OVS agent reports one down at that moment."""
+        self.lab.database.sql(
+            "delimiter //\ncreate trigger stuck before delete on ports for each row"
+            f" if old.device_owner = '{AGENT_GATEWAY}' then signal sqlstate '45000'; end if//"
+        )
+        try:
+            yield
+            self.assertNotEqual([], self.api.find("ports", device_owner=AGENT_GATEWAY))
+        finally:
+            self.lab.database.sql("drop trigger stuck")
 
     def test_components_are_where_they_are_needed(self):
         # A stock server cannot say that the network host has no port of the router.
@@ -62,7 +80,7 @@ class Routing:
                 if port["mac_address"] in macs
             }
 
-        wait_equal({("network:floatingip_agent_gateway", "cmp2")}, answering, "ARP")
+        wait_equal({(AGENT_GATEWAY, "cmp2")}, answering, "ARP")
         unbound = self.api.create("ports", network_id=dvr.networks[0]["id"])
         self.api.update("floatingips", floating_ip["id"], port_id=unbound["id"])
         wait_equal({("network:router_gateway", "net1")}, answering, "ARP")
@@ -137,16 +155,18 @@ class Routing:
             lambda: "cmp2" not in self.hosts_with(f"qrouter-{self.dvr.id}"), "cmp2 to drop the component"
         )
         wait_paths({"floating IP": self.dvr.paths()["floating IP in"]}, "the other host to go on")
-        for tenant in (self.legacy, self.dvr):
-            self.api.delete_router(tenant.router)
+        self.api.delete_router(self.legacy.router)
+        with self.gateway_ports_stuck():
+            self.api.delete_router(self.dvr.router)
         wait_equal({}, lambda: base.leftovers(hosts, self.legacy.id, self.dvr.id), "the hosts to be empty")
-        gateway_ports = {"device_owner": "network:floatingip_agent_gateway"}
-        wait_equal([], lambda: self.api.find("ports", **gateway_ports), "the agents' gateway ports to go")
+        wait_equal([], lambda: self.api.find("ports", device_owner=AGENT_GATEWAY), "the fg- ports to go")
 
 
 class StockServerTest(Routing, Extensions, base.ScenarioTestCase):
     plugin = "router"
 
 
-class PluginTest(Routing, Extensions, base.ScenarioTestCase):
-    plugin = "l3agent-router"
+if HAS_PLUGIN:
+
+    class PluginTest(Routing, Extensions, base.ScenarioTestCase):
+        plugin = "l3agent-router"

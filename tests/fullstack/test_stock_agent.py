@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
+import shutil
 
 from lab import metadata, probes
 from lab.fabric import OUTSIDE_IPV4
+from lab.release import HOSTS_OWN_PROGRAMS, RELEASE
 from lab.traffic import Poller
-from lab.waiting import wait_equal, wait_for
+from lab.waiting import BUSY_SERVER_DEADLINE, wait_equal, wait_for
 from tests.fullstack import base
 from tests.fullstack.base import together
 from tests.fullstack.tenants import (
@@ -21,6 +23,10 @@ from tests.fullstack.tenants import (
     wait_paths,
     wait_working,
 )
+from tests.functional.support import wrappers
+
+# On these, both agents start their daemons through wrappers like Kolla's.
+WRAPPED_HOSTS, ENGINE = ("net1", "cmp1"), "/run/engine"
 
 # The stock agent redirects only the well-known address, to which no test may send. This table does the
 # same for a documentation address, whichever agent's proxy listens.
@@ -101,7 +107,15 @@ class StockAgentTest(base.ScenarioTestCase):
     rpc_timeout = 300
 
     @classmethod
+    def tearDownClass(cls):
+        for host in base.shared_lab().hosts:
+            shutil.rmtree(host.path(HOSTS_OWN_PROGRAMS), ignore_errors=True)
+        super().tearDownClass()
+
+    @classmethod
     def build(cls, lab):
+        for name in WRAPPED_HOSTS:
+            wrappers.install(HOSTS_OWN_PROGRAMS, ENGINE, lab.host(name).path)
         external_pool = subnet_pool(lab.api, 4, EXTERNAL_IPV4, "10.96.0.0/12")
         private_pool = subnet_pool(lab.api, 4, "10.0.0.0/12")
         cls.external = lab.api.external_network()
@@ -119,9 +133,18 @@ class StockAgentTest(base.ScenarioTestCase):
         cls.ha.wait_active()
         wait_working(*cls.tenants)
         cls.matrix = {name: probe for tenant in cls.tenants for name, probe in tenant.matrix().items()}
-        rounds = [observe(cls.matrix)]
-        wait_for(lambda: rounds.append(observe(cls.matrix)) or rounds[-1] == rounds[-2], "two equal rounds")
-        cls.by_stock = rounds[-1]
+        lab = cls.ha.lab
+        hosts = [lab.host(name) for name in cls.hosts]
+
+        def record():
+            """Traffic flows long before the stock agent is done: address scopes, for one, come last."""
+            before = [host.stock_progress() for host in hosts]
+            together(*(host.wait_ready for host in hosts))
+            lab.wait_settled()
+            first, second = observe(cls.matrix), observe(cls.matrix)
+            return first == second and before == [host.stock_progress() for host in hosts] and second
+
+        cls.by_stock = wait_for(record, "two equal rounds while no agent works", BUSY_SERVER_DEADLINE)
 
     def switch(self, agent, *names):
         hosts = base.use_hosts(*names or self.hosts, agent=agent, rpc_timeout=self.rpc_timeout)
@@ -180,6 +203,8 @@ class StockAgentTest(base.ScenarioTestCase):
             with self.metadata_uninterrupted():
                 self.switch("l3agent")
                 self.assert_floating_ips_can_change(floating_ips)
+            net1, cmp1 = (wrappers.containers(self.lab.host(name).path(ENGINE)) for name in WRAPPED_HOSTS)
+            self.assertEqual((True, True), ("keepalived" in net1, "haproxy" in cmp1))
             self.switch("stock")
             self.assert_floating_ips_can_change(floating_ips)
         with self.metadata_uninterrupted():
@@ -195,7 +220,13 @@ class StockAgentTest(base.ScenarioTestCase):
         self.switch("l3agent", "net2")
         for _ in range(2):
             self.ha.wait_standby_ready()
-            fail_over_under_streams(self.ha)
+            if RELEASE == "24":
+                # Its agent has no conntrackd, so connections end with a failover.
+                successor = self.ha.fail_over()
+                wait_working(self.ha)
+                self.ha.wait_active(successor)
+            else:
+                fail_over_under_streams(self.ha)
 
     def test_what_l3agent_adopts_or_builds_treats_packets_as_stock_does(self):
         self.switch("l3agent")

@@ -1,19 +1,15 @@
 """A scripted Neutron server on the lab's broker: it gives both agents the same work, and answers at once."""
 
-import functools
-import logging
 import threading
 import time
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import oslo_messaging
-from oslo_config import cfg
-
-from l3agent.rpc.transport import COMPONENTS_NAMESPACE, COMPONENTS_VERSION
+from l3agent.rpc.transport import Method
 from lab import config
 from tests.functional.support.neutron import Neutron
 from tests.functional.support.resources import FloatingIP, Network, Port, Router
+from tests.hosts.support.server import ScriptedServer
 
 Kind = Literal["legacy", "centralized", "distributed"]
 
@@ -118,57 +114,21 @@ class Script(Neutron):
         return [{"id": self.external.id}]
 
 
-class _Endpoint:
-    def __init__(self, replay: "Replay", namespace: str | None, version: str) -> None:
-        self._replay = replay
-        self.target = oslo_messaging.Target(namespace=namespace, version=version)
-
-    def __getattr__(self, method: str) -> Any:
-        script = self._replay.script
-        if self.target.namespace and not script.plugin:
-            raise AttributeError(method)
-        return functools.partial(self._answer, getattr(script, f"rpc_{method}"))
-
-    def _answer(self, handler: Any, context: object, **arguments: object) -> object:
-        with self._replay.lock:
-            return handler(**arguments)
-
-
-class Replay:
+class Replay(ScriptedServer):
     """Serves whichever `script` it is given."""
 
-    def __init__(self) -> None:
-        self.script = Script("legacy")
-        self.lock = threading.Lock()
-        # It would log each refusal of the plugin's methods. The agents log what matters.
-        for name in ("oslo_messaging", "oslo.messaging", "amqp"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        conf = cfg.ConfigOpts()
-        conf([], default_config_files=[], default_config_dirs=[])
-        oslo_messaging.set_transport_defaults(control_exchange="neutron")
-        self._transport = oslo_messaging.get_rpc_transport(conf, config.TRANSPORT_URL)
-        self._client = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target(topic="l3_agent"))
-        endpoints = [_Endpoint(self, None, "1.99"), _Endpoint(self, COMPONENTS_NAMESPACE, COMPONENTS_VERSION)]
-        self._servers = [
-            oslo_messaging.get_rpc_server(
-                self._transport, oslo_messaging.Target(topic=topic, server="replay"), endpoints
-            )
-            for topic in ("q-l3-plugin", "q-reports-plugin")
-        ]
-        for server in self._servers:
-            server.start(override_pool_size=4)
+    script: Script
+    topics = ("q-l3-plugin", "q-reports-plugin")
 
-    def cast(self, host: str, method: str, version: str, **arguments: object) -> None:
-        self._client.prepare(server=host, version=version).cast({}, method, **arguments)
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        super().__init__(Script("legacy"), config.TRANSPORT_URL)
+
+    def answer(self, method: Method, arguments: dict[str, Any]) -> object:
+        with self.lock:
+            return getattr(self.script, f"rpc_{method.name}")(**arguments)
 
     def notify(self, routers: Iterable[Router]) -> None:
         ids = [router.id for router in routers]
         for host in self.script.hosts:
             self.cast(host, "routers_updated", "1.1", routers=ids)
-
-    def close(self) -> None:
-        for server in self._servers:
-            server.stop()
-        for server in self._servers:
-            server.wait()
-        self._transport.cleanup()

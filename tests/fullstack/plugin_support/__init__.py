@@ -1,14 +1,20 @@
 """Runs tests inside a Neutron server that has the plugin.
 
-Neutron configures the whole process that loads it, so that is a child process, shared by all tests.
+Neutron configures the whole process that loads it, so that is a child process, shared by all tests. It is
+of the release that the lab runs.
 """
 
 import functools
 import importlib
-import multiprocessing
+import os
+import socket
+import subprocess
+import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
 
+from lab.release import NEUTRON_VENV
 from tests.fullstack.base import shared_lab
 
 DATABASE = "plugin_checks"
@@ -17,23 +23,40 @@ DATABASE = "plugin_checks"
 @functools.cache
 def _child():
     shared_lab().database.sql(f"drop database if exists {DATABASE}; create database {DATABASE}", "mysql")
-    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+    ours, its = socket.socketpair()
+    with its:
+        process = subprocess.Popen(
+            [NEUTRON_VENV / "bin/python", "-c", f"import {__name__} as support; support.serve()"],
+            cwd=Path(__file__).parents[3],
+            stdin=its,
+            stdout=sys.__stderr__,
+        )
+    return process, Connection(ours.detach())
 
 
-@functools.cache
-def _server():
+def serve():
+    """In the child: run the tests that are named, until the parent ends."""
     from tests.fullstack.plugin_support.server import Server
 
-    return Server(DATABASE)
-
-
-def _run(module, class_name, name):
-    case = getattr(importlib.import_module(module), class_name)(name)
-    _server().reset()
     try:
-        getattr(type(case), name).__wrapped__(case, _server())
+        parent, server = Connection(0), Server(DATABASE)
+        while True:
+            parent.send(_run(server, *parent.recv()))
+    except EOFError:
+        pass
     except Exception:
-        return "\n".join([*_server().errors()[-30:], traceback.format_exc()])
+        traceback.print_exc()
+    # The server's threads would hold up an ordinary exit.
+    os._exit(0)
+
+
+def _run(server, module, class_name, name):
+    try:
+        case = getattr(importlib.import_module(module), class_name)(name)
+        server.reset()
+        getattr(type(case), name).__wrapped__(case, server)
+    except Exception:
+        return "\n".join([*server.errors()[-30:], traceback.format_exc()])
     return None
 
 
@@ -42,7 +65,9 @@ def in_server(test):
 
     @functools.wraps(test)
     def run_in_child(self):
-        if failure := _child().submit(_run, test.__module__, type(self).__name__, test.__name__).result():
+        _, child = _child()
+        child.send((test.__module__, type(self).__name__, test.__name__))
+        if failure := child.recv():
             self.fail(failure)
 
     return run_in_child

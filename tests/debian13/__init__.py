@@ -1,0 +1,25 @@
+"""The tests that run again in Debian 13: the unit tests, and those that drive daemons, nftables or sudo."""
+
+from pathlib import Path
+
+TESTS = Path(__file__).parent.parent
+MODULES = [
+    "unit/**/test_*.py",
+    "functional/test_adverts.py",
+    "functional/test_daemon_trial*.py",
+    "functional/test_firewall.py",
+    "functional/test_ha_*.py",
+    "functional/test_keeper*.py",
+    "functional/test_metadata*.py",
+    "functional/test_nat.py",
+    "functional/test_requirements.py",
+    "functional/test_sudoers*.py",
+    "functional/test_supervisor*.py",
+    "functional/test_takeover.py",
+    "functional/test_wrappers*.py",
+]
+
+
+def load_tests(loader, tests, pattern):
+    paths = sorted(path.relative_to(TESTS.parent) for modules in MODULES for path in TESTS.glob(modules))
+    return loader.loadTestsFromNames(".".join(path.with_suffix("").parts) for path in paths)

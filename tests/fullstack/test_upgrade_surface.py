@@ -1,0 +1,132 @@
+"""What users of the last release rely on, as the release itself tells it. These tests need no lab."""
+
+import functools
+import json
+import re
+import shlex
+from pathlib import Path
+
+import fixtures
+import testtools
+from oslo_config import cfg
+
+import l3agent
+from l3agent import compatibility
+from l3agent.config import loading
+from lab.namespaces import run
+from tests.fullstack.base import together
+from tests.fullstack.upgrade_support import RELEASED, TODAY, inspect, shape
+
+ISOLATE = Path(__file__).resolve().parents[2] / "tools/isolate"
+
+
+def on_both(function):
+    """The results for the release and for the checkout."""
+    return together(*(functools.partial(function, venv) for venv in (RELEASED, TODAY)))
+
+
+def inspect_both(*arguments):
+    return on_both(lambda venv: inspect(venv, *arguments))
+
+
+class SurfaceTest(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.directory = Path(self.useFixture(fixtures.TempDir()).path)
+
+    def write(self, name, text):
+        (self.directory / name).write_text(text)
+        return self.directory / name
+
+    def assert_still_accepted(self, before, after, what):
+        """Both map the name of each argument to whether it is required."""
+        self.assertEqual(set(), before.keys() - after.keys(), f"{what} has lost these")
+        required = {name for name in after if after[name] and not before.get(name)}
+        self.assertEqual(set(), required, f"{what} now requires these")
+
+    def test_each_side_runs_its_own_code(self):
+        before, after = inspect_both("source")
+        self.assertTrue(Path(before).is_relative_to(RELEASED), before)
+        self.assertEqual(l3agent.__file__, after)
+
+    def test_programs_and_the_names_that_configs_hold(self):
+        before, after = inspect_both("names")
+        self.assertIn("neutron.service_plugins l3agent-router", before)
+        self.assertEqual(set(), set(before) - set(after))
+
+    def test_commands_and_flags(self):
+        before, after = inspect_both("flags")
+        self.assertIn("--nearly-full", before["segments audit"])
+        # It hands what it does not know to the parser of `run`, as the next test shows.
+        after["doctor"] = after["run"] | after["doctor"]
+        for command, flags in before.items():
+            required = [
+                {name: flag["required"] for name, flag in each[command].items()} for each in (before, after)
+            ]
+            self.assert_still_accepted(*required, command)
+            for name, flag in flags.items():
+                self.assertEqual(flag["takes_value"], after[command][name]["takes_value"], (command, name))
+
+    def test_doctor_reads_the_files_that_its_flags_name(self):
+        file = self.write("bad.conf", "[DEFAULT]\nagent_mode = unheard-of\n")
+        for flags in (("--config-file", file), ("--config-dir", self.directory)):
+            printed = run(ISOLATE, TODAY / "bin/l3agent", "doctor", "--json", *flags, check=False)
+            self.assertIn("unheard-of", str(json.loads(printed)["findings"]))
+
+    def test_options_mean_the_same(self):
+        empty = self.write("empty.conf", "")
+        defaults = inspect_both("values", empty)
+        # Unset, it follows the libraries, which here are the release's own.
+        conf = loading.load(["--config-file", str(empty)], cfg.ConfigOpts())
+        defaults[1]["[l3agent] backend"] = compatibility.backend(conf)
+        changed = inspect_both("values", self.write("changed.conf", inspect(RELEASED, "config")))
+        self.assertEqual([], [name for name, value in changed[0].items() if value == defaults[0][name]])
+        for before, after in (defaults, changed):
+            self.assertEqual({}, {k: (v, after.get(k)) for k, v in before.items() if after.get(k, ...) != v})
+
+    def test_rpc_methods(self):
+        before, after = inspect_both("rpc")
+        self.assertIn("host", before["plugin"]["methods"]["sync_distributed_routers"])
+        for name, old in before.items():
+            new = after[name]
+            (old_major, old_minor), (major, minor) = (map(int, e["version"].split(".")) for e in (old, new))
+            self.assertEqual(
+                (old["namespace"], old_major, True), (new["namespace"], major, minor >= old_minor)
+            )
+            for method, arguments in old["methods"].items():
+                self.assert_still_accepted(arguments, new["methods"][method], method)
+
+    def test_apply_prints_the_same_keys(self):
+        def apply(venv):
+            options = "host = net1\ninterface_driver = linuxbridge\nstate_path = /run/state\n"
+            config = self.write(f"{venv.name}.conf", f"[DEFAULT]\n{options}enable_metadata_proxy = false\n")
+            saved = RELEASED / "source/tests/captures/legacy/net1"
+            return shape(
+                json.loads(
+                    run(ISOLATE, venv / "bin/l3agent", "apply", "--json", "--config-file", config, saved)
+                )
+            )
+
+        before, after = on_both(apply)
+        self.assertIn(".changes[].what", before)
+        self.assertEqual(set(), before - after)
+
+    def test_the_sudoers_line_and_rootwrap_filter_that_a_host_has_still_match(self):
+        """They spell out the helper's whole command line, so it must be the release's."""
+
+        def attempts(root_helper, venv):
+            record = self.directory / f"{venv.name}-{root_helper}.record"
+            recorder = self.write(
+                f"{venv.name}-{root_helper}", f'#!/bin/sh\necho "$@" >>{shlex.quote(str(record))}\nexit 1\n'
+            )
+            recorder.chmod(0o755)
+            options = f"[DEFAULT]\nstate_path = /run/state\n[agent]\nroot_helper = {recorder}\n"
+            files = [self.write(f"{venv.name}.{suffix}", options) for suffix in ("conf", "ini")]
+            flags = [word for file in files for word in ("--config-file", file)]
+            run(ISOLATE, "unshare", "--map-user=1000", venv / "bin/l3agent", "run", *flags, check=False)
+            text = record.read_text().replace(str(venv), "VENV").replace(f"/{venv.name}.", "/")
+            return re.sub(r"/tmp[a-z0-9_]{8}/privsep", "/tmpXXXXXXXX/privsep", text).splitlines()
+
+        for root_helper in ("sudo", "neutron-rootwrap"):
+            before, after = on_both(functools.partial(attempts, root_helper))
+            self.assertIn(before[0], after)
