@@ -20,7 +20,7 @@ from neutron.agent.metadata import driver as metadata
 from neutron_lib import constants
 from oslo_config import cfg
 
-from l3agent.dataplane import netns
+from l3agent.dataplane.linux import netns
 from tests.functional.support import stock
 from tests.functional.support.hosts import METADATA_IPV4, METADATA_IPV6
 from tests.functional.support.neutron import Neutron

@@ -3,7 +3,7 @@
 import logging
 
 from l3agent.agent.events import Observer, Work
-from l3agent.dataplane.api import Outcome
+from l3agent.state.dataplane import Outcome
 
 LOG = logging.getLogger(__name__)
 

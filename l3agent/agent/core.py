@@ -23,9 +23,9 @@ from l3agent.agent.programmer import Programmer
 from l3agent.agent.sync import Sync
 from l3agent.agent.tracker import Tracker
 from l3agent.config import derive
-from l3agent.dataplane.api import Dataplane
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Transport
+from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Agent:
     def __init__(self, conf: Any, transport: Transport, dataplane: Dataplane, rpc_timeout: float) -> None:
         self.conf, self.dataplane = conf, dataplane
         self.host = derive.host(conf)
-        self.server = Server(transport, self.host.name)
+        self.server = PluginApi(transport, self.host.name)
         # Guards the tracker and the queue, and is notified when either changes.
         self.changed = threading.Condition()
         self.stopping = threading.Event()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from l3agent.agent.events import Observer, Work
-from l3agent.dataplane.api import Outcome
+from l3agent.state.dataplane import Outcome
 
 LOG = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from l3agent.errors import L3AgentError, ServerError, ServerUnreachable
 from l3agent.model import objects
-from l3agent.model.facts import Facts, Host, Kind, PublishedAddress
 from l3agent.model.router import Neighbour, Port, Router
+from l3agent.model.router_info import ComponentType, HostSettings, PublishedAddress, RouterInfo
 from l3agent.routers.distributed import external_network
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class AgentGateways:
     """Asking creates the port, so the fetches in flight share one request for each network."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: PluginApi) -> None:
         self._server = server
         self._lock = threading.Lock()
         self._latest: dict[str, tuple[float, Port]] = {}
@@ -36,7 +36,7 @@ class AgentGateways:
             return port
 
 
-def policy_ids(router: Router, host: Host) -> list[str]:
+def policy_ids(router: Router, host: HostSettings) -> list[str]:
     ids = set()
     if "fip_qos" in host.extensions:
         ids |= {ip.qos_policy_id for ip in (*router.floating_ips, *router.forwarding_ips)}
@@ -48,7 +48,9 @@ def policy_ids(router: Router, host: Host) -> list[str]:
 class Details:
     """For one batch: what several of its routers need is asked for once."""
 
-    def __init__(self, server: Server, host: Host, gateways: AgentGateways, router_ids: list[str]) -> None:
+    def __init__(
+        self, server: PluginApi, host: HostSettings, gateways: AgentGateways, router_ids: list[str]
+    ) -> None:
         self._server, self._host, self._gateways, self._router_ids = server, host, gateways, router_ids
         self._began = time.monotonic()
         self._answers: dict[Hashable, Any] = {}
@@ -68,8 +70,8 @@ class Details:
         return answer
 
     def gather(
-        self, router: Router, kind: Kind, before: Facts | None, deep: bool
-    ) -> tuple[Facts, list[L3AgentError]]:
+        self, router: Router, kind: ComponentType, before: RouterInfo | None, deep: bool
+    ) -> tuple[RouterInfo, list[L3AgentError]]:
         """A call that fails leaves its part as it was, or unknown, and the rest goes ahead."""
         troubles: list[L3AgentError] = []
 
@@ -83,7 +85,7 @@ class Details:
         def part(name: str, needed: object, ask: Callable[[Router], tuple[Any, ...]]) -> Any:
             return attempt(lambda: ask(router), getattr(before, name, None)) if needed else ()
 
-        extensions, distributed = self._host.extensions, kind is Kind.DISTRIBUTED
+        extensions, distributed = self._host.extensions, kind is ComponentType.DISTRIBUTED
         agent_gateway, neighbours = None, {}
         if distributed:
             if network := external_network(router, self._host):
@@ -98,7 +100,7 @@ class Details:
                     neighbours[subnet] = known
         has_helpers = "conntrack_helper" in extensions and not distributed
         helpers = before.conntrack_helpers if before and not deep else None
-        facts = Facts(
+        facts = RouterInfo(
             router,
             agent_gateway,
             neighbours,
@@ -151,7 +153,7 @@ class Details:
             ports = self._pull("Port", objects.BoundPort, id=sorted({proxy.port_id for proxy in proxies}))
             hosts = {port.id: port.host for port in ports}
             if names := sorted(filter(None, set(hosts.values()))):
-                agents = self._pull("Agent", objects.Agent, host=names, agent_type=["L3 agent"])
+                agents = self._pull("Agent", objects.AgentObject, host=names, agent_type=["L3 agent"])
                 external = {agent.host for agent in agents if agent.mode in ("dvr", "dvr_snat")}
         return tuple(
             PublishedAddress(proxy.ip_address, hosts.get(proxy.port_id), hosts.get(proxy.port_id) in external)

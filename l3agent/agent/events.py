@@ -3,9 +3,9 @@
 import dataclasses
 
 from l3agent.agent.slots import Component, Slot
-from l3agent.dataplane.api import Outcome
-from l3agent.dataplane.wanted.namespace import Job
 from l3agent.model.router import FloatingIP
+from l3agent.state.dataplane import Outcome
+from l3agent.state.namespace import Job
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from l3agent.agent.events import Observer, Work
 from l3agent.agent.slots import Component
-from l3agent.dataplane.api import Outcome
-from l3agent.dataplane.wanted.names import owner_id
-from l3agent.dataplane.wanted.namespace import Absent
 from l3agent.errors import ConfigError, one_line
-from l3agent.model.facts import Host
+from l3agent.model.router_info import HostSettings
+from l3agent.state.dataplane import Outcome
+from l3agent.state.names import owner_id
+from l3agent.state.namespace import Absent
 
 LOG = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _needs_stock(name: str) -> ConfigError:
 
 
 @dataclasses.dataclass
-class RouterInfo:
+class ExtensionRouterInfo:
     """The part of the stock agent's router object that an extension can use here."""
 
     router_id: str
@@ -52,17 +52,17 @@ class RouterInfo:
 
 
 class ExtensionApi:
-    def __init__(self, name: str, routers: dict[str, RouterInfo]) -> None:
+    def __init__(self, name: str, routers: dict[str, ExtensionRouterInfo]) -> None:
         self._name, self._routers = name, routers
 
-    def get_router_info(self, router_id: str) -> RouterInfo | None:
+    def get_router_info(self, router_id: str) -> ExtensionRouterInfo | None:
         return self._routers.get(router_id)
 
-    def get_router_hosting_port(self, port_id: str) -> RouterInfo | None:
+    def get_router_hosting_port(self, port_id: str) -> ExtensionRouterInfo | None:
         infos = list(self._routers.values())
         return next((info for info in infos if any(p["id"] == port_id for p in info.internal_ports)), None)
 
-    def get_routers_in_project(self, project_id: str) -> list[RouterInfo]:
+    def get_routers_in_project(self, project_id: str) -> list[ExtensionRouterInfo]:
         return [info for info in list(self._routers.values()) if info.router.get("project_id") == project_id]
 
     def is_router_in_namespace(self, router_id: str) -> bool:
@@ -86,9 +86,9 @@ def find(name: str) -> importlib.metadata.EntryPoint:
 class Extensions(Observer):
     """Events are per router, as in stock. Each extension has a thread, so a slow one delays only itself."""
 
-    def __init__(self, names: list[str], host: Host, connection: object) -> None:
+    def __init__(self, names: list[str], host: HostSettings, connection: object) -> None:
         self._host = host
-        self._routers: dict[str, RouterInfo] = {}
+        self._routers: dict[str, ExtensionRouterInfo] = {}
         self._namespaces: dict[str, set[str]] = {}
         self._told: dict[str, float] = {}
         self._loaded = [
@@ -142,7 +142,7 @@ class Extensions(Observer):
         namespaces.add(name)
         known = self._routers.get(component.router_id)
         state = known.ha_state if known else None
-        self._routers[component.router_id] = RouterInfo(
+        self._routers[component.router_id] = ExtensionRouterInfo(
             component.router_id, component.raw, min(namespaces), state
         )
         self._tell("update_router" if known else "add_router", component.raw)

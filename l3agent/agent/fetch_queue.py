@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from l3agent.agent.pacing import Priority, back_off
 from l3agent.errors import ServerTimeout, ServerUnreachable
-from l3agent.model.facts import Side
 from l3agent.model.neighbours import ArpUpdate
+from l3agent.model.router_info import Side
 
 # An outage looks like a run of timeouts, and must not leave the next sync with tiny batches.
 _SMALLEST_COMMON_BATCH = 8

@@ -8,19 +8,19 @@ from l3agent.agent.details import AgentGateways, Details
 from l3agent.agent.fetch_queue import Key, Ticket
 from l3agent.agent.tracker import Tracker
 from l3agent.errors import L3AgentError, MalformedInput
-from l3agent.model.facts import Facts, Kind, Side
 from l3agent.model.router import Router, parse_router, parse_router_id
+from l3agent.model.router_info import ComponentType, RouterInfo, Side
 from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import kind_here
-from l3agent.rpc.server import Reply, Server
+from l3agent.rpc.plugin_api import PluginApi, SyncReply
 
 
 @dataclasses.dataclass
 class Answer:
     """This host has the component, of this kind."""
 
-    kind: Kind
-    facts: Facts
+    kind: ComponentType
+    facts: RouterInfo
     # For third-party extensions alone.
     raw: Any
 
@@ -48,7 +48,7 @@ class _Parsed:
     anonymous: MalformedInput | None
 
 
-def _parse(reply: Reply) -> _Parsed:
+def _parse(reply: SyncReply) -> _Parsed:
     parsed = _Parsed({}, reply.vouched, None)
     for raw in reply.routers:
         try:
@@ -65,7 +65,7 @@ def _parse(reply: Reply) -> _Parsed:
 
 class Fetcher:
     def __init__(
-        self, server: Server, tracker: Tracker, lock: threading.Condition, base_timeout: float
+        self, server: PluginApi, tracker: Tracker, lock: threading.Condition, base_timeout: float
     ) -> None:
         self._server, self._tracker, self._host = server, tracker, tracker.host
         self._lock, self._base_timeout = lock, base_timeout

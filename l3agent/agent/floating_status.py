@@ -8,12 +8,12 @@ import time
 
 from l3agent.agent.events import Observer, Work
 from l3agent.agent.pacing import back_off
-from l3agent.dataplane.api import Outcome
-from l3agent.dataplane.wanted.names import owner_id
-from l3agent.dataplane.wanted.namespace import Namespace
 from l3agent.errors import ServerError, ServerUnreachable
 from l3agent.model.router import FloatingIP
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.dataplane import Outcome
+from l3agent.state.names import owner_id
+from l3agent.state.namespace import Namespace
 
 LOG = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class _Report:
 
 
 class FloatingStatus(Observer):
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: PluginApi) -> None:
         self._server = server
         self._served: dict[str, _Served] = {}
         # By router, and whether it is the repeat.

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 
 from l3agent.agent.events import Observer, Work
-from l3agent.dataplane.api import Outcome
-from l3agent.dataplane.wanted.names import owner_id
-from l3agent.dataplane.wanted.namespace import Absent
 from l3agent.model.objects import BoundPort
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method, Transport
+from l3agent.state.dataplane import Outcome
+from l3agent.state.names import owner_id
+from l3agent.state.namespace import Absent
 
 _GATEWAY_OWNER = "network:router_gateway"
 _ROUTERS_REMEMBERED = 64
@@ -26,7 +26,7 @@ class GatewayRelease(Observer):
     """
 
     def __init__(
-        self, server: Server, transport: Transport, host: str, grace: float, refetch: Callable[[str], None]
+        self, server: PluginApi, transport: Transport, host: str, grace: float, refetch: Callable[[str], None]
     ) -> None:
         """`refetch` has the routers on a network fetched again."""
         self._server, self._transport, self._host = server, transport, host

@@ -9,10 +9,10 @@ from l3agent.agent.events import Observer, Work
 from l3agent.agent.pacing import Priority
 from l3agent.agent.slots import RouterSlot
 from l3agent.agent.tracker import Tracker
-from l3agent.dataplane.api import Dataplane, Outcome
-from l3agent.dataplane.wanted.names import owner_id
 from l3agent.errors import DataplaneError, ServerError
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.dataplane import Dataplane, Outcome
+from l3agent.state.names import owner_id
 
 LOG = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def state_name(primary: bool) -> str:
 class HaStatus(Observer):
     def __init__(
         self,
-        server: Server,
+        server: PluginApi,
         dataplane: Dataplane,
         tracker: Tracker,
         changed: threading.Condition,

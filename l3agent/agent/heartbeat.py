@@ -10,7 +10,7 @@ from typing import Any
 from l3agent.agent.tracker import Tracker
 from l3agent.errors import ServerError
 from l3agent.rpc.listener import pushed_versions
-from l3agent.rpc.server import Server
+from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import COMPONENTS_VERSION
 
 LOG = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SETTLING = 3.0
 
 
 class Heartbeat:
-    def __init__(self, conf: Any, server: Server, tracker: Tracker, lock: threading.Condition) -> None:
+    def __init__(self, conf: Any, server: PluginApi, tracker: Tracker, lock: threading.Condition) -> None:
         self._conf, self._server, self._tracker, self._lock = conf, server, tracker, lock
         self._interval = conf.agent.report_interval
         self._woken = threading.Event()

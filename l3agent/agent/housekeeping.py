@@ -9,8 +9,8 @@ from l3agent.agent.fetch_queue import Request
 from l3agent.agent.intake import Intake
 from l3agent.agent.pacing import Priority
 from l3agent.agent.tracker import Tracker
-from l3agent.dataplane.api import Dataplane
 from l3agent.errors import DataplaneError
+from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
 

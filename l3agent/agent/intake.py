@@ -12,8 +12,8 @@ from l3agent.agent.pacing import Priority, carrying
 from l3agent.agent.slots import Component
 from l3agent.agent.tracker import Tracker, refers_to, with_neighbour
 from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable, one_line
-from l3agent.model.facts import Side
 from l3agent.model.neighbours import ArpUpdate
+from l3agent.model.router_info import Side
 
 LOG = logging.getLogger(__name__)
 

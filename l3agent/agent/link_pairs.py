@@ -2,9 +2,9 @@
 
 import zlib
 
-from l3agent.dataplane.wanted.names import device_name
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP, Cidr
+from l3agent.state.names import device_name
 
 _POOL = Cidr("169.254.64.0/18")
 _PAIRS = 2**_POOL.host_bits // 2

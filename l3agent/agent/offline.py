@@ -11,13 +11,13 @@ from l3agent.agent.intake import Intake
 from l3agent.agent.pacing import Priority
 from l3agent.agent.programmer import Programmer
 from l3agent.agent.tracker import Tracker
-from l3agent.dataplane.api import Dataplane, Outcome
-from l3agent.dataplane.wanted.names import device_name, owner_id
 from l3agent.errors import MalformedInput, one_line
-from l3agent.model.facts import Host, Side
 from l3agent.model.router import parse_router_id
-from l3agent.rpc.server import Server
+from l3agent.model.router_info import HostSettings, Side
+from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved, Transport
+from l3agent.state.dataplane import Dataplane, Outcome
+from l3agent.state.names import device_name, owner_id
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ def _listed_ids(routers: list[object], report: Report) -> list[str]:
 def converge(
     transport: Transport,
     routers: list[object],
-    host: Host,
+    host: HostSettings,
     dataplane: Dataplane,
     *,
     prune: bool,
@@ -61,7 +61,7 @@ def converge(
 ) -> Report:
     """`routers` are those that the replies list. Others on the host are removed only with `prune`."""
     report, tracker, lock = Report(), Tracker(host), threading.Condition()
-    server = Server(transport, host.name)
+    server = PluginApi(transport, host.name)
     server.detect_plugin()
     listed = _listed_ids(routers, report)
     survey = dataplane.survey()

@@ -12,15 +12,15 @@ from l3agent.agent.events import Observer, Work
 from l3agent.agent.pacing import Priority, back_off, carrying
 from l3agent.agent.slots import Component, FloatingSlot, RouterSlot, Slot
 from l3agent.agent.tracker import Tracker
-from l3agent.dataplane.api import Dataplane, Outcome
-from l3agent.dataplane.wanted.names import owner_id
-from l3agent.dataplane.wanted.namespace import Absent, Namespace
 from l3agent.errors import L3AgentError, RefusedCall, one_line
-from l3agent.model.facts import Kind
-from l3agent.routers import floating
+from l3agent.model.router_info import ComponentType
+from l3agent.routers import fip_namespace
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter
+from l3agent.state.dataplane import Dataplane, Outcome
+from l3agent.state.names import owner_id
+from l3agent.state.namespace import Absent, Namespace
 
 LOG = logging.getLogger(__name__)
 
@@ -94,9 +94,9 @@ class Programmer:
         facts, host, shared = component.facts, self._tracker.host, slot.floating
         decider: LegacyRouter | CentralizedDvrComponent | DistributedDvrComponent
         try:
-            if component.kind is Kind.LEGACY:
+            if component.kind is ComponentType.LEGACY:
                 decider = LegacyRouter(facts, host)
-            elif component.kind is Kind.CENTRALIZED:
+            elif component.kind is ComponentType.CENTRALIZED:
                 decider = CentralizedDvrComponent(facts, host)
             elif shared and shared.agent_gateway:
                 link = shared.pairs.of(component.router_id)
@@ -126,7 +126,7 @@ class Programmer:
         if not slot.members:
             return Work(slot, Absent(slot.name, self.presumed_gone), None)
         if slot.agent_gateway and (slot.agent_gateway,) != slot.decided_from:
-            slot.wanted = floating.namespace(slot.agent_gateway, self._tracker.host)
+            slot.wanted = fip_namespace.namespace(slot.agent_gateway, self._tracker.host)
             slot.decided_from = (slot.agent_gateway,)
         return _as_decided(slot, None)
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from l3agent.agent.link_pairs import LinkPairs
 from l3agent.agent.pacing import Priority
-from l3agent.dataplane.wanted.namespace import Namespace
-from l3agent.model.facts import Facts, Kind, Side
 from l3agent.model.router import Port
+from l3agent.model.router_info import ComponentType, RouterInfo, Side
+from l3agent.state.namespace import Namespace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Component:
     """The server's last good word on one (router id, kind)."""
 
-    kind: Kind
-    facts: Facts
+    kind: ComponentType
+    facts: RouterInfo
     # The dict as it came, kept only while a third-party extension is loaded.
     raw: Any = None
     fetched_at: float = dataclasses.field(default_factory=time.time)
@@ -26,8 +26,8 @@ class Component:
         return self.facts.router.id
 
 
-def namespace_of(router_id: str, kind: Kind) -> str:
-    return f"snat-{router_id}" if kind is Kind.CENTRALIZED else f"qrouter-{router_id}"
+def namespace_of(router_id: str, kind: ComponentType) -> str:
+    return f"snat-{router_id}" if kind is ComponentType.CENTRALIZED else f"qrouter-{router_id}"
 
 
 def sides_of(namespace: str) -> set[Side]:

@@ -12,9 +12,9 @@ from l3agent.agent.intake import Intake
 from l3agent.agent.pacing import Priority
 from l3agent.agent.tracker import Tracker
 from l3agent.errors import MalformedInput
-from l3agent.model.facts import Side
 from l3agent.model.router import parse_router_id
-from l3agent.rpc.server import Server
+from l3agent.model.router_info import Side
+from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Sync:
 
     def __init__(
         self,
-        server: Server,
+        server: PluginApi,
         tracker: Tracker,
         queue: FetchQueue,
         intake: Intake,

@@ -9,14 +9,14 @@ from l3agent.agent.details import policy_ids
 from l3agent.agent.fetch_queue import Key
 from l3agent.agent.pacing import Priority
 from l3agent.agent.slots import Component, FloatingSlot, RouterSlot, Slot, namespace_of, sides_of
-from l3agent.dataplane.api import Survey
-from l3agent.dataplane.wanted.names import owner_id
-from l3agent.model.facts import Facts, Host, Kind, Side
 from l3agent.model.neighbours import ArpUpdate
+from l3agent.model.router_info import ComponentType, HostSettings, RouterInfo, Side
 from l3agent.routers.distributed import external_network
+from l3agent.state.dataplane import Survey
+from l3agent.state.names import owner_id
 
 
-def with_neighbour(facts: Facts, update: ArpUpdate, present: bool) -> Facts:
+def with_neighbour(facts: RouterInfo, update: ArpUpdate, present: bool) -> RouterInfo:
     """An address may have a new owner by the time that its old one's removal arrives."""
     subnet, neighbour = update.arp_table.subnet_id, update.neighbour
     known = facts.neighbours.get(subnet)
@@ -31,7 +31,7 @@ def with_neighbour(facts: Facts, update: ArpUpdate, present: bool) -> Facts:
     return replace(facts, neighbours=facts.neighbours | {subnet: (*others, neighbour) if present else others})
 
 
-def refers_to(facts: Facts, host: Host, resource_ids: set[str]) -> bool:
+def refers_to(facts: RouterInfo, host: HostSettings, resource_ids: set[str]) -> bool:
     router = facts.router
     ports = (*router.all_interfaces, *router.snat_interfaces, router.gw_port, router.ha_interface)
     return not resource_ids.isdisjoint(
@@ -45,7 +45,7 @@ def refers_to(facts: Facts, host: Host, resource_ids: set[str]) -> bool:
 
 
 class Tracker:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: HostSettings) -> None:
         self.host = host
         self.routers: dict[str, RouterSlot] = {}
         self.floating: dict[str, FloatingSlot] = {}
@@ -56,7 +56,7 @@ class Tracker:
         yield from self.floating.values()
         yield from self.routers.values()
 
-    def components(self) -> dict[tuple[str, Kind], Component]:
+    def components(self) -> dict[tuple[str, ComponentType], Component]:
         tracked = (slot.component for slot in self.routers.values() if slot.component)
         return {(component.router_id, component.kind): component for component in tracked}
 
@@ -68,7 +68,7 @@ class Tracker:
         slots = self._candidates(key.router_id)
         return next((slot for slot in slots if slot.component and slot.component.kind.side is key.side), None)
 
-    def facts(self, key: Key) -> Facts | None:
+    def facts(self, key: Key) -> RouterInfo | None:
         slot = self.slot_of(key)
         return slot.component.facts if slot and slot.component else None
 
@@ -95,7 +95,7 @@ class Tracker:
         return [
             router_id
             for (router_id, kind), component in self.components().items()
-            if kind is not Kind.DISTRIBUTED
+            if kind is not ComponentType.DISTRIBUTED
             and (
                 (None in known and component.facts.router.routes)
                 or refers_to(component.facts, self.host, networks)
@@ -157,10 +157,12 @@ class Tracker:
         slot = self.routers[name]
         previous, slot.component = slot.component, component
         slot.unanswered.clear()
-        if not router.ha or component.kind is Kind.DISTRIBUTED:
+        if not router.ha or component.kind is ComponentType.DISTRIBUTED:
             slot.primary = None
         slot.wake(priority, request_id=request_id)
-        self._join(slot, external_network(router, self.host) if component.kind is Kind.DISTRIBUTED else None)
+        self._join(
+            slot, external_network(router, self.host) if component.kind is ComponentType.DISTRIBUTED else None
+        )
         shared, port = slot.floating, component.facts.agent_gateway
         if shared and port and serial >= shared.heard:
             shared.heard = serial

@@ -33,9 +33,9 @@ def main(argv: list[str]) -> int:
     if arguments.batch < 1:
         parser.error("--batch must be 1 or more")
 
-    from l3agent.ops.client import Client
+    from l3agent.cli.control_client import ControlClient
 
-    client = Client(arguments.config)
+    client = ControlClient(arguments.config)
     status = client.ask("status", router=arguments.router)
     if not status["synced"]:
         raise L3AgentError("the agent does not know all its routers yet: wait for its first sync")

@@ -5,7 +5,7 @@ import sys
 import time
 
 from l3agent.cli import output
-from l3agent.dataplane.api import Dataplane
+from l3agent.state.dataplane import Dataplane
 
 _DESCRIPTION = """Give this host back to the stock agent without losing a packet.
 
@@ -46,10 +46,10 @@ def main(argv: list[str]) -> int:
     if not arguments.timeout >= 0:
         parser.error("--timeout must be 0 or more")
 
-    from l3agent.agent import exclusion
+    from l3agent.cli import invocation
     from l3agent.config import loading
-    from l3agent.dataplane import client
-    from l3agent.ops import invocation, running
+    from l3agent.host import exclusion, running
+    from l3agent.privsep import client
 
     flags = invocation.choose(arguments.config).config
     if not arguments.config:

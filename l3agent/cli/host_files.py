@@ -39,9 +39,10 @@ def main(argv: list[str]) -> int:
     arguments, flags = parser.parse_known_args(argv)
     only = flags.pop(0) if flags and flags[0] in _PLACES else None
 
+    from l3agent.cli import invocation
     from l3agent.config import loading
-    from l3agent.dataplane import helper_line
-    from l3agent.ops import host_files, invocation
+    from l3agent.host import setup_files
+    from l3agent.privsep import helper_command
 
     loading.check_flags(flags, _USAGE, parser.prog)
     agent, user = None, "neutron"
@@ -56,14 +57,14 @@ def main(argv: list[str]) -> int:
     user = group = arguments.user or user
     with contextlib.suppress(KeyError):
         group = grp.getgrgid(pwd.getpwnam(user).pw_gid).gr_name
-    setup = host_files.Setup(_scripts(helper_line.PROGRAM), flags, user, group, agent and agent.directory)
+    setup = setup_files.Setup(_scripts(helper_command.PROGRAM), flags, user, group, agent and agent.directory)
     setup.check()
-    writers = {"sudoers": host_files.sudoers, "rootwrap": host_files.rootwrap, "unit": host_files.unit}
+    writers = {"sudoers": setup_files.sudoers, "rootwrap": setup_files.rootwrap, "unit": setup_files.unit}
     if only:
         print(writers[only](setup), end="")
     else:
         print("\n".join(f"==> {_PLACES[name]}\n{write(setup)}" for name, write in writers.items()), end="")
     if only in (None, "sudoers"):
-        for word in host_files.beyond_sudo_rs(setup):
+        for word in setup_files.beyond_sudo_rs(setup):
             _note(f"sudo can match {word}, but sudo-rs cannot")
     return 0

@@ -51,10 +51,11 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     parser.add_argument("--json", action="store_true", help="print JSON")
     arguments = parser.parse_args(argv)
 
-    from l3agent.agent import exclusion, extensions, offline
+    from l3agent.agent import extensions, offline
+    from l3agent.cli import invocation
     from l3agent.config import derive, loading
-    from l3agent.dataplane import client
-    from l3agent.ops import invocation
+    from l3agent.host import exclusion
+    from l3agent.privsep import client
     from l3agent.rpc.saved import SavedReplies
 
     flags = invocation.choose(arguments.config).config

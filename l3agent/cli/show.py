@@ -62,9 +62,9 @@ def main(argv: list[str]) -> int:
     output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
 
-    from l3agent.ops.client import Client
+    from l3agent.cli.control_client import ControlClient
 
-    router = Client(arguments.config).ask("show", router=arguments.router)
+    router = ControlClient(arguments.config).ask("show", router=arguments.router)
     troubled = any(component["drift"] or component["error"] for component in router["components"])
     if arguments.json:
         output.print_json(router)

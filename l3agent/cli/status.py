@@ -59,8 +59,8 @@ def main(argv: list[str]) -> int:
     output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
 
-    from l3agent.ops.client import Client
+    from l3agent.cli.control_client import ControlClient
 
-    status = Client(arguments.config).ask("status", 30, router=arguments.router)
+    status = ControlClient(arguments.config).ask("status", 30, router=arguments.router)
     (output.print_json if arguments.json else _print)(status)
     return 0 if status["ready"] else 1

@@ -40,9 +40,9 @@ def main(argv: list[str]) -> int:
     output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
 
-    from l3agent.ops.client import Client
+    from l3agent.cli.control_client import ControlClient
 
-    trace = Client(arguments.config).ask(
+    trace = ControlClient(arguments.config).ask(
         "trace",
         router=arguments.router,
         source=arguments.source,

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from l3agent.dataplane import settings
+from l3agent.config import dataplane_settings
 from l3agent.errors import ConfigError
-from l3agent.model.facts import Host, MetadataRedirect
+from l3agent.model.router_info import HostSettings, MetadataRedirect
 from l3agent.model.values import IP
 
 LOG = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ def extension_names(conf: Any) -> list[str]:
     return list(dict.fromkeys(name for name in conf.agent.extensions if name))
 
 
-def host(conf: Any) -> Host:
+def host(conf: Any) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
         IP(conf.l3agent.metadata_ipv6_address),
         conf.metadata_port,
         _mark(conf, "metadata_access_mark"),
     )
-    return Host(
+    return HostSettings(
         name=conf.host,
         mode=conf.agent_mode,
         extensions=BUILT_IN_EXTENSIONS.intersection(extension_names(conf)),
@@ -77,13 +77,13 @@ def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) ->
     return kind(**{name: group[prefix + name] for name in names}, **given)
 
 
-def _rate_limit(group: Any) -> settings.RateLimitSettings | None:
+def _rate_limit(group: Any) -> dataplane_settings.RateLimitSettings | None:
     if not group.rate_limit_enabled:
         return None
     if group.ip_versions not in (["4"], ["6"]):
         LOG.warning("Metadata is not rate limited: [metadata_rate_limiting] ip_versions must be 4 or 6")
         return None
-    return _like_named(settings.RateLimitSettings, group, ip_version=int(group.ip_versions[0]))
+    return _like_named(dataplane_settings.RateLimitSettings, group, ip_version=int(group.ip_versions[0]))
 
 
 def _path(conf: Any, name: str, group: str = "DEFAULT") -> str:
@@ -103,7 +103,7 @@ def _daemons_path(conf: Any, name: str) -> str:
     return str(keeper / path.relative_to(state) if keeper and path.is_relative_to(state) else path)
 
 
-def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
+def dataplane(conf: Any, uid: int, gid: int) -> dataplane_settings.DataplaneSettings:
     """`uid` and `gid` are the agent's, which daemons run as unless an option names another."""
     driver = _DRIVERS.get(conf.interface_driver)
     if driver is None:
@@ -112,13 +112,13 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
             "use openvswitch or linuxbridge"
         )
     ovs = conf.ovs
-    conntrackd = _like_named(settings.ConntrackdSettings, conf, "ha_conntrackd_")
-    return settings.Settings(
+    conntrackd = _like_named(dataplane_settings.ConntrackdSettings, conf, "ha_conntrackd_")
+    return dataplane_settings.DataplaneSettings(
         state_path=_path(conf, "state_path"),
         external_pids=_daemons_path(conf, "external_pids"),
         interface_driver=driver,
         ovs=_like_named(
-            settings.OvsSettings,
+            dataplane_settings.OvsSettings,
             ovs,
             bridge=ovs.integration_bridge,
             connection=ovs.ovsdb_connection,
@@ -126,21 +126,21 @@ def dataplane(conf: Any, uid: int, gid: int) -> settings.Settings:
             use_veth=conf.ovs_use_veth,
         ),
         vrrp=_like_named(
-            settings.VrrpSettings,
+            dataplane_settings.VrrpSettings,
             conf,
             "ha_vrrp_",
             confs_path=_daemons_path(conf, "ha_confs_path"),
             fast_advert_int=conf.l3agent.ha_vrrp_fast_advert_int,
             conntrackd=conntrackd if conf.ha_conntrackd_enabled else None,
         ),
-        adverts=settings.AdvertSettings(
+        adverts=dataplane_settings.RadvdSettings(
             _daemons_path(conf, "ra_confs"),
             conf.radvd_user or str(uid),
             conf.min_rtr_adv_interval,
             conf.max_rtr_adv_interval,
         ),
         metadata=_like_named(
-            settings.MetadataSettings,
+            dataplane_settings.MetadataSettings,
             conf.metadata_haproxy,
             socket=_path(conf, "metadata_proxy_socket"),
             user=conf.metadata_proxy_user or str(uid),

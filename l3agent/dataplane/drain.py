@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from l3agent.dataplane import peers
-from l3agent.dataplane.inquiries import Member
+from l3agent.dataplane import vrrp_peers
 from l3agent.errors import one_line
+from l3agent.state.diagnostics import VrrpMember
 
 _ANSWER_SECONDS = 2.0
 # A peer takes over within a second of a resignation.
@@ -13,12 +13,12 @@ _TAKEOVER_SECONDS = 2.0
 
 
 def drain(
-    members: Sequence[Member], set_drained: Callable[[str, bool], None], advert_interval: float
+    members: Sequence[VrrpMember], set_drained: Callable[[str, bool], None], advert_interval: float
 ) -> dict[str, str]:
     """Returns why each namespace that is still in its group had to stay."""
     staying = {member.place.namespace: "no live peer" for member in members}
     left = []
-    for member in peers.with_live_peer(members, _ANSWER_SECONDS):
+    for member in vrrp_peers.with_live_peer(members, _ANSWER_SECONDS):
         name = member.place.namespace
         try:
             set_drained(name, True)
@@ -29,7 +29,7 @@ def drain(
         else:
             left.append(member)
     # The peer may be in a fault state, or be drained at this very moment.
-    relieved = peers.with_active_peer(left, advert_interval + _TAKEOVER_SECONDS)
+    relieved = vrrp_peers.with_active_peer(left, advert_interval + _TAKEOVER_SECONDS)
     for member in left:
         name = member.place.namespace
         if member in relieved:

@@ -6,14 +6,13 @@ import os
 import resource
 from collections.abc import Iterator
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.kernel import links
-from l3agent.dataplane.kernel.netlink import Netlink
-from l3agent.dataplane.netfilter import Netfilter
-from l3agent.dataplane.netfilter.session import Session
-from l3agent.dataplane.versions import require_version
-from l3agent.dataplane.wanted.firewall import Firewall
+from l3agent.dataplane.linux import links, netns
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.nftables import Netfilter
+from l3agent.dataplane.nftables.session import Session
 from l3agent.errors import DataplaneError, one_line
+from l3agent.state.nat import NatAndScopes
+from l3agent.versions import require_version
 
 LOWEST_LINUX = "5.10"
 # 0.9.8 aborts the process when it is given a port forwarding.
@@ -64,5 +63,5 @@ def check_kernel() -> None:
             version = session.nft.version()
         require_version("libnftables", version, LOWEST_LIBNFTABLES)
         with _blaming_nftables(), contextlib.closing(Netfilter()) as netfilter:
-            for change in netfilter.plan("probe", Firewall()):
+            for change in netfilter.plan("probe", NatAndScopes()):
                 change.run()

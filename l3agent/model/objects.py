@@ -113,7 +113,7 @@ class BoundPort(Value, frozen=True):
         return next((b.host for b in self.bindings or () if b.status != "INACTIVE"), None)
 
 
-class Agent(Value, frozen=True):
+class AgentObject(Value, frozen=True):
     host: Text
     # Versioned objects carry a dict as its JSON text.
     configurations: dict[str, Any] | str

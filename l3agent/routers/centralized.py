@@ -1,32 +1,32 @@
 """The SNAT of a DVR router, in `snat-` on the hosts where the router is scheduled."""
 
-from l3agent.dataplane.wanted.namespace import Namespace
-from l3agent.model.facts import Facts, Host
 from l3agent.model.router import FloatingIP
+from l3agent.model.router_info import HostSettings, RouterInfo
 from l3agent.model.values import Value
-from l3agent.routers import edge, pieces
+from l3agent.routers import gateway, interfaces
+from l3agent.state.namespace import Namespace
 
 
 class CentralizedDvrComponent(Value, frozen=True):
-    facts: Facts
-    host: Host
+    facts: RouterInfo
+    host: HostSettings
 
     def _translated(self) -> list[FloatingIP]:
         """The floating IPs of ports that are unbound, or on a host without external access."""
-        return [ip for ip in edge.associated(self.facts.router) if ip.dvr_snat_bound]
+        return [ip for ip in gateway.associated(self.facts.router) if ip.dvr_snat_bound]
 
     def floating_ips(self) -> list[FloatingIP]:
         """Those whose status this component reports."""
-        return self._translated() + edge.forwarding(self.facts, self.host)
+        return self._translated() + gateway.forwarding(self.facts, self.host)
 
     def namespace(self) -> Namespace:
         router = self.facts.router
-        return edge.namespace(
+        return gateway.namespace(
             self.facts,
             self.host,
             name=f"snat-{router.id}",
             flavour="centralized",
-            inner=pieces.devices("sg", router.snat_interfaces if router.gw_port else ()),
+            inner=interfaces.devices("sg", router.snat_interfaces if router.gw_port else ()),
             floating_ips=self._translated(),
             extra_sysctls={
                 "net/ipv4/ip_nonlocal_bind": 1,

@@ -2,23 +2,23 @@
 
 import zlib
 
-from l3agent.dataplane.wanted.names import device_name
-from l3agent.dataplane.wanted.namespace import Namespace, Uplink
-from l3agent.dataplane.wanted.network import (
+from l3agent.model.router import FloatingIP, Port, Router
+from l3agent.model.router_info import HostSettings, RouterInfo
+from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Value
+from l3agent.routers import gateway, interfaces, nat
+from l3agent.state.names import device_name
+from l3agent.state.namespace import FipLink, Namespace
+from l3agent.state.network import (
     EXIT_TABLE,
     FIRST_PRIORITY,
     Address,
     Hop,
     Layout,
-    Neighbour,
-    Published,
+    NeighbourEntry,
+    ProxiedAddress,
     Route,
     Rule,
 )
-from l3agent.model.facts import Facts, Host
-from l3agent.model.router import FloatingIP, Port, Router
-from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Value
-from l3agent.routers import edge, firewall, pieces
 
 FAST_EXIT_PRIORITY = 80000
 
@@ -33,14 +33,14 @@ def table_index(address: Cidr) -> int:
     return index if index >= FIRST_PRIORITY else index + 2**30 - 1
 
 
-def external_network(router: Router, host: Host) -> str | None:
+def external_network(router: Router, host: HostSettings) -> str | None:
     """The network whose `fip-` namespace the router uses on this host."""
     return router.gw_port.network_id if router.gw_port and host.mode != "dvr_no_external" else None
 
 
 class DistributedDvrComponent(Value, frozen=True):
-    facts: Facts
-    host: Host
+    facts: RouterInfo
+    host: HostSettings
     # The /31 of the veth pair into `fip-`.
     link: Cidr | None = None
 
@@ -51,7 +51,7 @@ class DistributedDvrComponent(Value, frozen=True):
     def _translated(self) -> list[FloatingIP]:
         if not external_network(self._router, self.host):
             return []
-        here = (ip for ip in edge.associated(self._router) if self.host.name in (ip.host, ip.dest_host))
+        here = (ip for ip in gateway.associated(self._router) if self.host.name in (ip.host, ip.dest_host))
         return [ip for ip in here if not ip.dvr_snat_bound]
 
     def floating_ips(self) -> list[FloatingIP]:
@@ -78,7 +78,7 @@ class DistributedDvrComponent(Value, frozen=True):
             if self._exits_fast(port):
                 continue
             for subnet, cidr in port.addresses_by_subnet():
-                if subnet in snat and (cidr.version == 4 or pieces.carries_ipv6(port)):
+                if subnet in snat and (cidr.version == 4 or interfaces.carries_ipv6(port)):
                     index = table_index(cidr)
                     routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
                     rules.append(Rule(cidr.version, index, index, cidr))
@@ -87,36 +87,36 @@ class DistributedDvrComponent(Value, frozen=True):
                     rules += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
         return routes, rules
 
-    def _neighbours(self, ports: dict[str, Port]) -> tuple[list[Neighbour], list[str]]:
+    def _neighbours(self, ports: dict[str, Port]) -> tuple[list[NeighbourEntry], list[str]]:
         snat = self._snat_neighbours()
         found, incomplete = [], []
         for device, port in ports.items():
             macs = {}
             for subnet, cidr in port.addresses_by_subnet():
-                if cidr.version == 6 and not pieces.carries_ipv6(port):
+                if cidr.version == 6 and not interfaces.carries_ipv6(port):
                     continue
                 if subnet not in self.facts.neighbours:
                     incomplete.append(device)
                 macs.update({n.ip_address: n.mac_address for n in self.facts.neighbours.get(subnet, ())})
                 if subnet in snat:
                     macs[snat[subnet][0]] = snat[subnet][1].mac_address
-            ipv6 = pieces.carries_ipv6(port)
-            found += [Neighbour(device, ip, mac) for ip, mac in macs.items() if ipv6 or ip.version == 4]
+            ipv6 = interfaces.carries_ipv6(port)
+            found += [NeighbourEntry(device, ip, mac) for ip, mac in macs.items() if ipv6 or ip.version == 4]
         return found, incomplete
 
-    def _uplink(self, ports: dict[str, Port], agent_gateway: Port, link: Cidr) -> tuple[Layout, Uplink]:
+    def _uplink(self, ports: dict[str, Port], agent_gateway: Port, link: Cidr) -> tuple[Layout, FipLink]:
         """The way out, as seen from `qrouter-` and from `fip-`."""
         router, host = self._router, self.host
         near, far = device_name("rfp", router.id), device_name("fpr", router.id)
         near_ip, far_ip = link.ip, IP.from_bytes((link.ip.number + 1).to_bytes(4))
-        outer = pieces.devices("fg", [agent_gateway])
+        outer = interfaces.devices("fg", [agent_gateway])
         (external,) = outer
         table = table_index(far_ip.with_length(31))
         translated = self._translated()
         fast = [c.network for port in ports.values() if self._exits_fast(port) for c in port.addresses]
         fixed = {ip.fixed_ip_address.with_length() for ip in translated if ip.fixed_ip_address}
         # Without an IPv6 gateway here, IPv6 takes the SNAT redirect, where one may have been learnt.
-        ipv6 = 6 in pieces.gateways(agent_gateway, host)
+        ipv6 = 6 in interfaces.gateways(agent_gateway, host)
 
         near_routes = [Route(DEFAULT_ROUTE[4], (Hop(near, far_ip),), EXIT_TABLE)]
         near_rules = [Rule(4, EXIT_TABLE, source=source) for source in sorted(fixed)]
@@ -126,13 +126,13 @@ class DistributedDvrComponent(Value, frozen=True):
             near_routes.append(Route(DEFAULT_ROUTE[6], (Hop(near, to_peer=True),)))
             far_rules.append(Rule(6, table, table, incoming=far))
 
-        proxies = edge.ndp_proxies(self.facts, host, external, lambda proxy: proxy.host == host.name)
+        proxies = gateway.ndp_proxies(self.facts, host, external, lambda proxy: proxy.host == host.name)
         inbound = [*(ip.floating_ip_address.with_length() for ip in translated), *fast]
-        on_link = pieces.on_link_routes(external, agent_gateway, host)
-        far_routes = pieces.merge_routes(
+        on_link = interfaces.on_link_routes(external, agent_gateway, host)
+        far_routes = interfaces.merge_routes(
             outer,
-            pieces.default_routes(external, agent_gateway, host, table),
-            pieces.extra_routes(router.routes, outer, on_link, table),
+            interfaces.default_routes(external, agent_gateway, host, table),
+            interfaces.extra_routes(router.routes, outer, on_link, table),
             [Route(cidr, (Hop(far, near_ip),)) for cidr in inbound],
             [Route(proxy.ip.with_length(), (Hop(far, to_peer=True),)) for proxy in proxies or ()],
         )
@@ -141,9 +141,9 @@ class DistributedDvrComponent(Value, frozen=True):
                 (Address(near, near_ip.with_length(31)),),
                 tuple(near_routes),
                 tuple(near_rules),
-                (Neighbour(near, far_ip),),
+                (NeighbourEntry(near, far_ip),),
             ),
-            Uplink(
+            FipLink(
                 namespace=f"fip-{agent_gateway.network_id}",
                 device=near,
                 peer=far,
@@ -152,40 +152,42 @@ class DistributedDvrComponent(Value, frozen=True):
                     (Address(far, far_ip.with_length(31)),),
                     far_routes,
                     tuple(far_rules),
-                    (Neighbour(far, near_ip),),
+                    (NeighbourEntry(far, near_ip),),
                     ndp_proxies=proxies,
                 ),
-                announced=tuple(Published(external, ip.floating_ip_address) for ip in self.floating_ips()),
+                announced=tuple(
+                    ProxiedAddress(external, ip.floating_ip_address) for ip in self.floating_ips()
+                ),
             ),
         )
 
     def namespace(self) -> Namespace:
         router, host = self._router, self.host
-        ports = pieces.devices("qr", router.interfaces)
+        ports = interfaces.devices("qr", router.interfaces)
         has_exit = external_network(router, host) is not None
         exit_layout, uplink = Layout(), None
         if has_exit and self.facts.agent_gateway and self.link:
             exit_layout, uplink = self._uplink(ports, self.facts.agent_gateway, self.link)
         redirect_routes, redirect_rules = self._snat_redirects(ports)
         neighbours, incomplete = self._neighbours(ports)
-        sysctls = pieces.sysctls(ports)
+        sysctls = interfaces.sysctls(ports)
         # The redirect sends a packet back out of its own port, which would draw an ICMP redirect.
         sysctls |= {f"net/ipv4/conf/{device}/send_redirects": 0 for device in ("all", *ports)}
         return Namespace(
             name=f"qrouter-{router.id}",
             flavour="distributed",
-            ports=pieces.plugs(ports),
+            ports=interfaces.plugs(ports),
             sysctls=tuple(sysctls.items()),
             layout=Layout(
-                (*pieces.addresses(ports), *exit_layout.addresses),
-                pieces.merge_routes(
-                    ports, redirect_routes, exit_layout.routes, pieces.extra_routes(router.routes, ports)
+                (*interfaces.addresses(ports), *exit_layout.addresses),
+                interfaces.merge_routes(
+                    ports, redirect_routes, exit_layout.routes, interfaces.extra_routes(router.routes, ports)
                 ),
                 (*redirect_rules, *exit_layout.rules),
                 (*neighbours, *exit_layout.neighbours),
                 tuple(incomplete),
             ),
-            firewall=firewall.for_distributed(
+            firewall=nat.for_distributed(
                 self.facts,
                 host,
                 inner=ports,
@@ -194,6 +196,6 @@ class DistributedDvrComponent(Value, frozen=True):
             ),
             uplink=uplink,
             uplink_unknown=has_exit and uplink is None,
-            adverts=pieces.adverts(ports),
+            adverts=interfaces.adverts(ports),
             metadata_proxy=host.metadata_proxy,
         )

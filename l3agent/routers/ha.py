@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.wanted.daemons import Vrrp
-from l3agent.dataplane.wanted.namespace import Namespace
-from l3agent.dataplane.wanted.network import Address
 from l3agent.errors import MalformedInput
 from l3agent.model.router import Port, Router
 from l3agent.model.values import Cidr
-from l3agent.routers import pieces
+from l3agent.routers import interfaces
+from l3agent.state.daemons import Vrrp
+from l3agent.state.namespace import Namespace
+from l3agent.state.network import Address
 
 _RESERVED = (Cidr("169.254.169.0/24"), Cidr("169.254.64.0/18"))
 
@@ -31,7 +31,7 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
         raise MalformedInput(f"router {router.id}: `_ha_interface` has no IPv4 address")
     if not router.ha_vr_id:
         raise MalformedInput(f"router {router.id}: an HA router needs `ha_vr_id` from 1 to 255")
-    ha_ports = pieces.devices("ha", [port])
+    ha_ports = interfaces.devices("ha", [port])
     sysctls = dict(plain.sysctls) | {
         "net/ipv4/ip_nonlocal_bind": 1,
         # All members have the same MACs, so only the primary may have the link-local addresses.
@@ -41,9 +41,9 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
     return replace(
         plain,
         flavour="legacy-ha" if plain.flavour == "legacy" else "centralized-ha",
-        ports=plain.ports + pieces.plugs(ha_ports),
+        ports=plain.ports + interfaces.plugs(ha_ports),
         sysctls=tuple(sysctls.items()),
-        layout=replace(plain.layout, addresses=tuple(pieces.addresses(ha_ports)), routes=()),
+        layout=replace(plain.layout, addresses=tuple(interfaces.addresses(ha_ports)), routes=()),
         vrrp=Vrrp(
             device=next(iter(ha_ports)),
             own_address=own[0],

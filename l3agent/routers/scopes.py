@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from l3agent.dataplane.wanted.firewall import Floating, Scope
 from l3agent.model.router import FloatingIP, Port, Router
 from l3agent.model.values import Version
+from l3agent.state.nat import FloatingNat, Scope
 
 
 def _numbers(router: Router, inner: Iterable[Port], *, default_snat: bool) -> dict[str | None, int]:
@@ -32,12 +32,12 @@ def address_scopes(
         for version in {address.version for address in port.addresses}:
             devices.setdefault((version, port.scope(version)), []).append(device)
 
-    crossing: dict[str | None, list[Floating]] = {}
+    crossing: dict[str | None, list[FloatingNat]] = {}
     if gateway:
         outside = gateway.scope(4)
         for ip in floating_ips:
             if ip.fixed_ip_address_scope != outside and ip.fixed_ip_address:
-                pair = Floating(ip.floating_ip_address, ip.fixed_ip_address)
+                pair = FloatingNat(ip.floating_ip_address, ip.fixed_ip_address)
                 crossing.setdefault(ip.fixed_ip_address_scope, []).append(pair)
 
     numbers = _numbers(router, inner.values(), default_snat=default_snat)

@@ -4,9 +4,9 @@ from typing import Any
 
 import oslo_messaging
 
-from l3agent.model.facts import Host
 from l3agent.model.objects import VERSIONS
-from l3agent.rpc.broker import Broker
+from l3agent.model.router_info import HostSettings
+from l3agent.rpc.client import RpcClient
 from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint, Endpoint, Inbox, PushEndpoint
 
 # neutron-lib has these too, in a module that imports all of its API definitions: a third of our start.
@@ -21,12 +21,12 @@ _PUSHED_BY_EXTENSION = {
 }
 
 
-def pushed_versions(host: Host) -> dict[str, str]:
+def pushed_versions(host: HostSettings) -> dict[str, str]:
     return {name: VERSIONS[name] for name in sorted(_PUSHED_BY_EXTENSION[ext] for ext in host.extensions)}
 
 
 class Listener:
-    def __init__(self, broker: Broker, host: Host, inbox: Inbox) -> None:
+    def __init__(self, broker: RpcClient, host: HostSettings, inbox: Inbox) -> None:
         self._broker, self._host = broker, host
         self._endpoints: dict[str, list[Endpoint]] = {
             _AGENT_TOPIC: [ClassicEndpoint(inbox), ComponentEndpoint(inbox)],

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from l3agent.errors import MalformedInput
 from l3agent.model import objects
-from l3agent.model.facts import Side
 from l3agent.model.neighbours import ArpUpdate, parse_arp_update
 from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
 from l3agent.model.router import parse_router_id
+from l3agent.model.router_info import Side
 from l3agent.model.values import Uuid, Value
 from l3agent.rpc.transport import COMPONENTS_NAMESPACE, COMPONENTS_VERSION
 

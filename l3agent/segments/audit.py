@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from l3agent.segments.decision import decide
-from l3agent.segments.model import ROUTER_GATEWAY, Network, Port, Segment, published_name
+from l3agent.segments.model import ROUTER_GATEWAY, InstancePort, RoutedNetwork, Segment, published_name
 from l3agent.segments.snapshot import Snapshot, Wiring
 
 Severity = Literal["error", "warning", "note"]
@@ -15,7 +15,7 @@ Severity = Literal["error", "warning", "note"]
 NEARLY_FULL_PERCENT = 90
 
 
-class Kind(enum.StrEnum):
+class FindingType(enum.StrEnum):
     MISSING_PROVIDER = "missing-provider"
     MISSING_AGGREGATE = "missing-aggregate"
     HOST_MISSING_IN_NOVA = "host-missing-in-nova"
@@ -36,8 +36,8 @@ class Kind(enum.StrEnum):
     LEFT_OVER = "left-over"
 
 
-class Finding(Struct, frozen=True):
-    kind: Kind
+class SegmentFinding(Struct, frozen=True):
+    kind: FindingType
     severity: Severity
     segment_id: str | None
     # The host, port, router or aggregate concerned.
@@ -47,9 +47,9 @@ class Finding(Struct, frozen=True):
     repair: str | None = None
 
 
-def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) -> list[Finding]:
+def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) -> list[SegmentFinding]:
     """A segment's findings come in the order in which they can be repaired."""
-    findings: list[Finding] = []
+    findings: list[SegmentFinding] = []
     for segment in sorted(snapshot.wiring.segments.values(), key=lambda each: (each.network_id, each.id)):
         network = snapshot.wiring.networks[segment.network_id]
         if segment.physical_network or network.subnets_by_segment().get(segment.id):
@@ -63,7 +63,7 @@ def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) 
     return [*findings, *_left_overs(snapshot)]
 
 
-def _publication(snapshot: Snapshot, segment: Segment, network: Network) -> Iterator[Finding]:
+def _publication(snapshot: Snapshot, segment: Segment, network: RoutedNetwork) -> Iterator[SegmentFinding]:
     id, published = segment.id, snapshot.published
     subnets = network.subnets_by_segment().get(id, [])
     aggregate = published.own_aggregate(id)
@@ -74,28 +74,38 @@ def _publication(snapshot: Snapshot, segment: Segment, network: Network) -> Iter
         detail = "Placement has no resource provider for the segment"
         if not any(subnet.ip_version == 4 for subnet in subnets):
             detail += "; Neutron makes one only for a segment with an IPv4 subnet"
-        yield Finding(Kind.MISSING_PROVIDER, severity, id, None, detail, "create the resource provider")
+        yield SegmentFinding(
+            FindingType.MISSING_PROVIDER, severity, id, None, detail, "create the resource provider"
+        )
     if aggregate is None:
         detail = f"Nova has no aggregate named '{published_name(id)}'"
-        yield Finding(Kind.MISSING_AGGREGATE, severity, id, None, detail, "create the aggregate")
+        yield SegmentFinding(
+            FindingType.MISSING_AGGREGATE, severity, id, None, detail, "create the aggregate"
+        )
     yield from _hosts(snapshot, segment, severity)
     if aggregate is None or aggregate.uuid not in (linked or ()):
         detail = "the segment's resource provider is not in its aggregate"
-        yield Finding(Kind.MISSING_LINK, severity, id, None, detail, "put the provider in the aggregate")
+        yield SegmentFinding(
+            FindingType.MISSING_LINK, severity, id, None, detail, "put the provider in the aggregate"
+        )
     for uuid in sorted((linked or set()) - {aggregate.uuid if aggregate else ""}):
         if uuid not in published.aggregate_names and published.members.get(uuid, set()) <= {id}:
             detail = "the segment's resource provider is in an aggregate that is gone"
-            yield Finding(Kind.DEAD_LINK, "warning", id, uuid, detail, "take the provider out of it")
+            yield SegmentFinding(
+                FindingType.DEAD_LINK, "warning", id, uuid, detail, "take the provider out of it"
+            )
         else:
             detail = "the segment's provider is also in this aggregate, which Neutron may take for its own"
-            yield Finding(Kind.FOREIGN_AGGREGATE, "note", id, uuid, detail)
+            yield SegmentFinding(FindingType.FOREIGN_AGGREGATE, "note", id, uuid, detail)
     if id not in snapshot.inventoried:
         detail = "the segment has no IPV4_ADDRESS inventory, so Neutron's updates of it fail"
         severity = "note" if severity == "note" else "warning"
-        yield Finding(Kind.MISSING_INVENTORY, severity, id, None, detail, "create the inventory")
+        yield SegmentFinding(
+            FindingType.MISSING_INVENTORY, severity, id, None, detail, "create the inventory"
+        )
 
 
-def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[Finding]:
+def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[SegmentFinding]:
     id, wiring, published = segment.id, snapshot.wiring, snapshot.published
     aggregate = published.own_aggregate(id)
     in_nova = aggregate.hosts if aggregate else frozenset()
@@ -103,7 +113,9 @@ def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[
     mapped = wiring.hosts_on(segment)
     if not mapped:
         detail = f"no host's agent maps the physical network {segment.physical_network}"
-        yield Finding(Kind.NO_HOSTS, "note" if missing == "note" else "warning", id, None, detail)
+        yield SegmentFinding(
+            FindingType.NO_HOSTS, "note" if missing == "note" else "warning", id, None, detail
+        )
 
     for host in sorted(mapped | in_nova | published.nodes.keys()):
         # A node that has not yet reported to Placement cannot be put in an aggregate there.
@@ -112,30 +124,36 @@ def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[
             detail = (
                 "it reaches the segment but is no compute host, which can make Neutron's updates of Nova fail"
             )
-            yield Finding(Kind.NOT_A_COMPUTE, "note", id, host, detail)
+            yield SegmentFinding(FindingType.NOT_A_COMPUTE, "note", id, host, detail)
         elif host in mapped and host not in in_nova:
             detail = "it reaches the segment but is not in its Nova aggregate"
-            yield Finding(Kind.HOST_MISSING_IN_NOVA, missing, id, host, detail, "add it to the aggregate")
+            yield SegmentFinding(
+                FindingType.HOST_MISSING_IN_NOVA, missing, id, host, detail, "add it to the aggregate"
+            )
         elif host in mapped:
             if nodes - in_placement:
                 detail = "it is in the segment's aggregate in Nova, but not in Placement"
-                yield Finding(
-                    Kind.HOST_MISSING_IN_PLACEMENT, missing, id, host, detail, "add it in Placement"
+                yield SegmentFinding(
+                    FindingType.HOST_MISSING_IN_PLACEMENT, missing, id, host, detail, "add it in Placement"
                 )
         elif host not in wiring.physical_networks:
             # An agent's record can be missing for a while. That is no reason to take its host away.
             if host in in_nova or nodes & in_placement:
                 detail = "it is in the segment's aggregate, but no Neutron agent says what it reaches"
-                yield Finding(Kind.UNKNOWN_HOST, "warning", id, host, detail)
+                yield SegmentFinding(FindingType.UNKNOWN_HOST, "warning", id, host, detail)
         elif host in in_nova:
             detail = "it is in the segment's Nova aggregate but does not reach the segment"
-            yield Finding(Kind.HOST_EXTRA_IN_NOVA, "error", id, host, detail, "remove it from the aggregate")
+            yield SegmentFinding(
+                FindingType.HOST_EXTRA_IN_NOVA, "error", id, host, detail, "remove it from the aggregate"
+            )
         elif nodes & in_placement:
             detail = "it is in the segment's aggregate in Placement but does not reach the segment"
-            yield Finding(Kind.HOST_EXTRA_IN_PLACEMENT, "error", id, host, detail, "remove it in Placement")
+            yield SegmentFinding(
+                FindingType.HOST_EXTRA_IN_PLACEMENT, "error", id, host, detail, "remove it in Placement"
+            )
 
 
-def _fullness(segment: Segment, network: Network, percent: float) -> Iterator[Finding]:
+def _fullness(segment: Segment, network: RoutedNetwork, percent: float) -> Iterator[SegmentFinding]:
     """Subnets for different kinds of port cannot stand in for each other, so each kind is counted apart."""
     groups: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}
     for subnet in network.subnets_by_segment().get(segment.id, []):
@@ -148,10 +166,10 @@ def _fullness(segment: Segment, network: Network, percent: float) -> Iterator[Fi
             detail = f"{free} of {total} IPv{version} addresses are free" + (
                 f" for {', '.join(owners)}" * bool(owners)
             )
-            yield Finding(Kind.NEARLY_FULL, "warning", segment.id, None, detail)
+            yield SegmentFinding(FindingType.NEARLY_FULL, "warning", segment.id, None, detail)
 
 
-def _port_placement(wiring: Wiring, port: Port) -> Iterator[Finding]:
+def _port_placement(wiring: Wiring, port: InstancePort) -> Iterator[SegmentFinding]:
     if port.fixed_ips and port.host and port.host in wiring.physical_networks:
         decision = decide([port.as_nic(port.device_owner)], wiring.networks)
         for requirement in decision.unmet(wiring.reached_by(port.host)):
@@ -159,28 +177,32 @@ def _port_placement(wiring: Wiring, port: Port) -> Iterator[Finding]:
             for segment_id in requirement.segments:
                 owner = f"{port.device_owner} {port.device_id}".strip() or "no device"
                 detail = f"the port ({owner}) is bound to {port.host}, which does not reach the segment"
-                yield Finding(Kind.MISPLACED_PORT, "error", segment_id, port.id, detail)
+                yield SegmentFinding(FindingType.MISPLACED_PORT, "error", segment_id, port.id, detail)
 
 
-def _router_placement(snapshot: Snapshot, gateway: Port) -> Iterator[Finding]:
+def _router_placement(snapshot: Snapshot, gateway: InstancePort) -> Iterator[SegmentFinding]:
     wiring, router = snapshot.wiring, gateway.device_id
     hosts = snapshot.router_hosts.get(router, ())
     if not hosts and any(agent.agent_type == "L3 agent" for agent in wiring.agents):
-        yield Finding(Kind.UNPLACED_ROUTER, "warning", None, router, "no L3 agent hosts the router")
+        yield SegmentFinding(
+            FindingType.UNPLACED_ROUTER, "warning", None, router, "no L3 agent hosts the router"
+        )
     decision = decide([gateway.as_nic(ROUTER_GATEWAY)], wiring.networks)
     for host in hosts:
         for requirement in decision.unmet(wiring.reached_by(host)):
             if gateway.fixed_ips and requirement.segments:
                 detail = f"the router is on {host}, which does not reach its gateway's segment"
-                yield Finding(Kind.MISPLACED_ROUTER, "error", requirement.segments[0], router, detail)
+                yield SegmentFinding(
+                    FindingType.MISPLACED_ROUTER, "error", requirement.segments[0], router, detail
+                )
             elif not gateway.fixed_ips:
                 detail = (
                     f"the router is on {host}, which reaches no segment that can give its gateway an address"
                 )
-                yield Finding(Kind.MISPLACED_ROUTER, "error", None, router, detail)
+                yield SegmentFinding(FindingType.MISPLACED_ROUTER, "error", None, router, detail)
 
 
-def _left_overs(snapshot: Snapshot) -> Iterator[Finding]:
+def _left_overs(snapshot: Snapshot) -> Iterator[SegmentFinding]:
     """Never deleted by `sync`: they may be those of another Neutron that shares this Nova."""
     if snapshot.all_segments is None:
         return
@@ -191,4 +213,4 @@ def _left_overs(snapshot: Snapshot) -> Iterator[Finding]:
             segment_id = name.removeprefix(prefix)
             if name.startswith(prefix) and segment_id not in snapshot.all_segments:
                 detail = f"this {what} is of a segment that Neutron does not have"
-                yield Finding(Kind.LEFT_OVER, "note", segment_id, uuid, detail)
+                yield SegmentFinding(FindingType.LEFT_OVER, "note", segment_id, uuid, detail)

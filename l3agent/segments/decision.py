@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from l3agent.segments.model import Link, Network, Nic, Subnet, published_name
+from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubnet, published_name
 
 # A fault's text is stored with the instance, and a network can have hundreds of segments.
 _REASONS_IN_A_REFUSAL = 5
@@ -41,7 +41,7 @@ class Requirement(Struct, frozen=True):
         return f"no segment can take {self.nic}: {self.problem or '; '.join(reasons)}"
 
 
-class Decision(Struct, frozen=True):
+class SegmentDecision(Struct, frozen=True):
     """A host must meet every requirement. With none, any host will do."""
 
     requirements: tuple[Requirement, ...] = ()
@@ -71,37 +71,39 @@ class Decision(Struct, frozen=True):
 
 
 def decide(
-    nics: Iterable[Nic], networks: Mapping[str, Network], links: Mapping[str, Link] | None = None
-) -> Decision:
+    nics: Iterable[Nic], networks: Mapping[str, RoutedNetwork], links: Mapping[str, SegmentLink] | None = None
+) -> SegmentDecision:
     """Without `links` the decision stops at segments, which is all that a router needs."""
     requirements = [each for nic in nics for each in _requirements(nic, networks[nic.network_id])]
     if links is not None:
         requirements = [_with_aggregates(each, links) for each in requirements]
-    return Decision(tuple(requirements))
+    return SegmentDecision(tuple(requirements))
 
 
-def choose_link(segment_id: str, linked: Collection[str] | None, names: Mapping[str, str]) -> Link:
+def choose_link(segment_id: str, linked: Collection[str] | None, names: Mapping[str, str]) -> SegmentLink:
     """Pick a segment's own aggregate out of those its provider is in (None: there is no provider).
 
     `names` has the names of Nova's aggregates by UUID.
     """
     if linked is None:
-        return Link(problem="has no resource provider in Placement")
+        return SegmentLink(problem="has no resource provider in Placement")
     own = [uuid for uuid, name in names.items() if name == published_name(segment_id)]
     if own:
         if own[0] in linked:
-            return Link(own[0])
-        return Link(problem="has a resource provider that is not in the segment's aggregate")
+            return SegmentLink(own[0])
+        return SegmentLink(problem="has a resource provider that is not in the segment's aggregate")
     # Neutron takes a provider's only aggregate for the segment's, so renaming one must do no harm.
     others = [uuid for uuid in linked if not names.get(uuid, "").startswith(published_name(""))]
     if len(others) == 1:
-        return Link(others[0])
+        return SegmentLink(others[0])
     if others:
-        return Link(problem=f"is in several aggregates, and none is named '{published_name(segment_id)}'")
-    return Link(problem="has no aggregate")
+        return SegmentLink(
+            problem=f"is in several aggregates, and none is named '{published_name(segment_id)}'"
+        )
+    return SegmentLink(problem="has no aggregate")
 
 
-def _requirements(nic: Nic, network: Network) -> Iterator[Requirement]:
+def _requirements(nic: Nic, network: RoutedNetwork) -> Iterator[Requirement]:
     if not network.routed:
         return
     segments = network.subnets_by_segment()
@@ -120,7 +122,7 @@ def _requirements(nic: Nic, network: Network) -> Iterator[Requirement]:
         )
 
 
-def _for_held_addresses(nic: Nic, network: Network) -> Iterator[Requirement]:
+def _for_held_addresses(nic: Nic, network: RoutedNetwork) -> Iterator[Requirement]:
     """Neutron checks every address against the new host, so each segment is a requirement of its own."""
     subnets = {subnet.id: subnet for subnet in network.subnets}
     addresses: dict[str, str] = {}
@@ -133,7 +135,7 @@ def _for_held_addresses(nic: Nic, network: Network) -> Iterator[Requirement]:
         yield _only(nic, segment_id, address, network)
 
 
-def _for_requested_address(nic: Nic, address: str, network: Network) -> Iterator[Requirement]:
+def _for_requested_address(nic: Nic, address: str, network: RoutedNetwork) -> Iterator[Requirement]:
     subnet = next((subnet for subnet in network.subnets if subnet.holds(address)), None)
     if subnet is None:
         yield Requirement(nic, (), problem="no subnet holds that address")
@@ -143,12 +145,12 @@ def _for_requested_address(nic: Nic, address: str, network: Network) -> Iterator
         yield _only(nic, subnet.segment_id, address, network)
 
 
-def _only(nic: Nic, segment_id: str, address: str, network: Network) -> Requirement:
+def _only(nic: Nic, segment_id: str, address: str, network: RoutedNetwork) -> Requirement:
     others = sorted(network.subnets_by_segment().keys() - {segment_id})
     return Requirement(nic, (segment_id,), tuple(LeftOut(id, f"does not hold {address}") for id in others))
 
 
-def _cannot_allocate(nic: Nic, subnets: Sequence[Subnet], network: Network) -> str | None:
+def _cannot_allocate(nic: Nic, subnets: Sequence[SegmentSubnet], network: RoutedNetwork) -> str | None:
     if not subnets:
         return "has no subnet"
     serving = [subnet for subnet in subnets if subnet.serves(nic.device_owner)]
@@ -162,11 +164,11 @@ def _cannot_allocate(nic: Nic, subnets: Sequence[Subnet], network: Network) -> s
     return None
 
 
-def _service_types(subnets: Iterable[Subnet]) -> str:
+def _service_types(subnets: Iterable[SegmentSubnet]) -> str:
     return ", ".join(sorted({each for subnet in subnets for each in subnet.service_types}))
 
 
-def _with_aggregates(requirement: Requirement, links: Mapping[str, Link]) -> Requirement:
+def _with_aggregates(requirement: Requirement, links: Mapping[str, SegmentLink]) -> Requirement:
     aggregates = {id: aggregate for id in requirement.segments if (aggregate := links[id].aggregate)}
     lost = (LeftOut(id, links[id].problem, True) for id in requirement.segments if id not in aggregates)
     return Requirement(

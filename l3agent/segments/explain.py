@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec import Struct
 
 from l3agent.segments.compute_api import Hypervisor
-from l3agent.segments.decision import Decision, Requirement, decide
+from l3agent.segments.decision import Requirement, SegmentDecision, decide
 from l3agent.segments.model import Nic
-from l3agent.segments.neutron_api import Agent
-from l3agent.segments.snapshot import Published, Wiring
+from l3agent.segments.neutron_api import NetworkAgent
+from l3agent.segments.snapshot import PublishedSegment, Wiring
 
 _SYNC = "run `l3agent segments sync`"
 
@@ -20,11 +20,11 @@ class Verdict(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    decision: Decision
+    decision: SegmentDecision
     verdicts: tuple[Verdict, ...]
 
 
-def explain_instance(nics: Sequence[Nic], wiring: Wiring, published: Published) -> Explanation:
+def explain_instance(nics: Sequence[Nic], wiring: Wiring, published: PublishedSegment) -> Explanation:
     decision = decide(nics, wiring.networks, {id: published.link(id) for id in wiring.segments})
     verdicts = (
         Verdict(node.service.host, tuple(dict.fromkeys(_against_compute(node, decision, wiring, published))))
@@ -44,7 +44,7 @@ def explain_router(gateways: Sequence[Nic], distributed: bool, wiring: Wiring) -
 
 
 def _against_compute(
-    node: Hypervisor, decision: Decision, wiring: Wiring, published: Published
+    node: Hypervisor, decision: SegmentDecision, wiring: Wiring, published: PublishedSegment
 ) -> Iterator[str]:
     if node.state != "up":
         yield "its compute service is down"
@@ -61,7 +61,9 @@ def _against_compute(
             yield _why_unmet(requirement, reached) + drift
 
 
-def _against_agent(agent: Agent, distributed: bool, decision: Decision, wiring: Wiring) -> Iterator[str]:
+def _against_agent(
+    agent: NetworkAgent, distributed: bool, decision: SegmentDecision, wiring: Wiring
+) -> Iterator[str]:
     mode = agent.configurations.get("agent_mode", "legacy")
     if mode != "dvr_snat" and (mode != "legacy" or distributed):
         yield f"its agent_mode is {mode}"

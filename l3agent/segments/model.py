@@ -38,7 +38,7 @@ class Pool(Struct, frozen=True):
         return _number(self.start) <= _number(address) <= _number(self.end)
 
 
-class Subnet(Struct, frozen=True):
+class SegmentSubnet(Struct, frozen=True):
     id: str
     network_id: str
     cidr: str
@@ -81,9 +81,9 @@ class Segment(Struct, frozen=True):
     name: str | None = None
 
 
-class Network(Struct, frozen=True):
+class RoutedNetwork(Struct, frozen=True):
     id: str
-    subnets: tuple[Subnet, ...]
+    subnets: tuple[SegmentSubnet, ...]
     # Needed only to learn of segments that have no subnet.
     segment_ids: tuple[str, ...] = ()
     # Unused pool addresses by subnet. A subnet that is not here is taken to have some.
@@ -93,8 +93,8 @@ class Network(Struct, frozen=True):
     def routed(self) -> bool:
         return any(subnet.segment_id for subnet in self.subnets)
 
-    def subnets_by_segment(self) -> dict[str, list[Subnet]]:
-        segments: dict[str, list[Subnet]] = {segment_id: [] for segment_id in self.segment_ids}
+    def subnets_by_segment(self) -> dict[str, list[SegmentSubnet]]:
+        segments: dict[str, list[SegmentSubnet]] = {segment_id: [] for segment_id in self.segment_ids}
         for subnet in self.subnets:
             if subnet.segment_id:
                 segments.setdefault(subnet.segment_id, []).append(subnet)
@@ -126,7 +126,7 @@ class Nic(Struct, frozen=True):
         )
 
 
-class Port(Struct, frozen=True, rename={"host": "binding:host_id"}):
+class InstancePort(Struct, frozen=True, rename={"host": "binding:host_id"}):
     id: str
     network_id: str
     fixed_ips: tuple[FixedIp, ...]
@@ -140,7 +140,7 @@ class Port(Struct, frozen=True, rename={"host": "binding:host_id"}):
         return Nic(self.network_id, device_owner, self.id, self.fixed_ips, allocates=allocates)
 
 
-class Link(Struct, frozen=True):
+class SegmentLink(Struct, frozen=True):
     """A segment's Placement aggregate, or why it has none that can be used."""
 
     aggregate: str | None = None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from l3agent.errors import ConfigError
-from l3agent.segments.model import Port, Segment, Subnet
+from l3agent.segments.model import InstancePort, Segment, SegmentSubnet
 from l3agent.segments.rest import ApiError, Rest
 
 S = TypeVar("S", bound=Struct)
@@ -43,7 +43,7 @@ class _NetworkUsage(Struct):
     subnet_ip_availability: list[SubnetUsage]
 
 
-class Agent(Struct, frozen=True):
+class NetworkAgent(Struct, frozen=True):
     host: str
     agent_type: str
     alive: bool = True
@@ -74,25 +74,27 @@ class Neutron:
     def has_segments(self) -> bool:
         return self._rest.find("/extensions/segment", object) is not None
 
-    def subnets(self, **filters: object) -> list[Subnet]:
-        subnets = self._rest.collect("/subnets", "subnets", dict[str, Any], fields=_fields(Subnet), **filters)
+    def subnets(self, **filters: object) -> list[SegmentSubnet]:
+        subnets = self._rest.collect(
+            "/subnets", "subnets", dict[str, Any], fields=_fields(SegmentSubnet), **filters
+        )
         # Policy hides the field without an error, and every network would then look unrouted.
         if any("segment_id" not in subnet for subnet in subnets) and self.has_segments():
             raise ConfigError("Neutron hides subnets' segment_id from this user: use an administrator")
-        return [self._rest.parse(subnet, Subnet, "/subnets") for subnet in subnets]
+        return [self._rest.parse(subnet, SegmentSubnet, "/subnets") for subnet in subnets]
 
     def segments(self, **filters: object) -> list[Segment]:
         return self._collect("segments", Segment, **filters)
 
-    def ports(self, **filters: object) -> list[Port]:
-        return self._collect("ports", Port, **filters)
+    def ports(self, **filters: object) -> list[InstancePort]:
+        return self._collect("ports", InstancePort, **filters)
 
-    def agents(self) -> list[Agent]:
-        return self._rest.collect("/agents", "agents", Agent)
+    def agents(self) -> list[NetworkAgent]:
+        return self._rest.collect("/agents", "agents", NetworkAgent)
 
     def router_hosts(self, router_id: str) -> list[str]:
         """Empty if the router is gone, or is of a backend that has no L3 agents."""
-        agents = self._rest.find(f"/routers/{router_id}/l3-agents", list[Agent], "agents")
+        agents = self._rest.find(f"/routers/{router_id}/l3-agents", list[NetworkAgent], "agents")
         return sorted(agent.host for agent in agents or () if agent.agent_type == "L3 agent")
 
     def default_networks(self, project_id: str, auto_allocate: bool) -> set[str]:
@@ -113,7 +115,7 @@ class Neutron:
         return {usage.subnet_id: usage for usage in reply.subnet_ip_availability}
 
     def free_addresses(
-        self, subnets: Iterable[Subnet], usage: dict[str, SubnetUsage] | None
+        self, subnets: Iterable[SegmentSubnet], usage: dict[str, SubnetUsage] | None
     ) -> dict[str, int]:
         """Unused pool addresses by subnet. A zero is always exact."""
         free = {}
@@ -125,7 +127,7 @@ class Neutron:
                 free[subnet.id] = counts.free if exact or counts.free > 0 else self._count_free(subnet)
         return free
 
-    def _count_free(self, subnet: Subnet) -> int:
+    def _count_free(self, subnet: SegmentSubnet) -> int:
         ports = self.ports(fixed_ips=f"subnet_id={subnet.id}")
         used = (ip.ip_address for port in ports for ip in port.fixed_ips if ip.subnet_id == subnet.id)
         return subnet.pool_size - sum(any(pool.holds(ip) for pool in subnet.allocation_pools) for ip in used)

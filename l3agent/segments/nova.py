@@ -12,7 +12,7 @@ from oslo_log import log as logging
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.segments.model import Nic, compute_owner
 from l3agent.segments.neutron_api import Neutron
-from l3agent.segments.placement_api import Placement
+from l3agent.segments.placement_api import PlacementApi
 from l3agent.segments.resolver import Resolver
 from l3agent.segments.rest import Rest
 
@@ -92,7 +92,7 @@ class _PreFilter:
             decision = self._resolver.decide(
                 self._nics(context, spec),
                 self._neutron(context),
-                Placement(self._placement_adapter, global_request_id=context.global_id),
+                PlacementApi(self._placement_adapter, global_request_id=context.global_id),
                 lambda: {each.uuid: each.name for each in objects.AggregateList.get_all(context.elevated())},
             )
         except L3AgentError as error:

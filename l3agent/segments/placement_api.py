@@ -28,7 +28,7 @@ class _Inventories(Struct):
     resource_provider_generation: int
 
 
-class Placement:
+class PlacementApi:
     def __init__(self, adapter: Any, **options: Any) -> None:
         self._rest = Rest("Placement", adapter, microversion=_MICROVERSION, **options)
 

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator
 
 from l3agent.errors import L3AgentError, one_line
-from l3agent.segments.audit import Finding, Kind
+from l3agent.segments.audit import FindingType, SegmentFinding
 from l3agent.segments.compute_api import Aggregate
 from l3agent.segments.model import published_name
 from l3agent.segments.snapshot import Cloud, Snapshot
 
 # Without these, none of the segment's other repairs makes sense.
-_FOUNDATIONS = (Kind.MISSING_PROVIDER, Kind.MISSING_AGGREGATE)
+_FOUNDATIONS = (FindingType.MISSING_PROVIDER, FindingType.MISSING_AGGREGATE)
 
 
 def repair(
-    cloud: Cloud, snapshot: Snapshot, findings: Iterable[Finding]
-) -> Iterator[tuple[Finding, str | None]]:
+    cloud: Cloud, snapshot: Snapshot, findings: Iterable[SegmentFinding]
+) -> Iterator[tuple[SegmentFinding, str | None]]:
     """Carry out each repair, and yield it with its error, if any. A failure stops no other segment."""
     repairer = _Repairer(cloud, snapshot)
     abandoned = set()
@@ -56,30 +56,30 @@ class _Repairer:
         self._snapshot = snapshot
         self._created: dict[str, Aggregate] = {}
 
-    def apply(self, finding: Finding) -> None:
+    def apply(self, finding: SegmentFinding) -> None:
         compute, placement = self._cloud.compute, self._cloud.placement
         segment_id, subject = finding.segment_id or "", finding.subject or ""
         match finding.kind:
-            case Kind.MISSING_PROVIDER:
+            case FindingType.MISSING_PROVIDER:
                 placement.create_provider(segment_id, published_name(segment_id))
-            case Kind.MISSING_AGGREGATE:
+            case FindingType.MISSING_AGGREGATE:
                 self._created[segment_id] = compute.create_aggregate(published_name(segment_id))
-            case Kind.HOST_MISSING_IN_NOVA:
+            case FindingType.HOST_MISSING_IN_NOVA:
                 compute.add_host(self._aggregate(segment_id), subject)
                 # Nova passes the change on to Placement too, but keeps quiet if that fails.
                 self._place(subject, segment_id, member=True)
-            case Kind.HOST_EXTRA_IN_NOVA:
+            case FindingType.HOST_EXTRA_IN_NOVA:
                 compute.remove_host(self._aggregate(segment_id), subject)
                 self._place(subject, segment_id, member=False)
-            case Kind.HOST_MISSING_IN_PLACEMENT:
+            case FindingType.HOST_MISSING_IN_PLACEMENT:
                 self._place(subject, segment_id, member=True)
-            case Kind.HOST_EXTRA_IN_PLACEMENT:
+            case FindingType.HOST_EXTRA_IN_PLACEMENT:
                 self._place(subject, segment_id, member=False)
-            case Kind.MISSING_LINK:
+            case FindingType.MISSING_LINK:
                 self._set_membership(segment_id, self._aggregate(segment_id).uuid, member=True)
-            case Kind.DEAD_LINK:
+            case FindingType.DEAD_LINK:
                 self._set_membership(segment_id, subject, member=False)
-            case Kind.MISSING_INVENTORY:
+            case FindingType.MISSING_INVENTORY:
                 placement.add_address_inventory(segment_id, *address_inventory(self._snapshot, segment_id))
             case _:
                 raise ValueError(f"{finding.kind} has no repair")

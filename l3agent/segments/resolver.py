@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from l3agent.segments.decision import Decision, choose_link, decide
-from l3agent.segments.model import Link, Network, Nic, Subnet
+from l3agent.segments.decision import SegmentDecision, choose_link, decide
+from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubnet
 from l3agent.segments.neutron_api import Neutron
-from l3agent.segments.placement_api import Placement
+from l3agent.segments.placement_api import PlacementApi
 
 T = TypeVar("T")
 
@@ -38,16 +38,16 @@ class Resolver:
     def __init__(self, cache_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._cache_seconds = cache_seconds
         self._clock = clock
-        self._subnets = _Expiring[tuple[Subnet, ...]](clock)
-        self._links = _Expiring[Link](clock)
+        self._subnets = _Expiring[tuple[SegmentSubnet, ...]](clock)
+        self._links = _Expiring[SegmentLink](clock)
 
     def decide(
         self,
         nics: Sequence[Nic],
         neutron: Neutron,
-        placement: Placement,
+        placement: PlacementApi,
         aggregate_names: Callable[[], Mapping[str, str]],
-    ) -> Decision:
+    ) -> SegmentDecision:
         networks = {
             id: self._network(id, [nic for nic in nics if nic.network_id == id], neutron)
             for id in dict.fromkeys(nic.network_id for nic in nics)
@@ -55,15 +55,15 @@ class Resolver:
         segments = decide(nics, networks).segments
         return decide(nics, networks, self._links_of(segments, placement, aggregate_names))
 
-    def _network(self, id: str, nics: Sequence[Nic], neutron: Neutron) -> Network:
+    def _network(self, id: str, nics: Sequence[Nic], neutron: Neutron) -> RoutedNetwork:
         remembered = self._subnets.get(id)
-        network = Network(id, remembered or self._read_subnets(id, neutron))
+        network = RoutedNetwork(id, remembered or self._read_subnets(id, neutron))
         if not network.routed:
             return network
         known = {subnet.id for subnet in network.subnets}
         if all(nic.fixed_ips for nic in nics):
             if remembered and any(ip.subnet_id not in known for nic in nics for ip in nic.fixed_ips):
-                return Network(id, self._read_subnets(id, neutron))
+                return RoutedNetwork(id, self._read_subnets(id, neutron))
             return network
 
         # This also names the network's subnets, at a small part of the cost of listing them.
@@ -74,21 +74,25 @@ class Resolver:
         segments = []
         if any(not nic.allocates and not nic.fixed_ips for nic in nics):
             segments = neutron.segments(network_id=id)
-        return Network(id, subnets, tuple(s.id for s in segments), neutron.free_addresses(subnets, usage))
+        return RoutedNetwork(
+            id, subnets, tuple(s.id for s in segments), neutron.free_addresses(subnets, usage)
+        )
 
-    def _read_subnets(self, id: str, neutron: Neutron) -> tuple[Subnet, ...]:
+    def _read_subnets(self, id: str, neutron: Neutron) -> tuple[SegmentSubnet, ...]:
         started = self._clock()
         subnets = tuple(neutron.subnets(network_id=id))
         # "Not routed" lifts every restriction, so that answer is never reused.
-        self._subnets.put(id, subnets, started + (self._cache_seconds if Network(id, subnets).routed else 0))
+        self._subnets.put(
+            id, subnets, started + (self._cache_seconds if RoutedNetwork(id, subnets).routed else 0)
+        )
         return subnets
 
     def _links_of(
         self,
         segments: Collection[str],
-        placement: Placement,
+        placement: PlacementApi,
         aggregate_names: Callable[[], Mapping[str, str]],
-    ) -> dict[str, Link]:
+    ) -> dict[str, SegmentLink]:
         links = {id: link for id in segments if (link := self._links.get(id))}
         if len(links) == len(segments):
             return links

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from l3agent.segments.decision import Decision
+from l3agent.segments.decision import SegmentDecision
 
 # The segments of the gateway's network that each host reaches.
 Reach = Mapping[str, frozenset[str]]
 
 
-def reaching(decision: Decision, reach: Reach, hosts: Sequence[str]) -> list[str]:
+def reaching(decision: SegmentDecision, reach: Reach, hosts: Sequence[str]) -> list[str]:
     return [host for host in hosts if not decision.unmet(reach.get(host, ()))]
 
 

@@ -8,9 +8,17 @@ from typing import Any
 from l3agent.errors import L3AgentError
 from l3agent.segments.compute_api import Aggregate, Compute, Hypervisor
 from l3agent.segments.decision import choose_link
-from l3agent.segments.model import ROUTER_GATEWAY, Link, Network, Port, Segment, Subnet, published_name
-from l3agent.segments.neutron_api import Agent, Neutron
-from l3agent.segments.placement_api import Placement
+from l3agent.segments.model import (
+    ROUTER_GATEWAY,
+    InstancePort,
+    RoutedNetwork,
+    Segment,
+    SegmentLink,
+    SegmentSubnet,
+    published_name,
+)
+from l3agent.segments.neutron_api import NetworkAgent, Neutron
+from l3agent.segments.placement_api import PlacementApi
 from l3agent.segments.rest import Rest
 
 
@@ -29,18 +37,18 @@ class Cloud:
         return Compute(self._connection.compute)
 
     @cached_property
-    def placement(self) -> Placement:
-        return Placement(self._connection.placement)
+    def placement(self) -> PlacementApi:
+        return PlacementApi(self._connection.placement)
 
 
 @dataclass(frozen=True)
 class Wiring:
     """Neutron's side."""
 
-    networks: Mapping[str, Network]
+    networks: Mapping[str, RoutedNetwork]
     # Those of routed networks only.
     segments: Mapping[str, Segment]
-    agents: Sequence[Agent]
+    agents: Sequence[NetworkAgent]
 
     @cached_property
     def physical_networks(self) -> dict[str, set[str]]:
@@ -60,7 +68,7 @@ class Wiring:
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedSegment:
     """Nova's and Placement's side."""
 
     hypervisors: Sequence[Hypervisor]
@@ -87,17 +95,17 @@ class Published:
     def own_aggregate(self, segment_id: str) -> Aggregate | None:
         return next((each for each in self.aggregates if each.name == published_name(segment_id)), None)
 
-    def link(self, segment_id: str) -> Link:
+    def link(self, segment_id: str) -> SegmentLink:
         return choose_link(segment_id, self.linked.get(segment_id), self.aggregate_names)
 
 
 @dataclass(frozen=True)
 class Snapshot:
     wiring: Wiring
-    published: Published
+    published: PublishedSegment
     # The segments whose provider has an IPV4_ADDRESS inventory.
     inventoried: Collection[str] = ()
-    ports: Sequence[Port] = ()
+    ports: Sequence[InstancePort] = ()
     router_hosts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # The ids of all segments of all networks, unless only some networks were read.
     all_segments: Collection[str] | None = None
@@ -105,7 +113,7 @@ class Snapshot:
 
 def read_wiring(neutron: Neutron, network_ids: Collection[str] | None = None) -> Wiring:
     """Read these networks, or else all that are routed."""
-    subnets: dict[str, list[Subnet]] = {id: [] for id in network_ids or ()}
+    subnets: dict[str, list[SegmentSubnet]] = {id: [] for id in network_ids or ()}
     if network_ids is None:
         for subnet in neutron.subnets():
             subnets.setdefault(subnet.network_id, []).append(subnet)
@@ -113,18 +121,18 @@ def read_wiring(neutron: Neutron, network_ids: Collection[str] | None = None) ->
         subnets = {id: neutron.subnets(network_id=id) for id in network_ids}
     networks, segments = {}, {}
     for id, own in subnets.items():
-        if Network(id, tuple(own)).routed:
+        if RoutedNetwork(id, tuple(own)).routed:
             found = {segment.id: segment for segment in neutron.segments(network_id=id)}
             if not found:
                 raise L3AgentError(
                     f"Neutron shows this user no segment of network {id}: use an administrator"
                 )
             segments.update(found)
-            networks[id] = Network(
+            networks[id] = RoutedNetwork(
                 id, tuple(own), tuple(found), neutron.free_addresses(own, neutron.usage(id))
             )
         elif network_ids is not None:
-            networks[id] = Network(id, tuple(own))
+            networks[id] = RoutedNetwork(id, tuple(own))
     agents = neutron.agents()
     if segments and not agents:
         raise L3AgentError(
@@ -133,7 +141,7 @@ def read_wiring(neutron: Neutron, network_ids: Collection[str] | None = None) ->
     return Wiring(networks, segments, agents)
 
 
-def read_published(cloud: Cloud, segment_ids: Collection[str]) -> Published:
+def read_published(cloud: Cloud, segment_ids: Collection[str]) -> PublishedSegment:
     aggregates = cloud.compute.aggregates()
     providers = cloud.placement.providers()
     found = {id: cloud.placement.aggregates_of(id) for id in segment_ids if id in providers}
@@ -141,7 +149,7 @@ def read_published(cloud: Cloud, segment_ids: Collection[str]) -> Published:
     names = {published_name(id) for id in segment_ids}
     relevant = {each.uuid for each in aggregates if each.name in names}.union(*linked.values())
     members = {uuid: set(cloud.placement.providers(member_of=uuid)) for uuid in relevant}
-    return Published(cloud.compute.hypervisors(), aggregates, providers, linked, members)
+    return PublishedSegment(cloud.compute.hypervisors(), aggregates, providers, linked, members)
 
 
 def read_snapshot(cloud: Cloud, network_ids: Collection[str] | None = None) -> Snapshot:

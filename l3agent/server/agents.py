@@ -10,12 +10,12 @@ from neutron.db import agentschedulers_db
 from neutron_lib import constants
 from neutron_lib.exceptions import agent as agent_exceptions
 
-from l3agent.bindings import protocol
+from l3agent.model import component_protocol
 from l3agent.server import tables as t
 
 
 @dataclass(frozen=True)
-class Agent:
+class L3AgentRecord:
     id: str
     host: str
     mode: str
@@ -24,15 +24,15 @@ class Agent:
     speaks_components: bool
 
     @classmethod
-    def from_row(cls, row: t.Row) -> "Agent":
+    def from_row(cls, row: t.Row) -> "L3AgentRecord":
         configurations = json_object(row.configurations)
         return cls(
             id=row.id,
             host=row.host,
-            mode=protocol.agent_mode(configurations),
+            mode=component_protocol.agent_mode(configurations),
             enabled=agentschedulers_db.services_available(row.admin_state_up),
             alive=not agent_utils.is_agent_down(row.heartbeat_timestamp),
-            speaks_components=protocol.speaks_components(configurations),
+            speaks_components=component_protocol.speaks_components(configurations),
         )
 
     @property
@@ -49,22 +49,22 @@ def json_object(text: str | None) -> t.Reply:
     return value if isinstance(value, dict) else {}
 
 
-def on_hosts(context: t.Context, hosts: Collection[str]) -> list[Agent]:
+def on_hosts(context: t.Context, hosts: Collection[str]) -> list[L3AgentRecord]:
     if not hosts:
         return []
     query = sa.select(t.agents).where(
         t.agents.c.agent_type == constants.AGENT_TYPE_L3, t.agents.c.host.in_(hosts)
     )
-    return [Agent.from_row(row) for row in t.rows(context, query)]
+    return [L3AgentRecord.from_row(row) for row in t.rows(context, query)]
 
 
-def on_host(context: t.Context, host: str) -> Agent:
+def on_host(context: t.Context, host: str) -> L3AgentRecord:
     for agent in on_hosts(context, [host]):
         return agent
     raise agent_exceptions.AgentNotFoundByTypeHost(agent_type=constants.AGENT_TYPE_L3, host=host)
 
 
-def component_agent(context: t.Context, host: str | None) -> Agent | None:
+def component_agent(context: t.Context, host: str | None) -> L3AgentRecord | None:
     """The host's agent, if it speaks the component protocol."""
     found = on_hosts(context, [host] if host else [])
     return next((agent for agent in found if agent.speaks_components), None)

@@ -10,18 +10,18 @@ from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 from oslo_config import cfg
 
-from l3agent.bindings import protocol
-from l3agent.bindings.protocol import Component
+from l3agent.model import component_protocol
+from l3agent.model.component_protocol import Component
 from l3agent.server import agents, placement, port_binding, replies
 from l3agent.server import tables as t
-from l3agent.server.notifier import Notifier
+from l3agent.server.notifier import AgentNotifier
 
 _refusals = oslo_messaging.expected_exceptions(
     agent_exceptions.AgentNotFoundByTypeHost, exceptions.InvalidInput
 )
 
 
-def _admin_and_agent(host: object) -> tuple[t.Context, agents.Agent]:
+def _admin_and_agent(host: object) -> tuple[t.Context, agents.L3AgentRecord]:
     if not isinstance(host, str):
         raise exceptions.InvalidInput(error_message=f"host must be a string, not {host!r:.80}")
     admin = neutron_context.get_admin_context()
@@ -39,17 +39,17 @@ def _id_set(router_ids: object) -> set[str]:
 class StockEndpoint(l3_rpc.L3RpcCallback):
     def get_service_plugin_list(self, context: t.Context, **kwargs: object) -> list[str]:
         """An agent can look for us here without drawing an error from a stock server."""
-        return [*super().get_service_plugin_list(context, **kwargs), protocol.NAMESPACE]
+        return [*super().get_service_plugin_list(context, **kwargs), component_protocol.NAMESPACE]
 
 
-class ComponentEndpoint:
-    target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
+class ComponentRpcCallback:
+    target = oslo_messaging.Target(namespace=component_protocol.NAMESPACE, version=component_protocol.VERSION)
 
-    def __init__(self, notifier: Notifier) -> None:
+    def __init__(self, notifier: AgentNotifier) -> None:
         self._notifier = notifier
 
     def get_capabilities(self, context: t.Context) -> t.Reply:
-        return {"version": protocol.VERSION, "features": list(protocol.FEATURES)}
+        return {"version": component_protocol.VERSION, "features": list(component_protocol.FEATURES)}
 
     @_refusals
     @db_api.retry_db_errors

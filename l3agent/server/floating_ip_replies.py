@@ -5,7 +5,7 @@ from neutron_lib import constants
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.bindings.protocol import Component
+from l3agent.model.component_protocol import Component
 from l3agent.server import agents, placement
 from l3agent.server import tables as t
 

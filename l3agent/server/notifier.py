@@ -16,11 +16,11 @@ from neutron.common import utils
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.bindings import protocol
-from l3agent.bindings.protocol import Component
+from l3agent.model import component_protocol
+from l3agent.model.component_protocol import Component
 from l3agent.server import agents, placement
 from l3agent.server import tables as t
-from l3agent.server.agents import Agent
+from l3agent.server.agents import L3AgentRecord
 
 _classic_only = contextvars.ContextVar("classic_only", default=False)
 
@@ -35,7 +35,7 @@ def classic_agents_only() -> Iterator[None]:
         _classic_only.reset(token)
 
 
-class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
+class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
     """For changes to routers, floating IPs and ports."""
 
     @utils.disable_notifications
@@ -43,7 +43,7 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         self,
         context: t.Context,
         component: Component,
-        agent: Agent,
+        agent: L3AgentRecord,
         router_ids: Collection[str],
         event: Literal["updated", "removed"] = "updated",
         confirmed: bool = False,
@@ -51,7 +51,7 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not router_ids or not agent.speaks_components:
             return
         client = self.client.prepare(
-            server=agent.host, namespace=protocol.NAMESPACE, version=protocol.VERSION
+            server=agent.host, namespace=component_protocol.NAMESPACE, version=component_protocol.VERSION
         )
         deliver = client.cast
         if confirmed:
@@ -59,7 +59,7 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         deliver(context, f"{component}_routers_{event}", router_ids=sorted(router_ids))
 
     def announce(
-        self, context: t.Context, component: Component, agent: Agent, router_ids: Collection[str]
+        self, context: t.Context, component: Component, agent: L3AgentRecord, router_ids: Collection[str]
     ) -> None:
         """Send each router as updated or as removed, by whether the host has that component now."""
         if router_ids and agent.speaks_components:
@@ -67,9 +67,9 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
             self.send(context, component, agent, hosted)
             self.send(context, component, agent, set(router_ids) - hosted, "removed")
 
-    def send_related(self, context: t.Context, agent: Agent, router_ids: Collection[str]) -> None:
+    def send_related(self, context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> None:
         """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""
-        if agent.speaks_components and protocol.takes_distributed(agent.mode):
+        if agent.speaks_components and component_protocol.takes_distributed(agent.mode):
             self.announce(
                 context, Component.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids)
             )
@@ -118,7 +118,7 @@ class Notifier(l3_rpc_agent_api.L3AgentNotifyAPI):
             self.announce(context, Component.DISTRIBUTED, agent, [router_id])
 
 
-class SchedulingNotifier(Notifier):
+class SchedulingNotifier(AgentNotifier):
     """For the scheduler, whose every message is about the centralized component."""
 
     def _binding_changed(

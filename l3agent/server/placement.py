@@ -14,10 +14,10 @@ from neutron.common import utils
 from neutron_lib import constants
 from oslo_config import cfg
 
-from l3agent.bindings import protocol
+from l3agent.model import component_protocol
 from l3agent.server import agents
 from l3agent.server import tables as t
-from l3agent.server.agents import Agent
+from l3agent.server.agents import L3AgentRecord
 
 Ids = Collection[str]
 
@@ -49,7 +49,7 @@ def is_distributed(context: t.Context, router_id: str) -> bool:
     return any(t.values(context, query))
 
 
-def centralized_routers(context: t.Context, agent: Agent, among: Ids | None = None) -> set[str]:
+def centralized_routers(context: t.Context, agent: L3AgentRecord, among: Ids | None = None) -> set[str]:
     """The legacy routers and centralized components on a host. Bindings that its mode forbids don't count."""
     query = (
         sa.select(t.router_bindings.c.router_id, t.router_attributes.c.distributed)
@@ -59,12 +59,12 @@ def centralized_routers(context: t.Context, agent: Agent, among: Ids | None = No
     if among is not None:
         query = query.where(t.router_bindings.c.router_id.in_(among))
     rows = t.rows(context, query) if agent.enabled else []
-    return {row.router_id for row in rows if protocol.may_be_bound(agent.mode, row.distributed)}
+    return {row.router_id for row in rows if component_protocol.may_be_bound(agent.mode, row.distributed)}
 
 
-def distributed_routers(context: t.Context, agent: Agent, among: Ids | None = None) -> set[str]:
+def distributed_routers(context: t.Context, agent: L3AgentRecord, among: Ids | None = None) -> set[str]:
     """The distributed components on a host. With `among`, only those routers' surroundings are read."""
-    if not (agent.enabled and protocol.takes_distributed(agent.mode)):
+    if not (agent.enabled and component_protocol.takes_distributed(agent.mode)):
         return set()
     sources = None if among is None else upstream(context, among)
     found = downstream(context, _routers_with_ports_on(context, agent.host, sources))
@@ -72,12 +72,16 @@ def distributed_routers(context: t.Context, agent: Agent, among: Ids | None = No
     return found if among is None else found.intersection(among)
 
 
-def hosted(context: t.Context, component: protocol.Component, agent: Agent, among: Ids) -> set[str]:
-    query = centralized_routers if component is protocol.Component.CENTRALIZED else distributed_routers
+def hosted(
+    context: t.Context, component: component_protocol.Component, agent: L3AgentRecord, among: Ids
+) -> set[str]:
+    query = (
+        centralized_routers if component is component_protocol.Component.CENTRALIZED else distributed_routers
+    )
     return query(context, agent, among)
 
 
-def bound_agents(context: t.Context, router_ids: Ids) -> set[Agent]:
+def bound_agents(context: t.Context, router_ids: Ids) -> set[L3AgentRecord]:
     """The agents with a centralized component of any of these routers."""
     query = (
         sa.select(t.agents, t.router_attributes.c.distributed)
@@ -86,16 +90,16 @@ def bound_agents(context: t.Context, router_ids: Ids) -> set[Agent]:
         .where(t.router_bindings.c.router_id.in_(router_ids))
         .distinct()
     )
-    bound = ((Agent.from_row(row), row.distributed) for row in t.rows(context, query))
-    return {agent for agent, distributed in bound if protocol.may_be_bound(agent.mode, distributed)}
+    bound = ((L3AgentRecord.from_row(row), row.distributed) for row in t.rows(context, query))
+    return {agent for agent, distributed in bound if component_protocol.may_be_bound(agent.mode, distributed)}
 
 
-def distributed_agents(context: t.Context, router_id: str) -> set[Agent]:
+def distributed_agents(context: t.Context, router_id: str) -> set[L3AgentRecord]:
     """The agents with a router's distributed component."""
     hosts = port_hosts(context, upstream(context, [router_id]))
     found = bound_agents(context, upstream(context, [router_id], steps=1) - {router_id})
     found.update(agents.on_hosts(context, hosts))
-    return {agent for agent in found if protocol.takes_distributed(agent.mode)}
+    return {agent for agent in found if component_protocol.takes_distributed(agent.mode)}
 
 
 def port_hosts(context: t.Context, router_ids: Ids) -> set[str]:
@@ -126,7 +130,9 @@ def routers_on_subnets(context: t.Context, subnet_ids: Ids) -> set[str]:
     return t.values(context, query)
 
 
-def downstream(context: t.Context, router_ids: Ids, steps: int = protocol.RELATED_STEPS) -> set[str]:
+def downstream(
+    context: t.Context, router_ids: Ids, steps: int = component_protocol.RELATED_STEPS
+) -> set[str]:
     """These routers, and the DVR routers that they lead to."""
     found = set(router_ids)
     for _ in range(steps):
@@ -134,7 +140,7 @@ def downstream(context: t.Context, router_ids: Ids, steps: int = protocol.RELATE
     return found
 
 
-def upstream(context: t.Context, router_ids: Ids, steps: int = protocol.RELATED_STEPS) -> set[str]:
+def upstream(context: t.Context, router_ids: Ids, steps: int = component_protocol.RELATED_STEPS) -> set[str]:
     """These routers, and the routers of any kind that lead to them."""
     found = set(router_ids)
     for _ in range(steps):

@@ -15,12 +15,12 @@ from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log
 
-from l3agent.bindings import protocol
-from l3agent.bindings.protocol import Component
+from l3agent.model import component_protocol
+from l3agent.model.component_protocol import Component
 from l3agent.server import agents, extensions, l2population, loading, placement, port_binding
 from l3agent.server import tables as t
-from l3agent.server.endpoint import ComponentEndpoint, StockEndpoint
-from l3agent.server.notifier import Notifier, SchedulingNotifier
+from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
+from l3agent.server.notifier import AgentNotifier, SchedulingNotifier
 from l3agent.server.port_events import PortEvents
 
 LOG = log.getLogger(__name__)
@@ -32,8 +32,8 @@ _REWIRING_FIELDS = {"external_gateway_info", "distributed", "ha"}
 class _Surroundings:
     """Where a router is, and the routers that it draws there with it."""
 
-    bound: set[agents.Agent]
-    distributed: set[agents.Agent]
+    bound: set[agents.L3AgentRecord]
+    distributed: set[agents.L3AgentRecord]
     related: set[str]
 
     @classmethod
@@ -49,7 +49,7 @@ class _Surroundings:
 class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     _supported_extension_aliases = [  # noqa: RUF012
         *l3_router_plugin.L3RouterPlugin._supported_extension_aliases,
-        protocol.EXTENSION_ALIAS,
+        component_protocol.EXTENSION_ALIAS,
     ]
 
     # Neutron looks these up under the name of the plugin's own class.
@@ -62,7 +62,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         loading.claim_l3_service(type(self))
         super().__init__()
         api_extensions.append_api_extensions_path(list(extensions.__path__))
-        self._l3_rpc_notifier = Notifier()
+        self._l3_rpc_notifier = AgentNotifier()
         self.agent_notifiers[constants.AGENT_TYPE_L3] = SchedulingNotifier()
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
@@ -76,7 +76,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         # One consumer serves both namespaces: a second one would take stock calls from the shared queue.
         self.topic = topics.L3PLUGIN
         self.conn = rpc.Connection()
-        self.endpoints = [StockEndpoint(), ComponentEndpoint(self._l3_rpc_notifier)]
+        self.endpoints = [StockEndpoint(), ComponentRpcCallback(self._l3_rpc_notifier)]
         self.conn.create_consumer(self.topic, self.endpoints, fanout=False)
         return self.conn.consume_in_threads()
 
@@ -107,7 +107,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
         """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
         agent = self._get_agent(context, agent_id)
-        stranded = not protocol.may_be_bound(self._get_agent_mode(agent), distributed=False)
+        stranded = not component_protocol.may_be_bound(self._get_agent_mode(agent), distributed=False)
         binding = {"router_id": router_id, "l3_agent_id": agent_id}
         if not (stranded and binding_objects.RouterL3AgentBinding.objects_exist(context, **binding)):
             super().remove_router_from_l3_agent(context, agent_id, router_id)
@@ -154,6 +154,6 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         for agent in before.bound - after.bound:
             announce(context, Component.CENTRALIZED, agent, [router_id])
         for agent in before.bound | before.distributed | after.bound | after.distributed:
-            if agent.reachable and protocol.takes_distributed(agent.mode):
+            if agent.reachable and component_protocol.takes_distributed(agent.mode):
                 left = {router_id} if agent in before.distributed - after.distributed else set()
                 announce(context, Component.DISTRIBUTED, agent, before.related | after.related | left)

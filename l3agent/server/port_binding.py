@@ -14,13 +14,13 @@ from oslo_log import log
 
 from l3agent.server import placement
 from l3agent.server import tables as t
-from l3agent.server.agents import Agent
+from l3agent.server.agents import L3AgentRecord
 from l3agent.server.port_replies import NOT_BOUND
 
 LOG = log.getLogger(__name__)
 
 
-def bind_centralized(context: t.Context, agent: Agent, routers: list[t.Reply]) -> bool:
+def bind_centralized(context: t.Context, agent: L3AgentRecord, routers: list[t.Reply]) -> bool:
     """Bind the ports that are not yet where they belong. Returns whether there were any."""
     changed = False
     for router in routers:
@@ -47,7 +47,7 @@ def _active_host(context: t.Context, router: t.Reply) -> str | None:
 
 
 def bind_distributed(
-    context: t.Context, agent: Agent, router_ids: Collection[str], routers: list[t.Reply]
+    context: t.Context, agent: L3AgentRecord, router_ids: Collection[str], routers: list[t.Reply]
 ) -> None:
     """Bind this host's share of the interfaces of `routers`, and release that of the other `router_ids`."""
     bindings = t.distributed_bindings.c
@@ -97,14 +97,14 @@ def _failing_alone(port: t.Reply, host: str) -> Iterator[None]:
         )
 
 
-def routers_needing_gateway_ports(context: t.Context, agent: Agent) -> dict[str, str]:
+def routers_needing_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
     """The distributed components on a host that use an `fg-` port, each with that port's network."""
     if agent.mode == constants.L3_AGENT_MODE_DVR_NO_EXTERNAL:
         return {}
     return placement.gateway_networks(context, placement.distributed_routers(context, agent))
 
 
-def delete_unused_gateway_ports(context: t.Context, agent: Agent) -> dict[str, str]:
+def delete_unused_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
     """Delete the `fg-` ports that nothing on the host needs. Returns the network of each, by port id."""
     query = sa.select(t.ports.c.id, t.ports.c.network_id).where(
         t.ports.c.device_id == agent.id, t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW

@@ -8,10 +8,10 @@ from neutron.db import l3_dvrscheduler_db
 from neutron_lib.api.definitions import portbindings
 from neutron_lib.callbacks import events, registry, resources
 
-from l3agent.bindings.protocol import Component
+from l3agent.model.component_protocol import Component
 from l3agent.server import agents, floating_ip_replies, placement
 from l3agent.server import tables as t
-from l3agent.server.notifier import Notifier, classic_agents_only
+from l3agent.server.notifier import AgentNotifier, classic_agents_only
 
 Port = t.Reply
 
@@ -45,7 +45,7 @@ def _subnets_served(port: Port, host: str) -> set[str]:
 
 
 class PortEvents:
-    def __init__(self, plugin: Any, notifier: Notifier) -> None:
+    def __init__(self, plugin: Any, notifier: AgentNotifier) -> None:
         self._plugin = plugin
         self._notifier = notifier
 
@@ -91,7 +91,7 @@ class PortEvents:
             self._plugin.delete_arp_entry_for_dvr_service_port(context, before)
 
     def _arriving_or_leaving(
-        self, context: t.Context, agent: agents.Agent, before: Port, after: Port
+        self, context: t.Context, agent: agents.L3AgentRecord, before: Port, after: Port
     ) -> set[str]:
         old, new = _subnets_served(before, agent.host), _subnets_served(after, agent.host)
         changed = set()

@@ -10,10 +10,10 @@ from neutron_lib.db import api as db_api
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.bindings.protocol import Component
+from l3agent.model.component_protocol import Component
 from l3agent.server import floating_ip_replies, placement, port_replies
 from l3agent.server import tables as t
-from l3agent.server.agents import Agent
+from l3agent.server.agents import L3AgentRecord
 
 NEIGHBOURS_KEY = "_neighbours"
 
@@ -27,7 +27,7 @@ _OWNERS = (
 )
 
 
-def centralized(context: t.Context, agent: Agent, router_ids: Collection[str]) -> list[t.Reply]:
+def centralized(context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> list[t.Reply]:
     with db_api.CONTEXT_READER.using(context):
         hosted = placement.centralized_routers(context, agent, among=router_ids)
         routers = _build(context, agent, hosted, Component.CENTRALIZED)
@@ -35,7 +35,7 @@ def centralized(context: t.Context, agent: Agent, router_ids: Collection[str]) -
     return [router for router in routers if not router["ha"] or constants.HA_INTERFACE_KEY in router]
 
 
-def distributed(context: t.Context, agent: Agent, router_ids: Collection[str]) -> list[t.Reply]:
+def distributed(context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> list[t.Reply]:
     with db_api.CONTEXT_READER.using(context):
         hosted = placement.distributed_routers(context, agent, among=router_ids)
         routers = _build(context, agent, hosted, Component.DISTRIBUTED)
@@ -52,7 +52,7 @@ def _interface_subnets(router: t.Reply) -> list[str]:
 
 
 def _build(
-    context: t.Context, agent: Agent, router_ids: Collection[str], component: Component
+    context: t.Context, agent: L3AgentRecord, router_ids: Collection[str], component: Component
 ) -> list[t.Reply]:
     if not router_ids:
         return []
@@ -153,7 +153,7 @@ def _gateway_host(row: t.Row, gateway: t.Reply, members: list[t.Row]) -> str | N
     return str(members[0].host) if members else None
 
 
-def _add_ha_port(router: t.Reply, ports: list[t.Reply], members: list[t.Row], agent: Agent) -> None:
+def _add_ha_port(router: t.Reply, ports: list[t.Reply], members: list[t.Row], agent: L3AgentRecord) -> None:
     for member in members:
         for port in ports:
             if member.id == agent.id and member.port_id == port["id"]:

@@ -14,8 +14,8 @@ from neutron_lib.plugins import directory
 from oslo_log import log as logging
 
 from l3agent.segments import routers
-from l3agent.segments.decision import Decision, decide
-from l3agent.segments.model import ROUTER_GATEWAY, Network, Port, Subnet
+from l3agent.segments.decision import SegmentDecision, decide
+from l3agent.segments.model import ROUTER_GATEWAY, InstancePort, RoutedNetwork, SegmentSubnet
 from l3agent.segments.neutron_api import SubnetUsage
 
 __all__ = ["AZSegmentScheduler", "SegmentScheduler"]
@@ -32,8 +32,8 @@ class HostOffSegment(exceptions.Conflict):
 
 @dataclass(frozen=True)
 class _Gateway:
-    port: Port
-    decision: Decision
+    port: InstancePort
+    decision: SegmentDecision
     reach: routers.Reach
 
     def reaching(self, agents: list[Any]) -> list[Any]:
@@ -55,13 +55,13 @@ def _has_routed_gateway(context: Any, router_id: str) -> bool:
         return query.filter(*gateway, subnet.segment_id.isnot(None)).first() is not None
 
 
-def _gateway_port(context: Any, router_id: str) -> Port | None:
+def _gateway_port(context: Any, router_id: str) -> InstancePort | None:
     filters = {"device_id": [router_id], "device_owner": [ROUTER_GATEWAY]}
     ports = directory.get_plugin().get_ports(context, filters=filters)
-    return msgspec.convert(ports[0], Port) if ports else None
+    return msgspec.convert(ports[0], InstancePort) if ports else None
 
 
-def _free_addresses(context: Any, network_id: str, subnets: tuple[Subnet, ...]) -> dict[str, int]:
+def _free_addresses(context: Any, network_id: str, subnets: tuple[SegmentSubnet, ...]) -> dict[str, int]:
     free = {subnet.id: 0 for subnet in subnets if not subnet.allocation_pools}
     if plugin := directory.get_plugin("network-ip-availability"):
         rows = plugin.get_network_ip_availability(context, network_id)["subnet_ip_availability"]
@@ -80,14 +80,14 @@ def _read_gateway(context: Any, router_id: str) -> _Gateway | None:
         return None
     network_id = port.network_id
     rows = directory.get_plugin().get_subnets(context, filters={"network_id": [network_id]})
-    subnets = msgspec.convert(rows, tuple[Subnet, ...])
+    subnets = msgspec.convert(rows, tuple[SegmentSubnet, ...])
     free = {}
     if not port.fixed_ips:
         free = _free_addresses(context, network_id, subnets)
         # This very port may just have taken the last address.
         if _gateway_port(context, router_id) != port:
             return _read_gateway(context, router_id)
-    network = Network(network_id, subnets, free=free)
+    network = RoutedNetwork(network_id, subnets, free=free)
     decision = decide([port.as_nic(ROUTER_GATEWAY)], {network_id: network})
     reach: dict[str, frozenset[str]] = {}
     segment_ids = list(network.subnets_by_segment())

@@ -7,8 +7,8 @@ import os
 import testtools
 from msgspec import structs
 
-from l3agent.model.facts import Facts, Host, Kind, Side
 from l3agent.model.router import parse_router
+from l3agent.model.router_info import ComponentType, HostSettings, RouterInfo, Side
 from l3agent.model.values import Cidr
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent
@@ -54,14 +54,14 @@ def in_order(router):
 
 def built(router, side, host, vouched=False):
     """The namespace that the agent makes of a reply; None if it makes none."""
-    here = Host(host, MODES[host], frozenset(EXTENSIONS))
-    facts = Facts(router, router.agent_gateway)
+    here = HostSettings(host, MODES[host], frozenset(EXTENSIONS))
+    facts = RouterInfo(router, router.agent_gateway)
     match kind_here(router, side, here, vouched=vouched):
-        case Kind.LEGACY:
+        case ComponentType.LEGACY:
             return LegacyRouter(facts, here).namespace()
-        case Kind.CENTRALIZED:
+        case ComponentType.CENTRALIZED:
             return CentralizedDvrComponent(facts, here).namespace()
-        case Kind.DISTRIBUTED:
+        case ComponentType.DISTRIBUTED:
             return DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")).namespace()
 
 

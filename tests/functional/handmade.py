@@ -16,19 +16,20 @@ import uuid
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane import netns, settings
+from l3agent.config import dataplane_settings
 from l3agent.dataplane.daemons import Daemons
-from l3agent.dataplane.wanted.daemons import Advert, Prefix, Vrrp
-from l3agent.dataplane.wanted.firewall import Firewall
-from l3agent.dataplane.wanted.namespace import Namespace
-from l3agent.dataplane.wanted.network import Address, Layout
+from l3agent.dataplane.linux import netns
 from l3agent.model.values import IP, Cidr
+from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
+from l3agent.state.namespace import Namespace
+from l3agent.state.nat import NatAndScopes
+from l3agent.state.network import Address, Layout
 from lab.waiting import wait_for
 
 QR, HA = "qr-00000000-01", "ha-00000000-02"
 ROUTER_V4, ROUTER_V6 = "10.0.0.1", "2001:db8::1"
 GUEST_V4, GUEST_V6 = "10.0.0.5", "2001:db8::5"
-ADVERTS = (Advert(QR, 1500, (Prefix(Cidr("2001:db8::/64"), "slaac"),)),)
+ADVERTS = (RouterAdvertisement(QR, 1500, (Prefix(Cidr("2001:db8::/64"), "slaac"),)),)
 VRRP = Vrrp(
     HA,
     IP("169.254.192.1"),
@@ -151,7 +152,7 @@ class Router:
         netns.remove(self.name)
 
     def wanted(self, **fields):
-        return Namespace(self.name, "legacy", (), (), Layout(), Firewall(), **fields)
+        return Namespace(self.name, "legacy", (), (), Layout(), NatAndScopes(), **fields)
 
     def has(self, address):
         return f" {address}/" in ip(self.name, "address show")
@@ -191,7 +192,7 @@ class SupervisorTestCase(testtools.TestCase):
         self.path = self.enterContext(tempfile.TemporaryDirectory(dir="/run", ignore_cleanup_errors=True))
         os.chmod(self.path, 0o755)
         self.addCleanup(lambda: kill(processes(f"{self.path}/")))
-        base = settings.under(self.path)
+        base = dataplane_settings.under(self.path)
         self.settings = replace(
             base,
             vrrp=replace(base.vrrp, fast_advert_int=0.1),

@@ -7,10 +7,10 @@ import signal
 
 from pyroute2.netlink.exceptions import NetlinkError
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.attempt import Attempt
-from l3agent.dataplane.client import PrivilegedDataplane
-from l3agent.dataplane.kernel.writer import Writer
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.writer import Writer
+from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import differences, host_state
@@ -51,14 +51,14 @@ class EveryWrite:
         self.guest = self.cloud.vm(network, self.host)
         self.floating = self.router.add_floating_ip(self.guest)
         self.saboteur = saboteur = Saboteur()
-        write = Attempt._write
+        write = NamespacePass._write
 
         def guarded_write(attempt, change):
             # Netlink requests are counted below, and the sysctls are all alike.
             counted = change.kind.startswith(("nft", "stale")) or "ip_forward" in change.what
             write(attempt, dataclasses.replace(change, run=saboteur.guard(change.run)) if counted else change)
 
-        self.patch(Attempt, "_write", guarded_write)
+        self.patch(NamespacePass, "_write", guarded_write)
         self.patch(Writer, "_send", saboteur.guard(Writer._send))
         for name in ("create", "remove"):
             self.patch(netns, name, saboteur.guard(getattr(netns, name)))
@@ -133,7 +133,7 @@ class RetryTest(CloudTestCase):
         self.host.start_agent()
         for moment in ("idle", "busy"):
             floating = self.router.add_floating_ip(self.guest)
-            (pid,) = map(int, self.host.run("pgrep", "--full", f"dataplane.helper {' '.join(flags)}").split())
+            (pid,) = map(int, self.host.run("pgrep", "--full", f"privsep.helper {' '.join(flags)}").split())
             if moment == "busy":
                 os.kill(pid, signal.SIGSTOP)
                 self.host.classic.routers_updated({}, routers=[self.router.id])

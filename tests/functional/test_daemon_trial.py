@@ -9,9 +9,10 @@ import tempfile
 import fixtures
 from msgspec.structs import replace
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.daemons import installed, trial
-from l3agent.dataplane.settings import ConntrackdSettings, under
+from l3agent.config.dataplane_settings import ConntrackdSettings, under
+from l3agent.dataplane.daemons import installed
+from l3agent.dataplane.diagnostics import daemon_trial
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 from tests.functional import handmade
 from tests.functional.handmade import ADVERTS, eventually
@@ -32,7 +33,7 @@ class TrialTest(handmade.SupervisorTestCase):
 
     def troubles(self, settings=None):
         namespaces, entries = netns.names(), os.listdir(self.path)
-        findings = trial.try_daemons(settings or self.settings)
+        findings = daemon_trial.try_daemons(settings or self.settings)
         self.assertEqual(list(DAEMONS), [finding.check for finding in findings])
         eventually(lambda: not handmade.processes(f"{self.path}/"), "the daemons to end")
         self.assertEqual((namespaces, entries), (netns.names(), os.listdir(self.path)))
@@ -86,6 +87,6 @@ class TrialTest(handmade.SupervisorTestCase):
         subprocess.run([sys.executable, "-c", script, self.path], check=True)
         self.assertTrue(all(map(self.running, ("keepalived", "haproxy", "radvd"))))
         self.assertEqual(set(), self.daemons.leftovers())
-        trial.try_daemons(self.settings)
+        daemon_trial.try_daemons(self.settings)
         eventually(lambda: not handmade.processes(f"{self.path}/"), "the daemons to end")
         self.assertEqual((before, set()), (netns.names(), self.files()))

@@ -3,7 +3,7 @@
 import concurrent.futures
 import itertools
 
-from l3agent.dataplane.netfilter import library
+from l3agent.dataplane.nftables import library
 from lab import probes
 from tests.functional.support.cloud import FAR
 from tests.functional.support.flows import Flow

@@ -10,11 +10,11 @@ import uuid
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.netfilter import Netfilter
-from l3agent.dataplane.netfilter.netlink import Socket
-from l3agent.dataplane.wanted.firewall import Forwarding, Helper
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.nftables import Netfilter
+from l3agent.dataplane.nftables.netlink import Socket
 from l3agent.errors import DataplaneError
+from l3agent.state.nat import Forwarding, Helper
 from tests.unit.netfilter.samples import FULL, PLAIN, SERVER, SHARED, UNKNOWN, arbitrary, floating
 
 T = "inet l3agent"

@@ -4,8 +4,8 @@ import concurrent.futures
 import os
 import socket
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.ha_watch import HaWatch
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.ha_watch import HaWatch
 from tests.functional import handmade
 from tests.functional.handmade import HA, VRRP, ip
 

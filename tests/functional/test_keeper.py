@@ -11,9 +11,8 @@ import fixtures
 import msgspec
 from msgspec.structs import replace
 
-from l3agent import unix_sockets
-from l3agent.dataplane import files
-from l3agent.dataplane.daemons import trial
+from l3agent import files, unix_sockets
+from l3agent.dataplane.diagnostics import daemon_trial
 from l3agent.dataplane.keeper import protocol
 from l3agent.dataplane.keeper.client import KeeperClient
 from l3agent.errors import DataplaneError
@@ -123,7 +122,9 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
         self.assertEqual(0o600, os.stat(path).st_mode & 0o777)
         # Kolla does so to all in state_path.
         os.chown(path, 65534, 65534)
-        request = protocol.Request(protocol.VERSION, protocol.directories(self.settings), protocol.Hello())
+        request = protocol.KeeperRequest(
+            protocol.VERSION, protocol.directories(self.settings), protocol.Hello()
+        )
         reply = subprocess.check_output(
             ["socat", "-t", "60", "-", f"UNIX-CONNECT:{path}"],
             input=msgspec.json.encode(request) + b"\n",
@@ -134,7 +135,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
 
     def test_mistakes_in_its_set_up_are_named(self):
         def trouble(**changes):
-            [finding] = trial.try_daemons(replace(self.settings, **changes))
+            [finding] = daemon_trial.try_daemons(replace(self.settings, **changes))
             self.assertEqual(("keeper", "error"), (finding.check, finding.level))
             return f"{finding.text}: {finding.remedy}"
 
@@ -160,7 +161,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
             self.addCleanup(self.keeper.kill)
 
             def named(words=remedy):
-                findings = trial.try_daemons(self.settings)
+                findings = daemon_trial.try_daemons(self.settings)
                 return any(f.level == "error" and words in f"{f.text}: {f.remedy}" for f in findings)
 
             eventually(named, remedy, 120)
@@ -184,7 +185,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
 
     def test_the_trial_goes_through_it(self):
-        findings = {finding.check: finding.level for finding in trial.try_daemons(self.settings)}
+        findings = {finding.check: finding.level for finding in daemon_trial.try_daemons(self.settings)}
         self.assertEqual(dict.fromkeys(["keeper", *test_supervisor.COUNTS], "ok"), findings)
 
 

@@ -7,9 +7,10 @@ import socket
 import subprocess
 import threading
 
-from l3agent.dataplane import files, netns
+from l3agent import files
+from l3agent.config.dataplane_settings import RateLimitSettings
 from l3agent.dataplane.daemons import haproxy_config
-from l3agent.dataplane.settings import RateLimitSettings
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 from tests.functional import handmade
 from tests.functional.handmade import GUEST_V4, GUEST_V6, ROUTER_V6, eventually, fetch

@@ -3,7 +3,7 @@
 import itertools
 import socket
 
-from l3agent.dataplane.netfilter import stale
+from l3agent.dataplane.nftables import stale
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from lab import probes
 from lab.traffic import Stream

@@ -14,9 +14,10 @@ import fixtures
 from prometheus_client.parser import text_string_to_metric_families
 
 from l3agent.agent import offline
+from l3agent.cli.snapshot import recording
 from l3agent.config import derive
 from l3agent.errors import L3AgentError
-from l3agent.ops import neighbour_tables, snapshot
+from l3agent.host import neighbour_tables
 from l3agent.rpc.saved import SavedReplies
 from lab.probes import tcp_source
 from lab.waiting import wait_equal, wait_for
@@ -173,7 +174,7 @@ class ServiceTest(Site):
         systemd.settimeout(30)
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", path))
         self.useFixture(fixtures.EnvironmentVariable("WATCHDOG_USEC", "300000"))
-        self.patch(neighbour_tables, "read", lambda: [neighbour_tables.Table(4, 0, 1024, 0)])
+        self.patch(neighbour_tables, "read", lambda: [neighbour_tables.NeighbourTable(4, 0, 1024, 0)])
         answering = threading.Event()
         self.addCleanup(answering.set)
         self.neutron.before_call = lambda name, arguments: answering.wait(60)
@@ -212,9 +213,9 @@ class SnapshotTest(Site):
             neutron.before_call = lambda method, arguments: called.add(
                 (method, arguments.get("auto_schedule"))
             )
-            files, notes = snapshot.collect(neutron, derive.host(host.conf), known, 60, lambda *_: None)
+            files, notes = recording.collect(neutron, derive.host(host.conf), known, 60, lambda *_: None)
             neutron.before_call = lambda *_: None
-            snapshot.write(self.cloud.directory / name, files)
+            recording.write(self.cloud.directory / name, files)
             return self.cloud.directory / name, notes
 
         self.assertIn("fg- port", take("early", set())[1][0])
@@ -231,7 +232,7 @@ class SnapshotTest(Site):
         self.assertNotIn("hush-hush", "".join(file.read_text() for file in directory.iterdir()))
         self.assertEqual(0o700, stat.S_IMODE(directory.stat().st_mode))
         self.assertEqual(self.plugin, (directory / "get_distributed_router_ids.json").exists())
-        self.assertRaises(L3AgentError, snapshot.check_target, directory)
+        self.assertRaises(L3AgentError, recording.check_target, directory)
 
         saved = SavedReplies(directory)
         arguments = (saved, saved.routers, derive.host(host.conf), host.engine)

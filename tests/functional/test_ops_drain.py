@@ -2,7 +2,7 @@
 
 import sys
 
-from l3agent.dataplane import peers
+from l3agent.dataplane import vrrp_peers
 from lab.traffic import Pinger
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
@@ -59,14 +59,14 @@ class FailedTakeoverTest(HaTestCase):
         self.build()
         self.join()
         operate(self, self.first)
-        find = peers.with_live_peer
+        find = vrrp_peers.with_live_peer
 
         def peer_fails_after_answering(members, seconds):
             found = find(members, seconds)
             self.set_ha_link(self.second, "down")
             return found
 
-        self.patch(peers, "with_live_peer", peer_fails_after_answering)
+        self.patch(vrrp_peers, "with_live_peer", peer_fails_after_answering)
         reason = "no peer took over, so it has rejoined its group"
         self.assertEqual({"router": ("stays", reason)}, outcomes(self.first))
         self.wait_until_active(self.first)

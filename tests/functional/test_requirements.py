@@ -5,8 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.netfilter.session import Session
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.nftables.session import Session
 from tests.functional.support.cloud import CloudTestCase
 from tests.functional.support.commands import command
 

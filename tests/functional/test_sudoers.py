@@ -5,8 +5,8 @@ import platform
 import shutil
 from pathlib import Path
 
-from l3agent.dataplane import helper_line
-from l3agent.ops import host_files
+from l3agent.host import setup_files
+from l3agent.privsep import helper_command
 from tests.functional.support.cloud import CloudTestCase
 from tests.hosts.support.node import PROJECT, VENV, Node
 
@@ -15,7 +15,7 @@ RELEASED = Path(__file__).parent / "support/released"
 USUAL = ["--config-file", "/etc/neutron/neutron.conf", "--config-file", "/etc/neutron/l3_agent.ini"]
 SUDOERS, FILTERS = "/etc/sudoers.d/l3agent", "/etc/neutron/rootwrap.d/l3agent.filters"
 ROOTWRAP = ["neutron-rootwrap", "/etc/neutron/rootwrap.conf"]
-HELPER = VENV / "bin" / helper_line.PROGRAM
+HELPER = VENV / "bin" / helper_command.PROGRAM
 
 
 def sudos():
@@ -73,7 +73,7 @@ class SudoersTest(CloudTestCase):
         self.assertEqual(1, len(self.node.host.namespaces()))
 
     def test_the_shipped_and_the_released_files_work_unchanged(self):
-        self.node.write(f"/opt/l3agent/bin/{helper_line.PROGRAM}", HELPER.read_text(), 0o755)
+        self.node.write(f"/opt/l3agent/bin/{helper_command.PROGRAM}", HELPER.read_text(), 0o755)
         # The agent names the helper that lies beside its interpreter, so sudo gets that path here.
         for sudoers, filters, programs in (
             (PROJECT / "etc/sudoers.d/l3agent", PROJECT / "etc/rootwrap.d/l3agent.filters", sudos()),
@@ -88,12 +88,12 @@ class SudoersTest(CloudTestCase):
 
     def test_a_path_stays_text(self):
         """The program here only says that it ran."""
-        program = f"/opt/my-venv/bin/{helper_line.PROGRAM}"
+        program = f"/opt/my-venv/bin/{helper_command.PROGRAM}"
         self.node.write(program, "#!/bin/sh\necho allowed\n", 0o755)
 
         def allowed(root_helper, path):
-            name = helper_line.PROGRAM if root_helper[1:] else program
-            words = (*root_helper, name, *helper_line.arguments(["--config-file", path]))
+            name = helper_command.PROGRAM if root_helper[1:] else program
+            words = (*root_helper, name, *helper_command.arguments(["--config-file", path]))
             return self.node.run(*words, user="neutron", prefix=["setsid", "--wait"]).stdout == "allowed\n"
 
         for path, other in (
@@ -102,16 +102,16 @@ class SudoersTest(CloudTestCase):
             ("/a*?[bc]", "/a12b"),
             ("/a\\b", "/ab"),
         ):
-            setup = host_files.Setup("/opt/my-venv/bin", ["--config-file", path], "neutron", "neutron")
-            self.node.write(SUDOERS, host_files.sudoers(setup), 0o440)
-            self.node.write(FILTERS, host_files.rootwrap(setup))
-            programs = ["sudo"] if host_files.beyond_sudo_rs(setup) else sudos()
+            setup = setup_files.Setup("/opt/my-venv/bin", ["--config-file", path], "neutron", "neutron")
+            self.node.write(SUDOERS, setup_files.sudoers(setup), 0o440)
+            self.node.write(FILTERS, setup_files.rootwrap(setup))
+            programs = ["sudo"] if setup_files.beyond_sudo_rs(setup) else sudos()
             for root_helper in (*([sudo] for sudo in programs), ["sudo", *ROOTWRAP]):
                 verdicts = (allowed(root_helper, path), allowed(root_helper, other))
                 self.assertEqual((True, False), verdicts, (root_helper, path))
 
     def test_the_helper_takes_nothing_after_its_socket(self):
-        good = helper_line.arguments(USUAL)
+        good = helper_command.arguments(USUAL)
         for words in ([*good, "--config-file", "/etc/neutron/other.conf"], ["--log-file", "/run/log", *good]):
             done = self.node.run(HELPER, *words)
             self.assertEqual((2, 1), (done.returncode, len(done.stderr.splitlines())), done.stderr)

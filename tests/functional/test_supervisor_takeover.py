@@ -5,11 +5,12 @@ import subprocess
 
 from msgspec.structs import replace
 
-from l3agent.dataplane import files, netns
+from l3agent import files
+from l3agent.config.dataplane_settings import ConntrackdSettings
 from l3agent.dataplane.daemons import conntrackd
-from l3agent.dataplane.settings import ConntrackdSettings
-from l3agent.dataplane.wanted.network import Address, Hop, Route
+from l3agent.dataplane.linux import netns
 from l3agent.model.values import IP, Cidr
+from l3agent.state.network import Address, Hop, Route
 from tests.functional import handmade
 from tests.functional.handmade import ADVERTS, HA, QR, VRRP, eventually, ip
 

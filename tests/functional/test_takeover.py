@@ -3,8 +3,8 @@
 import contextlib
 import json
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.netfilter import Netfilter
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.nftables import Netfilter
 from l3agent.errors import ServerError
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal

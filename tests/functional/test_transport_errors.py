@@ -6,7 +6,7 @@ from oslo_config import cfg
 
 from l3agent.config import loading
 from l3agent.errors import L3AgentError
-from l3agent.rpc.broker import Broker
+from l3agent.rpc.client import RpcClient
 from l3agent.rpc.transport import Method
 
 # Nothing listens there.
@@ -21,7 +21,7 @@ class TransportErrorTest(testtools.TestCase):
         with open(file, "w") as text:
             text.write(f"[DEFAULT]\ntransport_url = {url}\n{options}\n")
         conf = loading.load(["--config-file", file], cfg.ConfigOpts())
-        said = str(self.assertRaises(L3AgentError, lambda: Broker(conf).call(Method("sync_routers"), {})))
+        said = str(self.assertRaises(L3AgentError, lambda: RpcClient(conf).call(Method("sync_routers"), {})))
         self.assertNotRegex(said, "hush|\n|server raised|is away")
         return said
 

@@ -5,9 +5,8 @@ import errno
 import socket
 from pathlib import Path
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.kernel import sysctls
-from l3agent.dataplane.kernel.writer import Writer
+from l3agent.dataplane.linux import netns, sysctls
+from l3agent.dataplane.linux.writer import Writer
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
 from tests.functional.support.hosts import METADATA_IPV4

@@ -7,8 +7,8 @@ import fixtures
 from msgspec.structs import replace
 from testtools import content
 
-from l3agent.dataplane import files
-from l3agent.dataplane.daemons import trial
+from l3agent import files
+from l3agent.dataplane.diagnostics import daemon_trial
 from tests.functional import handmade, test_metadata_proxy, test_supervisor, test_supervisor_takeover
 from tests.functional.handmade import ADVERTS, eventually
 from tests.functional.support import wrappers
@@ -56,7 +56,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Wrapped):
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
 
     def test_the_trial_goes_through_the_wrappers(self):
-        findings = {finding.check: finding for finding in trial.try_daemons(self.settings)}
+        findings = {finding.check: finding for finding in daemon_trial.try_daemons(self.settings)}
         self.assertEqual({"ok"}, {finding.level for finding in findings.values()}, findings)
         wrapped = {name for name, finding in findings.items() if "(a wrapper)" in finding.text}
         self.assertEqual(set(wrappers.FOREGROUND), wrapped)

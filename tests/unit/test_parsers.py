@@ -11,12 +11,12 @@ import testtools
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from l3agent.dataplane import wire
 from l3agent.errors import MalformedInput, RefusedCall
 from l3agent.model import neighbours, objects, parsing
-from l3agent.model.facts import Facts, Host
 from l3agent.model.router import parse_router
+from l3agent.model.router_info import HostSettings, RouterInfo
 from l3agent.model.values import IP, Cidr, Mac
+from l3agent.privsep import wire
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent, table_index
 from l3agent.routers.legacy import LegacyRouter
@@ -98,7 +98,7 @@ class PropertyTest(testtools.TestCase):
         except MalformedInput as error:
             self.assertIn("router", str(error))
             return
-        facts, host = Facts(router, router.agent_gateway), Host("cmp1", "dvr_snat")
+        facts, host = RouterInfo(router, router.agent_gateway), HostSettings("cmp1", "dvr_snat")
         for component in (
             LegacyRouter(facts, host),
             CentralizedDvrComponent(facts, host),
@@ -158,7 +158,7 @@ class ValueTest(testtools.TestCase):
 
 class PrivilegeTest(testtools.TestCase):
     def test_names_and_paths_that_are_not_ours_are_refused(self):
-        namespace = LegacyRouter(Facts(parse_router(ROUTER)), Host("net1", "legacy")).namespace()
+        namespace = LegacyRouter(RouterInfo(parse_router(ROUTER)), HostSettings("net1", "legacy")).namespace()
         job = msgspec.msgpack.decode(wire.encode(namespace))
         for path, value in (
             (["name"], "../../proc/1/ns/net"),

@@ -5,8 +5,8 @@ import uuid
 import testtools
 
 from l3agent.agent.link_pairs import LinkPairs
-from l3agent.model.facts import Host, Side
 from l3agent.model.router import parse_router
+from l3agent.model.router_info import HostSettings, Side
 from l3agent.model.values import Cidr
 from l3agent.routers.placement import kind_here
 
@@ -34,7 +34,10 @@ class PlacementTest(testtools.TestCase):
             (DVR | MEMBER | AWAY, "dvr_snat", ["centralized", "distributed"]),
             (DVR | HERE | {"ha": True}, "dvr_snat", ["distributed"]),
         ):
-            kinds = [kind_here(parse_router({"id": ID} | fields), side, Host("here", mode)) for side in Side]
+            kinds = [
+                kind_here(parse_router({"id": ID} | fields), side, HostSettings("here", mode))
+                for side in Side
+            ]
             self.assertEqual(expected, list(filter(None, kinds)), (fields, mode))
 
 

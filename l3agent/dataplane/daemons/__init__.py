@@ -4,19 +4,19 @@ The daemons outlive the agent. All that is known about them is read from their f
 starting, adopting and respawning are one path.
 """
 
-from l3agent.dataplane import netns
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import paths, radvd, state_files
 from l3agent.dataplane.daemons.ha_member import HaMember
-from l3agent.dataplane.daemons.metadata import Metadata
+from l3agent.dataplane.daemons.metadata import MetadataProxies
 from l3agent.dataplane.daemons.planning import guarded
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockProxy
-from l3agent.dataplane.settings import Settings
-from l3agent.dataplane.wanted.daemons import Advert, Vrrp
-from l3agent.dataplane.wanted.names import NAMESPACE, owner_id
-from l3agent.dataplane.wanted.namespace import Namespace
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.state.daemons import RouterAdvertisement, Vrrp
+from l3agent.state.names import NAMESPACE, owner_id
+from l3agent.state.namespace import Namespace
 
 __all__ = ["Daemons"]
 
@@ -32,15 +32,15 @@ def _is_router_id(text: str) -> bool:
 class Daemons:
     """For one thread at a time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataplaneSettings) -> None:
         self._settings = settings
         self._runtime = Runtime(settings)
         self._later = self._runtime.later
-        self._metadata = Metadata(self._runtime)
+        self._metadata = MetadataProxies(self._runtime)
         # The HA namespaces as last planned, so that the end of a drain need not wait for the next pass.
         self._ha: dict[str, Vrrp] = {}
         # With those, what a new keeper has to start again.
-        self._adverts: dict[str, tuple[Advert, ...]] = {}
+        self._adverts: dict[str, tuple[RouterAdvertisement, ...]] = {}
 
     def check(self) -> None:
         self._runtime.refuse_second_daemons()
@@ -161,7 +161,9 @@ class Daemons:
         """Finish the delayed reloads, and leave the daemons running."""
         self._later.wait()
 
-    def _plan_guest_services(self, name: str, adverts: tuple[Advert, ...], proxy: bool) -> list[Change]:
+    def _plan_guest_services(
+        self, name: str, adverts: tuple[RouterAdvertisement, ...], proxy: bool
+    ) -> list[Change]:
         if not _faces_guests(name):
             return []
         if adverts:
@@ -171,7 +173,7 @@ class Daemons:
         proxying = guarded("metadata proxy", lambda: self._metadata.plan(name, proxy))
         return self._plan_adverts(name, adverts) + proxying
 
-    def _plan_adverts(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
+    def _plan_adverts(self, name: str, adverts: tuple[RouterAdvertisement, ...]) -> list[Change]:
         return guarded("radvd", lambda: radvd.Radvd(owner_id(name), self._runtime).plan(name, adverts))
 
     def _member(self, name: str) -> HaMember:

@@ -9,13 +9,13 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons import haproxy_config, keepalived_config
 from l3agent.dataplane.daemons.accounts import account
 from l3agent.dataplane.daemons.installed import ProgramName
 from l3agent.dataplane.daemons.paths import RouterPaths, ShardPaths, draft
-from l3agent.dataplane.settings import Settings
-from l3agent.dataplane.wanted.names import NAMESPACE, TRIAL_ID, TRIAL_NAMESPACE, owner_id
 from l3agent.model.values import Value
+from l3agent.state.names import NAMESPACE, TRIAL_ID, TRIAL_NAMESPACE, owner_id
 
 _MAX_CONNECTIONS = 16384
 
@@ -31,7 +31,7 @@ class _Command(Value, frozen=True, tag=True):
 
     namespace: _Namespace
 
-    def _paths(self, settings: Settings) -> RouterPaths:
+    def _paths(self, settings: DataplaneSettings) -> RouterPaths:
         return RouterPaths(settings, owner_id(self.namespace))
 
     def process_tag(self) -> str:
@@ -42,7 +42,7 @@ class _Command(Value, frozen=True, tag=True):
 class StartKeepalived(_Command, frozen=True):
     program, starts_daemon = "keepalived", True
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         paths = self._paths(settings)
         return ["-P", "-f", paths.keepalived_config, "-p", paths.keepalived_pid, "-r", paths.vrrp_pid]
 
@@ -50,14 +50,14 @@ class StartKeepalived(_Command, frozen=True):
 class CheckKeepalivedConfig(_Command, frozen=True):
     program = "keepalived"
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-t", "-f", draft(self._paths(settings).keepalived_config)]
 
 
 class SetVirtualRoutes(_Command, frozen=True):
     program = None
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return [self._paths(settings).notify_script, "routes"]
 
 
@@ -66,14 +66,14 @@ class RunHealthCheck(_Command, frozen=True):
 
     vr_id: Annotated[int, Meta(ge=1, le=255)]
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return [f"{self._paths(settings).ha}/{keepalived_config.check_script_name(self.vr_id)}"]
 
 
 class StartConntrackd(_Command, frozen=True):
     program, starts_daemon = "conntrackd", True
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-d", "-C", self._paths(settings).conntrackd_config]
 
     def process_tag(self) -> str:
@@ -85,7 +85,7 @@ class CheckConntrackdConfig(_Command, frozen=True):
 
     program = "conntrackd"
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-C", draft(self._paths(settings).conntrackd_config), "-s"]
 
 
@@ -96,7 +96,7 @@ class SyncConntrackd(_Command, frozen=True):
 
     direction: Literal["ask", "tell"]
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-C", self._paths(settings).conntrackd_config, "-n" if self.direction == "ask" else "-B"]
 
 
@@ -105,7 +105,7 @@ class StartRadvd(_Command, frozen=True):
 
     uid: Annotated[int, Meta(ge=0, lt=2**32)]
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         paths = self._paths(settings)
         user = ["-u", account(str(self.uid)).pw_name] if self.uid else []
         return ["-C", paths.radvd_config, "-p", paths.radvd_pid, "-m", "syslog", *user]
@@ -114,7 +114,7 @@ class StartRadvd(_Command, frozen=True):
 class CheckRadvdConfig(_Command, frozen=True):
     program = "radvd"
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-c", "-m", "stderr", "-C", draft(self._paths(settings).radvd_config)]
 
 
@@ -136,7 +136,7 @@ class StartHaproxy(_HaproxyCommand, frozen=True):
     # Take the listeners of the process that runs.
     inherit: bool
 
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         paths = ShardPaths(settings, self.shard)
         # Each member takes two descriptors, and so does each connection.
         room = (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 2 * self.members - 100) // 2
@@ -146,7 +146,7 @@ class StartHaproxy(_HaproxyCommand, frozen=True):
 
 
 class CheckHaproxyConfig(_HaproxyCommand, frozen=True):
-    def arguments(self, settings: Settings) -> list[str]:
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
         return ["-c", "-f", ShardPaths(settings, self.shard).config]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import signal
 from collections.abc import Iterable
 
-from l3agent.dataplane import files
+from l3agent import files
 from l3agent.dataplane.daemons import process, programs
 from l3agent.dataplane.daemons.commands import Command
 from l3agent.dataplane.daemons.launcher import Launcher

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from l3agent.dataplane import files, netns
+from l3agent import files
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import state_files
 from l3agent.dataplane.daemons.conntrackd import Conntrackd
@@ -12,7 +12,8 @@ from l3agent.dataplane.daemons.planning import guarded
 from l3agent.dataplane.daemons.process import runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockMonitor
-from l3agent.dataplane.wanted.daemons import Vrrp
+from l3agent.dataplane.linux import netns
+from l3agent.state.daemons import Vrrp
 
 
 class HaMember:

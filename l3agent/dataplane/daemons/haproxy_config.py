@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
+from l3agent.config.dataplane_settings import MetadataSettings, RateLimitSettings
 from l3agent.dataplane.daemons import accounts, state_files
-from l3agent.dataplane.settings import MetadataSettings, RateLimitSettings
-from l3agent.dataplane.wanted.names import owner_id
+from l3agent.state.names import owner_id
 
 # Per router, so that a flood fills only its own router's queues.
 CONNECTIONS = 256

@@ -5,14 +5,14 @@ import re
 import socket
 
 from l3agent import unix_sockets
-from l3agent.dataplane import netns
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons import commands, programs
 from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
 from l3agent.dataplane.daemons.paths import ShardPaths
-from l3agent.dataplane.daemons.programs import Result
-from l3agent.dataplane.settings import Settings
-from l3agent.dataplane.wanted.names import NAMESPACE
+from l3agent.dataplane.daemons.programs import ProgramResult
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.state.names import NAMESPACE
 
 
 class NoHandover(DataplaneError):
@@ -28,7 +28,7 @@ class CannotListen(DataplaneError):
 
 
 def start(
-    daemon: Daemon, settings: Settings, shard: str, names: set[str], old: list[int], inherit: bool
+    daemon: Daemon, settings: DataplaneSettings, shard: str, names: set[str], old: list[int], inherit: bool
 ) -> int:
     """Returns the new pid once it serves. `old` are the processes that ran before."""
     command = commands.StartHaproxy(min(names), shard, len(names), inherit)
@@ -42,7 +42,7 @@ def start(
     return pid
 
 
-def _explained(result: Result, names: set[str], inherit: bool) -> DataplaneError:
+def _explained(result: ProgramResult, names: set[str], inherit: bool) -> DataplaneError:
     if inherit and "get the sockets" in result.output:
         return NoHandover(result.reason)
     blamed = {
@@ -57,7 +57,11 @@ def _explained(result: Result, names: set[str], inherit: bool) -> DataplaneError
 
 
 def _start_wrapped(
-    daemon: Daemon, settings: Settings, command: commands.StartHaproxy, names: set[str], old: list[int]
+    daemon: Daemon,
+    settings: DataplaneSettings,
+    command: commands.StartHaproxy,
+    names: set[str],
+    old: list[int],
 ) -> int:
     """A wrapper never learns why haproxy ends, so each cause is looked for beforehand.
 

@@ -7,9 +7,9 @@ import shutil
 from typing import Literal
 
 from l3agent.dataplane.daemons import programs
-from l3agent.dataplane.versions import require_version
 from l3agent.errors import DataplaneError
 from l3agent.model.values import Value
+from l3agent.versions import require_version
 
 ProgramName = Literal["keepalived", "conntrackd", "haproxy", "radvd"]
 

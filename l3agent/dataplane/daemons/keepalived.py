@@ -7,16 +7,17 @@ import signal
 import threading
 import time
 
-from l3agent.dataplane import files, netns
+from l3agent import files
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import commands, keepalived_config, programs, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.paths import RouterPaths
 from l3agent.dataplane.daemons.process import Signature, is_asleep, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
-from l3agent.dataplane.ha_watch import holds
-from l3agent.dataplane.wanted.daemons import Vrrp
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.ha_watch import holds
 from l3agent.model.values import IP
+from l3agent.state.daemons import Vrrp
 
 _PRIMARY_ADDRESS = re.compile(r"virtual_ipaddress \{\s*(\d+\.\d+\.\d+\.\d+)/")
 # Reloads that come faster than this many advert intervals can cost the primary its role.

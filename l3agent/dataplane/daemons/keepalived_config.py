@@ -6,10 +6,10 @@ its state when it is reloaded from one agent's config to the other's.
 
 from collections.abc import Iterable
 
-from l3agent.dataplane.settings import VrrpSettings
-from l3agent.dataplane.wanted.daemons import Vrrp
-from l3agent.dataplane.wanted.network import MAIN_TABLE, Address, Route
+from l3agent.config.dataplane_settings import VrrpSettings
 from l3agent.errors import DataplaneError
+from l3agent.state.daemons import Vrrp
+from l3agent.state.network import MAIN_TABLE, Address, Route
 
 HEADER = "# Written by l3agent, format 1."
 NOTIFY_SCRIPT = "l3agent-notify.sh"

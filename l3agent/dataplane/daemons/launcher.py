@@ -5,14 +5,14 @@ import contextlib
 import os
 import signal
 
-from l3agent.dataplane import netns
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons import installed, programs
 from l3agent.dataplane.daemons.commands import Command
 from l3agent.dataplane.daemons.installed import Program, ProgramName
 from l3agent.dataplane.daemons.keepalived_config import SHELL
 from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import Result
-from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.daemons.programs import ProgramResult
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 
 # A container keeps its name for a moment after its process has ended.
@@ -24,7 +24,7 @@ class Launcher(abc.ABC):
     def find(self, name: ProgramName) -> Program: ...
 
     @abc.abstractmethod
-    def run(self, command: Command) -> Result:
+    def run(self, command: Command) -> ProgramResult:
         """Wait until it has ended or become a daemon."""
 
     @abc.abstractmethod
@@ -38,13 +38,13 @@ class Launcher(abc.ABC):
 
 
 class LocalLauncher(Launcher):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataplaneSettings) -> None:
         self._settings = settings
 
     def find(self, name: ProgramName) -> Program:
         return installed.find(name)
 
-    def run(self, command: Command) -> Result:
+    def run(self, command: Command) -> ProgramResult:
         arguments = command.arguments(self._settings)
         if command.program is None:
             return _run_in(command.namespace, [SHELL, *arguments])
@@ -54,7 +54,7 @@ class LocalLauncher(Launcher):
             return _run_wrapper(command, [path, *arguments])
         if program.binary is None:
             # There is nothing here to check a config with. The daemon's start will tell.
-            return Result(0, "")
+            return ProgramResult(0, "")
         words = [command.program if command.starts_daemon else program.binary, *arguments]
         if command.program == "haproxy":
             return programs.run(words)
@@ -82,14 +82,14 @@ class LocalLauncher(Launcher):
             os.close(handle)
 
 
-def _run_in(namespace: str, words: list[str], tag: str = "") -> Result:
+def _run_in(namespace: str, words: list[str], tag: str = "") -> ProgramResult:
     if not netns.exists(namespace):
         raise DataplaneError(f"the namespace {namespace} is missing")
     with netns.entered(namespace):
         return programs.run(words, tag)
 
 
-def _run_wrapper(command: Command, words: list[str]) -> Result:
+def _run_wrapper(command: Command, words: list[str]) -> ProgramResult:
     results = []
 
     def has_its_name() -> bool:

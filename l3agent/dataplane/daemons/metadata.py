@@ -4,21 +4,21 @@ import threading
 import time
 import zlib
 
-from l3agent.dataplane import netns
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import paths, state_files
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard, keep_queued_connections
 from l3agent.dataplane.daemons.stock import StockProxy
-from l3agent.dataplane.wanted.names import owner_id
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError, one_line
+from l3agent.state.names import owner_id
 
 _DEBOUNCE = 0.05
 # Seconds between a shard's reloads. They cost in proportion to its members, and must not crowd out a sync.
 _MIN_SPACING, _SPACING_PER_MEMBER = 0.25, 0.02
 
 
-class Metadata:
+class MetadataProxies:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._settings, self._later = runtime, runtime.settings, runtime.later
         saved = {name.partition(".")[0] for name in state_files.listing(paths.shards(self._settings))}

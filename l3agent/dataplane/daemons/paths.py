@@ -2,14 +2,14 @@
 
 import os
 
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons.keepalived_config import NOTIFY_SCRIPT
-from l3agent.dataplane.settings import Settings
 
 RADVD_SUFFIX = ".radvd.conf"
 
 
 class RouterPaths:
-    def __init__(self, settings: Settings, router_id: str) -> None:
+    def __init__(self, settings: DataplaneSettings, router_id: str) -> None:
         self.ha = f"{os.path.abspath(settings.vrrp.confs_path)}/{router_id}"
         self.keepalived_config = f"{self.ha}/keepalived.conf"
         self.keepalived_pid = f"{self.ha}.pid.keepalived"
@@ -20,12 +20,12 @@ class RouterPaths:
         self.radvd_pid = f"{os.path.abspath(settings.external_pids)}/{router_id}.pid.radvd"
 
 
-def shards(settings: Settings) -> str:
+def shards(settings: DataplaneSettings) -> str:
     return os.path.abspath(f"{settings.own_path}/metadata")
 
 
 class ShardPaths:
-    def __init__(self, settings: Settings, shard: str) -> None:
+    def __init__(self, settings: DataplaneSettings, shard: str) -> None:
         self.directory = shards(settings)
         self.config, self.pid, self.socket, self.record = (
             f"{self.directory}/{shard}.{suffix}" for suffix in ("cfg", "pid", "sock", "json")

@@ -7,7 +7,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from l3agent.dataplane import files, netns
+from l3agent import files
+from l3agent.dataplane.linux import netns
 
 STATE_MONITOR = "neutron-keepalived-state-change"
 _PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")

@@ -13,7 +13,7 @@ USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TIMEOUT = 30
 
 
-class Result(NamedTuple):
+class ProgramResult(NamedTuple):
     status: int
     output: str
 
@@ -35,7 +35,7 @@ def _locate(program: str) -> str:
     return found
 
 
-def run(command: Sequence[str], tag: str = "") -> Result:
+def run(command: Sequence[str], tag: str = "") -> ProgramResult:
     """Run it in this thread's network namespace, and wait until it has ended or become a daemon."""
     # Not our environment: with NOTIFY_SOCKET, a daemon would speak to systemd in our name.
     environment = {"PATH": search_path(), "LC_ALL": "C"}
@@ -62,7 +62,7 @@ def run(command: Sequence[str], tag: str = "") -> Result:
             child.wait()
             raise DataplaneError(f"{command[0]} did not answer within {_TIMEOUT} s")
         output.seek(0)
-        return Result(child.returncode, output.read(1 << 20).decode(errors="replace"))
+        return ProgramResult(child.returncode, output.read(1 << 20).decode(errors="replace"))
 
 
 def until(condition: Callable[[], object], timeout: float) -> bool:

@@ -3,22 +3,22 @@
 import os
 import signal
 
-from l3agent.dataplane import files
+from l3agent import files
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import accounts, commands, programs, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.paths import RouterPaths
 from l3agent.dataplane.daemons.process import Signature, handles, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
-from l3agent.dataplane.settings import Settings
-from l3agent.dataplane.wanted.daemons import Advert
 from l3agent.errors import DataplaneError
+from l3agent.state.daemons import RouterAdvertisement
 
 _MIN_MTU = 1280
 _MAX_DNS_SERVERS = 3
 
 
-def _interface(advert: Advert, settings: Settings) -> str:
+def _interface(advert: RouterAdvertisement, settings: DataplaneSettings) -> str:
     modes = {prefix.mode for prefix in advert.prefixes}
     lines = [
         "AdvSendAdvert on;",
@@ -48,7 +48,7 @@ def _interface(advert: Advert, settings: Settings) -> str:
     return f"interface {advert.device} {{\n" + "".join(f"    {line}\n" for line in lines) + "};\n"
 
 
-def config(adverts: tuple[Advert, ...], settings: Settings) -> str:
+def config(adverts: tuple[RouterAdvertisement, ...], settings: DataplaneSettings) -> str:
     # radvd's own check lets these pass, and it then sends nothing.
     least, most = settings.adverts.min_interval, settings.adverts.max_interval
     if not (4 <= most <= 1800 and 3 <= least <= 0.75 * most):
@@ -67,7 +67,7 @@ class Radvd:
         signature = Signature("radvd", f"-C {self._config} -p")
         self.daemon = Daemon(runtime.table, runtime.launcher, signature, paths.radvd_pid)
 
-    def plan(self, name: str, adverts: tuple[Advert, ...]) -> list[Change]:
+    def plan(self, name: str, adverts: tuple[RouterAdvertisement, ...]) -> list[Change]:
         if not adverts:
             present = os.path.exists(self._config) or os.path.exists(self.daemon.pid_file)
             return [Change("remove", "daemon", "radvd", self._remove)] if present else []

@@ -1,18 +1,18 @@
 """What the supervisor's parts share."""
 
-from l3agent.dataplane.daemons.later import Later
+from l3agent.config.dataplane_settings import DataplaneSettings
+from l3agent.dataplane.daemons.deferred import DeferredWork
 from l3agent.dataplane.daemons.launcher import Launcher, LocalLauncher
 from l3agent.dataplane.daemons.process import ProcessTable, Signature
 from l3agent.dataplane.keeper.client import KeeperClient
-from l3agent.dataplane.settings import Settings
 from l3agent.errors import DataplaneError
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataplaneSettings) -> None:
         self.settings = settings
         self.table = ProcessTable()
-        self.later = Later()
+        self.later = DeferredWork()
         self.keeper = KeeperClient(settings) if settings.keeper_path else None
         # For what only the stock agent starts, which is none of the keeper's business.
         self.local = LocalLauncher(settings)

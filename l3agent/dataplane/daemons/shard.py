@@ -5,20 +5,21 @@ import signal
 
 import msgspec
 
-from l3agent.dataplane import files, netns
+from l3agent import files
 from l3agent.dataplane.daemons import haproxy_config, haproxy_start, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.runtime import Runtime
-from l3agent.dataplane.wanted.names import NamespaceName
+from l3agent.dataplane.linux import netns
+from l3agent.state.names import NamespaceName
 
 _FORMAT = 1
 # Replaced processes stay for their open connections, which guests could use to pile them up.
 _MAX_FINISHING = 16
 
 
-class Record(msgspec.Struct, frozen=True):
+class ShardRecord(msgspec.Struct, frozen=True):
     """What a process was started with.
 
     Members map to their namespace's inode. The process keeps those namespaces alive, so while it runs no
@@ -49,10 +50,10 @@ class Shard:
         self._daemon = Daemon(runtime.table, runtime.launcher, signature, self._paths.pid)
         self._digest: str | None = None
         try:
-            record = msgspec.json.decode(files.read(self._paths.record) or "{}", type=Record)
+            record = msgspec.json.decode(files.read(self._paths.record) or "{}", type=ShardRecord)
         except msgspec.DecodeError:
-            record = Record()
-        self.record = record if record.format == _FORMAT else Record()
+            record = ShardRecord()
+        self.record = record if record.format == _FORMAT else ShardRecord()
 
     def is_running(self) -> bool:
         return self._daemon.signature.fits(self.record.pid)
@@ -109,7 +110,7 @@ class Shard:
         old = self._daemon.processes()
         pid = haproxy_start.start(self._daemon, self._settings, self.number, set(members), old, inherit)
         self._retire(old)
-        self.record = Record(pid=pid, settings=self._settings_digest(), members=members)
+        self.record = ShardRecord(pid=pid, settings=self._settings_digest(), members=members)
         state_files.write(self._paths.record, msgspec.json.encode(self.record).decode())
 
     def _retire(self, pids: list[int]) -> None:
@@ -118,6 +119,6 @@ class Shard:
 
     def _stop(self) -> None:
         self._retire(self._daemon.processes())
-        self.record = Record()
+        self.record = ShardRecord()
         for path in (self._paths.config, self._paths.pid, self._paths.socket, self._paths.record):
             files.remove(path)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 
-from l3agent.dataplane import files
+from l3agent import files
 from l3agent.dataplane.daemons import paths
 from l3agent.errors import DataplaneError
 

@@ -3,11 +3,12 @@
 import os
 import signal
 
-from l3agent.dataplane import files, netns
+from l3agent import files
 from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.process import STATE_MONITOR, Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
+from l3agent.dataplane.linux import netns
 
 
 class StockProxy:

@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeVar, cast
 import msgspec
 
 from l3agent import unix_sockets
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons.commands import Command
 from l3agent.dataplane.daemons.installed import Program, ProgramName
 from l3agent.dataplane.daemons.launcher import Launcher
 from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import Result
+from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.dataplane.keeper import protocol
-from l3agent.dataplane.settings import Settings
 from l3agent.errors import DataplaneError
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _PATIENCE = 45
 _GREETING_PATIENCE = 1
 
 
-class News(NamedTuple):
+class KeeperNews(NamedTuple):
     text: str
     # It is another keeper than the one that last answered.
     is_new: bool
@@ -36,13 +36,13 @@ def _given(answer: T | None) -> T:
 
 
 class KeeperClient(Launcher):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataplaneSettings) -> None:
         self._path, self._directories = protocol.socket_path(settings), protocol.directories(settings)
         self._instance: str | None = None
         self._trouble: str | None = None
 
-    def _ask(self, question: protocol.Question, timeout: float = _PATIENCE) -> protocol.Reply:
-        request = protocol.Request(protocol.VERSION, self._directories, question)
+    def _ask(self, question: protocol.Question, timeout: float = _PATIENCE) -> protocol.KeeperReply:
+        request = protocol.KeeperRequest(protocol.VERSION, self._directories, question)
         try:
             with (
                 unix_sockets.connect(self._path, timeout) as connection,
@@ -53,7 +53,7 @@ class KeeperClient(Launcher):
                 if unix_sockets.peer(connection).pid == 0:
                     raise DataplaneError("the keeper's processes are hidden: give the agent the host's pids")
                 connection.sendall(msgspec.json.encode(request) + b"\n")
-                reply = msgspec.json.decode(replies.readline(), type=protocol.Reply)
+                reply = msgspec.json.decode(replies.readline(), type=protocol.KeeperReply)
         except (FileNotFoundError, ConnectionRefusedError):
             raise DataplaneError(
                 f"no keeper listens on {self._path}: start `l3agent keeper`, and share that directory with it"
@@ -69,23 +69,23 @@ class KeeperClient(Launcher):
     def greet(self) -> protocol.Greeting:
         return _given(self._ask(protocol.Hello()).greeting)
 
-    def news(self) -> News | None:
+    def news(self) -> KeeperNews | None:
         """What has become of the keeper since the last call, if anything."""
         before, trouble = self._instance, self._trouble
         try:
             self._instance = _given(self._ask(protocol.Hello(), _GREETING_PATIENCE).greeting).instance
         except DataplaneError as error:
             self._trouble = str(error)
-            return News(self._trouble, is_new=False) if self._trouble != trouble else None
+            return KeeperNews(self._trouble, is_new=False) if self._trouble != trouble else None
         self._trouble = None
         if before != self._instance and (before or trouble):
-            return News("the keeper has started: starting the daemons that are missing", is_new=True)
-        return News("the keeper answers again", is_new=False) if trouble else None
+            return KeeperNews("the keeper has started: starting the daemons that are missing", is_new=True)
+        return KeeperNews("the keeper answers again", is_new=False) if trouble else None
 
     def find(self, name: ProgramName) -> Program:
         return _given(self._ask(protocol.Find(name)).program)
 
-    def run(self, command: Command) -> Result:
+    def run(self, command: Command) -> ProgramResult:
         return _given(self._ask(command).result)
 
     def send(self, signature: Signature, pid: int, number: signal.Signals) -> None:

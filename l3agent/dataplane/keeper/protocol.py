@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons import paths
 from l3agent.dataplane.daemons.commands import Command
 from l3agent.dataplane.daemons.installed import Program, ProgramName
-from l3agent.dataplane.daemons.programs import Result
-from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.model.values import Value
 
 VERSION = 1
@@ -36,7 +36,7 @@ class Send(Value, frozen=True, tag=True):
 Question = Hello | Find | Send | Command
 
 
-class Request(Value, frozen=True):
+class KeeperRequest(Value, frozen=True):
     version: int
     # As the agent has them. The keeper only compares them with its own.
     directories: dict[str, str]
@@ -50,18 +50,18 @@ class Greeting(Value, frozen=True):
     sees_metadata_socket: bool
 
 
-class Reply(Value, frozen=True, omit_defaults=True):
+class KeeperReply(Value, frozen=True, omit_defaults=True):
     error: str | None = None
     greeting: Greeting | None = None
     program: Program | None = None
-    result: Result | None = None
+    result: ProgramResult | None = None
 
 
-def socket_path(settings: Settings) -> str:
+def socket_path(settings: DataplaneSettings) -> str:
     return f"{settings.keeper_path}/l3agent-keeper.sock"
 
 
-def directories(settings: Settings) -> dict[str, str]:
+def directories(settings: DataplaneSettings) -> dict[str, str]:
     """By the option that sets each."""
     return {
         "keeper_path": paths.shards(settings),

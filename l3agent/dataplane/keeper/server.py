@@ -12,14 +12,14 @@ import uuid
 import msgspec
 
 import l3agent
-from l3agent import unix_sockets
-from l3agent.dataplane import files, netns
+from l3agent import files, unix_sockets
+from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons import paths, programs
 from l3agent.dataplane.daemons.launcher import LocalLauncher
 from l3agent.dataplane.daemons.process import ProcessTable, Signature
 from l3agent.dataplane.keeper import protocol
-from l3agent.dataplane.keeper.protocol import Reply
-from l3agent.dataplane.settings import Settings
+from l3agent.dataplane.keeper.protocol import KeeperReply
+from l3agent.dataplane.linux import netns
 from l3agent.errors import ConfigError, L3AgentError, RefusedCall, one_line
 
 LOG = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _LONGEST_REQUEST = 65536
 _RESIGN_TIMEOUT = 5
 
 
-class _Handler(socketserver.StreamRequestHandler):
+class _KeeperHandler(socketserver.StreamRequestHandler):
     timeout = 10
     server: "Keeper"
 
@@ -41,7 +41,7 @@ class _Handler(socketserver.StreamRequestHandler):
             except Exception as error:
                 if not isinstance(error, L3AgentError):
                     LOG.exception("A request failed unexpectedly")
-                reply = Reply(error=one_line(error))
+                reply = KeeperReply(error=one_line(error))
             if reply.error:
                 LOG.warning("%s", reply.error)
             self.wfile.write(msgspec.json.encode(reply) + b"\n")
@@ -51,7 +51,7 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataplaneSettings) -> None:
         self._settings, self._launcher = settings, LocalLauncher(settings)
         self._instance = uuid.uuid4().hex
         self._path = protocol.socket_path(settings)
@@ -62,7 +62,7 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
             "radvd": f"-C {settings.adverts.confs_path}/",
             "haproxy": f"-f {paths.shards(settings)}/",
         }
-        super().__init__(self._path, _Handler)
+        super().__init__(self._path, _KeeperHandler)
 
     def server_bind(self) -> None:
         directory = os.path.dirname(self._path)
@@ -88,7 +88,7 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
         if peer.pid == 0:
             raise RefusedCall("the agent's processes are hidden: give the keeper the host's pids")
         try:
-            request = msgspec.json.decode(line, type=protocol.Request)
+            request = msgspec.json.decode(line, type=protocol.KeeperRequest)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise RefusedCall(f"the keeper, version {l3agent.__version__}, refuses this: {error}") from None
         if request.version != protocol.VERSION:
@@ -98,17 +98,17 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
                 raise RefusedCall(f"the keeper has another {option}: give it the agent's config")
         return request.question
 
-    def answer(self, peer: unix_sockets.Peer, line: bytes) -> Reply:
+    def answer(self, peer: unix_sockets.Peer, line: bytes) -> KeeperReply:
         question = self._accepted(peer, line)
         if isinstance(question, protocol.Hello):
             sees_socket = os.path.exists(self._settings.metadata.socket)
-            return Reply(greeting=protocol.Greeting(l3agent.__version__, self._instance, sees_socket))
+            return KeeperReply(greeting=protocol.Greeting(l3agent.__version__, self._instance, sees_socket))
         if isinstance(question, protocol.Find):
-            return Reply(program=self._launcher.find(question.program))
+            return KeeperReply(program=self._launcher.find(question.program))
         if isinstance(question, protocol.Send):
             signature = Signature(question.program, self._markers[question.program])
             self._launcher.send(signature, question.pid, signal.Signals[question.signal])
-            return Reply()
+            return KeeperReply()
         if question.program != "haproxy" and not netns.exists(question.namespace):
             raise RefusedCall(
                 f"the keeper does not see {question.namespace}: "
@@ -121,7 +121,7 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
             question,
             result.status,
         )
-        return Reply(result=result)
+        return KeeperReply(result=result)
 
     def resign(self) -> None:
         """End the keepaliveds that would be killed along with this container.

@@ -6,16 +6,15 @@ import dataclasses
 import enum
 from collections.abc import Iterable, Iterator
 
-from l3agent.dataplane import netns
 from l3agent.dataplane.change import Action
-from l3agent.dataplane.kernel import links
-from l3agent.dataplane.kernel.links import Link, Links
-from l3agent.dataplane.kernel.netlink import Netlink
-from l3agent.dataplane.wanted.network import Port
+from l3agent.dataplane.linux import links, netns
+from l3agent.dataplane.linux.links import Link, Links
+from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import one_line
+from l3agent.state.network import PluggedPort
 
 
-class Work(enum.Enum):
+class PortOperation(enum.Enum):
     # Make the device anew, after clearing away what is left of an old one.
     PLUG = enum.auto()
     # The device is fine and stays; its link to the switch is not.
@@ -24,19 +23,25 @@ class Work(enum.Enum):
 
 
 @dataclasses.dataclass(slots=True)
-class Step:
+class PortStep:
     """One port's part of a batch."""
 
-    work: Work
+    work: PortOperation
     namespace: str
     device: str
-    port: Port | None = None
+    port: PluggedPort | None = None
     reason: str = ""
     error: str | None = None
 
     @property
     def action(self) -> Action:
-        return "add" if self.work is Work.PLUG else "change" if self.work is Work.MEND else "remove"
+        return (
+            "add"
+            if self.work is PortOperation.PLUG
+            else "change"
+            if self.work is PortOperation.MEND
+            else "remove"
+        )
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -52,7 +57,7 @@ def outer_name(device: str) -> str:
     return f"tap{device[3:]}"
 
 
-def make_veth(host: Netlink, namespace: str, port: Port) -> Link:
+def make_veth(host: Netlink, namespace: str, port: PluggedPort) -> Link:
     """Making the inner end in its namespace is ten times quicker than moving it there.
 
     The outer end is up from the start, but has no carrier before the inner end is up too.
@@ -67,15 +72,15 @@ def make_veth(host: Netlink, namespace: str, port: Port) -> Link:
     return links.read_some(host, [outer])[outer]
 
 
-class Driver(abc.ABC):
+class InterfaceDriver(abc.ABC):
     """All methods run in the host's namespace, and `host` is its netlink."""
 
     @abc.abstractmethod
-    def fault(self, host: Netlink, port: Port, link: Link) -> tuple[Work, str] | None:
+    def fault(self, host: Netlink, port: PluggedPort, link: Link) -> tuple[PortOperation, str] | None:
         """What is wrong with a port whose device is in its namespace."""
 
     @abc.abstractmethod
-    def execute(self, host: Netlink, steps: list[Step]) -> None:
+    def execute(self, host: Netlink, steps: list[PortStep]) -> None:
         """Carry out a batch. Failures are left in the steps."""
 
     def check(self) -> None:  # noqa: B027
@@ -96,23 +101,32 @@ class Driver(abc.ABC):
         pass
 
     def review(
-        self, host: Netlink, namespace: str, ports: Iterable[Port], present: Links, known: Iterable[str]
-    ) -> list[Step]:
+        self,
+        host: Netlink,
+        namespace: str,
+        ports: Iterable[PluggedPort],
+        present: Links,
+        known: Iterable[str],
+    ) -> list[PortStep]:
         """`known` are the devices that the namespace has or had."""
         wanted = {port.device: port for port in ports}
-        steps = [Step(Work.UNPLUG, namespace, device) for device in sorted(known) if device not in wanted]
+        steps = [
+            PortStep(PortOperation.UNPLUG, namespace, device)
+            for device in sorted(known)
+            if device not in wanted
+        ]
         for device, port in wanted.items():
-            fault = self.fault(host, port, present[device]) if device in present else (Work.PLUG, "")
+            fault = self.fault(host, port, present[device]) if device in present else (PortOperation.PLUG, "")
             if fault:
-                steps.append(Step(fault[0], namespace, device, port, fault[1]))
+                steps.append(PortStep(fault[0], namespace, device, port, fault[1]))
         return steps
 
 
-def delete_devices(host: Netlink, steps: list[Step]) -> None:
+def delete_devices(host: Netlink, steps: list[PortStep]) -> None:
     """Remove what is left of these ports' devices, in the host's namespace and in their own."""
     outer = links.read_some(host, (outer_name(step.device) for step in steps))
     links.delete(host, [link for link in outer.values() if link.kind == "veth"])
-    by_namespace: dict[str, list[Step]] = {}
+    by_namespace: dict[str, list[PortStep]] = {}
     for step in steps:
         by_namespace.setdefault(step.namespace, []).append(step)
     for namespace, own in by_namespace.items():

@@ -2,11 +2,18 @@
 
 import contextlib
 
-from l3agent.dataplane.kernel import links
-from l3agent.dataplane.kernel.links import Link
-from l3agent.dataplane.kernel.netlink import Netlink
-from l3agent.dataplane.ports.driver import Driver, Step, Work, delete_devices, make_veth, outer_name
-from l3agent.dataplane.wanted.network import Port
+from l3agent.dataplane.linux import links
+from l3agent.dataplane.linux.links import Link
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.ports.driver import (
+    InterfaceDriver,
+    PortOperation,
+    PortStep,
+    delete_devices,
+    make_veth,
+    outer_name,
+)
+from l3agent.state.network import PluggedPort
 
 # The alias of the bridges that we made, and so may remove.
 _MADE_BY_US = "l3agent"
@@ -30,29 +37,31 @@ def ensure_bridge(host: Netlink, network_id: str) -> Link:
     return bridge
 
 
-class LinuxBridge(Driver):
-    def fault(self, host: Netlink, port: Port, link: Link) -> tuple[Work, str] | None:
+class LinuxBridge(InterfaceDriver):
+    def fault(self, host: Netlink, port: PluggedPort, link: Link) -> tuple[PortOperation, str] | None:
         outer = links.read(host, outer_name(port.device))
         if outer is None or outer.ifindex != link.peer:
-            return Work.PLUG, "it has no end on the host"
+            return PortOperation.PLUG, "it has no end on the host"
         bridge = links.read(host, bridge_name(port.network_id))
         if bridge is None or outer.master != bridge.ifindex:
-            return Work.MEND, "it is not on its bridge"
+            return PortOperation.MEND, "it is not on its bridge"
         if not outer.up or not bridge.up:
-            return Work.MEND, "its end on the host is down"
+            return PortOperation.MEND, "its end on the host is down"
         if port.mtu and outer.mtu != port.mtu:
-            return Work.MEND, f"mtu {port.mtu}"
+            return PortOperation.MEND, f"mtu {port.mtu}"
         return None
 
-    def execute(self, host: Netlink, steps: list[Step]) -> None:
-        leaving = links.read_some(host, (outer_name(s.device) for s in steps if s.work is Work.UNPLUG))
-        delete_devices(host, [step for step in steps if step.work is not Work.MEND])
+    def execute(self, host: Netlink, steps: list[PortStep]) -> None:
+        leaving = links.read_some(
+            host, (outer_name(s.device) for s in steps if s.work is PortOperation.UNPLUG)
+        )
+        delete_devices(host, [step for step in steps if step.work is not PortOperation.MEND])
         for step in steps:
             if step.port is None:
                 continue
             with step.alone():
                 name = outer_name(step.device)
-                if step.work is Work.PLUG:
+                if step.work is PortOperation.PLUG:
                     outer = make_veth(host, step.namespace, step.port)
                 else:
                     outer = links.read_some(host, [name])[name]

@@ -7,16 +7,22 @@ import socket
 import struct
 import time
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.kernel import links
-from l3agent.dataplane.kernel.links import Link
-from l3agent.dataplane.kernel.netlink import Netlink
-from l3agent.dataplane.ports.driver import Driver, Step, Work, delete_devices, make_veth, outer_name
+from l3agent.config.dataplane_settings import OvsSettings
+from l3agent.dataplane.linux import links, netns
+from l3agent.dataplane.linux.links import Link
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.ports.driver import (
+    InterfaceDriver,
+    PortOperation,
+    PortStep,
+    delete_devices,
+    make_veth,
+    outer_name,
+)
 from l3agent.dataplane.ports.ovsdb import Bridge, Row
-from l3agent.dataplane.settings import OvsSettings
-from l3agent.dataplane.wanted.names import DEVICE
-from l3agent.dataplane.wanted.network import Port
 from l3agent.errors import DataplaneError
+from l3agent.state.names import DEVICE
+from l3agent.state.network import PluggedPort
 
 # A veth's outer name is like a VM's, so this key says that the port is ours.
 _DEVICE_KEY = "l3agent-device"
@@ -24,7 +30,7 @@ _SIOCETHTOOL, _SET_RX_CHECKSUM, _SET_TX_CHECKSUM = 0x8946, 0x15, 0x17
 _DEVICE_WAIT = 2.0
 
 
-def _external_ids(port: Port) -> dict[str, str]:
+def _external_ids(port: PluggedPort) -> dict[str, str]:
     return {"iface-id": port.id, "attached-mac": str(port.mac), "iface-status": "active"}
 
 
@@ -38,7 +44,7 @@ def _disable_checksum_offload(namespace: str, device: str) -> None:
             )
 
 
-class OpenVswitch(Driver):
+class OpenVswitch(InterfaceDriver):
     def __init__(self, settings: OvsSettings) -> None:
         self._settings = settings
 
@@ -53,25 +59,25 @@ class OpenVswitch(Driver):
     def check(self) -> None:
         self._bridge.check()
 
-    def fault(self, host: Netlink, port: Port, link: Link) -> tuple[Work, str] | None:
+    def fault(self, host: Netlink, port: PluggedPort, link: Link) -> tuple[PortOperation, str] | None:
         """A port stays the kind that it is, whatever `ovs_use_veth` says now."""
         is_veth = link.kind == "veth"
         name = outer_name(port.device) if is_veth else port.device
         row, outer = self._bridge.row(name), links.read(host, name)
         if is_veth and (outer is None or outer.ifindex != link.peer):
-            return Work.PLUG, "it has no end on the host"
+            return PortOperation.PLUG, "it has no end on the host"
         if not is_veth and outer is not None:
-            return Work.PLUG, "Open vSwitch has made another device for it"
+            return PortOperation.PLUG, "Open vSwitch has made another device for it"
         if row is None:
-            return Work.MEND if is_veth else Work.PLUG, "it is not in OVSDB"
+            return PortOperation.MEND if is_veth else PortOperation.PLUG, "it is not in OVSDB"
         if self._bridge.is_elsewhere(name):
-            return Work.PLUG, "it is on another bridge"
+            return PortOperation.PLUG, "it is on another bridge"
         if not _external_ids(port).items() <= row.external_ids.items():
-            return Work.MEND, "its external_ids are wrong"
+            return PortOperation.MEND, "its external_ids are wrong"
         if outer and not outer.up:
-            return Work.MEND, "its end on the host is down"
+            return PortOperation.MEND, "its end on the host is down"
         if outer and port.mtu and outer.mtu != port.mtu:
-            return Work.MEND, f"mtu {port.mtu}"
+            return PortOperation.MEND, f"mtu {port.mtu}"
         return None
 
     def is_wired(self, device: str) -> bool:
@@ -87,12 +93,13 @@ class OpenVswitch(Driver):
     def prepare(self) -> None:
         self._bridge.add_missing_manager()
 
-    def _spare_rows(self, steps: list[Step]) -> None:
+    def _spare_rows(self, steps: list[PortStep]) -> None:
         """Plugging a port again costs its row and its tag, so that waits until ovs-vswitchd can finish it."""
         again = [
             step
             for step in steps
-            if step.work is Work.PLUG and any(map(self._bridge.row, (step.device, outer_name(step.device))))
+            if step.work is PortOperation.PLUG
+            and any(map(self._bridge.row, (step.device, outer_name(step.device))))
         ]
         try:
             if again:
@@ -101,9 +108,9 @@ class OpenVswitch(Driver):
             for step in again:
                 step.error = str(error)
 
-    def execute(self, host: Netlink, steps: list[Step]) -> None:
+    def execute(self, host: Netlink, steps: list[PortStep]) -> None:
         self._spare_rows(steps)
-        clearing = [step for step in steps if step.work is not Work.MEND and not step.error]
+        clearing = [step for step in steps if step.work is not PortOperation.MEND and not step.error]
         names = (name for step in clearing for name in (step.device, outer_name(step.device)))
         self._bridge.remove([name for name in names if self._bridge.row(name)])
         delete_devices(host, clearing)
@@ -112,7 +119,7 @@ class OpenVswitch(Driver):
             if step.port and not step.error:
                 with step.alone():
                     rows.append(self._prepare(host, step, step.port))
-                    if step.work is Work.PLUG and rows[-1].type == "internal":
+                    if step.work is PortOperation.PLUG and rows[-1].type == "internal":
                         internal.append((step, step.port))
         # Only an internal port needs ovs-vswitchd to go on. It takes in veths meanwhile, many at a time.
         self._bridge.ensure(rows, wait=bool(internal))
@@ -121,9 +128,9 @@ class OpenVswitch(Driver):
             with step.alone():
                 self._move(host, step.namespace, port, deadline)
 
-    def _prepare(self, host: Netlink, step: Step, port: Port) -> Row:
+    def _prepare(self, host: Netlink, step: PortStep, port: PluggedPort) -> Row:
         outer = links.read(host, outer_name(port.device))
-        if step.work is Work.PLUG and self._settings.use_veth:
+        if step.work is PortOperation.PLUG and self._settings.use_veth:
             outer = make_veth(host, step.namespace, port)
             if self._settings.datapath_type == "netdev":
                 _disable_checksum_offload(step.namespace, port.device)
@@ -133,7 +140,7 @@ class OpenVswitch(Driver):
             change.run()
         return Row(outer.name, "", _external_ids(port) | {_DEVICE_KEY: port.device})
 
-    def _move(self, host: Netlink, namespace: str, port: Port, deadline: float) -> None:
+    def _move(self, host: Netlink, namespace: str, port: PluggedPort, deadline: float) -> None:
         """A new device can vanish and return under another index, so it is looked up for each try."""
         failure: Exception | None = None
         while True:

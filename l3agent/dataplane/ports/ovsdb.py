@@ -15,7 +15,7 @@ from ovsdbapp import exceptions
 from ovsdbapp.backend.ovs_idl import command, connection, idlutils
 from ovsdbapp.schema.open_vswitch import impl_idl
 
-from l3agent.dataplane.settings import OvsSettings
+from l3agent.config.dataplane_settings import OvsSettings
 from l3agent.errors import DataplaneError, one_line
 
 _DEAD_VLAN = 4095

@@ -2,7 +2,7 @@
 
 from neutron_lib.api import extensions
 
-from l3agent.bindings import protocol
+from l3agent.model import component_protocol
 
 
 class L3_components(extensions.ExtensionDescriptor):
@@ -12,7 +12,7 @@ class L3_components(extensions.ExtensionDescriptor):
 
     @classmethod
     def get_alias(cls) -> str:
-        return protocol.EXTENSION_ALIAS
+        return component_protocol.EXTENSION_ALIAS
 
     @classmethod
     def get_description(cls) -> str:

@@ -109,10 +109,10 @@ def _methods(endpoint):
 def rpc():
     """The version and the methods of each endpoint."""
     from l3agent.rpc import notifications
-    from l3agent.server.endpoint import ComponentEndpoint
+    from l3agent.server.endpoint import ComponentRpcCallback
 
     targets = {f"agent {each.__name__}": (each, each) for each in notifications.Endpoint.__subclasses__()}
-    targets["plugin"] = (ComponentEndpoint, ComponentEndpoint.target)
+    targets["plugin"] = (ComponentRpcCallback, ComponentRpcCallback.target)
     return {
         name: {"namespace": target.namespace, "version": target.version, "methods": _methods(endpoint)}
         for name, (endpoint, target) in targets.items()
@@ -122,14 +122,14 @@ def rpc():
 def replies(path):
     """Call each of the plugin's methods as the host of this config file, about all its routers."""
     from l3agent.config import loading
-    from l3agent.rpc.broker import Broker
-    from l3agent.rpc.server import Server
+    from l3agent.rpc.client import RpcClient
+    from l3agent.rpc.plugin_api import PluginApi
     from l3agent.rpc.transport import Method
 
     plugin = rpc()["plugin"]
     conf = loading.load(["--config-file", path], cfg.ConfigOpts())
-    broker = Broker(conf)
-    ids = Server(broker, conf.host).component_ids(schedule=False)
+    broker = RpcClient(conf)
+    ids = PluginApi(broker, conf.host).component_ids(schedule=False)
     known = {"host": conf.host, "router_ids": sorted(set().union(*ids.values())), "auto_schedule": False}
     return {
         name: broker.call(

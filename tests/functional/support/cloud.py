@@ -10,7 +10,7 @@ from pathlib import Path
 import fixtures
 import testtools
 
-from l3agent.dataplane import netns
+from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from lab.namespaces import Netns
 from tests.functional.support.hosts import Host

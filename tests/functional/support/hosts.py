@@ -11,7 +11,7 @@ from oslo_config import cfg
 from l3agent.agent import offline
 from l3agent.agent.core import Agent
 from l3agent.config import derive, loading
-from l3agent.dataplane.engine import Engine
+from l3agent.dataplane.reconciler import Reconciler
 from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint, PushEndpoint
 from lab.namespaces import Netns, run
 from lab.waiting import wait_for
@@ -88,7 +88,7 @@ class Host:
     def restart(self):
         """A new dataplane, which remembers nothing."""
         self.stop()
-        self.engine = self.call(Engine, self.settings)
+        self.engine = self.call(Reconciler, self.settings)
 
     def converge(self, dry_run=False):
         """One pass, as `l3agent apply --prune` makes it. Returns its report."""

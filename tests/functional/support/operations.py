@@ -5,8 +5,8 @@ import importlib
 import io
 import json
 
-from l3agent.ops.operations import Operations
-from l3agent.ops.systemd import Notifier
+from l3agent.admin.operations import Operations
+from l3agent.admin.systemd import SystemdNotifier
 
 
 def operate(test, host, **keywords):
@@ -14,7 +14,7 @@ def operate(test, host, **keywords):
     # A dataplane that already watches HA routers would tell of them before the agent knows them.
     host.restart()
     agent = host.start_agent(**keywords)
-    operations = host.call(Operations, agent, Notifier())
+    operations = host.call(Operations, agent, SystemdNotifier())
     host.call(operations.start)
     test.addCleanup(operations.close)
     return operations

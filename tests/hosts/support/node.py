@@ -10,7 +10,7 @@ from pathlib import Path
 
 from testtools import content
 
-from l3agent.ops.client import Client, NotRunning
+from l3agent.cli.control_client import ControlClient, NotRunning
 from lab.waiting import wait_for
 from tests.hosts.support import system
 
@@ -148,7 +148,7 @@ class Node:
     def status(self):
         """What `l3agent status --json` prints, or None. It asks at the `state_path` of `self.flags`."""
         try:
-            return self.host.call(lambda: Client(self.flags).ask("status", router=None))
+            return self.host.call(lambda: ControlClient(self.flags).ask("status", router=None))
         except NotRunning:
             return None
 

@@ -1,14 +1,14 @@
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane import settings
+from l3agent.config import dataplane_settings
 from l3agent.dataplane.daemons import haproxy_config, keepalived_config, radvd, state_files
-from l3agent.dataplane.wanted.daemons import Advert, Prefix, Vrrp
-from l3agent.dataplane.wanted.network import Address, Hop, Route
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP, Cidr
+from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
+from l3agent.state.network import Address, Hop, Route
 
-SETTINGS = settings.under("/var/lib/neutron")
+SETTINGS = dataplane_settings.under("/var/lib/neutron")
 VRRP = Vrrp("ha-1", IP("169.254.192.1"), 7, 50, Cidr("169.254.0.7/24"), may_start=True)
 
 
@@ -46,7 +46,7 @@ class ConfigTest(testtools.TestCase):
             Prefix(Cidr("2001:db8:1::/64"), "dhcpv6-stateless", (IP("::e"),)),
             Prefix(Cidr("2001:db8:2::/64"), "slaac", servers),
         )
-        text = radvd.config((Advert("qr-1", 1279, prefixes),), SETTINGS)
+        text = radvd.config((RouterAdvertisement("qr-1", 1279, prefixes),), SETTINGS)
         self.assertIn("RDNSS ::a ::b ::c {};", text)
         self.assertIn("route fe80::a9fe:a9fe/128 {};", text)
         self.assertNotIn("AdvLinkMTU", text)

@@ -3,14 +3,14 @@ import threading
 
 import testtools
 
-from l3agent.dataplane import netns
-from l3agent.dataplane.daemons.later import Later
+from l3agent.dataplane.daemons.deferred import DeferredWork
+from l3agent.dataplane.linux import netns
 
 
 class LaterTest(testtools.TestCase):
     def setUp(self):
         super().setUp()
-        self.later, self.done = Later(), []
+        self.later, self.done = DeferredWork(), []
 
     def note(self, word):
         return lambda: self.done.append(word)

@@ -4,33 +4,33 @@ import random
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.wanted.firewall import (
-    Firewall,
-    Floating,
+from l3agent.model.values import IP, Cidr
+from l3agent.state.nat import (
+    FloatingNat,
     Forwarding,
-    Gateway,
+    GatewayNat,
     Helper,
     Limit,
-    Metadata,
+    MetadataRules,
+    NatAndScopes,
     NdpFilter,
     Scope,
 )
-from l3agent.model.values import IP, Cidr
 
 QR, OTHER_QR, QG, RFP = "qr-00000000-01", "qr-00000000-02", "qg-00000000-03", "rfp-00000000-0"
 GATEWAY, SHARED, SERVER = IP("203.0.113.2"), IP("203.0.113.9"), IP("10.0.0.9")
-METADATA = Metadata(IP("192.0.2.254"), IP("2001:db8:ffff::fe"), 9697, 1, redirect=True)
+METADATA = MetadataRules(IP("192.0.2.254"), IP("2001:db8:ffff::fe"), 9697, 1, redirect=True)
 
 
 def floating(number, fixed=None):
     fixed = number if fixed is None else fixed
-    return Floating(
+    return FloatingNat(
         IP(f"198.18.{number // 250}.{number % 250 + 1}"), IP(f"10.1.{fixed // 250}.{fixed % 250 + 1}")
     )
 
 
-PLAIN = Firewall(
-    gateway=Gateway(GATEWAY, True, 2),
+PLAIN = NatAndScopes(
+    gateway=GatewayNat(GATEWAY, True, 2),
     floating=(floating(1), floating(2)),
     scopes=(Scope(4, 0, (QG, QR), external=True),),
     metadata=METADATA,
@@ -69,14 +69,14 @@ def arbitrary(rng: random.Random):
     pairs = some(floating(number, rng.randrange(4)) for number in range(4))
     kind = rng.randrange(8)
     if kind == 0:
-        return Firewall(tracked=rng.random() < 0.5)
+        return NatAndScopes(tracked=rng.random() < 0.5)
     if kind == 1:
-        return Firewall(
+        return NatAndScopes(
             uplink=True, floating=pairs, scopes=(Scope(4, 0, (QR, RFP), True),), limits=some(FULL.limits)
         )
     first = rng.randrange(1020, 1030)
-    return Firewall(
-        gateway=Gateway(rng.choice([GATEWAY, IP("203.0.113.3"), None]), rng.random() < 0.7, 2),
+    return NatAndScopes(
+        gateway=GatewayNat(rng.choice([GATEWAY, IP("203.0.113.3"), None]), rng.random() < 0.7, 2),
         random_fully=rng.random() < 0.8,
         floating=pairs,
         scopes=some(FULL.scopes),

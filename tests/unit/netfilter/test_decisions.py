@@ -7,18 +7,18 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from l3agent.config import derive, loading
-from l3agent.dataplane.netfilter import rules
-from l3agent.dataplane.netfilter.takeover import scope_mark
-from l3agent.model.facts import Facts, Host
+from l3agent.dataplane.nftables import rules
+from l3agent.dataplane.stock.nat_takeover import scope_mark
 from l3agent.model.objects import QosPolicy, QosRule
 from l3agent.model.router import parse_router
+from l3agent.model.router_info import HostSettings, RouterInfo
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter
 from tests.functional.support import stock
 from tests.functional.support.neutron import Neutron
 
-HOST = Host(stock.HOST, "dvr_snat", frozenset({"port_forwarding", "fip_qos", "conntrack_helper"}))
+HOST = HostSettings(stock.HOST, "dvr_snat", frozenset({"port_forwarding", "fip_qos", "conntrack_helper"}))
 COMPONENTS = {False: [LegacyRouter], True: [CentralizedDvrComponent, DistributedDvrComponent]}
 
 
@@ -31,7 +31,9 @@ class DecisionTest(testtools.TestCase):
 
     def namespaces(self, host=HOST, **facts):
         router = parse_router(self.neutron.describe(self.current.router, stock.HOST))
-        return [kind(Facts(router, **facts), host).namespace() for kind in COMPONENTS[router.distributed]]
+        return [
+            kind(RouterInfo(router, **facts), host).namespace() for kind in COMPONENTS[router.distributed]
+        ]
 
     def firewall(self, host=HOST, **facts):
         return self.namespaces(host, **facts)[0].firewall

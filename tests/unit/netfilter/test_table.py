@@ -4,14 +4,15 @@ import msgspec
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane.netfilter import difference, extras, iptables, refusals, rules
-from l3agent.dataplane.wanted.firewall import Firewall, Forwarding, Helper
+from l3agent.dataplane.nftables import difference, extras, refusals, rules
+from l3agent.dataplane.stock import iptables
 from l3agent.model.values import decode_text, encode_text
+from l3agent.state.nat import Forwarding, Helper, NatAndScopes
 from tests.unit.netfilter.samples import FULL, PLAIN, QR, SERVER, SHARED, UNKNOWN, floating
 
 
 def decoded(raw):
-    return msgspec.convert(raw, Firewall, dec_hook=decode_text)
+    return msgspec.convert(raw, NatAndScopes, dec_hook=decode_text)
 
 
 def leaves(value, path=()):

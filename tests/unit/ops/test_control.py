@@ -11,11 +11,11 @@ import fixtures
 import testtools
 
 from l3agent import unix_sockets
+from l3agent.admin.control import ControlSocket
 from l3agent.agent.pacing import keep_running
+from l3agent.cli import control_client
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
-from l3agent.ops import client
-from l3agent.ops.control import ControlSocket
 
 HEAVY = {"oslo_messaging", "oslo_service", "oslo_privsep", "pyroute2", "neutron_lib", "eventlet", "ovsdbapp"}
 
@@ -35,12 +35,12 @@ class ControlTest(testtools.TestCase):
 
     def test_bad_requests_get_an_error_and_leave_it_serving(self):
         ControlSocket(self.directory, {})._listener.close()
-        self.assertRaises(client.NotRunning, client.Client(self.flags).ask, "version")
+        self.assertRaises(control_client.NotRunning, control_client.ControlClient(self.flags).ask, "version")
         control, closed = ControlSocket(self.directory, {"version": version}), threading.Event()
         self.addCleanup(control.close)
         self.addCleanup(closed.set)
         keep_running("test", control.accept, closed)
-        ask = client.Client(self.flags).ask
+        ask = control_client.ControlClient(self.flags).ask
         for command, arguments, cause in (
             ("version", {"address": "nine"}, "is not an IP address"),
             ("version", {}, "takes the arguments (address)"),
@@ -50,7 +50,7 @@ class ControlTest(testtools.TestCase):
         for line in (b"\xff\n", b"[]\n", b"{" * 65536):
             with (
                 socket.socket(socket.AF_UNIX) as raw,
-                unix_sockets.address(f"{self.directory}/{client.SOCKET}") as name,
+                unix_sockets.address(f"{self.directory}/{control_client.SOCKET}") as name,
             ):
                 raw.connect(name)
                 raw.sendall(line)

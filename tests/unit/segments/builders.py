@@ -3,7 +3,7 @@
 import json
 import types
 
-from l3agent.segments.model import FixedIp, Network, Nic, Pool, Subnet
+from l3agent.segments.model import FixedIp, Nic, Pool, RoutedNetwork, SegmentSubnet
 
 OWNER = "compute:nova"
 
@@ -13,11 +13,11 @@ def subnet(segment, cidr, **fields):
     version = 6 if ":" in cidr else 4
     base = cidr.partition("/")[0].removesuffix("0")
     fields.setdefault("allocation_pools", (Pool(f"{base}1", f"{base}100"),))
-    return Subnet(cidr, "net", cidr, version, segment, **fields)
+    return SegmentSubnet(cidr, "net", cidr, version, segment, **fields)
 
 
 def networks(*subnets, **fields):
-    return {"net": Network("net", subnets, **fields)}
+    return {"net": RoutedNetwork("net", subnets, **fields)}
 
 
 def nic(*held, owner=OWNER, **fields):

@@ -9,27 +9,31 @@ from l3agent.cli import segments
 from l3agent.segments.audit import audit
 from l3agent.segments.compute_api import Aggregate, Hypervisor, Service
 from l3agent.segments.explain import explain_instance, explain_router
-from l3agent.segments.model import ROUTER_GATEWAY, FixedIp, Port, Segment, published_name
-from l3agent.segments.neutron_api import Agent
-from l3agent.segments.placement_api import Placement
+from l3agent.segments.model import ROUTER_GATEWAY, FixedIp, InstancePort, Segment, published_name
+from l3agent.segments.neutron_api import NetworkAgent
+from l3agent.segments.placement_api import PlacementApi
 from l3agent.segments.repair import address_inventory, repair
 from l3agent.segments.rest import ApiError
-from l3agent.segments.snapshot import Published, Snapshot, Wiring
+from l3agent.segments.snapshot import PublishedSegment, Snapshot, Wiring
 from tests.unit.segments.builders import Adapter, networks, nic, subnet
 
 A4, B4 = subnet("a", "10.0.1.0/24", gateway_ip="10.0.1.254", enable_dhcp=True), subnet("b", "10.0.2.0/24")
 
 
 def switch(host, *names):
-    return Agent(host, "Open vSwitch agent", configurations={"bridge_mappings": dict.fromkeys(names, "br")})
+    return NetworkAgent(
+        host, "Open vSwitch agent", configurations={"bridge_mappings": dict.fromkeys(names, "br")}
+    )
 
 
 def l3_agent(host, mode="legacy", **fields):
-    return Agent(host, "L3 agent", configurations={"agent_mode": mode}, **fields)
+    return NetworkAgent(host, "L3 agent", configurations={"agent_mode": mode}, **fields)
 
 
 def port(owner, host=None, address="10.0.1.5"):
-    return Port("port", "net", (FixedIp(A4.id, address),) if address else (), owner, "device", host=host)
+    return InstancePort(
+        "port", "net", (FixedIp(A4.id, address),) if address else (), owner, "device", host=host
+    )
 
 
 def healthy(agents=None, subnets=(A4, B4), free=None, published=None, **fields):
@@ -39,7 +43,7 @@ def healthy(agents=None, subnets=(A4, B4), free=None, published=None, **fields):
         {id: Segment(id, "net", f"rack-{id}") for id in "ab"},
         [switch("ha", "rack-a"), switch("hb", "rack-b")] if agents is None else agents,
     )
-    intact = Published(
+    intact = PublishedSegment(
         [Hypervisor(f"node-{id}", Service(f"h{id}")) for id in "ab"],
         [Aggregate(1, f"agg-{id}", published_name(id), frozenset({f"h{id}"})) for id in "ab"],
         {name: name for name in ("a", "b", "node-a", "node-b")},
@@ -108,7 +112,7 @@ class RepairTest(testtools.TestCase):
             return {"aggregates": [], "resource_provider_generation": 0}
 
         snapshot = healthy(published={"linked": {"b": set()}})
-        cloud = types.SimpleNamespace(compute=None, placement=Placement(Adapter(answer)))
+        cloud = types.SimpleNamespace(compute=None, placement=PlacementApi(Adapter(answer)))
         results = [(f.segment_id, f.kind, error) for f, error in repair(cloud, snapshot, audit(snapshot))]
         self.assertEqual(
             [
@@ -125,7 +129,7 @@ class RepairTest(testtools.TestCase):
             writes = iter([(409, {})] * conflicts + [{}])
             adapter = Adapter(lambda path, query: next(reads if len(adapter.paths) % 2 else writes))
             seen = []
-            Placement(adapter).change_aggregates("a", lambda now: seen.append(now) or now | {"ours"})
+            PlacementApi(adapter).change_aggregates("a", lambda now: seen.append(now) or now | {"ours"})
             return seen
 
         self.assertEqual([{"other-0"}, {"other-1"}], change(conflicts=1))

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from l3agent.segments import routers
 from l3agent.segments.decision import choose_link, decide
-from l3agent.segments.model import Link, compute_owner, published_name
+from l3agent.segments.model import SegmentLink, compute_owner, published_name
 from tests.unit.segments.builders import OWNER, networks, nic, subnet
 
 A4, A6 = subnet("a", "10.0.1.0/24"), subnet("a", "2001:db8:1::/64")
 B4, B6 = subnet("b", "10.0.2.0/24"), subnet("b", "2001:db8:2::/64")
-LINKS = {"a": Link("agg-a"), "b": Link("agg-b")}
+LINKS = {"a": SegmentLink("agg-a"), "b": SegmentLink("agg-b")}
 
 
 def left_out(decision):
@@ -37,7 +37,9 @@ class DecisionTest(testtools.TestCase):
         topology = networks(
             A4, A6, B4, B6, routers_only, *spare, segment_ids=("d",), free={A4.id: 0, B6.id: 0}
         )
-        decision = decide([nic()], topology, {"e": Link(problem="has no aggregate"), "f": Link("agg-f")})
+        decision = decide(
+            [nic()], topology, {"e": SegmentLink(problem="has no aggregate"), "f": SegmentLink("agg-f")}
+        )
         reasons = {
             "a": "has no free IPv4 address",
             "b": "has no free IPv6 address",
@@ -70,7 +72,9 @@ class DecisionTest(testtools.TestCase):
 
     def test_refusal_is_short_and_leads_with_what_can_be_repaired(self):
         subnets = [subnet(f"s{n:02}", f"10.0.{n}.0/24") for n in range(50)]
-        decision = decide([nic(subnets[-1])], networks(*subnets), {"s49": Link(problem="has no aggregate")})
+        decision = decide(
+            [nic(subnets[-1])], networks(*subnets), {"s49": SegmentLink(problem="has no aggregate")}
+        )
         self.assertRegex(
             decision.refusal, "^no segment can take .*?: segment s49 has no aggregate;.*and 45 more$"
         )

@@ -5,8 +5,8 @@ import msgspec
 import testtools
 
 from l3agent.errors import ConfigError, MalformedInput
-from l3agent.segments.neutron_api import Agent, Neutron
-from l3agent.segments.placement_api import Placement
+from l3agent.segments.neutron_api import NetworkAgent, Neutron
+from l3agent.segments.placement_api import PlacementApi
 from l3agent.segments.resolver import MISSING_LINK_SECONDS, Resolver
 from l3agent.segments.rest import ApiError, Rest
 from tests.unit.segments.builders import Adapter, nic, subnet
@@ -43,7 +43,7 @@ class ResolverTest(testtools.TestCase):
 
     def aggregates(self, each=None):
         self.adapter.paths.clear()
-        neutron, placement = Neutron(Rest("Neutron", self.adapter)), Placement(self.adapter)
+        neutron, placement = Neutron(Rest("Neutron", self.adapter)), PlacementApi(self.adapter)
         decision = self.resolver.decide([each or nic()], neutron, placement, dict)
         return [aggregate for term in decision.member_of for aggregate in term]
 
@@ -172,4 +172,6 @@ class AgentTest(testtools.TestCase):
             ({"interface_mappings": {}}, set()),
             ({"agent_mode": "legacy"}, None),
         ):
-            self.assertEqual(names, Agent("host", "any", configurations=configurations).physical_networks)
+            self.assertEqual(
+                names, NetworkAgent("host", "any", configurations=configurations).physical_networks
+            )

@@ -1,0 +1,130 @@
+"""Prometheus metrics. docs/monitoring.md lists them."""
+
+import collections
+import contextlib
+import itertools
+import threading
+import typing
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from l3agent.admin import status
+from l3agent.agent.core import Agent
+from l3agent.agent.events import Observer, Work
+from l3agent.agent.ha_status import state_name
+from l3agent.agent.slots import Component
+from l3agent.host import neighbour_tables
+from l3agent.model.router_info import ComponentType
+from l3agent.state.dataplane import Outcome
+from l3agent.state.diagnostics import ConntrackUse
+
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
+_SAMPLE_SECONDS = 15
+
+
+def _gauge(name: str, text: str, values: float | Mapping[tuple[str, ...], float], *labels: str) -> Metric:
+    family = GaugeMetricFamily(f"l3agent_{name}", text, labels=labels)
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        family.add_metric(key, value)
+    return family
+
+
+class Metrics(Observer, Collector):
+    def __init__(self, agent: Agent, read_status: Callable[[], status.Status]) -> None:
+        self._agent, self._read_status = agent, read_status
+        self._conntrack: ConntrackUse | None = None
+        self._registry = registry = CollectorRegistry(auto_describe=False)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"l3agent_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(f"l3agent_{name}", text, buckets=_BUCKETS, registry=registry)
+
+        self._fetch_seconds = histogram("fetch_seconds", "Time to fetch a batch of routers.")
+        self._apply_seconds = histogram("apply_seconds", "Time to program a namespace, without drift checks.")
+        failures = counter("failures", "Failed attempts at a component.", "stage")
+        self._fetch_failures, self._apply_failures = failures.labels("fetch"), failures.labels("apply")
+        self._repairs = counter("drift_repairs", "Checks that found and repaired a difference.")
+        transitions = counter("ha_transitions", "HA state changes, by the new state.", "state")
+        self._transitions = {primary: transitions.labels(state_name(primary)) for primary in (True, False)}
+        self._members_seen: set[str] = set()
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def fetched(self, seconds: float, failures: int) -> None:
+        self._fetch_seconds.observe(seconds)
+        self._fetch_failures.inc(failures)
+
+    def programmed(self, work: Work, outcome: Outcome, seconds: float) -> None:
+        if not work.is_check:
+            self._apply_seconds.observe(seconds)
+        elif outcome.changes:
+            self._repairs.inc()
+        self._apply_failures.inc(bool(outcome.errors))
+
+    def ha_changed(self, component: Component, primary: bool) -> None:
+        # The first word on a member is its state, not a change.
+        if component.router_id in self._members_seen:
+            self._transitions[primary].inc()
+        self._members_seen.add(component.router_id)
+
+    def sample(self, closed: threading.Event) -> None:
+        """On a thread of its own, so that a scrape never waits for the dataplane."""
+        try:
+            self._conntrack = self._agent.dataplane.conntrack_use()
+        except Exception:
+            self._conntrack = None
+            raise
+        closed.wait(min(_SAMPLE_SECONDS, self._agent.conf.l3agent.drift_check_interval))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._read_status()
+        identity = (now.version, now.host, now.mode, now.protocol or "unknown")
+        yield _gauge("info", "Always 1.", {identity: 1}, "version", "host", "mode", "protocol")
+        yield _gauge("ready", "1 if every router is programmed.", now.ready)
+        yield _gauge("live", "0 if a worker is stuck.", now.live)
+        yield _gauge("heartbeat_timestamp_seconds", "The last accepted state report.", now.reported_at or 0)
+        counts = dict.fromkeys(
+            itertools.product((*ComponentType, "floating"), typing.get_args(status.State)), 0
+        )
+        counts |= collections.Counter((row.kind or "unknown", row.state) for row in now.components)
+        yield _gauge("components", "Components on this host.", dict(counts.items()), "kind", "state")
+        depths: dict[tuple[str, ...], float] = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
+        yield _gauge("queue_depth", "Components that wait.", depths, "queue")
+        members = [row for row in now.components if row.ha_state and row.router_id]
+        active: dict[tuple[str, ...], float] = {(str(r.router_id),): r.ha_state == "active" for r in members}
+        self._members_seen &= {row.router_id for row in members}
+        yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
+        yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
+        if use := self._conntrack:
+            yield _gauge("conntrack_entries", "Tracked connections in all routers.", use.total)
+            yield _gauge("conntrack_fullest_entries", "Those of the namespace that has most.", use.fullest)
+            yield _gauge("conntrack_limit", "nf_conntrack_max, which holds for each namespace.", use.limit)
+        with contextlib.suppress(OSError):
+            yield from self._neighbours(neighbour_tables.read())
+
+    def _neighbours(self, tables: list[neighbour_tables.NeighbourTable]) -> Iterator[Metric]:
+        with status.locked(self._agent):
+            wanted = [slot.wanted for slot in self._agent.tracker.slots() if slot.wanted]
+        layouts = [*(w.layout for w in wanted), *(w.uplink.layout for w in wanted if w.uplink)]
+        permanent = collections.Counter(n.ip.version for layout in layouts for n in layout.neighbours)
+        entries = GaugeMetricFamily(
+            "l3agent_neighbour_entries", "The host's, without our permanent ones.", labels=["family"]
+        )
+        limit = GaugeMetricFamily("l3agent_neighbour_limit", "gc_thresh3.", labels=["family"])
+        overflows = CounterMetricFamily(
+            "l3agent_neighbour_overflows", "Entries refused for lack of room.", labels=["family"]
+        )
+        for table in tables:
+            family = [f"ipv{table.version}"]
+            entries.add_metric(family, max(table.entries - permanent[4 if table.version == 4 else 6], 0))
+            limit.add_metric(family, table.limit)
+            overflows.add_metric(family, table.overflows)
+        yield from (entries, limit, overflows)

@@ -1,0 +1,172 @@
+"""The state of the agent and of each component, as `status`, the probes and the metrics tell it."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+import l3agent
+from l3agent.agent.core import Agent
+from l3agent.agent.ha_status import state_name
+from l3agent.agent.slots import FloatingSlot, RouterSlot, Slot
+from l3agent.errors import L3AgentError
+from l3agent.state.names import owner_id
+
+State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
+
+_LOCK_PATIENCE = 10
+
+
+@dataclasses.dataclass
+class ComponentStatus:
+    # None for a `fip-` namespace, which routers share.
+    router_id: str | None
+    name: str | None
+    kind: str | None
+    namespace: str | None
+    state: State
+    ha_state: str | None = None
+    fetched_at: float | None = None
+    synced_at: float | None = None
+    error: str | None = None
+
+
+@dataclasses.dataclass
+class Status:
+    ready: bool
+    live: bool
+    # Every router has been tried once since the start.
+    synced: bool
+    # Why it is not ready, or not live.
+    reasons: list[str]
+    version: str
+    host: str
+    mode: str
+    protocol: str | None
+    reported_at: float | None
+    fetch_queue: int
+    apply_queue: int
+    components: list[ComponentStatus]
+
+
+@contextlib.contextmanager
+def locked(agent: Agent) -> Iterator[None]:
+    if not agent.changed.acquire(timeout=_LOCK_PATIENCE):
+        raise L3AgentError(f"the agent is stuck: its state has been locked for {_LOCK_PATIENCE} s")
+    try:
+        yield
+    finally:
+        agent.changed.release()
+
+
+def stuck(agent: Agent) -> str | None:
+    """Why the agent is not live. A server that is away is no reason: a restart would not help."""
+    if ended := [thread.name for thread in agent.threads if not thread.is_alive()]:
+        return f"a thread has ended: {ended[0]}"
+    try:
+        with locked(agent):
+            since = agent.programmer.busy_since
+    except L3AgentError as error:
+        return str(error)
+    if since and (seconds := time.monotonic() - since) > agent.conf.l3agent.stuck_after:
+        return f"one batch of routers has been in programming for {seconds:.0f} s"
+    return None
+
+
+def _row(slot: Slot, fetch_error: str | None, drained: set[str]) -> ComponentStatus:
+    own_error = slot.decision_error or next(iter(slot.errors), None)
+    component = slot.component if isinstance(slot, RouterSlot) else None
+    state: State = "pending" if slot.applied_at is None else "programmed"
+    if own_error:
+        state = "failed"
+    elif isinstance(slot, RouterSlot) and not component:
+        state = "unconfirmed" if slot.unanswered else "removing"
+    elif fetch_error:
+        state = "stale"
+    row = ComponentStatus(None, None, "floating", slot.name, state)
+    row.synced_at, row.error = slot.applied_at, own_error or fetch_error
+    if isinstance(slot, RouterSlot):
+        row.router_id, row.kind = owner_id(slot.name), None
+        if component:
+            router = component.facts.router
+            row.name, row.kind, row.fetched_at = router.name, component.kind.value, component.fetched_at
+            if slot.wanted and slot.wanted.vrrp:
+                row.ha_state = "unknown" if slot.primary is None else state_name(slot.primary)
+                if slot.name in drained and not slot.primary:
+                    row.ha_state = "drained"
+    return row
+
+
+def components(agent: Agent, drained: set[str]) -> list[ComponentStatus]:
+    """The caller holds the agent's lock."""
+    tracker = agent.tracker
+    fetch_errors: dict[str, str] = {}
+    never_fetched: dict[str, str] = {}
+    for key, error in tracker.problems.items():
+        if slot := tracker.slot_of(key):
+            fetch_errors[slot.name] = error
+        else:
+            never_fetched[key.router_id] = error
+    rows = [
+        _row(slot, fetch_errors.get(slot.name), drained)
+        for slot in tracker.slots()
+        if not isinstance(slot, FloatingSlot) or slot.members or slot.errors
+    ]
+    for row in rows:
+        if row.state == "unconfirmed":
+            row.error = never_fetched.get(row.router_id or "")
+    listed = {row.router_id for row in rows if row.error}
+    rows += [
+        ComponentStatus(router_id, None, None, None, "failed", error=error)
+        for router_id, error in never_fetched.items()
+        if router_id not in listed
+    ]
+    return sorted(rows, key=lambda r: (r.router_id is None, r.name or "", r.router_id or "", r.kind or ""))
+
+
+def _unready(agent: Agent, rows: list[ComponentStatus]) -> Iterator[str]:
+    if not agent.heartbeat.registered.is_set():
+        yield "waiting for the broker and the server"
+    elif not agent.synced.is_set():
+        yield "the first sync is under way"
+    elif agent.queue.awaits_answers():
+        yield "a full sync is under way"
+    if count := sum(row.state != "programmed" for row in rows):
+        yield f"{count} of {len(rows)} components are not programmed"
+
+
+def read(agent: Agent, drained: set[str]) -> Status:
+    trouble = stuck(agent)
+    with locked(agent):
+        rows = components(agent, drained)
+        reasons = [*filter(None, [trouble]), *_unready(agent, rows)]
+        return Status(
+            ready=not reasons,
+            live=not trouble,
+            synced=agent.synced.is_set(),
+            reasons=reasons,
+            version=l3agent.__version__,
+            host=agent.host.name,
+            mode=agent.host.mode,
+            protocol={None: None, True: "per-component", False: "classic"}[agent.server.has_plugin],
+            reported_at=agent.heartbeat.last_success,
+            fetch_queue=len(agent.queue),
+            apply_queue=agent.programmer.backlog(),
+            components=rows,
+        )
+
+
+def find_router(rows: list[ComponentStatus], text: str) -> str:
+    """The id of the one router that has this id, this name or this start of an id."""
+    routers = {row.router_id: row.name for row in rows if row.router_id}
+    if text in routers:
+        return text
+    # Tenants choose names, so a name must not hide the router whose id it resembles.
+    found = sorted(id_ for id_, name in routers.items() if text and (name == text or id_.startswith(text)))
+    if not found:
+        raise L3AgentError(f"this host has no router {text!r}: `l3agent status` lists them")
+    if len(found) > 1:
+        shown = ", ".join(found[:5]) + (", ..." if len(found) > 5 else "")
+        raise L3AgentError(f"{text!r} fits {len(found)} routers ({shown}): give an id")
+    return found[0]

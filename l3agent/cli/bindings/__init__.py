@@ -1,0 +1,62 @@
+"""`l3agent bindings`: where a router's components are, and stored bindings that should not exist."""
+
+import dataclasses
+
+from l3agent.cli import cloud, output
+from l3agent.cli.bindings import audit, reasons
+
+FOUND_FAULTS = 1
+
+
+def main(argv: list[str]) -> int:
+    parser = output.parser(
+        "bindings",
+        "Show which hosts have a router's components, and why; or check all stored bindings.\n"
+        "--audit and --repair exit with status 1 while a forbidden binding remains.",
+        "l3agent bindings router1\n  l3agent bindings --audit",
+    )
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("router", nargs="?", metavar="ROUTER", help="a router's name or id")
+    what.add_argument("--audit", action="store_true", help="list bindings that their agent cannot serve")
+    parser.add_argument("--repair", action="store_true", help="move those to agents that can")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    cloud.add_cloud_argument(parser)
+    if "--repair" in argv:
+        argv = ["--audit", *argv]
+    arguments = parser.parse_args(argv)
+    with cloud.connect(arguments.os_cloud) as connection:
+        if arguments.audit:
+            faults = audit.audit(connection.network, repair=arguments.repair)
+            _print_faults(faults, arguments.json, arguments.repair)
+            return 0 if all(fault.repaired for fault in faults) else FOUND_FAULTS
+        _print_placement(reasons.explain(connection.network, arguments.router), arguments.json)
+    return 0
+
+
+def _print_placement(placement: reasons.RouterPlacement, as_json: bool) -> None:
+    if as_json:
+        output.print_json(dataclasses.asdict(placement))
+        return
+    print(f"router {output.printable(placement.name)} ({placement.router_id}): {placement.kind}")
+    if placement.components:
+        rows = [(c.host, c.component, c.agent_state, _summary(c.reasons)) for c in placement.components]
+        colours = {"up": "green", "down": "red", "disabled": "yellow"}
+        output.print_table(("HOST", "COMPONENT", "AGENT", "WHY"), rows, colours)
+    for note in placement.notes:
+        print(f"note: {output.printable(note)}")
+
+
+def _summary(reasons: list[str]) -> str:
+    more = f" (and {len(reasons) - 1} more; see --json)" if len(reasons) > 1 else ""
+    return reasons[0] + more
+
+
+def _print_faults(faults: list[audit.Fault], as_json: bool, repairing: bool) -> None:
+    if as_json:
+        output.print_json([dataclasses.asdict(fault) for fault in faults])
+    elif not faults:
+        print("no forbidden bindings")
+    else:
+        columns = 5 if repairing else 4
+        rows = [(f.router_id, f.name, f.host, f.problem, f.outcome)[:columns] for f in faults]
+        output.print_table(("ROUTER", "NAME", "HOST", "PROBLEM", "REPAIR")[:columns], rows)

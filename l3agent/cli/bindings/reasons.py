@@ -1,0 +1,145 @@
+"""Why each host has a router's components: the rules of `server.placement`, worked out over the REST API."""
+
+import collections
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from l3agent.errors import L3AgentError
+from l3agent.model import component_protocol
+from l3agent.model.component_protocol import Component
+
+Resource = Any
+
+_DVR_INTERFACE = "network:router_interface_distributed"
+_ROUTER_OWNERS = (
+    _DVR_INTERFACE,
+    "network:router_interface",
+    "network:ha_router_replicated_interface",
+    "network:router_gateway",
+)
+# Keeps a URL well below the usual limit of 8 KB.
+_IDS_PER_REQUEST = 80
+
+
+@dataclass(frozen=True)
+class HostedComponent:
+    host: str
+    component: str
+    agent_state: str
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class RouterPlacement:
+    router_id: str
+    name: str
+    kind: str
+    plugin: bool
+    components: list[HostedComponent]
+    notes: list[str]
+
+
+def l3_agents(network: Any) -> list[Resource]:
+    found = sorted(network.agents(agent_type="L3 agent"), key=lambda agent: agent.host)
+    if not found:
+        raise L3AgentError("Neutron lists no L3 agents: this takes an administrator's credentials")
+    return found
+
+
+def has_plugin(network: Any) -> bool:
+    return any(extension.alias == component_protocol.EXTENSION_ALIAS for extension in network.extensions())
+
+
+def explain(network: Any, name_or_id: str) -> RouterPlacement:
+    router = network.find_router(name_or_id) if name_or_id else None
+    if router is None:
+        raise L3AgentError(f"no router has the name or id {name_or_id!r}")
+    agents = {agent.host: agent for agent in l3_agents(network)}
+    plugin = has_plugin(network)
+    notes = [] if router.is_admin_state_up else ["the router is disabled, so no host builds it now"]
+    reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for agent in network.routers_hosting_l3_agents(router):
+        mode = component_protocol.agent_mode(agent.configuration)
+        if not component_protocol.may_be_bound(mode, router.is_distributed):
+            notes.append(f"it is bound to {agent.host}, which is in {mode} mode: see --audit")
+            continue
+        component = Component.CENTRALIZED.value if router.is_distributed else "legacy"
+        state = f", {agent.ha_state}" if agent.ha_state else ""
+        reasons[agent.host, component].append(f"scheduled{state}")
+        if router.is_distributed and not (
+            plugin and component_protocol.speaks_components(agent.configuration)
+        ):
+            reasons[agent.host, Component.DISTRIBUTED.value].append("the classic protocol builds both parts")
+    if not reasons:
+        notes.append("it is not scheduled to any agent that can serve it")
+    if router.is_distributed:
+        for host, reason in _distributed_reasons(network, router.id):
+            if host in agents and component_protocol.takes_distributed(
+                component_protocol.agent_mode(agents[host].configuration)
+            ):
+                reasons[host, Component.DISTRIBUTED.value].append(reason)
+    components = [
+        HostedComponent(host, component, _state(agents[host]), why)
+        for (host, component), why in sorted(reasons.items())
+    ]
+    kind = ("DVR" if router.is_distributed else "legacy") + (" HA" if router.is_ha else "")
+    return RouterPlacement(router.id, router.name, kind, plugin, components, notes)
+
+
+def _state(agent: Resource) -> str:
+    if not agent.is_admin_state_up:
+        return "disabled"
+    return "up" if agent.is_alive else "down"
+
+
+def _ports(network: Any, key: str, values: Collection[str], **filters: object) -> list[Resource]:
+    ordered = sorted(values)
+    batches = (
+        ordered[start : start + _IDS_PER_REQUEST] for start in range(0, len(ordered), _IDS_PER_REQUEST)
+    )
+    found = itertools.chain.from_iterable(network.ports(**{key: batch}, **filters) for batch in batches)
+    return sorted(found, key=lambda port: port.id)
+
+
+def _distributed_reasons(network: Any, router_id: str) -> Iterator[tuple[str, str]]:
+    """Pairs of host and reason, the most direct first."""
+    seen, routers = {router_id}, {router_id}
+    for step in range(component_protocol.RELATED_STEPS + 1):
+        interfaces = _ports(network, "device_id", routers, device_owner=_DVR_INTERFACE)
+        served_by = {fixed["subnet_id"]: port.device_id for port in interfaces for fixed in port.fixed_ips}
+        ports = _ports(network, "network_id", {port.network_id for port in interfaces})
+        for port in filter(_is_serviceable, ports):
+            behind = [
+                served_by[each["subnet_id"]] for each in port.fixed_ips if each["subnet_id"] in served_by
+            ]
+            if behind:
+                what = f"port {port.name or port.id} ({port.device_owner})"
+                what += f" behind related router {behind[0]}" if step else ""
+                yield port.binding_host_id, what
+                if target := (port.binding_profile or {}).get("migrating_to"):
+                    yield str(target), f"{what}, migrating here"
+        routers = {port.device_id for port in ports if port.device_owner in _ROUTER_OWNERS} - seen
+        seen |= routers
+        if step == 0:
+            yield from _bound_neighbours(network, routers)
+
+
+def _bound_neighbours(network: Any, router_ids: Collection[str]) -> Iterator[tuple[str, str]]:
+    for router_id in sorted(router_ids):
+        # A port can claim a router that does not exist.
+        if router := network.find_router(router_id):
+            for agent in network.routers_hosting_l3_agents(router):
+                if component_protocol.may_be_bound(
+                    component_protocol.agent_mode(agent.configuration), router.is_distributed
+                ):
+                    yield (
+                        agent.host,
+                        f"shares a network with router {router.name or router.id}, scheduled here",
+                    )
+
+
+def _is_serviceable(port: Resource) -> bool:
+    owner: str = port.device_owner
+    return owner.startswith("compute:") or owner in ("trunk:subport", "network:dhcp")

@@ -1,0 +1,321 @@
+"""Whether this host and its config can run the agent. No check changes the host or the server.
+
+Whatever can stop `run` as it starts must be an error here.
+"""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from oslo_config import cfg
+
+from l3agent.admin.web import WebServer
+from l3agent.agent import extensions
+from l3agent.cli.control_client import SOCKET
+from l3agent.cli.doctor import rehearsal
+from l3agent.config import derive, ini, journal, options
+from l3agent.config import flags as command_line
+from l3agent.errors import ConfigError, L3AgentError, one_line
+from l3agent.host import compatibility, exclusion, neighbour_tables, running
+from l3agent.privsep import client
+from l3agent.rpc.command_client import CommandRpcClient
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.transport import Method
+from l3agent.state.diagnostics import CheckResult, ConntrackUse, Level
+
+_ADVISED_CONNTRACK = 65536
+_CALL_SECONDS = 15
+_FULL = 0.8
+# Stock options that have no effect here, though one would expect it: the harmless value, and why.
+_UNSUPPORTED = {
+    ("DEFAULT", "prefix_delegation_driver"): (None, "IPv6 prefix delegation is not supported"),
+    ("DEFAULT", "pd_dhcp_driver"): (None, "IPv6 prefix delegation is not supported"),
+    ("DEFAULT", "external_network_bridge"): ("", "all ports go on the integration bridge"),
+    ("DEFAULT", "gateway_external_network_id"): ("", "routers of every external network are served"),
+    ("DEFAULT", "ha_keepalived_state_change_server_threads"): (None, "there is no state change server"),
+    ("agent", "root_helper_daemon"): ("", "the dataplane is started once, by root_helper"),
+    ("agent", "debug_iptables_rules"): ("false", "rules are in nftables; `l3agent show` reports drift"),
+}
+
+
+def _remedied(check: str, error: Exception, remedy: str) -> CheckResult:
+    """Our errors end with their remedy, where they know one."""
+    text, colon, own = one_line(error).rpartition(": ")
+    return (
+        CheckResult(check, "error", text, own)
+        if colon and ":" in text
+        else CheckResult(check, "error", one_line(error), remedy)
+    )
+
+
+def _config_places(conf: Any, flags: Sequence[str]) -> list[str]:
+    """The files and directories, in the order in which they are read."""
+    config = command_line.of_config(flags)
+    return [
+        *(() if "--config-file" in config else conf.default_config_files),
+        *(() if "--config-dir" in config else conf.default_config_dirs),
+        *(path for flag, path in zip(config[::2], config[1::2], strict=True) if flag != "--state_path"),
+    ]
+
+
+def _config_files(conf: Any, flags: Sequence[str]) -> list[str]:
+    places = map(Path, _config_places(conf, flags))
+    return [str(file) for at in places for file in (sorted(at.glob("[!.]*.conf")) if at.is_dir() else [at])]
+
+
+def _written(files: list[str]) -> dict[tuple[str, str], str]:
+    settings: dict[tuple[str, str], str] = {}
+    for path in files:
+        for section, values in ini.read(path).items():
+            group = section if section == "DEFAULT" else section.lower()
+            settings |= {(group, name): texts[-1] for name, texts in values.items()}
+    return settings
+
+
+def _options(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+    files = _config_files(conf, flags)
+    if files:
+        yield CheckResult("config", "ok", ", ".join(files))
+    else:
+        yield CheckResult(
+            "config", "warning", "no config file was read", "give the agent's --config-file flags"
+        )
+    ours = {opt.dest for opt in options.GROUPS["l3agent"]}
+    for (group, name), value in _written(files).items():
+        harmless, why = _UNSUPPORTED.get((group, name), (value.lower(), ""))
+        if value.lower() != harmless:
+            yield CheckResult("option", "warning", f"[{group}] {name} has no effect: {why}", "do without it")
+        elif group == "l3agent" and name not in ours:
+            yield CheckResult(
+                "option", "warning", f"[l3agent] {name} is unknown", "correct its name, or remove it"
+            )
+    try:
+        derive.host(conf)
+        derive.dataplane(conf, os.getuid(), os.getgid())
+        rehearsal.apart(rehearsal.libraries, conf)
+    except ConfigError as error:
+        yield CheckResult("config", "error", one_line(error), "correct the option")
+    try:
+        compatibility.check(conf)
+    except ConfigError as error:
+        yield _remedied("compatibility", error, "keep the stock agent on this host")
+
+
+def _extensions(conf: Any) -> Iterator[CheckResult]:
+    for name in derive.extension_names(conf):
+        try:
+            if name in derive.BUILT_IN_EXTENSIONS:
+                yield CheckResult("extension", "ok", name)
+            else:
+                entry = extensions.find(name)
+                rehearsal.apart(rehearsal.extension, conf, name)
+                yield CheckResult("extension", "ok", f"{name} ({entry.value})")
+        except ConfigError as error:
+            if "did not start" in str(error):
+                yield CheckResult("extension", "error", one_line(error), f"mend {name}, or remove it")
+            else:
+                yield _remedied("extension", error, f"remove {name} from [agent] extensions")
+
+
+def _log(conf: Any) -> Iterator[CheckResult]:
+    try:
+        rehearsal.apart(rehearsal.log, conf)
+    except ConfigError as error:
+        yield CheckResult("log", "error", one_line(error), "correct the log's options, or its file's owner")
+        return
+    if conf.use_journal and not conf.log_config_append and not os.access(journal.SOCKET, os.W_OK):
+        text = f"use_journal is on, but there is no journal at {journal.SOCKET}"
+        yield CheckResult("log", "warning", text, "turn it off, or give the agent that socket")
+    else:
+        yield CheckResult("log", "ok", "it can be written")
+
+
+def _level(conf: Any, finding: CheckResult) -> Level | None:
+    """How bad a finding of the dataplane's is with this config. None if the config has no use for it."""
+    names, central = derive.extension_names(conf), conf.agent_mode in ("legacy", "dvr_snat")
+    used = {
+        "keepalived": central,
+        "conntrackd": central and conf.ha_conntrackd_enabled,
+        "haproxy": conf.enable_metadata_proxy,
+        "metadata redirect": conf.enable_metadata_proxy,
+        "rate limits": "fip_qos" in names or "gateway_ip_qos" in names,
+        "conntrack helpers": "conntrack_helper" in names,
+    }
+    if not used.get(finding.check, True):
+        return None
+    if finding.level == "warning" and finding.check in ("keepalived", "conntrackd", "haproxy"):
+        # It is not installed. Without radvd, which no option asks for, a cloud may well do.
+        return "error"
+    if finding.level == "error" and finding.check == "learnt IPv6 routes":
+        return "warning"
+    return finding.level
+
+
+def _conntrack(use: ConntrackUse) -> CheckResult:
+    text = f"the fullest namespace has {use.fullest} of {use.limit} connections"
+    if use.limit and (use.limit < _ADVISED_CONNTRACK or use.fullest > _FULL * use.limit):
+        advised = max(_ADVISED_CONNTRACK, 2 * use.limit)
+        return CheckResult("conntrack", "warning", text, f"set net.netfilter.nf_conntrack_max to {advised}")
+    return CheckResult("conntrack", "ok", text)
+
+
+def _changeable(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+    """The root helper's line pins the config's paths, which is worth little if this user can change them."""
+    for path in map(Path, (*_config_places(conf, flags), *_config_files(conf, flags))):
+        for place in (*reversed(path.parents), path):
+            status = place.stat()
+            # In a sticky directory, such as /tmp, one cannot replace another's entry.
+            guarded = status.st_mode & 0o1000 and place != path
+            if status.st_uid == os.geteuid() or (os.access(place, os.W_OK) and not guarded):
+                text = f"the agent's user can change {place}, and so what the dataplane does as root"
+                yield CheckResult("privileges", "warning", text, "accept that, or give the config to root")
+                return
+
+
+def _host(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+    """Also root goes through the privileged process, which has fewer capabilities than this one."""
+    try:
+        derive.dataplane(conf, os.getuid(), os.getgid())
+    except ConfigError:
+        # That has been reported.
+        return
+    try:
+        with contextlib.closing(client.PrivilegedDataplane(conf, flags)) as dataplane:
+            findings, use = dataplane.examine(), dataplane.conntrack_use()
+            findings = [
+                CheckResult(finding.check, level, finding.text, finding.remedy)
+                for finding in findings
+                if (level := _level(conf, finding))
+            ]
+            if all(finding.level != "error" for finding in findings):
+                try:
+                    dataplane.check()
+                except L3AgentError as error:
+                    findings.append(_remedied("dataplane", error, "correct that"))
+    except L3AgentError as error:
+        text = one_line(error).removesuffix(f": {client.REMEDY}")
+        remedy = client.REMEDY if os.geteuid() else "run it with all capabilities"
+        yield CheckResult("privileges", "error", text, remedy)
+        return
+    if os.geteuid() == 0:
+        yield CheckResult("privileges", "ok", "root; run this as the agent's user to check its root_helper")
+    else:
+        yield CheckResult("privileges", "ok", shlex.join(client.command_for(conf, flags)))
+        yield from _changeable(conf, flags)
+    yield from findings
+    yield _conntrack(use)
+
+
+def _listens(agent: running.RunningAgent, port: int) -> bool:
+    with contextlib.suppress(OSError):
+        held = {os.path.basename(os.path.realpath(link)) for link in Path(f"/proc/{agent.pid}/fd").iterdir()}
+        for table in Path("/proc/thread-self/net").glob("tcp*"):
+            for row in map(str.split, table.read_text().splitlines()[1:]):
+                if row[1].endswith(f":{port:04X}") and row[3] == "0A" and f"socket:[{row[9]}]" in held:
+                    return True
+    return False
+
+
+def _metrics(conf: Any) -> Iterator[CheckResult]:
+    address, port = conf.l3agent.metrics_address, conf.l3agent.metrics_port
+    if not port:
+        return
+    # The running agent gives its port up when it is restarted, so only the address is tried then.
+    ours = any(agent.ours and _listens(agent, port) for agent in running.agents())
+    try:
+        WebServer(address, 0 if ours else port, {}).close()
+    except ConfigError as error:
+        yield CheckResult("metrics", "error", one_line(error), "choose another port or address")
+    else:
+        yield CheckResult("metrics", "ok", f"{address} port {port}")
+
+
+def _state(conf: Any) -> Iterator[CheckResult]:
+    path = Path(conf.state_path).absolute()
+    try:
+        exclusion.check(conf.state_path)
+        if os.path.isdir(path / SOCKET):
+            raise ConfigError(f"{path / SOCKET} is a directory, where the agent's socket must go")
+    except ConfigError as error:
+        yield CheckResult(
+            "state", "error", one_line(error), "make it a directory that the agent's user can write"
+        )
+    else:
+        yield CheckResult("state", "ok", str(path))
+    if stock := exclusion.stock_agent():
+        text = f"{running.STOCK_NAME} is running (process {stock.pid})"
+        yield CheckResult("other agent", "warning", text, "stop it just before you start l3agent")
+    for table in neighbour_tables.read():
+        text = f"IPv{table.version}: room for {table.limit}, {table.overflows} overflows since boot"
+        if table.is_small or table.overflows:
+            advised = max(neighbour_tables.ADVISED_LIMIT, 2 * table.limit)
+            yield CheckResult("neighbours", "warning", text, f"set {table.sysctl} to {advised}")
+        else:
+            yield CheckResult("neighbours", "ok", text)
+
+
+class _Brief:
+    def __init__(self, visit: CommandRpcClient) -> None:
+        self._visit = visit
+
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        return self._visit.call(method, arguments, min(self._visit.timeout, _CALL_SECONDS))
+
+
+def _queue_manager(conf: Any) -> Iterator[CheckResult]:
+    """The agent locks a file to name its queues. Our own visit does without."""
+    try:
+        if not conf.oslo_concurrency.lock_path:
+            raise FileNotFoundError(0, "it is not set")
+        exclusion.try_writing(Path(conf.oslo_concurrency.lock_path))
+    except OSError as error:
+        text = f"use_queue_manager cannot use [oslo_concurrency] lock_path ({error.strerror})"
+        yield CheckResult("config", "error", text, "set it to a directory that the agent's user can write")
+
+
+def _bound_to_linux_bridge(host: str, routers: list[Any]) -> Iterator[CheckResult]:
+    """The agent ends at the first such reply."""
+    for router in routers:
+        # `status` names a malformed router.
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            for port in (router.get("gw_port"), router.get("_ha_interface"), *router.get("_interfaces", ())):
+                if port and (port.get("binding:vif_type"), port.get("binding:host_id")) == ("bridge", host):
+                    refusal = compatibility.linux_bridge_refusal(f"Neutron has bound port {port['id']} to it")
+                    text, _, remedy = str(refusal).rpartition(": ")
+                    yield CheckResult("compatibility", "error", text, remedy)
+                    return
+
+
+def _control_plane(conf: Any) -> Iterator[CheckResult]:
+    try:
+        visit = CommandRpcClient(conf)
+        if visit.agent_uses_queue_manager:
+            yield from _queue_manager(conf)
+        yield CheckResult("broker", "ok", visit.reach_broker())
+    except (L3AgentError, cfg.Error) as error:
+        yield CheckResult("broker", "error", one_line(error), "start it, or correct [DEFAULT] transport_url")
+        return
+    server = PluginApi(_Brief(visit), conf.host)
+    try:
+        protocol = "per-component" if server.detect_plugin() else "classic"
+        # A host of that L2 agent has this driver. No other host is worth the costly call.
+        routers = server.sync_classic(None).routers if "bridge" in conf.interface_driver.lower() else []
+    except L3AgentError as error:
+        remedy = "start Neutron's RPC workers with a router plugin, and check transport_url"
+        yield CheckResult("server", "error", one_line(error), remedy)
+    else:
+        yield CheckResult("server", "ok", f"it speaks the {protocol} protocol")
+        yield from _bound_to_linux_bridge(conf.host, routers)
+
+
+def examine(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+    yield from _options(conf, flags)
+    yield from _extensions(conf)
+    yield from _log(conf)
+    yield from _state(conf)
+    yield from _metrics(conf)
+    yield from _host(conf, flags)
+    yield from _control_plane(conf)

@@ -1,0 +1,90 @@
+"""The steps of `run`'s start-up that would change this process, each tried in a child that then ends."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from oslo_config import cfg
+
+from l3agent.admin import guru_meditation
+from l3agent.agent.extensions import Extensions
+from l3agent.config import derive, loading, logs
+from l3agent.errors import ConfigError, one_line
+from l3agent.host import exclusion, running
+from l3agent.rpc.client import RpcClient
+from l3agent.rpc.plugin_api import PluginApi
+
+_SECONDS = 60
+
+
+def apart(step: Callable[..., object], *arguments: object) -> None:
+    """Raises ConfigError with the cause if the step fails. Call it before there are threads."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        status = 1
+        try:
+            signal.alarm(_SECONDS)
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            step(*arguments)
+            status = 0
+        except BaseException as error:
+            os.write(writer, one_line(error).encode(errors="replace")[:4096])
+        finally:
+            os._exit(status)
+    os.close(writer)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    # A process that the step started may still hold the pipe.
+    os.set_blocking(reader, False)
+    with open(reader, "rb", buffering=0) as pipe:
+        cause = (pipe.read(4096) or b"").decode(errors="replace")
+    if status == -signal.SIGALRM:
+        raise ConfigError(f"it did not start within {_SECONDS} s")
+    if status:
+        raise ConfigError(cause or f"it ended the process, with status {status}")
+
+
+def _try_appending(path: Path) -> None:
+    try:
+        if path.exists():
+            os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
+        else:
+            path.parent.stat()
+            exclusion.try_writing(path.parent)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {path} ({error.strerror})") from None
+
+
+def log(conf: Any) -> None:
+    """No log file is made: it would belong to whoever asks, and the agent could then not open it."""
+
+    def look_only(handler: logging.FileHandler) -> IO[str]:
+        _try_appending(Path(handler.baseFilename))
+        return open(os.devnull, "w")
+
+    logging.FileHandler._open = look_only  # type: ignore[method-assign, assignment]
+    logs.set_up(conf)
+    if conf.log_dir and not conf.log_file and not conf.log_config_append:
+        # The file is named after the program, and we may be started under either name.
+        _try_appending(Path(conf.log_dir, f"{running.STOCK_NAME}.log"))
+
+
+def libraries(conf: Any) -> None:
+    """They read most of their options only when they need them."""
+    from oslo_service import service
+
+    for group, opts in service.list_opts():
+        conf.register_opts(opts, group)
+    guru_meditation.set_up(conf)
+    RpcClient(conf)
+    for name in set(conf) - {"config_file", "config_dir"}:
+        loading.check_values(conf, "DEFAULT", [name])
+        if isinstance(conf[name], cfg.ConfigOpts.GroupAttr):
+            loading.check_values(conf, name, conf[name])
+
+
+def extension(conf: Any, name: str) -> None:
+    Extensions([name], derive.host(conf), PluginApi(RpcClient(conf), conf.host))

@@ -1,0 +1,72 @@
+"""Which flags a command goes by: its own, or else those of this host's agent."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oslo_config import cfg
+
+from l3agent.config import flags as command_line
+from l3agent.config import ini, options
+from l3agent.errors import ConfigError, one_line
+from l3agent.host import running
+
+# Those that the systemd unit names.
+USUAL_FILES = ("/etc/neutron/neutron.conf", "/etc/neutron/l3_agent.ini")
+
+
+class Invocation(NamedTuple):
+    flags: list[str]
+    # Whose they are, if not the command's own or the usual ones.
+    agent: running.RunningAgent | None = None
+
+    @property
+    def config(self) -> list[str]:
+        """Without the log's flags: a command must not write to the agent's log."""
+        return command_line.of_config(self.flags)
+
+    def state_path(self) -> str:
+        conf = cfg.ConfigOpts()
+        conf.register_cli_opt(options.STATE_PATH)
+        conf.register_opts(options.GROUPS["DEFAULT"])
+        try:
+            with ini.tolerant():
+                conf(self.config, project="neutron", prog=running.STOCK_NAME)
+            return os.path.join((self.agent and self.agent.directory) or "", conf.state_path)
+        except (cfg.Error, RecursionError, OSError) as error:
+            raise ConfigError(one_line(error).partition(": ")[2]) from None
+
+
+def _of(agent: running.RunningAgent) -> Invocation:
+    if agent.flags is None:
+        raise ConfigError(f"the title of {agent} does not show all its flags: give them to this command")
+    flags = command_line.absolute(agent.flags, agent.directory or "/")
+    if agent.directory is None and flags != command_line.absolute(agent.flags, "/elsewhere"):
+        raise ConfigError(f"{agent} has relative paths in its flags: run this as root or as its user")
+    config = command_line.of_config(flags)
+    for flag, path in zip(config[::2], config[1::2], strict=True):
+        try:
+            os.stat(path)
+        except FileNotFoundError:
+            if flag != "--state_path":
+                raise ConfigError(
+                    f"{agent} reads {path}, which is not here: run this in its container, or give the flags"
+                ) from None
+        except OSError:
+            # Reading the file will name the cause.
+            pass
+    return Invocation(flags, agent)
+
+
+def choose(given: Sequence[str]) -> Invocation:
+    """Those given, or the running agent's, or those that ours last ran with, or the usual files."""
+    if given:
+        return Invocation(list(given))
+    if agent := running.find():
+        return _of(agent)
+    usual = Invocation([w for path in USUAL_FILES if os.path.exists(path) for w in ("--config-file", path)])
+    with contextlib.suppress(ConfigError):
+        if agent := running.last(usual.state_path()):
+            return _of(agent)
+    return usual

@@ -1,0 +1,141 @@
+"""The agent as an oslo.service: start-up checks, signals and shutdown.
+
+oslo.service's backend is chosen before this is imported.
+"""
+
+import contextlib
+import logging
+import os
+import queue
+import signal
+from collections.abc import Iterator
+from typing import Any, NoReturn, cast
+
+from oslo_config import cfg
+from oslo_service import service
+
+import l3agent
+from l3agent import ending
+from l3agent.admin.operations import Operations
+from l3agent.admin.systemd import SystemdNotifier
+from l3agent.agent.core import Agent
+from l3agent.config import derive, logs
+from l3agent.errors import ConfigError, L3AgentError, one_line
+from l3agent.host import compatibility, exclusion
+from l3agent.privsep.client import PrivilegedDataplane
+from l3agent.rpc.client import RpcClient
+from l3agent.rpc.listener import Listener
+from l3agent.rpc.screen import Screen
+from l3agent.state.dataplane import Dataplane
+
+LOG = logging.getLogger(__name__)
+
+
+class _Service(service.ServiceBase):
+    def __init__(
+        self, agent: Agent, listener: Listener, privileged: PrivilegedDataplane, notifier: SystemdNotifier
+    ) -> None:
+        self._agent, self._listener, self._privileged = agent, listener, privileged
+        self._operations = Operations(agent, notifier)
+        agent.on_giving_up = lambda: os.kill(os.getpid(), signal.SIGTERM)
+
+    def start(self) -> None:
+        # The launchers would hang, or call `stop`, which ends with status 0.
+        with ending.on_failure():
+            self._operations.start()
+            self._agent.start(self._listener.start)
+
+    def wait(self) -> None:
+        # With a timeout, so that signals are seen.
+        while not self._agent.stopping.wait(1):
+            pass
+
+    def reset(self) -> None:
+        """SIGHUP has made oslo.log read `debug` again, and that is all that it changes."""
+
+    def stop(self) -> NoReturn:
+        with ending.on_failure():
+            LOG.info("Stopping")
+            self._operations.stopping()
+            try:
+                self._agent.stop()
+            except L3AgentError as error:
+                LOG.warning("Delayed work is left for the next start: %s", error)
+            self._operations.close()
+            self._privileged.close()
+            ending.now(self._agent.exit_status)
+
+
+def _has_terminal() -> bool:
+    try:
+        return os.tcgetpgrp(1) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class _ThreadedService(_Service):
+    """Handles its own signals: this backend's launcher has no handlers in 4.3, and ends on SIGHUP in 4.5."""
+
+    def start(self) -> None:
+        self._conf = self._agent.conf
+        self._conf.register_opts(dict(service.list_opts())[None])
+        self._requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+        signal.signal(signal.SIGTERM, self._ask_to_stop)
+        signal.signal(signal.SIGHUP, self._ask_to_stop if _has_terminal() else self._ask_to_reload)
+        for at_once in (signal.SIGINT, signal.SIGALRM):
+            signal.signal(at_once, lambda *_: os._exit(1))
+        super().start()
+
+    def _ask_to_stop(self, *_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.alarm(self._conf.graceful_shutdown_timeout)
+        self._requests.put("stop")
+
+    def _ask_to_reload(self, *_: object) -> None:
+        self._requests.put("reload")
+
+    def wait(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty), _surviving_a_bad_config():
+                # With a timeout, so that a signal that reached another thread is seen.
+                if self._requests.get(timeout=1) == "stop":
+                    self.stop()
+                self._conf.mutate_config_files()
+
+
+@contextlib.contextmanager
+def _surviving_a_bad_config() -> Iterator[None]:
+    """logrotate may send SIGHUP while a file is half edited."""
+    try:
+        yield
+    except (cfg.Error, ConfigError) as error:
+        LOG.error("The config was not read again: %s", one_line(error))
+
+
+def run(conf: Any, flags: list[str], backend: str) -> int:
+    """Whatever can be found wrong at once is raised before anything on the host changes."""
+    notifier = SystemdNotifier()
+    logs.set_up(conf, on_eventlet=backend == "eventlet")
+    derive.dataplane(conf, os.getuid(), os.getgid())
+    compatibility.check(conf)
+    broker = RpcClient(conf)
+    privileged = PrivilegedDataplane(conf, flags)
+    agent = Agent(conf, Screen(broker, conf.host), cast(Dataplane, privileged), broker.timeout)
+    with exclusion.claim(conf.state_path):
+        agent.dataplane.claim_host()
+        agent.dataplane.check()
+        broker.on_trouble(agent.heartbeat.connection_troubled)
+        LOG.info(
+            "l3agent %s starts on host %s in mode %s, on %s",
+            l3agent.__version__,
+            conf.host,
+            conf.agent_mode,
+            backend,
+        )
+        parts = (agent, Listener(broker, agent.host, agent.intake), privileged, notifier)
+        if backend == "threading":
+            return int(service.launch(conf, _ThreadedService(*parts), no_fork=True).wait())
+        launcher = service.launch(conf, _Service(*parts), restart_method="mutate")
+        while True:
+            with _surviving_a_bad_config():
+                return int(launcher.wait() or 0)

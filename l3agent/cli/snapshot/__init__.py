@@ -1,0 +1,47 @@
+"""`l3agent snapshot`: save the server's replies for `plan` and `apply`."""
+
+import sys
+from pathlib import Path
+
+from l3agent.cli import output
+
+_DESCRIPTION = """Save what the server says of this host's routers, for `l3agent plan` and `l3agent apply`.
+
+It works beside either agent or none. It schedules no router, creates no port and saves no secret."""
+
+
+def main(argv: list[str]) -> int:
+    parser = output.parser("snapshot", _DESCRIPTION, "l3agent snapshot /var/tmp/net1")
+    parser.add_argument("directory", metavar="DIR", type=Path, help="a new or empty directory")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    output.add_config_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    from l3agent.cli import invocation
+    from l3agent.cli.snapshot import recording
+    from l3agent.config import derive, loading
+    from l3agent.dataplane.linux import netns
+    from l3agent.rpc.command_client import CommandRpcClient
+    from l3agent.state.names import NAMESPACE, owner_id
+
+    recording.check_target(arguments.directory)
+    conf = loading.load(invocation.choose(arguments.config).config)
+    visit = CommandRpcClient(conf)
+    print(f"asking the server through {visit.reach_broker()}", file=sys.stderr, flush=True)
+    here = {owner_id(n) for n in netns.names() if NAMESPACE.fullmatch(n) and not n.startswith("fip-")}
+    files, notes = recording.collect(
+        visit,
+        derive.host(conf),
+        here,
+        visit.max_timeout,
+        lambda done, total: print(f"{done} of {total} routers", file=sys.stderr, flush=True),
+    )
+    recording.write(arguments.directory, files)
+    count = len(files["sync_routers"])
+    if arguments.json:
+        output.print_json({"directory": str(arguments.directory), "routers": count, "notes": notes})
+        return 0
+    for note in notes:
+        print(output.paint("note:", "yellow"), output.printable(note))
+    print(output.printable(f"saved {count} routers of host {conf.host} in {arguments.directory}"))
+    return 0

@@ -1,0 +1,157 @@
+"""Saves the server's replies, in the layout that `rpc.saved` reads. It makes only calls that read."""
+
+import contextlib
+import datetime
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import l3agent
+from l3agent.agent.details import AgentGateways, Details
+from l3agent.errors import L3AgentError, MalformedInput, one_line
+from l3agent.model.router import Router, parse_router, parse_router_id
+from l3agent.model.router_info import HostSettings, Side
+from l3agent.routers.placement import kind_here
+from l3agent.rpc import saved
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.transport import Method, NotSaved, Transport
+
+_BATCH = 64
+# Free-form fields could hold anything, and nothing reads them.
+_SECRET = re.compile(r"password|secret|token|_key$|^psk$|profile$|vif_details$|^description$", re.IGNORECASE)
+
+
+def scrubbed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [scrubbed(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: scrubbed(item) for key, item in value.items() if not _SECRET.search(key)}
+    if "configurations" in kept:
+        settings, kept["configurations"] = kept["configurations"], {}
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            settings = json.loads(settings) if isinstance(settings, str) else settings
+            kept["configurations"] = {"agent_mode": settings["agent_mode"]}
+    return kept
+
+
+class _Recorder:
+    """A transport that keeps the details which routers need. It never asks for a port to be made."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.subnets: dict[str, Any] = {}
+        self.objects: dict[str, dict[str, Any]] = {}
+        self.gateways: dict[str, Any] = {}
+
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        if method.name == "get_agent_gateway_port":
+            if arguments["network_id"] not in self.gateways:
+                raise NotSaved(
+                    f"no reply has this host's fg- port on network {arguments['network_id']}: "
+                    "plan and apply will leave that uplink as it is"
+                )
+            return self.gateways[arguments["network_id"]]
+        reply = self._transport.call(method, arguments, timeout)
+        if method.name == "get_ports_by_subnet":
+            self.subnets[arguments["subnet_id"]] = reply
+        elif method.name in ("pull", "bulk_pull"):
+            items = filter(None, reply if isinstance(reply, list) else [reply])
+            known = self.objects.setdefault(arguments["resource_type"], {})
+            for item in items:
+                data = item.get("versioned_object.data", {}) if isinstance(item, dict) else {}
+                known[data.get("id") or json.dumps(item, sort_keys=True)] = item
+        return reply
+
+
+def _by_id(routers: Iterable[Any]) -> dict[str, Any]:
+    return {parse_router_id(raw): raw for raw in routers}
+
+
+def _routers(server: PluginApi, known: set[str], timeout: float) -> dict[str, Any]:
+    routers = _by_id(server.sync_classic(None, timeout).routers)
+    if missing := sorted(known - routers.keys()):
+        # The list lacks a migration's target, and a router that is here for a scheduled one's sake.
+        anchors = [id_ for id_, raw in routers.items() if raw.get("distributed") and raw.get("gw_port")]
+        routers = _by_id(server.sync_classic([*missing, *anchors], timeout).routers) | routers
+    return routers
+
+
+def collect(
+    transport: Transport,
+    host: HostSettings,
+    known: set[str],
+    timeout: float,
+    progress: Callable[[int, int], None],
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the files' contents by name, and notes. `known` routers are asked for by id too."""
+    recorder = _Recorder(transport)
+    server = PluginApi(recorder, host.name)
+    ids = (server.component_ids(schedule=False) if server.detect_plugin() else None) or {}
+    raws = _routers(server, known.union(*ids.values()), timeout)
+    for side, listed in ids.items():
+        if missing := [router_id for router_id in listed if router_id not in raws]:
+            raws |= _by_id(server.sync(side, missing, timeout).routers)
+
+    routers: list[Router] = []
+    notes = []
+    for raw in raws.values():
+        try:
+            routers.append(parse_router(raw))
+        except MalformedInput as error:
+            notes.append(one_line(error))
+        else:
+            recorder.gateways |= {p["network_id"]: p for p in raw.get("_floatingip_agent_interfaces", ())}
+    for start in range(0, len(routers), _BATCH):
+        batch = routers[start : start + _BATCH]
+        details = Details(server, host, AgentGateways(server), [router.id for router in batch])
+        for router in batch:
+            for side in Side:
+                if kind := kind_here(router, side, host, vouched=router.id in ids.get(side, ())):
+                    for trouble in details.gather(router, kind, None, deep=True)[1]:
+                        if not isinstance(trouble, NotSaved | MalformedInput):
+                            raise trouble
+                        notes.append(one_line(trouble))
+        progress(start + len(batch), len(routers))
+    files = {
+        "snapshot": {
+            "format": saved.FORMAT,
+            "l3agent": l3agent.__version__,
+            "host": host.name,
+            "taken_at": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        },
+        "sync_routers": list(raws.values()),
+        "get_ports_by_subnet": recorder.subnets,
+        "get_agent_gateway_port": recorder.gateways,
+        "bulk_pull": {kind: list(items.values()) for kind, items in recorder.objects.items()},
+        **{f"get_{side}_router_ids": listed for side, listed in ids.items()},
+    }
+    return scrubbed(files), list(dict.fromkeys(notes))
+
+
+def check_target(directory: Path) -> None:
+    try:
+        if directory.exists() and any(directory.iterdir()):
+            raise L3AgentError(f"{directory} is not empty: name a new directory")
+    except OSError as error:
+        raise L3AgentError(f"cannot use {directory}: {error.strerror}") from None
+
+
+def write(directory: Path, files: dict[str, Any]) -> None:
+    """All or nothing, and for its owner alone."""
+    target = directory.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=target.parent, prefix=".snapshot-"))
+        try:
+            for name, content in files.items():
+                (draft / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+            draft.rename(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise L3AgentError(f"cannot write {directory}: {error.strerror}") from None

@@ -1,0 +1,118 @@
+"""The veth pair between a distributed component and its `fip-` namespace."""
+
+import functools
+
+from msgspec.structs import replace
+
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.linux import links, netns, without_ipv6
+from l3agent.dataplane.linux.links import Link, Links
+from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
+from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.ownership import Added, FipShareOwnership
+from l3agent.errors import DataplaneError
+from l3agent.model.values import Mac
+from l3agent.state.names import NAMESPACE, device_name
+from l3agent.state.namespace import FipLink
+from l3agent.state.network import Address, Hop, Layout
+
+_IPV6_MIN_MTU = 1280
+
+
+def floating_namespaces() -> list[str]:
+    return [n for n in netns.names() if n.startswith("fip-") and NAMESPACE.fullmatch(n) and netns.exists(n)]
+
+
+def _deletion(netlink: Netlink, link: Link) -> Change:
+    return Change("remove", "device", link.name, functools.partial(links.delete, netlink, [link]))
+
+
+def retire(attempt: NamespacePass, router_id: str, keep: str | None = None) -> None:
+    """Take a router out of every `fip-` namespace but `keep`. Its `rfp-` goes with the other end."""
+    peer = device_name("fpr", router_id)
+    for name in floating_namespaces():
+        if name != keep:
+            with Netlink(name) as far:
+                present = links.read_some(far, [peer])
+                FipShareOwnership(far, present, peer, Layout()).settle(
+                    attempt, Layout(), present_addresses=[]
+                )
+                attempt.require(_deletion(far, link) for link in present.values())
+
+
+def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
+    """Fill in what follows from the pair's MACs, which are random."""
+    if own is None or other is None:
+        return layout
+    mac = Mac(other.mac)
+    link_local = Address(own.name, Mac(own.mac).link_local.with_length(64))
+    to_peer = (Hop(own.name, mac.link_local),)
+    return replace(
+        layout,
+        addresses=(*layout.addresses, link_local) if own.mtu >= _IPV6_MIN_MTU else layout.addresses,
+        routes=tuple(replace(r, hops=to_peer) if r.hops[0].to_peer else r for r in layout.routes),
+        neighbours=tuple(entry if entry.mac else replace(entry, mac=mac) for entry in layout.neighbours),
+    )
+
+
+class FipVethPair:
+    def __init__(
+        self, tools: Drivers, attempt: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
+    ) -> None:
+        self._attempt, self._router_id, self._wanted, self._near = attempt, router_id, wanted, near
+        if netns.exists(wanted.namespace):
+            self._far = tools.netlink(wanted.namespace)
+        elif attempt.dry_run:
+            self._far = NoNamespace()
+        else:
+            raise DataplaneError(f"namespace {wanted.namespace} is missing")
+        self._read()
+
+    def _read(self) -> None:
+        self.near_end = links.read(self._near, self._wanted.device)
+        self.far_end = links.read(self._far, self._wanted.peer)
+
+    def _create(self) -> None:
+        mtu = {"mtu": self._wanted.mtu} if self._wanted.mtu else {}
+        with netns.descriptor(netns.path(self._wanted.namespace)) as target:
+            peer = {"ifname": self._wanted.peer, "net_ns_fd": target, **mtu}
+            self._near.write.link("add", ifname=self._wanted.device, kind="veth", peer=peer, **mtu)
+
+    def connect(self) -> None:
+        attempt, wanted, near, far = self._attempt, self._wanted, self.near_end, self.far_end
+        if not (near and far and (near.peer, far.peer) == (far.ifindex, near.ifindex)):
+            # The router has changed its external network, or one end lives on in a deleted namespace.
+            retire(attempt, self._router_id, keep=wanted.namespace)
+            attempt.require([_deletion(self._far, far)] if far else [])
+            attempt.require(
+                _deletion(self._near, end) for end in links.read_some(self._near, [wanted.device]).values()
+            )
+            attempt.require([Change("add", "device", f"{wanted.device} to {wanted.namespace}", self._create)])
+            self._read()
+        for netlink, end in ((self._near, self.near_end), (self._far, self.far_end)):
+            if end:
+                with netlink.entered():
+                    attempt.run(netlink.sysctls.plan([(f"net/ipv4/conf/{end.name}/forwarding", 1)]))
+                if attempt.run(links.plan(netlink, end, mac=None, mtu=wanted.mtu)):
+                    self._read()
+
+    def _far_devices(self) -> set[str]:
+        layout = self._wanted.layout
+        devices = {hop.device for route in layout.routes for hop in route.hops}
+        return devices | {proxy.device for proxy in layout.ndp_proxies or ()} | {self._wanted.peer}
+
+    def without_ipv6(self) -> set[str]:
+        """All devices on the way out, if one of them has no IPv6. That then takes the SNAT redirect."""
+        near, far = {self._wanted.device}, self._far_devices()
+        cut = without_ipv6.devices(self._near, near) or without_ipv6.devices(self._far, far)
+        return near | far if cut else set()
+
+    def settle_share(self, ipv6_off: set[str]) -> Added:
+        wanted = self._wanted
+        layout = without_ipv6.layout(resolve(wanted.layout, self.far_end, self.near_end), ipv6_off)
+        present = Links(links.read_some(self._far, self._far_devices()))
+        return FipShareOwnership(self._far, present, wanted.peer, layout).settle(self._attempt, layout)
+
+    def close(self) -> None:
+        self._far.close()

@@ -1,0 +1,100 @@
+"""Permanent and proxy neighbour entries. Those on our devices are ours."""
+
+import errno
+import functools
+import socket
+import struct
+from collections.abc import Container, Iterable
+
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.linux.links import Links
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink, address, attribute, attributes
+from l3agent.errors import DataplaneError
+from l3agent.state.network import NeighbourEntry, ProxiedAddress
+
+_RTM_GETNEIGH = 30
+_NDMSG = struct.Struct("=BxxxiHBB")
+_DST, _LLADDR, _IFINDEX = 1, 2, 8
+_PERMANENT, _PROXY = 0x80, 0x08
+
+# Device index and address.
+Key = tuple[int, str]
+
+
+def _read(netlink: Netlink, family: int, flags: int, ifindex: int) -> dict[Key, str]:
+    request = _NDMSG.pack(family, 0, 0, flags, 0) + (attribute(_IFINDEX, ifindex) if ifindex else b"")
+    found = {}
+    for message in netlink.dump(_RTM_GETNEIGH, request):
+        _, index, state, _, _ = _NDMSG.unpack_from(message)
+        if flags or state & _PERMANENT:
+            values = attributes(message, _NDMSG.size)
+            found[index, address(values[_DST])] = values.get(_LLADDR, b"").hex(":")
+    return found
+
+
+def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
+    return _read(netlink, socket.AF_UNSPEC, 0, ifindex)
+
+
+def read_proxies(netlink: Netlink) -> set[Key]:
+    return set(_read(netlink, socket.AF_INET6, _PROXY, 0))
+
+
+def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: object) -> None:
+    try:
+        netlink.write.neigh(command, family=FAMILY[6 if ":" in ip else 4], ifindex=ifindex, dst=ip, **options)
+    except Exception as error:
+        if getattr(error, "code", None) == errno.ENOBUFS:
+            raise DataplaneError("the neighbour table is full: raise the host's gc_thresh3") from error
+        raise
+
+
+def _set(netlink: Netlink, links: Links, device: str, ip: str, **options: object) -> None:
+    _write(netlink, "replace", links[device].ifindex, str(ip), state=_PERMANENT, **options)
+
+
+def plan(
+    netlink: Netlink,
+    links: Links,
+    present: dict[Key, str],
+    wanted: Iterable[NeighbourEntry],
+    incomplete: Container[str] = (),
+) -> tuple[list[Change], list[Change]]:
+    """Additions, and removals."""
+    unwanted, additions = dict(present), []
+    indexes = {name: link.ifindex for name, link in links.items()}
+    for entry in wanted:
+        mac = unwanted.pop((indexes.get(entry.device, 0), entry.ip), None)
+        if mac is None or mac != entry.mac:
+            run = functools.partial(_set, netlink, links, entry.device, entry.ip, lladdr=str(entry.mac))
+            additions.append(Change("add" if mac is None else "change", "neighbour", str(entry), run))
+    names = links.names()
+    removals = [
+        Change(
+            "remove",
+            "neighbour",
+            f"{ip} lladdr {mac} dev {names[index]}",
+            functools.partial(_write, netlink, "del", index, ip),
+        )
+        for (index, ip), mac in unwanted.items()
+        if index in names and names[index] not in incomplete
+    ]
+    return additions, removals
+
+
+def plan_proxies(
+    netlink: Netlink, links: Links, present: set[Key], wanted: Iterable[ProxiedAddress]
+) -> list[Change]:
+    unwanted, changes = set(present), []
+    for entry in wanted:
+        key = (links[entry.device].ifindex if entry.device in links else 0, str(entry.ip))
+        if key not in present:
+            run = functools.partial(_set, netlink, links, entry.device, entry.ip, flags=_PROXY)
+            changes.append(Change("add", "NDP proxy", str(entry), run))
+        unwanted.discard(key)
+    names = links.names()
+    for index, ip in sorted(unwanted):
+        if index in names:
+            run = functools.partial(_write, netlink, "del", index, ip, flags=_PROXY)
+            changes.append(Change("remove", "NDP proxy", f"{ip} dev {names[index]}", run))
+    return changes

@@ -1,0 +1,100 @@
+"""Sysctls. `/proc/sys/net` shows the namespace of the thread that opens it."""
+
+import contextlib
+import functools
+import os
+import resource
+from collections.abc import Iterable
+
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.linux import descriptors, netns
+from l3agent.state.names import DEVICE
+
+# A namespace takes three descriptors, and sockets have the better claim to them.
+_FILES_PER_KEPT_NAMESPACE = 12
+
+
+@functools.cache
+def has_ipv6() -> bool:
+    return os.path.exists("/proc/sys/net/ipv6")
+
+
+def is_per_device(name: str) -> bool:
+    return DEVICE.search(name) is not None
+
+
+class Sysctls:
+    """Those of one namespace, for a thread that has entered it.
+
+    The kernel finds `net/ipv4` and its like by a walk through all namespaces, so each is opened only once.
+    """
+
+    def __init__(self) -> None:
+        self._directories: dict[str, int] = {}
+
+    def _open(self, name: str, flags: int) -> int:
+        _, group, rest = name.split("/", 2)
+        if group in self._directories:
+            with contextlib.suppress(FileNotFoundError):
+                return os.open(rest, flags, dir_fd=self._directories[group])
+            # It may be the directory of a namespace that is gone.
+            os.close(self._directories.pop(group))
+        self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
+        return os.open(rest, flags, dir_fd=self._directories[group])
+
+    def read(self, name: str) -> int | None:
+        try:
+            fd = self._open(name, os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        try:
+            return int(os.read(fd, 32))
+        finally:
+            os.close(fd)
+
+    def write(self, name: str, value: int) -> None:
+        fd = self._open(name, os.O_WRONLY)
+        try:
+            os.write(fd, b"%d" % value)
+        finally:
+            os.close(fd)
+
+    def plan(self, wanted: Iterable[tuple[str, int]], *, readable: bool = True) -> list[Change]:
+        changes = []
+        for name, value in wanted:
+            found = self.read(name) if readable else None
+            # The kernel keeps this one in ticks, and some tick rates round it down.
+            rounded = name.endswith("/proxy_delay") and found == value - 1
+            if found != value and not rounded:
+                what = f"{name.replace('/', '.')} = {value}" + ("" if found is None else f" (was {found})")
+                changes.append(Change("change", "sysctl", what, functools.partial(self.write, name, value)))
+        return changes
+
+    def close(self) -> None:
+        while self._directories:
+            os.close(self._directories.popitem()[1])
+
+
+class KeptSysctls:
+    """Spares each later pass that walk. An open directory does not keep its namespace alive."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[int | None, Sysctls]] = {}
+
+    def of(self, namespace: str) -> Sysctls | None:
+        """None if descriptors are short."""
+        identity = netns.identity(namespace)
+        if namespace not in self._kept or self._kept[namespace][0] != identity:
+            self.forget(namespace)
+            if len(self._kept) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_KEPT_NAMESPACE:
+                return None
+            self._kept[namespace] = identity, Sysctls()
+        return self._kept[namespace][1]
+
+    def forget(self, namespace: str) -> None:
+        if namespace in self._kept:
+            self._kept.pop(namespace)[1].close()
+
+    def close(self) -> None:
+        for namespace in list(self._kept):
+            self.forget(namespace)

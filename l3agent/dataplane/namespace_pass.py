@@ -1,0 +1,58 @@
+"""One pass over one namespace: it carries out planned changes, or only notes them, and keeps the record."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+
+from l3agent.dataplane.change import Change
+from l3agent.errors import DataplaneError, L3AgentError, one_line
+from l3agent.state.dataplane import Difference, Outcome
+
+LOG = logging.getLogger(__name__)
+
+
+class NamespacePass:
+    def __init__(self, namespace: str, *, dry_run: bool) -> None:
+        self.namespace = namespace
+        self.dry_run = dry_run
+        self.changes: list[Difference] = []
+        self.errors: list[str] = []
+        self.broken = False
+        self.in_use = False
+
+    def run(self, changes: Iterable[Change]) -> bool:
+        """A change that fails does not stop the next. Returns whether the host was written to."""
+        written = False
+        for change in changes:
+            written = not self.dry_run
+            with self.going_on():
+                self._write(change)
+        return written
+
+    def require(self, changes: Iterable[Change]) -> None:
+        """Like `run`, but the first failure is raised."""
+        for change in changes:
+            self._write(change)
+
+    def _write(self, change: Change) -> None:
+        difference = Difference(change.action, change.kind, change.what)
+        if not self.dry_run:
+            try:
+                change.run()
+            except Exception as error:
+                raise DataplaneError(f"cannot {difference}: {one_line(error)}") from error
+        self.changes.append(difference)
+
+    @contextlib.contextmanager
+    def going_on(self, *, breaks: bool = False) -> Iterator[None]:
+        """Record a failure instead of raising it."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, L3AgentError | OSError):
+                LOG.exception("Unexpected failure in %s", self.namespace)
+            self.errors.append(one_line(error))
+            self.broken |= breaks
+
+    def outcome(self) -> Outcome:
+        return Outcome(self.namespace, tuple(self.changes), tuple(self.errors), self.broken, self.in_use)

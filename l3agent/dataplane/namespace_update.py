@@ -1,0 +1,269 @@
+"""One namespace's way to its wanted state, in two halves around the batch's port work.
+
+Creating, updating, restarting, taking over and repairing are all this one path.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from l3agent.dataplane import fip_link, lo_alias
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.linux import addresses, links, netns, sysctls, without_ipv6
+from l3agent.dataplane.linux.announcer import ROUNDS
+from l3agent.dataplane.linux.links import Links
+from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
+from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.ownership import Added, FipBaseOwnership, Ownership, OwnershipWithoutFipLink
+from l3agent.dataplane.ports.driver import PortStep
+from l3agent.errors import DataplaneError
+from l3agent.state.daemons import Vrrp
+from l3agent.state.names import device_name, is_port, owner_id
+from l3agent.state.namespace import FipLink, Namespace
+from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress
+
+_READ_BACKS = 3
+
+
+class NamespaceUpdate:
+    def __init__(self, tools: Drivers, attempt: NamespacePass, wanted: Namespace) -> None:
+        self._tools, self.attempt, self._wanted = tools, attempt, wanted
+        self._netlink: Netlink = NoNamespace()
+        self._links = Links()
+        self._ports_change = False
+        self._adopting = False
+
+    @property
+    def _exists(self) -> bool:
+        return not isinstance(self._netlink, NoNamespace)
+
+    def open(self) -> bool:
+        """Read the namespace. False if it is of another flavour: then it is torn down first."""
+        if netns.exists(self._wanted.name):
+            self._netlink = self._tools.netlink(self._wanted.name)
+            self._links = links.read_all(self._netlink)
+            flavour = lo_alias.flavour(self._links)
+            self._adopting = flavour is None
+            if flavour not in (None, self._wanted.flavour):
+                self.close()
+                self._netlink, self._links = NoNamespace(), Links()
+                return False
+        return True
+
+    def _create(self) -> None:
+        name = self._wanted.name
+        self._tools.netfilter.forget(name)
+        netns.create(name)
+        self._netlink = self._tools.netlink(name)
+        lo_alias.write(self._netlink, self._wanted.flavour)
+        self._links = links.read_all(self._netlink)
+
+    def _sysctls(self, *, per_device: bool) -> list[Change]:
+        ipv6 = sysctls.has_ipv6()
+        wanted = [
+            (name, value)
+            for name, value in self._wanted.sysctls
+            if sysctls.is_per_device(name) == per_device and (ipv6 or not name.startswith("net/ipv6/"))
+        ]
+        return self._netlink.sysctls.plan(wanted, readable=self._exists)
+
+    def begin(self, host: Netlink) -> list[PortStep]:
+        tools, attempt, wanted = self._tools, self.attempt, self._wanted
+        if not self._exists:
+            attempt.require([Change("add", "namespace", wanted.name, self._create)])
+        with self._netlink.entered():
+            if self._exists:
+                # A namespace must not get ports without its firewall.
+                attempt.require(tools.netfilter.plan(wanted.name, wanted.firewall))
+            else:
+                attempt.run(tools.netfilter.plan_fresh(wanted.firewall))
+            attempt.run(self._sysctls(per_device=False))
+        known = {*filter(is_port, self._links), *tools.plugged.get(wanted.name, ())}
+        if not attempt.dry_run:
+            tools.driver.prepare()
+        steps = tools.driver.review(host, wanted.name, wanted.ports, self._links, known)
+        self._ports_change = bool(steps)
+        return steps
+
+    def finish(self) -> None:
+        tools, attempt, wanted = self._tools, self.attempt, self._wanted
+        if not attempt.dry_run and not attempt.errors:
+            tools.plugged[wanted.name] = frozenset(port.device for port in wanted.ports)
+        if self._ports_change:
+            self._links = links.read_all(self._netlink)
+        with self._netlink.entered(), self._causes_alone():
+            self._settle_devices()
+            off = without_ipv6.devices(self._netlink, (port.device for port in wanted.ports))
+            wanted = self._wanted = without_ipv6.namespace(wanted, off)
+            self._settle_network()
+            if self._exists:
+                with attempt.going_on():
+                    attempt.run(tools.netfilter.plan_late(wanted.name, wanted.firewall, self._adopting))
+            with attempt.going_on():
+                attempt.run(tools.daemons.plan(wanted))
+        if self._adopting and not attempt.errors:
+            attempt.run([lo_alias.adoption(self._netlink, wanted.flavour)])
+        if wanted.vrrp and not attempt.dry_run:
+            tools.ha_watch.watch(wanted.name, wanted.vrrp)
+
+    @contextlib.contextmanager
+    def _causes_alone(self) -> Iterator[None]:
+        """A port that could not be plugged has its error. All that then fails on its device is noise."""
+        errors, earlier = self.attempt.errors, len(self.attempt.errors)
+        missing = [port.device for port in self._wanted.ports if port.device not in self._links]
+        try:
+            yield
+        finally:
+            if self.attempt.broken:
+                errors[earlier:] = [text for text in errors[earlier:] if not any(d in text for d in missing)]
+
+    def _plan_devices(self, *, up: bool) -> list[Change]:
+        changes = links.plan(self._netlink, self._links["lo"], mac=None, mtu=None) if self._links else []
+        for port in self._wanted.ports:
+            if link := self._links.get(port.device):
+                changes += links.plan(self._netlink, link, mac=port.mac, mtu=port.mtu, up=up)
+        return changes
+
+    def _settle_devices(self) -> None:
+        attempt = self.attempt
+        # A device has its IPv6 sysctls only once its MTU allows IPv6, and needs them before it is up.
+        if not attempt.dry_run and attempt.run(self._plan_devices(up=False)):
+            self._links = links.read_all(self._netlink)
+        attempt.run(self._sysctls(per_device=True))
+        # A new device may ignore a first change, so each is read back.
+        for _ in range(_READ_BACKS):
+            if not attempt.run(self._plan_devices(up=True)):
+                return
+            self._links = links.read_all(self._netlink)
+        if left := self._plan_devices(up=True):
+            raise DataplaneError(f"the kernel does not keep the setting {left[0].what}")
+
+    def _settle_network(self) -> None:
+        wanted = self._wanted
+        if wanted.vrrp:
+            self._settle_virtual(wanted.vrrp)
+        elif wanted.flavour == "floating":
+            self._settle_plain(FipBaseOwnership(self._netlink, self._links), wanted.layout)
+        elif wanted.uplink_unknown:
+            self._settle_plain(OwnershipWithoutFipLink(self._netlink, self._links), wanted.layout)
+        elif wanted.uplink:
+            self._settle_with_uplink(wanted.uplink)
+        else:
+            self._drop_uplink()
+            self._settle_plain(Ownership(self._netlink, self._links), wanted.layout)
+
+    def _drop_uplink(self) -> None:
+        router_id = owner_id(self._wanted.name)
+        device = device_name("rfp", router_id)
+        if device in self._links:
+            fip_link.retire(self.attempt, router_id)
+            if not self.attempt.dry_run:
+                links.delete(self._netlink, list(links.read_some(self._netlink, [device]).values()))
+                self._links = links.read_all(self._netlink)
+
+    def _settle_plain(self, territory: Ownership, layout: Layout) -> None:
+        self._announce(layout, territory.settle(self.attempt, layout))
+
+    def _settle_with_uplink(self, wanted: FipLink) -> None:
+        attempt, layout = self.attempt, self._wanted.layout
+        try:
+            pair = fip_link.FipVethPair(
+                self._tools, attempt, owner_id(self._wanted.name), wanted, self._netlink
+            )
+        except DataplaneError:
+            # East-west traffic and SNAT do not need `fip-`.
+            self._settle_plain(
+                OwnershipWithoutFipLink(self._netlink, self._links), _without(layout, wanted.device)
+            )
+            raise
+        try:
+            pair.connect()
+            if pair.near_end:
+                self._links[wanted.device] = pair.near_end
+            off = pair.without_ipv6()
+            layout = without_ipv6.layout(fip_link.resolve(layout, pair.near_end, pair.far_end), off)
+            added = Ownership(self._netlink, self._links).settle(attempt, layout)
+            share = replace(wanted, layout=without_ipv6.layout(wanted.layout, off))
+            self._announce(layout, added, (share, pair.settle_share(off)))
+        finally:
+            pair.close()
+
+    def _settle_virtual(self, vrrp: Vrrp) -> None:
+        """keepalived owns these addresses and routes. Setting them here too spares waiting for its reload."""
+        attempt, plain = self.attempt, self._wanted.layout
+        territory = Ownership(self._netlink, self._links)
+        present = territory.read_addresses()
+        for _ in range(_READ_BACKS):
+            primary = _holds(present, vrrp)
+            layout = plain
+            if primary:
+                layout = replace(plain, addresses=plain.addresses + vrrp.addresses, routes=vrrp.routes)
+            written = len(attempt.changes)
+            added = territory.settle(attempt, layout, present, Address(vrrp.device, vrrp.primary_address))
+            if attempt.dry_run:
+                return
+            if len(attempt.changes) > written:
+                present = territory.read_addresses()
+            # keepalived may have changed the role meanwhile.
+            if _holds(present, vrrp) == primary:
+                # It repeats the announcements itself, and unlike us it knows when to stop.
+                return self._announce(layout if primary else Layout(), added, rounds=1)
+
+    def _announce(
+        self, layout: Layout, added: Added, share: tuple[FipLink, Added] | None = None, rounds: int = ROUNDS
+    ) -> None:
+        if self.attempt.dry_run:
+            return
+        name, announcer = self._wanted.name, self._tools.announcer
+        held: set[ProxiedAddress] = set()
+        if added.addresses or announcer.is_busy(name):
+            own = _announceable(layout)
+            held.update(own.values())
+            announcer.announce(name, name, [own[what] for what in added.addresses if what in own], rounds)
+        if share:
+            held.update(self._announce_share(*share))
+        announcer.retain(name, held)
+
+    def _announce_share(self, wanted: FipLink, added: Added) -> Iterable[ProxiedAddress]:
+        name = self._wanted.name
+        now = frozenset((*wanted.announced, *(wanted.layout.ndp_proxies or ())))
+        # The target of a migration has its route early, and announces only when the port has arrived.
+        new = set(now - self._tools.announced.get(name, now))
+        if added.routes or added.addresses:
+            routes = [route for route in wanted.layout.routes if str(route) in added.routes]
+            new_port = any(route.table != MAIN_TABLE for route in routes)
+            routed = {route.destination.ip for route in routes}
+            new |= {item for item in now if new_port or item.ip in routed or str(item) in added.addresses}
+        self._tools.announced[name] = now
+        self._tools.announcer.announce(name, wanted.namespace, new)
+        return now
+
+    def close(self) -> None:
+        self._netlink.close()
+
+
+def _holds(present: list[addresses.KernelAddress], vrrp: Vrrp) -> bool:
+    return any(address.cidr == vrrp.primary_address for address in present)
+
+
+def _announceable(layout: Layout) -> dict[str, ProxiedAddress]:
+    """By the words of the change that adds it."""
+    found = {str(proxy): proxy for proxy in layout.ndp_proxies or ()}
+    for address in layout.addresses:
+        if is_port(address.device) and not address.cidr.ip.is_link_local_v6:
+            found[str(address)] = ProxiedAddress(address.device, address.cidr.ip)
+    return found
+
+
+def _without(layout: Layout, device: str) -> Layout:
+    routes = tuple(route for route in layout.routes if route.hops[0].device != device)
+    tables = {route.table for route in routes}
+    return replace(
+        layout,
+        addresses=tuple(address for address in layout.addresses if address.device != device),
+        routes=routes,
+        rules=tuple(rule for rule in layout.rules if rule.table in tables),
+        neighbours=tuple(entry for entry in layout.neighbours if entry.device != device),
+    )

@@ -1,0 +1,108 @@
+"""Lists, deletes and marks the tracked IPv4 connections of a namespace."""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from l3agent.dataplane.nftables.netlink import Socket, attribute, attributes, nested
+
+EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
+
+_CONNTRACK = 1 << 8
+_UPDATE, _GET, _DELETE = _CONNTRACK | 0, _CONNTRACK | 1, _CONNTRACK | 2
+_ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _MARK_MASK, _FILTER, _STATUS_MASK = (
+    1,
+    2,
+    3,
+    8,
+    12,
+    18,
+    21,
+    25,
+    26,
+)
+_ADDRESSES, _PROTOCOL = 1, 2
+# The numbers of the two addresses in a tuple are also their bits in a filter.
+_SOURCE, _DESTINATION = 1, 2
+_PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
+
+End = Literal["source", "destination", "reply destination"]
+_ENDS = {
+    "source": (_ORIGINAL, _SOURCE),
+    "destination": (_ORIGINAL, _DESTINATION),
+    "reply destination": (_REPLY, _DESTINATION),
+}
+
+
+class Flow(NamedTuple):
+    source: str
+    destination: str
+    protocol: int
+    source_port: int
+    destination_port: int
+
+
+class Connection(NamedTuple):
+    original: Flow
+    reply: Flow
+    status: int
+    mark: int
+    # The attributes that name it to the kernel.
+    key: bytes
+
+
+def _flow(data: bytes) -> Flow:
+    parts = attributes(data)
+    addresses, protocol = attributes(parts[_ADDRESSES]), attributes(parts[_PROTOCOL])
+    return Flow(
+        socket.inet_ntoa(addresses[_SOURCE]),
+        socket.inet_ntoa(addresses[_DESTINATION]),
+        protocol[_PROTOCOL_NUMBER][0],
+        int.from_bytes(protocol.get(_SOURCE_PORT, b"")),
+        int.from_bytes(protocol.get(_DESTINATION_PORT, b"")),
+    )
+
+
+def _dump(netlink: Socket, selection: bytes) -> Iterator[Connection]:
+    for entry in netlink.dump(_GET, socket.AF_INET, selection):
+        key = nested(_ORIGINAL, entry[_ORIGINAL])
+        key += b"".join(attribute(kind, entry[kind]) for kind in (_ID, _ZONE) if kind in entry)
+        status, mark = int.from_bytes(entry[_STATUS]), int.from_bytes(entry.get(_MARK, b""))
+        yield Connection(_flow(entry[_ORIGINAL]), _flow(entry[_REPLY]), status, mark, key)
+
+
+def any_tracked() -> bool:
+    """A dump walks the table of the whole host, however few of its entries are this namespace's."""
+    try:
+        with open("/proc/sys/net/netfilter/nf_conntrack_count", "rb", buffering=0) as file:
+            return int(file.read(32)) > 0
+    except FileNotFoundError:
+        return False
+
+
+def everything(netlink: Socket) -> Iterator[Connection]:
+    return _dump(netlink, b"")
+
+
+def with_address(netlink: Socket, end: End, address: str) -> Iterator[Connection]:
+    """Old kernels ignore this filter and the next, so callers check what they get."""
+    direction, field = _ENDS[end]
+    value = nested(direction, nested(_ADDRESSES, attribute(field, socket.inet_aton(address))))
+    return _dump(netlink, value + nested(_FILTER, attribute(direction, struct.pack("=I", field))))
+
+
+def without_status(netlink: Socket, bits: int) -> Iterator[Connection]:
+    return _dump(netlink, attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, bits.to_bytes(4)))
+
+
+def delete(netlink: Socket, connection: Connection) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        netlink.request(_DELETE, socket.AF_INET, connection.key)
+
+
+def set_mark(netlink: Socket, connection: Connection, mark: int, mask: int) -> None:
+    value = attribute(_MARK, mark.to_bytes(4)) + attribute(_MARK_MASK, mask.to_bytes(4))
+    with contextlib.suppress(FileNotFoundError):
+        netlink.request(_UPDATE, socket.AF_INET, connection.key + value)

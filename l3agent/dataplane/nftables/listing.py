@@ -1,0 +1,147 @@
+"""Reads our table back from the kernel."""
+
+import dataclasses
+import re
+import threading
+from typing import Any
+
+import msgspec
+
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.nftables import extras
+from l3agent.dataplane.nftables.session import Session, Sessions
+from l3agent.dataplane.nftables.table import TABLE, Chain, Elements, Object, Set, Table
+
+Json = dict[str, Any]
+
+_UNITS = {"bytes": 1, "kbytes": 1 << 10, "mbytes": 1 << 20}
+_PLACE = ("family", "table", "handle", "name", "chain")
+# Names and keys that others wrote are put into our commands only if they are as plain as our own.
+_PLAIN_NAME = re.compile(r"[a-z][a-z0-9]*_[\w.-]+|forward|input|output|arrival|departure|untracked", re.ASCII)
+_PLAIN_KEY = re.compile(r'[0-9a-f.:/ -]+|"[\w-]+"', re.ASCII)
+_MAX_SKELETONS = 256
+_OTHER = "(not ours)"
+_ADDRESS_SET = Set("set", "type ipv4_addr;")
+
+
+@dataclasses.dataclass(slots=True)
+class Listing:
+    """Rules and declarations are as libnftables words them; `table` has the objects and elements."""
+
+    hooks: dict[str, Json] = dataclasses.field(default_factory=dict)
+    rules: dict[str, list[Json]] = dataclasses.field(default_factory=dict)
+    sets: dict[str, Json] = dataclasses.field(default_factory=dict)
+    table: Table = dataclasses.field(default_factory=Table)
+
+
+def _text(value: Any) -> str:
+    match value:
+        case str() | int():
+            return str(value)
+        case {"concat": parts}:
+            return " . ".join(map(_text, parts))
+        case {"range": [first, last]}:
+            return f"{first}-{last}"
+        case {"prefix": {"addr": address, "len": length}}:
+            return f"{address}/{length}"
+    return _OTHER
+
+
+def _elements(declaration: Json, listed: list[Any]) -> Elements:
+    if "map" not in declaration:
+        quote = '"' if declaration["type"] == "ifname" else ""
+        return {f"{quote}{_text(key)}{quote}": "" for key in listed}
+    quote = '"' if declaration["map"] == "limit" else ""
+    return {_text(key): f"{quote}{_text(value)}{quote}" for key, value in listed}
+
+
+def _object(kind: str, body: Json) -> Object:
+    if kind == "ct helper":
+        protocol = {6: "tcp", 17: "udp"}.get(body["protocol"]) or body["protocol"]
+        return Object(kind, extras.helper_declaration(body["type"], protocol))
+    if kind == "limit" and body.get("inv") and body["per"] == "second" and body.get("rate_unit") in _UNITS:
+        burst = body.get("burst", 0) * _UNITS[body.get("burst_unit", "bytes")]
+        return Object(kind, extras.limit_declaration(body["rate"] * _UNITS[body["rate_unit"]], burst))
+    return Object(kind, _OTHER)
+
+
+def _parse(document: bytes) -> Listing:
+    listing = Listing()
+    table = listing.table
+    for entry in msgspec.json.decode(document.decode(errors="replace"))["nftables"]:
+        ((kind, listed),) = entry.items()
+        if kind in ("metainfo", "table"):
+            continue
+        name = listed.get("name", "")
+        body = {key: value for key, value in listed.items() if key not in _PLACE}
+        if kind == "rule":
+            listing.rules.setdefault(listed["chain"], []).append(body)
+            continue
+        if kind == "chain":
+            listing.hooks[name] = body
+        elif kind in ("set", "map"):
+            table.elements[name] = _elements(body, body.pop("elem", []))
+            listing.sets[name] = body
+        elif kind in ("limit", "ct helper"):
+            table.objects[name] = _object(kind, body)
+        else:
+            table.damage.append(f"has a foreign {kind} {name!r}")
+            continue
+        if not _PLAIN_NAME.fullmatch(name):
+            table.damage.append(f"has a foreign {kind} {name!r}")
+    return listing
+
+
+def is_plain(key: str) -> bool:
+    return _PLAIN_KEY.fullmatch(key) is not None
+
+
+def read(session: Session) -> Listing | None:
+    flags = session.socket.table_flags()
+    if flags is None:
+        return None
+    if flags:
+        # Some releases of libnftables crash when they put a table's flags into JSON.
+        return Listing(table=Table(damage=["is dormant" if flags & 1 else f"has the flags {flags:#x}"]))
+    return _parse(session.nft.list(f"table {TABLE}"))
+
+
+class Translator:
+    """libnftables lists a rule differently from how it was written, and from release to release.
+
+    So each skeleton is loaded once into a namespace of no other use, to see how it is listed.
+    """
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._listings: dict[str, Listing] = {}
+        self._lock = threading.Lock()
+
+    def _listing_of(self, skeleton: str) -> Listing:
+        with self._lock:
+            if skeleton not in self._listings:
+                if len(self._listings) >= _MAX_SKELETONS:
+                    self._listings.clear()
+                with netns.scratch(), self._sessions.open("") as session:
+                    session.apply(skeleton)
+                    self._listings[skeleton] = _parse(session.nft.list(f"table {TABLE}"))
+            return self._listings[skeleton]
+
+    def in_terms_of(self, want: Table, listing: Listing) -> Table:
+        """What is listed, with the text of `want` wherever the two agree."""
+        right = self._listing_of(want.skeleton())
+        have = listing.table
+        for name, hook in listing.hooks.items():
+            same_hook = hook == right.hooks.get(name)
+            same_rules = same_hook and listing.rules.get(name) == right.rules.get(name)
+            have.chains[name] = Chain(
+                want.chains[name].hook if same_hook else _OTHER,
+                want.chains[name].rules if same_rules else (_OTHER,),
+            )
+        for name, declaration in listing.sets.items():
+            kind = "map" if "map" in declaration else "set"
+            if name in right.sets and declaration == right.sets[name]:
+                have.sets[name] = want.sets[name]
+            else:
+                have.sets[name] = _ADDRESS_SET if declaration == {"type": "ipv4_addr"} else Set(kind, _OTHER)
+        return have

@@ -1,0 +1,128 @@
+"""Ends the connections whose translation the rules no longer give.
+
+NAT is decided at a connection's first packet. So the transaction that changes a translation also notes its
+address in a set, which goes only once the connections have been checked: a crash between loses nothing.
+"""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable
+
+from l3agent.dataplane.nftables import conntrack, rules
+from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
+from l3agent.dataplane.nftables.difference import differing
+from l3agent.dataplane.nftables.extras import FORWARDING_MAPS, PROTOCOLS
+from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.nftables.table import Table
+from l3agent.state.nat import Forwarding, NatAndScopes
+
+# External addresses whose translation changed, and inner ones that now have one.
+ADDRESSES, SOURCES = MARKERS = "stale_addresses", "stale_sources"
+ANY_SOURCE = "0.0.0.0"
+
+_IPV4 = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
+_NAT_CHAINS = ("source_nat", "destination_nat")
+# Each filtered dump walks the host's whole table, so one plain dump is better for many addresses.
+_MAX_FILTERED = 4
+_PROGRESS = ANSWERED | SOURCE_NAT | DESTINATION_NAT
+
+
+def _changed(have: Table, want: Table, name: str) -> tuple[dict[str, str], dict[str, str]]:
+    return differing(have.elements.get(name, {}), want.elements.get(name, {}))
+
+
+def mark(have: Table, want: Table, *, distributed: bool, repairing: bool) -> None:
+    """Add to `want` the markers that `have` still holds, and those for the step between the two."""
+    addresses, sources = set(have.elements.get(ADDRESSES, ())), set(have.elements.get(SOURCES, ()))
+    old_targets, new_targets = _changed(have, want, rules.FLOATING_TARGETS)
+    old_sources, new_sources = _changed(have, want, rules.FLOATING_SOURCES)
+    addresses.update(old_targets, old_sources.values())
+    for name in (rules.DEFAULT_SOURCE, rules.HAIRPIN_SOURCE):
+        addresses.update(_changed(have, want, name)[0].values())
+    for name in FORWARDING_MAPS:
+        addresses.update(key.partition(" ")[0] for key in itertools.chain(*_changed(have, want, name)))
+
+    # Connections that began while a translation was missing would stay without it.
+    if conntrack.any_tracked():
+        if distributed or repairing:
+            sources.update(new_sources)
+        if repairing:
+            addresses.update(new_targets)
+        rules_differ = any(have.chains.get(name) != want.chains.get(name) for name in _NAT_CHAINS)
+        if (repairing and rules_differ) or _changed(have, want, rules.DEFAULT_SOURCE)[1]:
+            sources.add(ANY_SOURCE)
+
+    for name, marked in ((ADDRESSES, addresses), (SOURCES, sources)):
+        if valid := sorted(filter(_IPV4.fullmatch, marked)):
+            want.add_set(name, "ipv4_addr", dict.fromkeys(valid, ""))
+
+
+class Translations:
+    """What a firewall would do to a connection that began now."""
+
+    def __init__(self, wanted: NatAndScopes) -> None:
+        self._targets: dict[str, str] = {ip.address: ip.fixed for ip in reversed(wanted.floating)}
+        self._gateway = wanted.gateway
+        self._forwardings: dict[tuple[str, int], list[Forwarding]] = {}
+        for item in wanted.forwardings or ():
+            self._forwardings.setdefault((item.address, PROTOCOLS[item.protocol]), []).append(item)
+
+    def _is_default_source(self, address: str) -> bool:
+        return self._gateway is not None and self._gateway.snat and self._gateway.address == address
+
+    def keep_destination(self, connection: Connection) -> bool:
+        asked, answering = connection.original, connection.reply
+        if asked.destination in self._targets:
+            return self._targets[asked.destination] == answering.source
+        port = asked.destination_port
+        for item in self._forwardings.get((asked.destination, asked.protocol), ()):
+            if item.first <= port <= item.last:
+                return (item.target, item.port_for(port)) == (answering.source, answering.source_port)
+        # A helper, such as FTP's, lets the far end connect back through the default SNAT.
+        return bool(connection.status & EXPECTED) and self._is_default_source(asked.destination)
+
+    def keep_source(self, connection: Connection) -> bool:
+        address = connection.reply.destination
+        if address in self._targets:
+            return self._targets[address] == connection.original.source
+        if connection.status & DESTINATION_NAT and self._gateway and self._gateway.address == address:
+            return True
+        if connection.status & EXPECTED and any(address == forwarded for forwarded, _ in self._forwardings):
+            return True
+        return self._is_default_source(address)
+
+
+def _candidates(
+    netlink: Socket, addresses: Collection[str], sources: Collection[str]
+) -> Iterable[Connection]:
+    if len(addresses) > _MAX_FILTERED:
+        yield from conntrack.everything(netlink)
+        return
+    for address in addresses:
+        yield from conntrack.with_address(netlink, "destination", address)
+        yield from conntrack.with_address(netlink, "reply destination", address)
+    if ANY_SOURCE in sources or len(sources) > _MAX_FILTERED:
+        yield from conntrack.without_status(netlink, _PROGRESS)
+    else:
+        for address in sources:
+            yield from conntrack.with_address(netlink, "source", address)
+
+
+def sweep(
+    netlink: Socket, wanted: NatAndScopes, addresses: Collection[str], sources: Collection[str] = ()
+) -> None:
+    if not conntrack.any_tracked():
+        return
+    now = Translations(wanted)
+
+    def is_stale(connection: Connection) -> bool:
+        if connection.original.destination in addresses and not now.keep_destination(connection):
+            return True
+        if connection.reply.destination in addresses and not now.keep_source(connection):
+            return True
+        # An entry without NAT or an answer holds nothing: the next packet makes it anew.
+        marked = ANY_SOURCE in sources or connection.original.source in sources
+        return marked and not connection.status & _PROGRESS
+
+    for connection in list(filter(is_stale, _candidates(netlink, addresses, sources))):
+        conntrack.delete(netlink, connection)

@@ -1,0 +1,1 @@
+"""Living beside the stock agent: taking its namespaces over, and handing them back."""

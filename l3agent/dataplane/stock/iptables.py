@@ -1,0 +1,159 @@
+"""Finds, reads and removes the stock agent's iptables chains, under either backend."""
+
+import ctypes
+import dataclasses
+import os
+import shutil
+import socket
+import struct
+import subprocess
+from typing import Literal, NamedTuple
+
+from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.errors import DataplaneError
+from l3agent.model.values import Version
+
+PREFIX = "neutron-l3-agent-"
+# Every Neutron agent hangs its chains from these, the metering agent too.
+_SHARED = ("neutron-filter-top", "neutron-postrouting-bottom")
+# Tables are committed one by one. Filter and nat rules need the marks that mangle sets.
+_REMOVAL_ORDER = ("filter", "nat", "raw", "mangle")
+_TIMEOUT_SECONDS = 30
+
+_GET_INFO, _GET_ENTRIES = 64, 65
+_INFO = struct.Struct("=32sI5I5III")
+_ENTRIES = struct.Struct("=32sI4x")
+_FAMILIES: dict[Version, tuple[int, int, str]] = {
+    4: (socket.AF_INET, socket.IPPROTO_IP, "ip"),
+    6: (socket.AF_INET6, socket.IPPROTO_IPV6, "ip6"),
+}
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Backend(NamedTuple):
+    version: Version
+    kind: Literal["legacy", "nft"]
+
+    def __str__(self) -> str:
+        return f"{_FAMILIES[self.version][2]}tables-{self.kind}"
+
+
+@dataclasses.dataclass(slots=True)
+class Saved:
+    """One table of `iptables-save`. Rules are without their `-A`."""
+
+    chains: list[str] = dataclasses.field(default_factory=list)
+    rules: list[str] = dataclasses.field(default_factory=list)
+
+
+def _legacy_has_stock(version: Version) -> bool:
+    family, level, prefix = _FAMILIES[version]
+    try:
+        with open(f"/proc/thread-self/net/{prefix}_tables_names", "rb", buffering=0) as file:
+            # Asking for a table that is not listed would make it.
+            names = file.read(4096).split()
+    except FileNotFoundError:
+        return False
+    if not names:
+        return False
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        for name in names:
+            size = _INFO.unpack(_query(probe, level, _GET_INFO, name.ljust(_INFO.size, b"\0")))[-1]
+            try:
+                entries = _query(probe, level, _GET_ENTRIES, _ENTRIES.pack(name, size) + bytes(size))
+            except BlockingIOError:
+                # The table was replaced between the two calls. Its saved text will tell.
+                return True
+            if PREFIX.encode() in entries:
+                return True
+    return False
+
+
+def _query(probe: socket.socket, level: int, option: int, question: bytes) -> bytes:
+    """Python's getsockopt cannot hand data in."""
+    buffer = ctypes.create_string_buffer(question, len(question))
+    length = ctypes.c_uint(len(question))
+    if _libc.getsockopt(probe.fileno(), level, option, buffer, ctypes.byref(length)) < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"read iptables: {os.strerror(code)}")
+    return buffer.raw
+
+
+def in_legacy() -> list[Backend]:
+    """The backends that hold stock chains. Finding them runs no program."""
+    return [Backend(version, "legacy") for version in _FAMILIES if _legacy_has_stock(version)]
+
+
+def in_nft(netlink: Socket) -> list[Backend]:
+    return [
+        Backend(version, "nft")
+        for version, (family, _, _) in _FAMILIES.items()
+        if any(name.startswith(PREFIX.encode()) for name in netlink.chain_names(family))
+    ]
+
+
+def _run(program: str, *arguments: str, text: str = "") -> str:
+    path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
+    if path is None:
+        raise DataplaneError(f"{program} is needed for the stock agent's rules: install the iptables package")
+    try:
+        done = subprocess.run(
+            [path, *arguments],
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise DataplaneError(f"{program} did not end within {_TIMEOUT_SECONDS} s") from None
+    if done.returncode:
+        raise DataplaneError(f"{program} failed: {' '.join(done.stderr.split())[:300]}")
+    return done.stdout
+
+
+def parse(text: str) -> dict[str, Saved]:
+    tables: dict[str, Saved] = {}
+    table = Saved()
+    for line in text.splitlines():
+        if line.startswith("*"):
+            table = tables.setdefault(line[1:], Saved())
+        elif line.startswith(":"):
+            table.chains.append(line[1:].split()[0])
+        elif line.startswith("-A "):
+            table.rules.append(line[3:])
+    return tables
+
+
+def save(backend: Backend) -> dict[str, Saved]:
+    return parse(_run(f"{backend}-save"))
+
+
+def _target(rule: str) -> str | None:
+    *_, option, target = "", *rule.split()
+    return target if option in ("-j", "-g") else None
+
+
+def removal(tables: dict[str, Saved]) -> str:
+    """Commands for `iptables-restore --noflush`, which leaves the others' rules and counters alone."""
+    lines = []
+    for name in _REMOVAL_ORDER:
+        table = tables.get(name, Saved())
+        going = [chain for chain in table.chains if chain.startswith(PREFIX)]
+        if not going:
+            continue
+        rules = [(rule.split()[0], _target(rule), rule) for rule in table.rules]
+        used = {chain for chain, target, _ in rules if target not in going}
+        going += (chain for chain in _SHARED if chain in table.chains and chain not in used)
+        lines.append(f"*{name}")
+        lines += (f"-D {rule}" for chain, target, rule in rules if target in going and chain not in going)
+        lines += (f"-F {chain}" for chain in going)
+        lines += (f"-X {chain}" for chain in going)
+        lines.append("COMMIT")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def remove(backend: Backend, tables: dict[str, Saved]) -> None:
+    _run(f"{backend}-restore", "--noflush", "--wait", "10", text=removal(tables))

@@ -1,0 +1,135 @@
+"""Gives a namespace back to the stock agent. It works from the kernel alone."""
+
+import re
+import socket
+
+from pyroute2 import IPRoute
+
+from l3agent.dataplane.nftables import conntrack, extras, listing, rules
+from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.nftables.session import Session
+from l3agent.dataplane.nftables.table import TABLE
+from l3agent.dataplane.stock import iptables
+from l3agent.dataplane.stock.iptables import PREFIX
+from l3agent.dataplane.stock.nat_takeover import SCOPE_MASK, scope_mark
+from l3agent.model.values import IP, Cidr, Version
+from l3agent.state.network import MAIN_TABLE
+
+_CHAIN = "hand_back"
+_SCOPE_SET = re.compile(r"ipv([46])_scope_([0-9]+)")
+_DEVICE_MARK = re.compile(rf"{PREFIX}scope -i (\S+) -j MARK --set-xmark (0x[0-9a-f]+)/")
+
+
+def _scopes(ours: listing.Listing) -> list[tuple[str, Version, int]]:
+    matches = (_SCOPE_SET.fullmatch(name) for name, devices in ours.table.elements.items() if devices)
+    return [(match[0], 4 if match[1] == "4" else 6, int(match[2])) for match in matches if match]
+
+
+def prepare(session: Session) -> None:
+    """Mark the packets that the stock agent's filter would drop while its rules are being loaded.
+
+    It commits the filter before the rules that set the marks, and our connections have no marks to restore.
+    Only packets that it would drop are touched, so a mark that is foreseen wrongly does no harm.
+    """
+    ours = listing.read(session)
+    if ours is None or not _scopes(ours):
+        return
+    lines = [f"meta nfproto ipv4 oifname {rules.GATEWAY} accept"] if rules.DEFAULT_SOURCE in ours.sets else []
+    for name, version, number in _scopes(ours):
+        towards = f"meta nfproto ipv{version} oifname @{name}"
+        mark = f"meta mark set meta mark & {0xFFFFFFFF ^ SCOPE_MASK:#x} | {scope_mark(number):#x}"
+        lines.append(f"{towards} meta mark & {SCOPE_MASK:#x} == 0 {mark}")
+        unmarked_reply = f"ct direction reply ct mark & {SCOPE_MASK:#x} == 0"
+        lines.append(
+            f'{towards} oifname != {rules.GATEWAY} oifname != "rfp-*" iifname != @{name} '
+            f"ct status & dnat == 0 {unmarked_reply} {mark}"
+        )
+    commands = [
+        f"add chain {TABLE} {_CHAIN} {{ type filter hook forward priority -5; }}",
+        f"flush chain {TABLE} {_CHAIN}",
+        *(f"add rule {TABLE} {_CHAIN} {line}" for line in lines),
+    ]
+    session.apply("\n".join(commands))
+
+
+def _stock_rules(netlink: Socket) -> dict[tuple[Version, str], list[str]]:
+    found: dict[tuple[Version, str], list[str]] = {}
+    for backend in iptables.in_legacy() + iptables.in_nft(netlink):
+        for name, table in iptables.save(backend).items():
+            found.setdefault((backend.version, name), []).extend(
+                r for r in table.rules if r.startswith(PREFIX)
+            )
+    return found
+
+
+def stock_is_ready(session: Session) -> bool:
+    """Whether the stock agent has loaded a rule of each kind that our table has.
+
+    It loads all rules of one kind together. Which ones there are may have changed since we stopped.
+    """
+    stock = _stock_rules(session.socket)
+    ours = listing.read(session)
+    if not stock or ours is None:
+        return bool(stock)
+    has = ours.table.elements.get
+    needs: list[tuple[object, Version, str, str]] = [
+        ("untracked" in ours.hooks, 4, "raw", "--notrack"),
+        ("input" in ours.hooks, 4, "nat", "-j REDIRECT"),
+        ("input" in ours.hooks and (6, "filter") in stock, 6, "nat", "-j REDIRECT"),
+        (has(rules.HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
+        (has(rules.FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
+        (any(map(has, extras.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
+        (ours.table.objects.keys() & ours.sets.keys(), 4, "raw", "--helper"),
+        (has(extras.NDP_SUBNETS), 6, "filter", f"-j {PREFIX}NDP"),
+        *((True, version, "mangle", f"{PREFIX}scope -i") for _, version, _ in _scopes(ours)),
+    ]
+    return all(
+        any(text in rule for rule in stock.get((version, table), ()))
+        for needed, version, table, text in needs
+        if needed
+    )
+
+
+def _routed_marks(marks: dict[str, int]) -> list[tuple[Cidr, int]]:
+    """The stock agent's mark for each network behind an inner device, longest prefix first."""
+    inner = {
+        index: marks[name]
+        for index, name in socket.if_nameindex()
+        if name in marks and name[:3] in ("qr-", "sg-")
+    }
+    with IPRoute() as netlink:
+        routes = list(netlink.get_routes(family=socket.AF_INET, table=MAIN_TABLE))
+    found = [
+        (Cidr(f"{route.get('dst')}/{route['dst_len']}"), inner[route.get("oif")])
+        for route in routes
+        if route["dst_len"] and route.get("oif") in inner
+    ]
+    return sorted(found, key=lambda item: -item[0].length)
+
+
+def _mark_connections(netlink: Socket) -> None:
+    """The stock filter lets an answer into another scope only if its connection has that scope's mark."""
+    mangle = _stock_rules(netlink).get((4, "mangle"), [])
+    marks = {match[1]: int(match[2], 16) for match in map(_DEVICE_MARK.match, mangle) if match}
+    if len(set(marks.values())) < 2:
+        return
+    networks = _routed_marks(marks)
+
+    def mark_of(address: str) -> int | None:
+        return next((mark for network, mark in networks if network.holds(IP(address))), None)
+
+    for connection in list(conntrack.everything(netlink)):
+        mark = mark_of(connection.original.source)
+        if mark is None or connection.status & conntrack.DESTINATION_NAT:
+            continue
+        crosses = mark_of(connection.reply.source) not in (None, mark)
+        if (crosses or connection.status & conntrack.SOURCE_NAT) and connection.mark & SCOPE_MASK != mark:
+            conntrack.set_mark(netlink, connection, mark, SCOPE_MASK)
+
+
+def finish(session: Session) -> None:
+    if session.socket.table_flags() is None:
+        return
+    if conntrack.any_tracked():
+        _mark_connections(session.socket)
+    session.apply(f"delete table {TABLE}")

@@ -1,0 +1,108 @@
+"""What the HA network shows of a router's other members.
+
+A standby sends no adverts. But its keepalived has joined the VRRP multicast group, so its kernel answers an
+IGMP query for that group exactly while keepalived runs. That holds for a stock agent's member too.
+"""
+
+import contextlib
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.announcer import internet_checksum
+from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.state.diagnostics import VrrpMember
+
+_VRRP_GROUP = socket.inet_aton("224.0.0.18")
+_ETH_P_IP = 0x0800
+_IGMP, _AH, _VRRP = 2, 51, 112
+_QUERY, _REPORTS = 0x11, (0x12, 0x16, 0x22)
+_AH_LENGTH = 24
+_ASKING_INTERVAL = 0.3
+
+Ears = dict[socket.socket, VrrpMember]
+
+
+def _query() -> bytes:
+    """Version 3, which leaves the peer's IGMP version as it is. It is answered within 0.1 s."""
+
+    def build(checksum: int) -> bytes:
+        return struct.pack("!BBH4sBBH", _QUERY, 1, checksum, _VRRP_GROUP, 0, 0, 0)
+
+    return build(internet_checksum(build(0)))
+
+
+def _payload(packet: bytes) -> bytes:
+    return packet[(packet[0] & 0xF) * 4 :]
+
+
+def _is_report(packet: bytes, _: VrrpMember) -> bool:
+    igmp = _payload(packet)
+    return packet[9] == _IGMP and _VRRP_GROUP in igmp and igmp[0] in _REPORTS
+
+
+def _is_advert(packet: bytes, member: VrrpMember) -> bool:
+    """Priority 0 is a member that resigns."""
+    vrrp = _payload(packet)[_AH_LENGTH if packet[9] == _AH else 0 :]
+    return packet[9] in (_VRRP, _AH) and len(vrrp) > 2 and vrrp[1] == member.vr_id and vrrp[2] > 0
+
+
+@contextlib.contextmanager
+def listening(members: Sequence[VrrpMember]) -> Iterator[Ears]:
+    """A member whose namespace or device is missing hears nothing."""
+    with contextlib.ExitStack() as stack:
+        ears = {}
+        for member in members:
+            with contextlib.suppress(OSError), netns.entered(member.place.namespace):
+                ear = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
+                ear.bind((member.place.device, _ETH_P_IP))
+                ears[ear] = member
+        yield ears
+
+
+def _hear(ears: Ears, wanted: Callable[[bytes, VrrpMember], bool], seconds: float) -> list[VrrpMember]:
+    waiting, deadline = {ear.fileno(): ear for ear in ears}, time.monotonic() + seconds
+    heard = []
+    with select.epoll() as poller:
+        for descriptor in waiting:
+            poller.register(descriptor, select.EPOLLIN)
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            for descriptor, _ in poller.poll(left):
+                member, packet = ears[waiting[descriptor]], b""
+                with contextlib.suppress(OSError):
+                    packet = waiting[descriptor].recv(2048, socket.MSG_DONTWAIT)
+                if any(packet[12:16] == peer.packed for peer in member.peers) and wanted(packet, member):
+                    heard.append(member)
+                    poller.unregister(waiting.pop(descriptor))
+    return heard
+
+
+def _ask(member: VrrpMember) -> None:
+    with (
+        contextlib.suppress(OSError),
+        netns.entered(member.place.namespace),
+        socket.socket(socket.AF_INET, socket.SOCK_RAW, _IGMP) as mouth,
+    ):
+        mouth.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, member.place.device.encode())
+        mouth.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, 1)
+        for peer in member.peers:
+            mouth.sendto(_query(), socket.MSG_DONTWAIT, (str(peer), 0))
+
+
+def with_live_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
+    found: list[VrrpMember] = []
+    deadline = time.monotonic() + seconds
+    with listening([member for member in members if member.peers]) as ears:
+        while time.monotonic() < deadline and (silent := {e: m for e, m in ears.items() if m not in found}):
+            for member in silent.values():
+                _ask(member)
+            found += _hear(silent, _is_report, _ASKING_INTERVAL)
+    return found
+
+
+def with_active_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
+    with listening(members) as ears:
+        return _hear(ears, _is_advert, seconds)

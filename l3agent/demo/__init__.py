@@ -1,1 +1,0 @@
-"""A DVR router, built by the real code in throwaway namespaces."""

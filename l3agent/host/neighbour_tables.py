@@ -1,0 +1,45 @@
+"""The ARP and NDP tables, which all namespaces of a host share. Reading them needs no privilege."""
+
+import struct
+from typing import NamedTuple
+
+from l3agent.dataplane.linux.netlink import VERSION, Netlink, attributes, number
+
+_RTM_GETNEIGHTBL = 66
+_THRESH3, _CONFIG, _STATS = 4, 5, 7
+
+
+class NeighbourTable(NamedTuple):
+    version: int
+    # Permanent entries count here, but not towards the limit.
+    entries: int
+    limit: int
+    overflows: int
+
+    @property
+    def sysctl(self) -> str:
+        return f"net.ipv{self.version}.neigh.default.gc_thresh3"
+
+    @property
+    def is_small(self) -> bool:
+        return self.limit < ADVISED_LIMIT
+
+
+ADVISED_LIMIT = 4096
+
+
+def read() -> list[NeighbourTable]:
+    with Netlink() as netlink:
+        replies = [
+            (message[0], attributes(message, 4)) for message in netlink.dump(_RTM_GETNEIGHTBL, bytes(4))
+        ]
+    return [
+        NeighbourTable(
+            VERSION[family],
+            number(values[_CONFIG][4:]),
+            number(values[_THRESH3]),
+            struct.unpack_from("=11Q", values[_STATS])[10],
+        )
+        for family, values in replies
+        if family in VERSION and _CONFIG in values
+    ]

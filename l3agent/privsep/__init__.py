@@ -1,0 +1,1 @@
+"""The way from the unprivileged service to the dataplane, over oslo.privsep."""

@@ -1,0 +1,82 @@
+"""`l3agent-privsep-helper`: the privileged process. It reads its paths from the config files itself."""
+
+import contextlib
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+import warnings
+
+from oslo_config import cfg
+
+# Older releases import eventlet, whose notice of its own deprecation would go to the agent's log.
+with warnings.catch_warnings(action="ignore"):
+    from oslo_privsep import comm, daemon
+
+from l3agent import unix_sockets
+from l3agent.config import derive, loading
+from l3agent.dataplane.reconciler import Reconciler
+from l3agent.dataplane.requirements import raise_file_limit
+from l3agent.errors import L3AgentError, one_line
+from l3agent.privsep import context, helper_command
+
+# A batch, the long poll for HA states, and a few commands.
+_THREADS = 6
+_CLOSE_PATIENCE = 2.0
+_LONGEST_PATH = 4096
+
+
+class _Daemon(daemon.Daemon):
+    def __init__(self, channel: comm.ServerChannel, uid: int, gid: int) -> None:
+        super().__init__(channel, context.CONTEXT)
+        self._settings = derive.dataplane(cfg.CONF, uid, gid)
+
+    def loop(self) -> None:
+        os.umask(0o022)
+        # Capabilities are per thread, so the engine's threads must start after they were dropped.
+        engine = Reconciler(self._settings)
+        context.served.append(engine)
+        # A full collection would otherwise go through all that was imported, in the middle of a batch.
+        gc.freeze()
+        with contextlib.suppress(OSError):
+            super().loop()
+        closer = threading.Thread(target=engine.close, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_PATIENCE)
+
+
+def main() -> int:
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    try:
+        flags, path = helper_command.parse(sys.argv[1:])
+        if path == helper_command.SOCKET_ON_STDIN:
+            path = os.fsdecode(sys.stdin.buffer.read(_LONGEST_PATH))
+        conf = loading.load(flags)
+        conf.set_override("thread_pool_size", _THREADS, context.CONTEXT.cfg_section)
+        service = socket.socket(socket.AF_UNIX)
+        service.connect(path)
+        _, uid, gid = unix_sockets.peer(service)
+        channel = comm.ServerChannel(service)
+        server = _Daemon(channel, uid, gid)
+    except (L3AgentError, cfg.Error, OSError, ValueError) as error:
+        print(one_line(error), file=sys.stderr)
+        return 2
+    raise_file_limit()
+    # The service waits for the root helper to end before it accepts the connection.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    daemon.replace_logging(daemon.PrivsepLogHandler(channel), logging.getLogger())
+    logging.getLogger().setLevel(logging.WARNING)
+    # The service leaves out what its config does not ask for.
+    logging.getLogger("l3agent").setLevel(logging.DEBUG)
+    server.run()
+    # A long poll may still be waiting in the pool.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+"""The operators' questions to the dataplane, and its answers."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from l3agent.model.values import IP, PortNumber, Value
+from l3agent.state.names import DeviceName, NamespaceName
+
+Protocol = Literal["icmp", "tcp", "udp"]
+Verdict = Literal["leaves", "local", "dropped", "unknown"]
+Level = Literal["ok", "warning", "error"]
+
+
+class Interface(Value, frozen=True):
+    namespace: NamespaceName
+    device: DeviceName
+
+
+class LocalNextHop(Value, frozen=True):
+    """A next hop that is on this host too."""
+
+    address: IP
+    place: Interface
+
+
+class TraceQuery(Value, frozen=True):
+    """Where the first packet of a new connection goes."""
+
+    arrives: Interface
+    source: IP
+    destination: IP
+    protocol: Protocol = "icmp"
+    port: PortNumber | None = None
+    # The `fip-` namespace that the router's `rfp-` leads to.
+    floating: NamespaceName | None = None
+    neighbours: tuple[LocalNextHop, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.source.version != self.destination.version:
+            raise ValueError("the source and the destination are not of one family")
+
+
+class TraceStep(Value, frozen=True):
+    namespace: str
+    kind: Literal["arrive", "dnat", "rule", "route", "limit", "snat", "drop", "leave"]
+    text: str
+
+
+class Trace(Value, frozen=True):
+    verdict: Verdict
+    reason: str
+    # Where the packet ends, and as what.
+    namespace: str
+    device: str | None
+    next_hop: str | None
+    source: str
+    destination: str
+    port: int | None
+    steps: tuple[TraceStep, ...] = ()
+    # What the answer does not take into account.
+    caveats: tuple[str, ...] = ()
+
+
+class VrrpMember(Value, frozen=True):
+    """An HA namespace, and the addresses of its router's other members on the HA network."""
+
+    place: Interface
+    vr_id: Annotated[int, Meta(ge=1, le=255)]
+    peers: tuple[IP, ...]
+
+
+class CheckResult(Value, frozen=True):
+    check: str
+    level: Level
+    text: str
+    remedy: str | None = None
+
+
+class ConntrackUse(Value, frozen=True):
+    total: int
+    # The limit holds for each namespace on its own.
+    fullest: int
+    limit: int

@@ -1,0 +1,156 @@
+"""NAT, filtering and rate limits of one namespace."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
+from l3agent.state.names import DeviceName
+
+# The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
+MAX_BYTES_PER_SECOND = 14_000_000_000
+MAX_BURST_BYTES = 2**32 - 1
+
+Mark = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+Word = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
+
+
+def _require(version: Version, *addresses: IP | Cidr | None) -> None:
+    for address in addresses:
+        if address and address.version != version:
+            raise ValueError(f"{address} is not an IPv{version} address")
+
+
+class FloatingNat(Value, frozen=True):
+    address: IP
+    fixed: IP
+
+    def __post_init__(self) -> None:
+        if ":" in self.address or ":" in self.fixed:
+            _require(4, self.address, self.fixed)
+
+
+class Forwarding(Value, frozen=True):
+    """Ports `first` to `last` go one to one to those from `target_port` up, or all to that one."""
+
+    address: IP
+    protocol: Word
+    first: PortNumber
+    last: PortNumber
+    target: IP
+    target_port: PortNumber
+    one_to_one: bool = False
+
+    def __post_init__(self) -> None:
+        _require(4, self.address, self.target)
+        if self.first > self.last or self.port_for(self.last) > 65535:
+            raise ValueError(f"{self} is not a range of ports")
+
+    def port_for(self, port: int) -> int:
+        return self.target_port + (port - self.first if self.one_to_one else 0)
+
+    def __str__(self) -> str:
+        ports = self.first if self.first == self.last else f"{self.first}-{self.last}"
+        return f"forwarding of {self.address} {self.protocol} {ports} to {self.target}:{self.target_port}"
+
+
+class Limit(Value, frozen=True):
+    """Up to one second of traffic and `extra_burst` bytes more can pass at once."""
+
+    address: IP
+    direction: Literal["ingress", "egress"]
+    bytes_per_second: Annotated[int, Meta(ge=1, le=MAX_BYTES_PER_SECOND)]
+    extra_burst: Annotated[int, Meta(ge=0, le=MAX_BURST_BYTES)] = 0
+
+    def __post_init__(self) -> None:
+        _require(4, self.address)
+
+    def __str__(self) -> str:
+        return f"{self.direction} limit of {self.address}"
+
+
+class Helper(Value, frozen=True):
+    name: Word
+    protocol: Word
+    port: PortNumber
+
+    def __str__(self) -> str:
+        return f"conntrack helper {self.name} on {self.protocol} {self.port}"
+
+
+class Scope(Value, frozen=True):
+    """The devices of one address scope in one family."""
+
+    version: Version
+    # 0 is "no scope". The others count in the order in which a starting stock agent would meet them.
+    number: Annotated[int, Meta(ge=0, le=16383)]
+    devices: tuple[DeviceName, ...]
+    # The scope of the external network.
+    external: bool = False
+    # Floating IPs that lead into this scope from the external one.
+    crossing: tuple[FloatingNat, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.crossing and (self.version != 4 or self.external):
+            raise ValueError("floating IPs cross only into an IPv4 scope that is not the external one")
+
+
+class GatewayNat(Value, frozen=True):
+    """A `qg-` device."""
+
+    address: IP | None
+    snat: bool
+    ingress_mark: Mark
+
+    def __post_init__(self) -> None:
+        _require(4, self.address)
+
+
+class MetadataRules(Value, frozen=True):
+    """Requests to these addresses are never forwarded. With `redirect`, those on `qr-` go to `port`."""
+
+    ipv4_address: IP
+    ipv6_address: IP
+    port: PortNumber
+    mark: Mark
+    redirect: bool
+
+    def __post_init__(self) -> None:
+        _require(4, self.ipv4_address)
+        _require(6, self.ipv6_address)
+
+
+class NdpFilter(Value, frozen=True):
+    """From outside, only the published addresses of these subnets can be reached."""
+
+    subnets: tuple[Cidr, ...]
+    published: tuple[IP, ...] | None
+
+    def __post_init__(self) -> None:
+        _require(6, *self.subnets, *self.published or ())
+
+
+class NatAndScopes(Value, frozen=True):
+    """Forwardings, limits, helpers and published addresses that are None are unknown: they are kept."""
+
+    tracked: bool = True
+    gateway: GatewayNat | None = None
+    # The namespace has an `rfp-` device.
+    uplink: bool = False
+    random_fully: bool = True
+    floating: tuple[FloatingNat, ...] = ()
+    scopes: tuple[Scope, ...] = ()
+    metadata: MetadataRules | None = None
+    # The router can be a standby, which must send nothing.
+    quiet_standby: bool = False
+    learns_default: bool = False
+    forwardings: tuple[Forwarding, ...] | None = ()
+    limits: tuple[Limit, ...] | None = ()
+    helpers: tuple[Helper, ...] | None = ()
+    ndp: NdpFilter | None = None
+
+    def __post_init__(self) -> None:
+        if self.gateway and self.uplink:
+            raise ValueError("a namespace has a gateway or an uplink, not both")
+        if len({(scope.version, scope.number) for scope in self.scopes}) != len(self.scopes):
+            raise ValueError("an address scope is listed twice")

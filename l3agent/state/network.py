@@ -1,0 +1,104 @@
+"""Ports, addresses, routes, rules and neighbours."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from l3agent.model.values import IP, Cidr, Mac, Uuid, Value, Version
+from l3agent.state.names import DeviceName
+
+MAIN_TABLE = 254
+EXIT_TABLE = 16
+# Our other tables and all our rules lie from here up, after the rule for the main table.
+FIRST_PRIORITY = 32768
+FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
+
+U32 = Annotated[int, Meta(ge=1, le=2**32 - 1)]
+Mtu = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class PluggedPort(Value, frozen=True):
+    """A Neutron port, plugged by the interface driver."""
+
+    device: DeviceName
+    id: Uuid
+    network_id: Uuid
+    mac: Mac
+    mtu: Mtu | None = None
+
+
+class Address(Value, frozen=True):
+    device: DeviceName
+    cidr: Cidr
+
+    def __str__(self) -> str:
+        return f"{self.cidr} dev {self.device}"
+
+
+class Hop(Value, frozen=True):
+    """On-link if `via` is None. With `to_peer`, through the link-local address of the veth's other end."""
+
+    device: DeviceName
+    via: IP | None = None
+    to_peer: bool = False
+
+    def __str__(self) -> str:
+        via = "peer" if self.to_peer else self.via
+        return f"via {via} dev {self.device}" if via else f"dev {self.device}"
+
+
+class Route(Value, frozen=True):
+    destination: Cidr
+    hops: Annotated[tuple[Hop, ...], Meta(min_length=1)]
+    table: U32 = MAIN_TABLE
+
+    def __str__(self) -> str:
+        table = "" if self.table == MAIN_TABLE else f" table {self.table}"
+        return f"{self.destination} {', '.join(map(str, self.hops))}{table}"
+
+
+class Rule(Value, frozen=True):
+    """A policy rule. Without a priority, any of FLOATING_PRIORITIES will do."""
+
+    version: Version
+    table: U32
+    priority: U32 | None = None
+    source: Cidr | None = None
+    incoming: DeviceName | None = None
+
+    def __str__(self) -> str:
+        incoming = f" iif {self.incoming}" if self.incoming else ""
+        priority = f" priority {self.priority}" if self.priority else ""
+        return f"from {self.source or f'all (IPv{self.version})'}{incoming} lookup {self.table}{priority}"
+
+
+class NeighbourEntry(Value, frozen=True):
+    """A permanent entry. Without a MAC, it has that of the veth's other end."""
+
+    device: DeviceName
+    ip: IP
+    mac: Mac | None = None
+
+    def __str__(self) -> str:
+        return f"{self.ip} lladdr {self.mac or 'peer'} dev {self.device}"
+
+
+class ProxiedAddress(Value, frozen=True):
+    """An address that the device answers for by proxy ARP or NDP, and announces when it is new."""
+
+    device: DeviceName
+    ip: IP
+
+    def __str__(self) -> str:
+        return f"{self.ip} dev {self.device}"
+
+
+class Layout(Value, frozen=True):
+    addresses: tuple[Address, ...] = ()
+    routes: tuple[Route, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    neighbours: tuple[NeighbourEntry, ...] = ()
+    # Devices whose neighbours are not known in full: none of their entries is removed.
+    open_neighbours: tuple[DeviceName, ...] = ()
+    # None: unknown, so keep what is there.
+    ndp_proxies: tuple[ProxiedAddress, ...] | None = ()
