@@ -1,1 +1,1 @@
-"""What operators see of the agent, and can ask of it."""
+"""What operators see of the running agent, and can ask of it."""

@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import socket
-import threading
+import socketserver
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from l3agent import unix_sockets
-from l3agent.cli import control_client
+from l3agent import files, unix_sockets
+from l3agent.admin import control_protocol
+from l3agent.admin.server_thread import ServerThread
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.model.values import decode_text, encode_text
 
@@ -28,50 +29,50 @@ class _Request(msgspec.Struct):
     arguments: dict[str, Any] = {}
 
 
-class ControlSocket:
+class _CommandHandler(socketserver.StreamRequestHandler):
+    timeout = _PATIENCE
+    server: "ControlSocket"
+
+    def handle(self) -> None:
+        line = self.rfile.readline(_LONGEST_REQUEST)
+        try:
+            if unix_sockets.peer(self.connection).uid not in (0, os.geteuid()):
+                raise L3AgentError("only root and the agent's user may ask it")
+            reply = msgspec.json.encode({"result": self.server.answer(line)}, enc_hook=encode_text)
+        except Exception as error:
+            if not isinstance(error, L3AgentError):
+                LOG.exception("A command failed unexpectedly")
+            reply = msgspec.json.encode({"error": one_line(error)})
+        self.wfile.write(reply + b"\n")
+
+
+class ControlSocket(ServerThread):
     """Each command's annotations check its arguments. The caller must hold the host's claim."""
 
+    address_family = socket.AF_UNIX
+
     def __init__(self, directory: str, commands: Mapping[str, Callable[..., object]]) -> None:
-        self._commands, self._path = commands, os.path.join(directory, control_client.SOCKET)
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._commands, self._path = commands, os.path.join(directory, control_protocol.SOCKET)
         try:
-            os.makedirs(directory, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path)
-            # The file takes the socket's mode, so it is never open to others.
-            os.fchmod(self._listener.fileno(), 0o600)
-            with unix_sockets.address(self._path) as name:
-                self._listener.bind(name)
-            self._listener.listen(64)
+            super().__init__(("", 0), _CommandHandler)
         except OSError as error:
-            self._listener.close()
             raise ConfigError(
                 f"[DEFAULT] state_path: cannot listen on {self._path} ({error.strerror})"
             ) from None
 
-    def accept(self) -> None:
-        connection, _ = self._listener.accept()
-        threading.Thread(target=self._serve, args=(connection,), name="Answering", daemon=True).start()
+    def server_bind(self) -> None:
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        files.remove(self._path)
+        # The file takes the socket's mode, so it is never open to others.
+        os.fchmod(self.fileno(), 0o600)
+        with unix_sockets.address(self._path) as name:
+            self.socket.bind(name)
 
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError), connection.makefile("rb") as requests:
-            connection.settimeout(_PATIENCE)
-            line = requests.readline(_LONGEST_REQUEST)
-            try:
-                if unix_sockets.peer(connection).uid not in (0, os.geteuid()):
-                    raise L3AgentError("only root and the agent's user may ask it")
-                reply = msgspec.json.encode({"result": self._answer(line)}, enc_hook=encode_text)
-            except Exception as error:
-                if not isinstance(error, L3AgentError):
-                    LOG.exception("A command failed unexpectedly")
-                reply = msgspec.json.encode({"error": one_line(error)})
-            connection.sendall(reply + b"\n")
-
-    def _answer(self, line: bytes) -> object:
+    def answer(self, line: bytes) -> object:
         try:
             request = msgspec.json.decode(line, type=_Request)
             command = self._commands.get(request.command)
-            if request.version != control_client.VERSION or command is None:
+            if request.version != control_protocol.VERSION or command is None:
                 raise L3AgentError("the running agent is of another version than this command: restart it")
             hints = typing.get_type_hints(command, include_extras=True)
             del hints["return"]
@@ -88,6 +89,4 @@ class ControlSocket:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._path)
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        super().close()

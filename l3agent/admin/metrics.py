@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import threading
 import typing
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,13 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from l3agent.admin import status
-from l3agent.agent.core import Agent
-from l3agent.agent.events import Observer, Work
-from l3agent.agent.ha_status import state_name
-from l3agent.agent.slots import Component
+from l3agent.admin.view import AgentView
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.core.pacing import Retries
+from l3agent.agent.core.slots import RouterSlot
+from l3agent.agent.reports.ha_states import state_name
 from l3agent.host import neighbour_tables
-from l3agent.model.router_info import ComponentType
-from l3agent.state.dataplane import Outcome
+from l3agent.model.components import ComponentType
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.diagnostics import ConntrackUse
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
@@ -33,8 +33,9 @@ def _gauge(name: str, text: str, values: float | Mapping[tuple[str, ...], float]
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, agent: Agent, read_status: Callable[[], status.Status]) -> None:
-        self._agent, self._read_status = agent, read_status
+    def __init__(self, view: AgentView, read_status: Callable[[], status.Status]) -> None:
+        self._view, self._read_status = view, read_status
+        self._sampling = Retries(view.loop, "Sampling conntrack", self.sample)
         self._conntrack: ConntrackUse | None = None
         self._registry = registry = CollectorRegistry(auto_describe=False)
 
@@ -51,7 +52,7 @@ class Metrics(Observer, Collector):
         self._repairs = counter("drift_repairs", "Checks that found and repaired a difference.")
         transitions = counter("ha_transitions", "HA state changes, by the new state.", "state")
         self._transitions = {primary: transitions.labels(state_name(primary)) for primary in (True, False)}
-        self._members_seen: set[str] = set()
+        self._members_seen: set[NamespaceId] = set()
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -59,27 +60,33 @@ class Metrics(Observer, Collector):
         self._fetch_seconds.observe(seconds)
         self._fetch_failures.inc(failures)
 
-    def programmed(self, work: Work, outcome: Outcome, seconds: float) -> None:
-        if not work.is_check:
-            self._apply_seconds.observe(seconds)
-        elif outcome.changes:
+    def reconciled(self, done: Reconciled) -> None:
+        if not done.is_check:
+            self._apply_seconds.observe(done.seconds)
+        elif done.outcome.changes:
             self._repairs.inc()
-        self._apply_failures.inc(bool(outcome.errors))
+        self._apply_failures.inc(bool(done.outcome.failures))
+        if not (isinstance(done.slot, RouterSlot) and done.slot.primary is not None):
+            self._members_seen.discard(done.slot.name)
 
-    def ha_changed(self, component: Component, primary: bool) -> None:
+    def ha_role_heard(self, slot: RouterSlot, changed: bool) -> None:
         # The first word on a member is its state, not a change.
-        if component.router_id in self._members_seen:
-            self._transitions[primary].inc()
-        self._members_seen.add(component.router_id)
+        if changed and slot.name in self._members_seen:
+            self._transitions[bool(slot.primary)].inc()
+        self._members_seen.add(slot.name)
 
-    def sample(self, closed: threading.Event) -> None:
-        """On a thread of its own, so that a scrape never waits for the dataplane."""
-        try:
-            self._conntrack = self._agent.dataplane.conntrack_use()
-        except Exception:
-            self._conntrack = None
-            raise
-        closed.wait(min(_SAMPLE_SECONDS, self._agent.conf.l3agent.drift_check_interval))
+    def sample(self) -> None:
+        """It repeats on the loop, so that a scrape never waits for the dataplane."""
+        self._view.loop.submit(self._view.dataplane.conntrack_use, self._sampled, self._not_sampled)
+
+    def _sampled(self, use: ConntrackUse) -> None:
+        self._conntrack = use
+        self._sampling.succeeded()
+        self._sampling.timer.start(min(_SAMPLE_SECONDS, self._view.settings.drift_check_interval))
+
+    def _not_sampled(self, error: Exception) -> None:
+        self._conntrack = None
+        self._sampling.failed(error)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -100,7 +107,6 @@ class Metrics(Observer, Collector):
         yield _gauge("queue_depth", "Components that wait.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]
         active: dict[tuple[str, ...], float] = {(str(r.router_id),): r.ha_state == "active" for r in members}
-        self._members_seen &= {row.router_id for row in members}
         yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
         yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
         if use := self._conntrack:
@@ -111,9 +117,8 @@ class Metrics(Observer, Collector):
             yield from self._neighbours(neighbour_tables.read())
 
     def _neighbours(self, tables: list[neighbour_tables.NeighbourTable]) -> Iterator[Metric]:
-        with status.locked(self._agent):
-            wanted = [slot.wanted for slot in self._agent.tracker.slots() if slot.wanted]
-        layouts = [*(w.layout for w in wanted), *(w.uplink.layout for w in wanted if w.uplink)]
+        wanted = self._view.loop.ask(lambda: [s.wanted for s in self._view.agent.tracker.slots() if s.wanted])
+        layouts = [*(w.layout for w in wanted), *(w.fip_link.layout for w in wanted if w.fip_link)]
         permanent = collections.Counter(n.ip.version for layout in layouts for n in layout.neighbours)
         entries = GaugeMetricFamily(
             "l3agent_neighbour_entries", "The host's, without our permanent ones.", labels=["family"]

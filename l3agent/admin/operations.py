@@ -1,21 +1,21 @@
 """The control socket, the probes and the link to systemd, started and stopped with the agent."""
 
 import logging
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from l3agent.admin import show, status, tracing
 from l3agent.admin.control import ControlSocket
 from l3agent.admin.drain import Drain
+from l3agent.admin.server_thread import ServerThread
 from l3agent.admin.status import Status
 from l3agent.admin.systemd import SystemdNotifier
-from l3agent.agent.core import Agent
-from l3agent.agent.pacing import keep_running
+from l3agent.admin.view import AgentView
+from l3agent.agent.core.clock import Timer
 from l3agent.host import neighbour_tables, running
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, PortNumber
 from l3agent.state.diagnostics import Protocol, Trace
-from l3agent.state.names import NamespaceName
 
 LOG = logging.getLogger(__name__)
 
@@ -25,25 +25,24 @@ _STATUS_LINE_SECONDS = 10.0
 class Operations:
     """Making it opens the sockets, so that a taken port stops start-up."""
 
-    def __init__(self, agent: Agent, notifier: SystemdNotifier) -> None:
-        self._agent, self._notifier = agent, notifier
-        self._drain = Drain(agent)
-        agent.observers.append(self._drain)
-        self._announced = False
-        self._closed = threading.Event()
-        self._steps: dict[str, Callable[[], object]] = {"Reading what is drained": self._load_drained}
-        self._closers: list[Callable[[], None]] = []
-        if agent.conf.l3agent.metrics_port:
-            self._open_web(agent.conf.l3agent)
+    def __init__(self, view: AgentView, notifier: SystemdNotifier) -> None:
+        self._view, self._notifier = view, notifier
+        self._drain = Drain(view)
+        self._next_notice, self._announced = Timer(view.loop, self._notify), False
+        self._servers: dict[str, ServerThread] = {}
+        self._on_the_loop: list[Callable[[], object]] = [
+            lambda: view.agent.observers.append(self._drain),
+            self._drain.load,
+        ]
+        if view.settings.metrics_port:
+            self._open_web(view.settings.metrics_address, view.settings.metrics_port)
         commands = (self.status, self.show, self.trace, self.drain, self.undrain)
-        control = ControlSocket(agent.conf.state_path, {command.__name__: command for command in commands})
-        self._steps["The control socket"] = control.accept
-        self._closers.append(control.close)
-        running.remember(agent.conf.state_path)
-        if notifier:
-            self._steps["Notifying systemd"] = self._notify
+        self._servers["The control socket"] = ControlSocket(
+            view.settings.state_path, {c.__name__: c for c in commands}
+        )
+        running.remember(view.settings.state_path)
 
-    def _open_web(self, options: Any) -> None:
+    def _open_web(self, address: str, port: int) -> None:
         from l3agent.admin.metrics import Metrics
         from l3agent.admin.web import Page, WebServer
 
@@ -54,19 +53,14 @@ class Operations:
 
             return page
 
-        metrics = Metrics(self._agent, lambda: self.status(None))
+        view, metrics = self._view, Metrics(self._view, lambda: self.status(None))
         pages = {
             "/metrics": lambda: (True, metrics.render()),
-            "/live": probe(lambda: list(filter(None, [status.stuck(self._agent)]))),
+            "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),
             "/ready": probe(lambda: self.status(None).reasons),
         }
-        web = WebServer(options.metrics_address, options.metrics_port, pages)
-        self._agent.observers.append(metrics)
-        self._steps |= {
-            "Serving metrics": web.accept,
-            "Sampling conntrack": lambda: metrics.sample(self._closed),
-        }
-        self._closers.append(web.close)
+        self._servers["Serving metrics"] = WebServer(address, port, pages)
+        self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample
 
     def start(self) -> None:
         for table in neighbour_tables.read():
@@ -77,34 +71,36 @@ class Operations:
                     table.sysctl,
                     neighbour_tables.ADVISED_LIMIT,
                 )
-        for name, step in self._steps.items():
-            keep_running(name, step, self._closed)
+        loop = self._view.loop
+        for step in self._on_the_loop:
+            loop.post(step)
+        for name, server in self._servers.items():
+            server.start(self._view.threads, name)
+        if self._notifier:
+            loop.post(self._notify)
+            # Start-up ends when every router has been tried, so that one bad router cannot hold it up.
+            loop.when(lambda: self._view.agent.synced).add_done_callback(lambda _: loop.post(self._notify))
 
     def stopping(self) -> None:
         self._notifier.send("STOPPING=1")
 
     def close(self) -> None:
-        self._closed.set()
-        while self._closers:
-            self._closers.pop()()
-
-    def _load_drained(self) -> None:
-        self._drain.load()
-        self._closed.wait()
+        while self._servers:
+            self._servers.popitem()[1].close()
 
     def _notify(self) -> None:
-        """Start-up ends when every router has been tried, so that one bad router cannot hold it up."""
-        agent, notifier = self._agent, self._notifier
-        synced, now = agent.synced.is_set(), self.status(None)
+        def sent(arrived: object) -> None:
+            self._announced |= arrived is True and now.synced
+
+        notifier, now = self._notifier, status.read(self._view, self._drain.drained)
         lines = [f"STATUS={'; '.join(now.reasons) or f'ready, {len(now.components)} components'}"]
-        lines += ["READY=1"] if synced and not self._announced else []
+        lines += ["READY=1"] if now.synced and not self._announced else []
         lines += ["WATCHDOG=1"] if now.live and notifier.watchdog_interval else []
-        self._announced |= notifier.send(*lines) and synced
-        pause = min(notifier.watchdog_interval or _STATUS_LINE_SECONDS, _STATUS_LINE_SECONDS)
-        (self._closed if synced else agent.synced).wait(pause)
+        self._view.loop.submit(lambda: notifier.send(*lines), sent, sent)
+        self._next_notice.start(min(notifier.watchdog_interval or _STATUS_LINE_SECONDS, _STATUS_LINE_SECONDS))
 
     def status(self, router: str | None) -> Status:
-        answer = status.read(self._agent, self._drain.drained)
+        answer = self._view.loop.ask(lambda: status.read(self._view, self._drain.drained))
         if router is not None:
             router_id = status.find_router(answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
@@ -112,7 +108,7 @@ class Operations:
 
     def show(self, router: str) -> dict[str, Any]:
         rows = self.status(None).components
-        return show.describe(self._agent, status.find_router(rows, router), rows)
+        return show.describe(self._view, status.find_router(rows, router), rows)
 
     def trace(
         self,
@@ -124,16 +120,16 @@ class Operations:
         device: str | None,
     ) -> Trace:
         router_id = status.find_router(self.status(None).components, router)
-        return tracing.trace(self._agent, router_id, source, destination, protocol, port, device)
+        return tracing.trace(self._view, router_id, source, destination, protocol, port, device)
 
-    def drain(self, namespaces: list[NamespaceName]) -> dict[str, str]:
+    def drain(self, namespaces: list[NamespaceId]) -> dict[str, str]:
         staying = self._drain.drain(namespaces)
         for name in namespaces:
             LOG.info("%s %s", name, f"is not drained: {staying[name]}" if name in staying else "is drained")
         return staying
 
-    def undrain(self, namespaces: list[NamespaceName]) -> dict[str, str]:
+    def undrain(self, namespaces: list[NamespaceId]) -> dict[str, str]:
         failures = self._drain.undrain(namespaces)
-        for name in set(namespaces) - failures.keys():
+        for name in (name for name in namespaces if name not in failures):
             LOG.info("%s is no longer drained", name)
         return failures

@@ -2,33 +2,27 @@
 
 from typing import Any
 
-from l3agent.admin.status import ComponentStatus, locked
-from l3agent.agent.core import Agent
+from l3agent.admin.status import ComponentStatus
+from l3agent.admin.view import AgentView
+from l3agent.agent.core.tracker import Tracker
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import Address
 
 
-def addresses(wanted: Namespace) -> tuple[Address, ...]:
-    return (*wanted.layout.addresses, *(wanted.vrrp.addresses if wanted.vrrp else ()))
-
-
-def namespaces(agent: Agent, router_id: str) -> list[Namespace]:
-    """In the order in which a packet from a guest meets them."""
-    with locked(agent):
-        slots = [agent.tracker.routers.get(f"{prefix}-{router_id}") for prefix in ("qrouter", "snat")]
-        shared = slots[0].floating if slots[0] else None
-        return [slot.wanted for slot in (*slots, shared) if slot and slot.wanted]
+def namespaces(tracker: Tracker, router_id: str) -> list[Namespace]:
+    """In the order in which a packet from a guest meets them. It runs on the loop."""
+    slots = tracker.slots_of(router_id)
+    return [slot.wanted for slot in (*slots, *(slot.fip for slot in slots)) if slot and slot.wanted]
 
 
 def _ports(wanted: Namespace) -> list[dict[str, Any]]:
     def on(device: str) -> list[str]:
-        return [address.cidr for address in addresses(wanted) if address.device == device]
+        return [address.cidr for address in wanted.addresses if address.device == device]
 
     ports: list[dict[str, Any]] = [
         {"device": p.device, "port_id": p.id, "mac": p.mac, "addresses": on(p.device), "leads_to": None}
         for p in wanted.ports
     ]
-    if link := wanted.uplink:
+    if link := wanted.fip_link:
         plain = {"port_id": None, "mac": None}
         ports.append(
             {"device": link.device, **plain, "addresses": on(link.device), "leads_to": link.namespace}
@@ -37,7 +31,7 @@ def _ports(wanted: Namespace) -> list[dict[str, Any]]:
 
 
 def _nat(wanted: Namespace) -> list[dict[str, str]]:
-    firewall, gateway = wanted.firewall, wanted.firewall.gateway
+    firewall, gateway = wanted.nat, wanted.nat.gateway
     rows = [("snat", gateway.address, "any")] if gateway and gateway.snat and gateway.address else []
     found: list[tuple[str, str, str]] = [
         *rows,
@@ -52,9 +46,12 @@ def _nat(wanted: Namespace) -> list[dict[str, str]]:
     return [{"kind": kind, "outside": outside, "inside": inside} for kind, outside, inside in found]
 
 
-def describe(agent: Agent, router_id: str, rows: list[ComponentStatus]) -> dict[str, Any]:
-    wanted = {namespace.name: namespace for namespace in namespaces(agent, router_id)}
-    outcomes = {o.namespace: o for o in agent.dataplane.reconcile(list(wanted.values()), True)}
+def describe(view: AgentView, router_id: str, rows: list[ComponentStatus]) -> dict[str, Any]:
+    wanted = {
+        str(namespace.name): namespace
+        for namespace in view.loop.ask(lambda: namespaces(view.agent.tracker, router_id))
+    }
+    outcomes = {o.namespace: o for o in view.dataplane.reconcile(list(wanted.values()), True)}
     own = [row for row in rows if row.router_id == router_id or row.namespace in wanted]
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):

@@ -1,21 +1,20 @@
-"""The state of the agent and of each component, as `status`, the probes and the metrics tell it."""
+"""The state of the agent and of each component, as `status`, the probes and the metrics tell it.
 
-import contextlib
+These functions run on the loop.
+"""
+
 import dataclasses
-import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal
 
 import l3agent
-from l3agent.agent.core import Agent
-from l3agent.agent.ha_status import state_name
-from l3agent.agent.slots import FloatingSlot, RouterSlot, Slot
+from l3agent.admin.view import AgentView
+from l3agent.agent.assembly import Agent
+from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot
+from l3agent.agent.reports.ha_states import state_name
 from l3agent.errors import L3AgentError
-from l3agent.state.names import owner_id
 
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
-
-_LOCK_PATIENCE = 10
 
 
 @dataclasses.dataclass
@@ -50,47 +49,37 @@ class Status:
     components: list[ComponentStatus]
 
 
-@contextlib.contextmanager
-def locked(agent: Agent) -> Iterator[None]:
-    if not agent.changed.acquire(timeout=_LOCK_PATIENCE):
-        raise L3AgentError(f"the agent is stuck: its state has been locked for {_LOCK_PATIENCE} s")
-    try:
-        yield
-    finally:
-        agent.changed.release()
-
-
-def stuck(agent: Agent) -> str | None:
+def stuck(view: AgentView) -> str | None:
     """Why the agent is not live. A server that is away is no reason: a restart would not help."""
-    if ended := [thread.name for thread in agent.threads if not thread.is_alive()]:
+    if ended := [*view.threads.ended(), *view.agent.housekeeping.ended_threads]:
         return f"a thread has ended: {ended[0]}"
-    try:
-        with locked(agent):
-            since = agent.programmer.busy_since
-    except L3AgentError as error:
-        return str(error)
-    if since and (seconds := time.monotonic() - since) > agent.conf.l3agent.stuck_after:
+    if view.loop.fault:
+        return f"the loop met an unexpected error: {view.loop.fault}"
+    seconds = max(
+        (view.loop.now() - batch.began for batch in view.agent.reconciling.batches.in_flight), default=0
+    )
+    if seconds > view.settings.stuck_after:
         return f"one batch of routers has been in programming for {seconds:.0f} s"
     return None
 
 
-def _row(slot: Slot, fetch_error: str | None, drained: set[str]) -> ComponentStatus:
+def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> ComponentStatus:
     own_error = slot.decision_error or next(iter(slot.errors), None)
     component = slot.component if isinstance(slot, RouterSlot) else None
     state: State = "pending" if slot.applied_at is None else "programmed"
     if own_error:
         state = "failed"
-    elif isinstance(slot, RouterSlot) and not component:
+    elif isinstance(slot, RouterSlot) and (not component or component.is_restored):
         state = "unconfirmed" if slot.unanswered else "removing"
     elif fetch_error:
         state = "stale"
     row = ComponentStatus(None, None, "floating", slot.name, state)
     row.synced_at, row.error = slot.applied_at, own_error or fetch_error
     if isinstance(slot, RouterSlot):
-        row.router_id, row.kind = owner_id(slot.name), None
+        row.router_id, row.kind = slot.name.owner_id, None
         if component:
-            router = component.facts.router
-            row.name, row.kind, row.fetched_at = router.name, component.kind.value, component.fetched_at
+            router = component.info.router
+            row.name, row.kind, row.fetched_at = router.name, component.type.value, component.fetched_at
             if slot.wanted and slot.wanted.vrrp:
                 row.ha_state = "unknown" if slot.primary is None else state_name(slot.primary)
                 if slot.name in drained and not slot.primary:
@@ -98,12 +87,11 @@ def _row(slot: Slot, fetch_error: str | None, drained: set[str]) -> ComponentSta
     return row
 
 
-def components(agent: Agent, drained: set[str]) -> list[ComponentStatus]:
-    """The caller holds the agent's lock."""
+def components(agent: Agent, drained: Container[str]) -> list[ComponentStatus]:
     tracker = agent.tracker
     fetch_errors: dict[str, str] = {}
     never_fetched: dict[str, str] = {}
-    for key, error in tracker.problems.items():
+    for key, error in tracker.fetch_errors.items():
         if slot := tracker.slot_of(key):
             fetch_errors[slot.name] = error
         else:
@@ -111,11 +99,11 @@ def components(agent: Agent, drained: set[str]) -> list[ComponentStatus]:
     rows = [
         _row(slot, fetch_errors.get(slot.name), drained)
         for slot in tracker.slots()
-        if not isinstance(slot, FloatingSlot) or slot.members or slot.errors
+        if not isinstance(slot, FipSlot) or slot.members or slot.errors
     ]
     for row in rows:
         if row.state == "unconfirmed":
-            row.error = never_fetched.get(row.router_id or "")
+            row.error = row.error or never_fetched.get(row.router_id or "")
     listed = {row.router_id for row in rows if row.error}
     rows += [
         ComponentStatus(router_id, None, None, None, "failed", error=error)
@@ -126,9 +114,9 @@ def components(agent: Agent, drained: set[str]) -> list[ComponentStatus]:
 
 
 def _unready(agent: Agent, rows: list[ComponentStatus]) -> Iterator[str]:
-    if not agent.heartbeat.registered.is_set():
+    if not agent.heartbeat.registered:
         yield "waiting for the broker and the server"
-    elif not agent.synced.is_set():
+    elif not agent.synced:
         yield "the first sync is under way"
     elif agent.queue.awaits_answers():
         yield "a full sync is under way"
@@ -136,25 +124,24 @@ def _unready(agent: Agent, rows: list[ComponentStatus]) -> Iterator[str]:
         yield f"{count} of {len(rows)} components are not programmed"
 
 
-def read(agent: Agent, drained: set[str]) -> Status:
-    trouble = stuck(agent)
-    with locked(agent):
-        rows = components(agent, drained)
-        reasons = [*filter(None, [trouble]), *_unready(agent, rows)]
-        return Status(
-            ready=not reasons,
-            live=not trouble,
-            synced=agent.synced.is_set(),
-            reasons=reasons,
-            version=l3agent.__version__,
-            host=agent.host.name,
-            mode=agent.host.mode,
-            protocol={None: None, True: "per-component", False: "classic"}[agent.server.has_plugin],
-            reported_at=agent.heartbeat.last_success,
-            fetch_queue=len(agent.queue),
-            apply_queue=agent.programmer.backlog(),
-            components=rows,
-        )
+def read(view: AgentView, drained: Container[str]) -> Status:
+    agent, trouble = view.agent, stuck(view)
+    rows = components(agent, drained)
+    reasons = [*filter(None, [trouble]), *_unready(agent, rows)]
+    return Status(
+        ready=not reasons,
+        live=not trouble,
+        synced=agent.synced,
+        reasons=reasons,
+        version=l3agent.__version__,
+        host=view.settings.host.name,
+        mode=view.settings.host.mode,
+        protocol={None: None, True: "per-component", False: "classic"}[agent.sync.has_plugin],
+        reported_at=agent.heartbeat.last_success,
+        fetch_queue=len(agent.queue),
+        apply_queue=agent.due.backlog(),
+        components=rows,
+    )
 
 
 def find_router(rows: list[ComponentStatus], text: str) -> str:

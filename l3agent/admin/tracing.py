@@ -1,8 +1,7 @@
 """Where a traced packet enters this host. The dataplane follows it from there."""
 
 from l3agent.admin import show
-from l3agent.admin.status import locked
-from l3agent.agent.core import Agent
+from l3agent.admin.view import AgentView
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, LocalNextHop, Protocol, Trace, TraceQuery
@@ -13,7 +12,7 @@ from l3agent.state.network import MAIN_TABLE
 def _inner_device(wanted: Namespace, source: IP) -> str | None:
     """That of the source's subnet, or of the route to it."""
     routes = (*wanted.layout.routes, *(wanted.vrrp.routes if wanted.vrrp else ()))
-    ways = [(address.cidr, address.device) for address in show.addresses(wanted)]
+    ways = [(address.cidr, address.device) for address in wanted.addresses]
     ways += [(r.destination, r.hops[0].device) for r in routes if r.table == MAIN_TABLE]
     fitting = [(cidr.length, device) for cidr, device in ways if cidr.length and cidr.holds(source)]
     device = max(fitting, default=(0, ""))[1]
@@ -34,8 +33,8 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
     by_uplink = any(
         route.table == MAIN_TABLE and route.destination.holds(destination)
         for wanted in namespaces
-        if wanted.uplink
-        for route in wanted.uplink.layout.routes
+        if wanted.fip_link
+        for route in wanted.fip_link.layout.routes
     )
     for prefix in ("fg-", "qg-") if by_uplink else ("qg-", "fg-"):
         for place in places:
@@ -48,7 +47,7 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
 
 
 def trace(
-    agent: Agent,
+    view: AgentView,
     router_id: str,
     source: IP,
     destination: IP,
@@ -58,10 +57,14 @@ def trace(
 ) -> Trace:
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
-    namespaces = show.namespaces(agent, router_id)
-    with locked(agent):
-        slots = (agent.tracker.routers.get(wanted.name) for wanted in namespaces if wanted.vrrp)
-        standby = {slot.name for slot in slots if slot and not slot.primary}
+    tracker = view.agent.tracker
+    namespaces, active = view.loop.ask(
+        lambda: (
+            show.namespaces(tracker, router_id),
+            {s.name for s in tracker.slots_of(router_id) if s.primary},
+        )
+    )
+    standby = {wanted.name for wanted in namespaces if wanted.vrrp} - active
     arrives = _entrance(namespaces, source, destination, device)
     if arrives.namespace in standby:
         reason = "this member is a standby: trace on the active one's host"
@@ -72,13 +75,13 @@ def trace(
         destination,
         protocol,
         port,
-        next((wanted.uplink.namespace for wanted in namespaces if wanted.uplink), None),
+        next((wanted.fip_link.namespace for wanted in namespaces if wanted.fip_link), None),
         tuple(
             LocalNextHop(address.cidr.ip, Interface(wanted.name, address.device))
             for wanted in namespaces
             if wanted.name not in standby
-            for address in show.addresses(wanted)
+            for address in wanted.addresses
             if address.device.startswith("sg-")
         ),
     )
-    return agent.dataplane.trace(question)
+    return view.dataplane.trace(question)

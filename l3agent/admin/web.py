@@ -1,11 +1,10 @@
 """/metrics, /live and /ready over HTTP."""
 
-import contextlib
 import http.server
 import socket
-import threading
 from collections.abc import Callable, Mapping
 
+from l3agent.admin.server_thread import ServerThread
 from l3agent.errors import ConfigError, L3AgentError
 
 # Whether all is well, and the body.
@@ -32,30 +31,14 @@ class _PageHandler(http.server.BaseHTTPRequestHandler):
         """Probes would fill the log."""
 
 
-class WebServer:
+class WebServer(ServerThread):
+    allow_reuse_address = True
+
     def __init__(self, address: str, port: int, pages: Mapping[str, Page]) -> None:
-        self._handler = type("Handler", (_PageHandler,), {"pages": pages})
-        self._listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
-            self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._listener.bind((address, port))
-            self._listener.listen(64)
+            super().__init__((address, port), type("Handler", (_PageHandler,), {"pages": pages}))
         except OSError as error:
-            self._listener.close()
             raise ConfigError(
                 f"[l3agent] metrics_port: cannot listen on {address} port {port} ({error.strerror})"
             ) from None
-
-    def accept(self) -> None:
-        threading.Thread(
-            target=self._serve, args=self._listener.accept(), name="Serving", daemon=True
-        ).start()
-
-    def _serve(self, connection: socket.socket, peer: object) -> None:
-        with connection, contextlib.suppress(OSError):
-            self._handler(connection, peer, None)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()

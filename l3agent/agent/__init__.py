@@ -1,1 +1,1 @@
-"""The service: it learns from the server what this host should have, and keeps it so."""
+"""The agent: one loop that owns all its state, and workers that do its I/O."""

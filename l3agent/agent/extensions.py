@@ -1,20 +1,21 @@
 """Third-party extensions that use neutron-lib's `L3AgentExtension` hooks."""
 
 import concurrent.futures
-import contextlib
 import copy
 import dataclasses
 import importlib.metadata
 import logging
 from typing import Any, NoReturn
 
-from l3agent.agent.events import Observer, Work
-from l3agent.agent.slots import Component
+from l3agent.agent.core.clock import Loop, Timer
+from l3agent.agent.core.due_slots import DueSlots
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.slots import RouterSlot, Slot
 from l3agent.errors import ConfigError, one_line
-from l3agent.model.router_info import HostSettings
-from l3agent.state.dataplane import Outcome
-from l3agent.state.names import owner_id
-from l3agent.state.namespace import Absent
+from l3agent.model.host import HostSettings
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
 
@@ -83,81 +84,106 @@ def find(name: str) -> importlib.metadata.EntryPoint:
     return entry
 
 
+class ExtensionDidNotStart(ConfigError):
+    """It is installed and fits this agent, but it raised."""
+
+
+def load(name: str, mode: str, connection: object, routers: dict[str, ExtensionRouterInfo]) -> Any:
+    entry = find(name)
+    try:
+        extension = entry.load()()
+        extension.consume_api(ExtensionApi(name, routers))
+        extension.initialize(connection, mode)
+    except ConfigError:
+        raise
+    except Exception as error:
+        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "neutron":
+            raise _needs_stock(name) from error
+        raise ExtensionDidNotStart(f"[agent] extensions: {name} did not start: {one_line(error)}") from error
+    return extension
+
+
+def _call(name: str, extension: Any, hook: str, data: dict[str, Any]) -> None:
+    from neutron_lib import context
+
+    try:
+        getattr(extension, hook)(context.get_admin_context_without_session(), copy.deepcopy(data))
+    except BaseException:
+        LOG.exception("Extension %s failed in %s", name, hook)
+
+
 class Extensions(Observer):
     """Events are per router, as in stock. Each extension has a thread, so a slow one delays only itself."""
 
-    def __init__(self, names: list[str], host: HostSettings, connection: object) -> None:
-        self._host = host
+    def __init__(
+        self, loop: Loop, due: DueSlots, names: list[str], host: HostSettings, api: PluginApi
+    ) -> None:
+        self._loop, self._due, self._host = loop, due, host
         self._routers: dict[str, ExtensionRouterInfo] = {}
-        self._namespaces: dict[str, set[str]] = {}
-        self._told: dict[str, float] = {}
+        # By router: its namespaces, each with the serial of the fetch that the extensions were last told of.
+        self._told: dict[str, dict[NamespaceId, int]] = {}
+        # The namespaces whose removal waits for `delete_router`.
+        self._deleting: set[NamespaceId] = set()
         self._loaded = [
-            (name, self._load(name, connection), concurrent.futures.ThreadPoolExecutor(1)) for name in names
+            (name, load(name, host.mode, api, self._routers), concurrent.futures.ThreadPoolExecutor(1))
+            for name in names
         ]
 
-    def _load(self, name: str, connection: object) -> Any:
-        entry = find(name)
-        try:
-            extension = entry.load()()
-            extension.consume_api(ExtensionApi(name, self._routers))
-            extension.initialize(connection, self._host.mode)
-        except ConfigError:
-            raise
-        except Exception as error:
-            if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "neutron":
-                raise _needs_stock(name) from error
-            raise ConfigError(f"[agent] extensions: {name} did not start: {one_line(error)}") from error
-        return extension
-
     def _tell(self, hook: str, data: dict[str, Any]) -> list[concurrent.futures.Future[None]]:
-        from neutron_lib import context
+        return [thread.submit(_call, name, extension, hook, data) for name, extension, thread in self._loaded]
 
-        def call(name: str, extension: Any) -> None:
-            try:
-                getattr(extension, hook)(context.get_admin_context_without_session(), copy.deepcopy(data))
-            except BaseException:
-                LOG.exception("Extension %s failed in %s", name, hook)
-
-        return [thread.submit(call, name, extension) for name, extension, thread in self._loaded]
-
-    def about_to_program(self, work: Work) -> None:
-        name, router_id = work.job.name, owner_id(work.job.name)
-        namespaces = self._namespaces.get(router_id, set())
-        if isinstance(work.job, Absent) and name in namespaces:
-            namespaces.remove(name)
-            del self._told[name]
-            info = self._routers[router_id]
+    def may_remove(self, slot: Slot) -> bool:
+        router_id = slot.name.owner_id
+        namespaces = self._told.get(router_id, {})
+        if namespaces.pop(slot.name, None) is not None:
             if namespaces:
-                info.ns_name = min(namespaces)
+                self._routers[router_id].ns_name = min(namespaces)
             else:
-                concurrent.futures.wait(self._tell("delete_router", info.router), _PATIENCE)
-                del self._routers[router_id], self._namespaces[router_id]
+                del self._told[router_id]
+                self._delete(slot, self._routers[router_id])
+        return slot.name not in self._deleting
 
-    def programmed(self, work: Work, outcome: Outcome, seconds: float) -> None:
-        component, name = work.component, work.job.name
-        if component is None or outcome.broken or self._told.get(name) == component.fetched_at:
+    def _delete(self, slot: Slot, info: ExtensionRouterInfo) -> None:
+        """The extensions get a while to clean up in the namespace. Only its own removal waits for that."""
+
+        def go_on() -> None:
+            self._deleting.discard(slot.name)
+            if self._routers.get(info.router_id) is info:
+                del self._routers[info.router_id]
+            self._due.wake(slot, Priority.NOTIFIED)
+
+        def check() -> None:
+            if patience.is_running and all(call.done() for call in calls):
+                patience.start(0)
+
+        self._deleting.add(slot.name)
+        patience, calls = Timer(self._loop, go_on), self._tell("delete_router", info.router)
+        patience.start(_PATIENCE)
+        for call in calls:
+            call.add_done_callback(lambda _: self._loop.post(check))
+
+    def is_busy(self) -> bool:
+        return bool(self._deleting)
+
+    def reconciled(self, done: Reconciled) -> None:
+        component, slot = done.component, done.slot
+        if component is None or component.is_restored or done.outcome.broken:
             return
-        self._told[name] = component.fetched_at
-        namespaces = self._namespaces.setdefault(component.router_id, set())
-        namespaces.add(name)
-        known = self._routers.get(component.router_id)
-        state = known.ha_state if known else None
-        self._routers[component.router_id] = ExtensionRouterInfo(
-            component.router_id, component.raw, min(namespaces), state
-        )
-        self._tell("update_router" if known else "add_router", component.raw)
+        known = self._routers[component.router_id] if component.router_id in self._told else None
+        namespaces = self._told.setdefault(component.router_id, {})
+        if namespaces.get(slot.name) != component.serial:
+            first, namespaces[slot.name] = slot.name not in namespaces, component.serial
+            self._routers[component.router_id] = ExtensionRouterInfo(
+                component.router_id, component.raw, min(namespaces), known.ha_state if known else None
+            )
+            self._tell("update_router" if known else "add_router", component.raw)
+            if first and isinstance(slot, RouterSlot) and slot.primary is not None:
+                self.ha_role_heard(slot, changed=True)
 
-    def ha_changed(self, component: Component, primary: bool) -> None:
-        state = "primary" if primary else "backup"
-        with contextlib.suppress(KeyError):
-            self._routers[component.router_id].ha_state = state
-        ndp = bool(component.facts.router.enable_ndp_proxy)
-        self._tell(
-            "ha_state_change",
-            {
-                "router_id": component.router_id,
-                "state": state,
-                "host": self._host.name,
-                "enable_ndp_proxy": ndp,
-            },
-        )
+    def ha_role_heard(self, slot: RouterSlot, changed: bool) -> None:
+        router_id = slot.name.owner_id
+        if changed and slot.component and slot.name in self._told.get(router_id, ()):
+            state = self._routers[router_id].ha_state = "primary" if slot.primary else "backup"
+            ndp = bool(slot.component.info.router.enable_ndp_proxy)
+            data = {"router_id": router_id, "state": state, "host": self._host.name, "enable_ndp_proxy": ndp}
+            self._tell("ha_state_change", data)

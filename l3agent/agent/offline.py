@@ -1,23 +1,68 @@
 """One pass from saved replies to the host, through the same parts as the running agent."""
 
+import collections
 import dataclasses
-import threading
+import random
+import time
+from collections.abc import Callable, Container
+from typing import TypeVar
 
-from l3agent.agent.events import Observer, Work
-from l3agent.agent.fetch_queue import FetchQueue, Key, Request, Ticket
-from l3agent.agent.fetcher import Fetcher
-from l3agent.agent.housekeeping import wanted_devices
-from l3agent.agent.intake import Intake
-from l3agent.agent.pacing import Priority
-from l3agent.agent.programmer import Programmer
-from l3agent.agent.tracker import Tracker
-from l3agent.errors import MalformedInput, one_line
+from l3agent.agent.core.clock import Loop
+from l3agent.agent.core.due_slots import DueSlots
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.reconciling import Reconciling
+from l3agent.agent.core.slots import TrackedComponent
+from l3agent.agent.core.tracker import Tracker
+from l3agent.agent.workers.fetcher import (
+    Fetcher,
+    FetchOrder,
+    FetchResult,
+)
+from l3agent.agent.workers.programming import Programming
+from l3agent.errors import (
+    MalformedInput,
+    one_line,
+)
+from l3agent.features import registry
+from l3agent.model.components import both_components
+from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router_id
-from l3agent.model.router_info import HostSettings, Side
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved, Transport
-from l3agent.state.dataplane import Dataplane, Outcome
-from l3agent.state.names import device_name, owner_id
+from l3agent.state.dataplane import Dataplane
+from l3agent.state.names import device_name
+from l3agent.state.outcome import Outcome
+
+T = TypeVar("T")
+
+
+class _InlineLoop(Loop):
+    """Its time stands still, and `run` does the work."""
+
+    def __init__(self) -> None:
+        super().__init__(random.Random())
+        self._posted: collections.deque[Callable[[], object]] = collections.deque()
+
+    def now(self) -> float:
+        return 0
+
+    def wall_time(self) -> float:
+        return time.time()
+
+    def post(self, callback: Callable[[], object]) -> None:
+        self._posted.append(callback)
+
+    def submit(
+        self, work: Callable[[], T], done: Callable[[T], object], failed: Callable[[Exception], object]
+    ) -> None:
+        self.post(lambda: done(work()))
+
+    def run(self, advance: Callable[[], None]) -> None:
+        advance()
+        while self._posted:
+            self._posted.popleft()()
+            advance()
 
 
 @dataclasses.dataclass
@@ -28,12 +73,12 @@ class Report(Observer):
     # What the input does not say, and so was left as it is.
     unknown: list[str] = dataclasses.field(default_factory=list)
 
-    def programmed(self, work: Work, outcome: Outcome, seconds: float) -> None:
-        self.outcomes.append(outcome)
+    def reconciled(self, done: Reconciled) -> None:
+        self.outcomes.append(done.outcome)
 
     @property
     def failed(self) -> bool:
-        return bool(self.errors) or any(outcome.errors for outcome in self.outcomes)
+        return bool(self.errors) or any(outcome.failures for outcome in self.outcomes)
 
     @property
     def differs(self) -> bool:
@@ -50,6 +95,18 @@ def _listed_ids(routers: list[object], report: Report) -> list[str]:
     return ids
 
 
+def _track(result: FetchResult, tracker: Tracker, covered: Container[str], report: Report) -> None:
+    # Absences first: a router that changes its type frees its namespace before it takes it again.
+    for key, answer in sorted(result.answers.items(), key=lambda item: item[1] is not None):
+        if answer:
+            tracker.update(TrackedComponent(answer.type, answer.info, serial=1), Priority.SYNC)
+        # A router without an id might be any of those that seem to be absent.
+        elif key.router_id in covered or not report.errors:
+            tracker.remove(key, Priority.SYNC)
+    for error in (error for errors in result.failures.values() for error in errors):
+        (report.unknown if isinstance(error, NotSaved) else report.errors).append(one_line(error))
+
+
 def converge(
     transport: Transport,
     routers: list[object],
@@ -58,46 +115,38 @@ def converge(
     *,
     prune: bool,
     dry_run: bool,
+    known_features: registry.FeatureTypes = registry.BUILT_IN,
 ) -> Report:
     """`routers` are those that the replies list. Others on the host are removed only with `prune`."""
-    report, tracker, lock = Report(), Tracker(host), threading.Condition()
-    server = PluginApi(transport, host.name)
-    server.detect_plugin()
-    listed = _listed_ids(routers, report)
-    survey = dataplane.survey()
-    tracker.adopt_links(survey)
+    report, loop, api = Report(), _InlineLoop(), PluginApi(transport, host.name)
+    features, due = registry.enabled(host, known_features), DueSlots(loop)
+    tracker, has_plugin = Tracker(host, due), api.has_plugin()
+    listed, survey = _listed_ids(routers, report), dataplane.survey()
     covered = set(listed)
-    strays = tracker.found(name for name in survey.namespaces if prune or owner_id(name) in covered)
-    keys = [*(Key(router_id, side) for router_id in listed for side in Side), *strays]
+    tracker.adopt_links(survey)
+    strays = tracker.found(name for name in survey.namespaces if prune or name.owner_id in covered)
+    if keys := dict.fromkeys([*both_components(listed), *strays]):
+        _track(
+            Fetcher(api, host, features).fetch(FetchOrder(list(keys), has_plugin, keys)),
+            tracker,
+            covered,
+            report,
+        )
 
-    fetcher = Fetcher(server, tracker, lock, base_timeout=0)
-    ticket = Ticket(1, dict.fromkeys(keys, Request(Priority.SYNC, deep=True)))
-    if keys:
-        fetched = fetcher.fetch(ticket)
-        if report.errors:
-            # The router without an id might be any of those that seem to be absent.
-            fetched.answers = {
-                key: answer for key, answer in fetched.answers.items() if key.router_id in covered
-            }
-        with lock:
-            Intake(tracker, FetchQueue(1), fetcher, lock, (), keep_raw=False).accept(ticket, fetched)
-        for error in (error for errors in fetched.failures.values() for error in errors):
-            (report.unknown if isinstance(error, NotSaved) else report.errors).append(one_line(error))
-
-    programmer = Programmer(tracker, dataplane, lock, [report], None)
-    programmer.inherited.update(survey.namespaces)
-    programmer.presumed_gone = tuple(
-        device_name("fpr", owner_id(name))
+    programming = Programming(dataplane, host, features, None, dry_run=dry_run)
+    reconciling = Reconciling(loop, tracker, due, programming, [report], None)
+    reconciling.batches.inherited.update(survey.namespaces)
+    reconciling.presumed_gone = tuple(
+        device_name("fpr", name.owner_id)
         for name, slot in tracker.routers.items()
-        if name.startswith("qrouter-") and not slot.unanswered
+        if name.is_qrouter and not slot.unanswered
     )
     if prune:
-        tracker.wake_unused_floating()
-    while programmer.step(dry_run=dry_run):
-        pass
+        tracker.wake_unused_fips()
+    loop.run(reconciling.advance)
     report.errors += [slot.decision_error for slot in tracker.slots() if slot.decision_error]
     if prune and not report.errors:
-        report.outcomes.append(dataplane.sweep_ports(wanted_devices(tracker), dry_run))
+        report.outcomes.append(dataplane.sweep_ports(tracker.wanted_devices(), dry_run))
     if not dry_run:
         dataplane.flush()
     report.errors, report.unknown = list(dict.fromkeys(report.errors)), list(dict.fromkeys(report.unknown))

@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from l3agent import unix_sockets
+from l3agent.admin.control_protocol import SOCKET, VERSION
 from l3agent.cli import invocation
 from l3agent.errors import L3AgentError
-
-# One JSON line each way, with this version in the request.
-VERSION = 1
-SOCKET = "l3agent.sock"
 
 
 class NotRunning(L3AgentError):

@@ -5,6 +5,7 @@ import sys
 import time
 
 from l3agent.cli import output
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Dataplane
 
 _DESCRIPTION = """Give this host back to the stock agent without losing a packet.
@@ -14,7 +15,7 @@ Exit status: 0 done, 1 some namespaces are still ours, 2 trouble."""
 _POLL_SECONDS = 0.25
 
 
-def _wait(dataplane: Dataplane, names: list[str], timeout: float) -> list[str]:
+def _wait(dataplane: Dataplane, names: list[NamespaceId], timeout: float) -> list[NamespaceId]:
     """Returns the namespaces that the stock agent has not taken."""
     waiting, deadline = list(names), time.monotonic() + timeout
     while True:
@@ -46,6 +47,7 @@ def main(argv: list[str]) -> int:
     if not arguments.timeout >= 0:
         parser.error("--timeout must be 0 or more")
 
+    from l3agent.agent.workers import saved_routers
     from l3agent.cli import invocation
     from l3agent.config import loading
     from l3agent.host import exclusion, running
@@ -59,6 +61,7 @@ def main(argv: list[str]) -> int:
         exclusion.claim(conf.state_path, beside_stock=True),
         client.for_command(conf, flags) as dataplane,
     ):
+        saved_routers.discard(conf.state_path)
         names, warnings = dataplane.release_host()
         for line in warnings:
             print(output.printable(line), file=sys.stderr)

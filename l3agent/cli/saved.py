@@ -52,8 +52,10 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     arguments = parser.parse_args(argv)
 
     from l3agent.agent import extensions, offline
+    from l3agent.agent.workers import saved_routers
     from l3agent.cli import invocation
     from l3agent.config import derive, loading
+    from l3agent.features import registry
     from l3agent.host import exclusion
     from l3agent.privsep import client
     from l3agent.rpc.saved import SavedReplies
@@ -61,9 +63,8 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     flags = invocation.choose(arguments.config).config
     conf = loading.load(flags)
     host = derive.host(conf)
-    for name in derive.extension_names(conf):
-        if name not in host.extensions:
-            extensions.find(name)
+    for name in registry.third_party(host):
+        extensions.find(name)
     replies = SavedReplies(arguments.directory)
     dry_run = command == "plan"
     with contextlib.ExitStack() as stack:
@@ -72,6 +73,7 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
         dataplane = stack.enter_context(client.for_command(conf, flags))
         if not dry_run:
             dataplane.claim_host()
+            saved_routers.discard(conf.state_path)
         dataplane.check()
         report = offline.converge(
             replies, replies.routers, host, dataplane, prune=arguments.prune, dry_run=dry_run

@@ -8,16 +8,14 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from l3agent.config import dataplane_settings
+from l3agent.config.agent_settings import AgentSettings, HeartbeatSettings
 from l3agent.errors import ConfigError
-from l3agent.model.router_info import HostSettings, MetadataRedirect
+from l3agent.model.host import HostSettings, MetadataRedirect
 from l3agent.model.values import IP
 
 LOG = logging.getLogger(__name__)
 S = TypeVar("S", bound=msgspec.Struct)
 
-BUILT_IN_EXTENSIONS = frozenset(
-    {"port_forwarding", "fip_qos", "gateway_ip_qos", "conntrack_helper", "ndp_proxy"}
-)
 _DRIVERS: dict[str, Literal["openvswitch", "linuxbridge"]] = {
     "openvswitch": "openvswitch",
     "neutron.agent.linux.interface.OVSInterfaceDriver": "openvswitch",
@@ -46,10 +44,6 @@ def _ipv6_gateway(text: str) -> IP | None:
     return gateway
 
 
-def extension_names(conf: Any) -> list[str]:
-    return list(dict.fromkeys(name for name in conf.agent.extensions if name))
-
-
 def host(conf: Any) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
@@ -60,7 +54,7 @@ def host(conf: Any) -> HostSettings:
     return HostSettings(
         name=conf.host,
         mode=conf.agent_mode,
-        extensions=BUILT_IN_EXTENSIONS.intersection(extension_names(conf)),
+        extensions=tuple(dict.fromkeys(name for name in conf.agent.extensions if name)),
         ipv6_gateway=_ipv6_gateway(conf.ipv6_gateway),
         # Without the proxy, requests are routed like any packet, as some clouds serve metadata upstream.
         metadata=redirect if conf.enable_metadata_proxy else None,
@@ -75,6 +69,25 @@ def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) ->
     """Fill each field that is not given from the option of its name."""
     names = (field for field in kind.__struct_fields__ if field not in given)
     return kind(**{name: group[prefix + name] for name in names}, **given)
+
+
+def agent(conf: Any) -> AgentSettings:
+    checks = conf.agent.check_child_processes_interval
+    return _like_named(
+        AgentSettings,
+        conf.l3agent,
+        host=host(conf),
+        heartbeat=_like_named(
+            HeartbeatSettings,
+            conf.agent,
+            interval=conf.agent.report_interval,
+            interface_driver=conf.interface_driver,
+        ),
+        state_path=conf.state_path,
+        vrrp_advert_interval=conf.l3agent.ha_vrrp_fast_advert_int or conf.ha_vrrp_advert_int,
+        exit_if_a_daemon_dies=bool(checks) and conf.agent.check_child_processes_action == "exit",
+        cleanup_on_shutdown=conf.cleanup_on_shutdown,
+    )
 
 
 def _rate_limit(group: Any) -> dataplane_settings.RateLimitSettings | None:

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
 
-Action = Literal["add", "change", "remove"]
+from l3agent.model.values import Cidr
+from l3agent.state.outcome import Action, Difference, ObjectType
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -12,9 +12,15 @@ class Change:
     """Planning writes nothing. `run` does, on a thread that has entered the namespace."""
 
     action: Action
-    kind: str
+    kind: ObjectType
     what: str
     run: Callable[[], object]
+    device: str | None = None
+    prefix: Cidr | None = None
+
+    @property
+    def difference(self) -> Difference:
+        return Difference(self.action, self.kind, self.what, self.device, self.prefix)
 
 
 def nothing() -> None:

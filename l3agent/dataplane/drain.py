@@ -16,7 +16,7 @@ def drain(
     members: Sequence[VrrpMember], set_drained: Callable[[str, bool], None], advert_interval: float
 ) -> dict[str, str]:
     """Returns why each namespace that is still in its group had to stay."""
-    staying = {member.place.namespace: "no live peer" for member in members}
+    staying: dict[str, str] = {member.place.namespace: "no live peer" for member in members}
     left = []
     for member in vrrp_peers.with_live_peer(members, _ANSWER_SECONDS):
         name = member.place.namespace

@@ -9,19 +9,20 @@ from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.linux import links, netns, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
-from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
 from l3agent.dataplane.ownership import Added, FipShareOwnership
-from l3agent.errors import DataplaneError
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Mac
-from l3agent.state.names import NAMESPACE, device_name
+from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink
 from l3agent.state.network import Address, Hop, Layout
+from l3agent.state.outcome import Difference
 
 _IPV6_MIN_MTU = 1280
 
 
-def floating_namespaces() -> list[str]:
-    return [n for n in netns.names() if n.startswith("fip-") and NAMESPACE.fullmatch(n) and netns.exists(n)]
+def floating_namespaces() -> list[NamespaceId]:
+    return [name for name in NamespaceId.among(netns.names()) if name.is_fip and netns.exists(name)]
 
 
 def _deletion(netlink: Netlink, link: Link) -> Change:
@@ -66,7 +67,8 @@ class FipVethPair:
         elif attempt.dry_run:
             self._far = NoNamespace()
         else:
-            raise DataplaneError(f"namespace {wanted.namespace} is missing")
+            link = Difference("add", "device", wanted.device, wanted.device)
+            raise ChangeFailed(link, f"namespace {wanted.namespace} is missing")
         self._read()
 
     def _read(self) -> None:
@@ -88,7 +90,13 @@ class FipVethPair:
             attempt.require(
                 _deletion(self._near, end) for end in links.read_some(self._near, [wanted.device]).values()
             )
-            attempt.require([Change("add", "device", f"{wanted.device} to {wanted.namespace}", self._create)])
+            attempt.require(
+                [
+                    Change(
+                        "add", "device", f"{wanted.device} to {wanted.namespace}", self._create, wanted.device
+                    )
+                ]
+            )
             self._read()
         for netlink, end in ((self._near, self.near_end), (self._far, self.far_end)):
             if end:

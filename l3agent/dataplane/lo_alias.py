@@ -7,13 +7,19 @@ from l3agent.dataplane.linux import links
 from l3agent.dataplane.linux.links import Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError
+from l3agent.state.namespace import Namespace
 
 FORMAT = "1"
 _PREFIX = "l3agent:"
 
 
-def flavour(present: Links) -> str | None:
-    """None for a namespace that the stock agent built, or that has been handed back to it."""
+def purpose(wanted: Namespace) -> str:
+    """A namespace that was built for another purpose is built anew."""
+    return f"{wanted.component or 'floating'}{'-ha' if wanted.vrrp else ''}"
+
+
+def read(present: Links) -> str | None:
+    """Its purpose. None if the stock agent built it, or it has been handed back."""
     alias = present["lo"].alias if "lo" in present else ""
     if not alias.startswith(_PREFIX):
         return None

@@ -6,9 +6,15 @@ from collections.abc import Iterable, Iterator
 
 from l3agent.dataplane.change import Change
 from l3agent.errors import DataplaneError, L3AgentError, one_line
-from l3agent.state.dataplane import Difference, Outcome
+from l3agent.state.outcome import Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
+
+
+class ChangeFailed(DataplaneError):
+    def __init__(self, change: Difference, cause: str, *, retry: bool = True) -> None:
+        self.failure = Failure(f"cannot {change}: {cause}", change, retry)
+        super().__init__(self.failure.text)
 
 
 class NamespacePass:
@@ -16,7 +22,8 @@ class NamespacePass:
         self.namespace = namespace
         self.dry_run = dry_run
         self.changes: list[Difference] = []
-        self.errors: list[str] = []
+        self.failures: list[Failure] = []
+        self.primary: bool | None = None
         self.broken = False
         self.in_use = False
 
@@ -35,12 +42,12 @@ class NamespacePass:
             self._write(change)
 
     def _write(self, change: Change) -> None:
-        difference = Difference(change.action, change.kind, change.what)
+        difference = change.difference
         if not self.dry_run:
             try:
                 change.run()
             except Exception as error:
-                raise DataplaneError(f"cannot {difference}: {one_line(error)}") from error
+                raise ChangeFailed(difference, one_line(error)) from error
         self.changes.append(difference)
 
     @contextlib.contextmanager
@@ -51,8 +58,12 @@ class NamespacePass:
         except Exception as error:
             if not isinstance(error, L3AgentError | OSError):
                 LOG.exception("Unexpected failure in %s", self.namespace)
-            self.errors.append(one_line(error))
+            self.failures.append(
+                error.failure if isinstance(error, ChangeFailed) else Failure(one_line(error))
+            )
             self.broken |= breaks
 
     def outcome(self) -> Outcome:
-        return Outcome(self.namespace, tuple(self.changes), tuple(self.errors), self.broken, self.in_use)
+        return Outcome(
+            self.namespace, tuple(self.changes), tuple(self.failures), self.broken, self.in_use, self.primary
+        )

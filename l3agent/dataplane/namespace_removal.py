@@ -41,7 +41,7 @@ class NamespaceRemoval:
 
     def finish(self) -> None:
         name = self.attempt.namespace
-        if self.attempt.in_use or self.attempt.errors:
+        if self.attempt.in_use or self.attempt.failures:
             return
         if not self.attempt.dry_run:
             self._tools.forget(name)

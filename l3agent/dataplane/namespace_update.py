@@ -20,7 +20,7 @@ from l3agent.dataplane.ownership import Added, FipBaseOwnership, Ownership, Owne
 from l3agent.dataplane.ports.driver import PortStep
 from l3agent.errors import DataplaneError
 from l3agent.state.daemons import Vrrp
-from l3agent.state.names import device_name, is_port, owner_id
+from l3agent.state.names import device_name, is_port
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress
 
@@ -40,13 +40,13 @@ class NamespaceUpdate:
         return not isinstance(self._netlink, NoNamespace)
 
     def open(self) -> bool:
-        """Read the namespace. False if it is of another flavour: then it is torn down first."""
+        """Read the namespace. False if it was built for another purpose: then it is torn down first."""
         if netns.exists(self._wanted.name):
             self._netlink = self._tools.netlink(self._wanted.name)
             self._links = links.read_all(self._netlink)
-            flavour = lo_alias.flavour(self._links)
-            self._adopting = flavour is None
-            if flavour not in (None, self._wanted.flavour):
+            built_as = lo_alias.read(self._links)
+            self._adopting = built_as is None
+            if built_as not in (None, lo_alias.purpose(self._wanted)):
                 self.close()
                 self._netlink, self._links = NoNamespace(), Links()
                 return False
@@ -57,7 +57,7 @@ class NamespaceUpdate:
         self._tools.netfilter.forget(name)
         netns.create(name)
         self._netlink = self._tools.netlink(name)
-        lo_alias.write(self._netlink, self._wanted.flavour)
+        lo_alias.write(self._netlink, lo_alias.purpose(self._wanted))
         self._links = links.read_all(self._netlink)
 
     def _sysctls(self, *, per_device: bool) -> list[Change]:
@@ -76,9 +76,9 @@ class NamespaceUpdate:
         with self._netlink.entered():
             if self._exists:
                 # A namespace must not get ports without its firewall.
-                attempt.require(tools.netfilter.plan(wanted.name, wanted.firewall))
+                attempt.require(tools.netfilter.plan(wanted.name, wanted.nat))
             else:
-                attempt.run(tools.netfilter.plan_fresh(wanted.firewall))
+                attempt.run(tools.netfilter.plan_fresh(wanted.nat))
             attempt.run(self._sysctls(per_device=False))
         known = {*filter(is_port, self._links), *tools.plugged.get(wanted.name, ())}
         if not attempt.dry_run:
@@ -89,7 +89,7 @@ class NamespaceUpdate:
 
     def finish(self) -> None:
         tools, attempt, wanted = self._tools, self.attempt, self._wanted
-        if not attempt.dry_run and not attempt.errors:
+        if not attempt.dry_run and not attempt.failures:
             tools.plugged[wanted.name] = frozenset(port.device for port in wanted.ports)
         if self._ports_change:
             self._links = links.read_all(self._netlink)
@@ -100,24 +100,26 @@ class NamespaceUpdate:
             self._settle_network()
             if self._exists:
                 with attempt.going_on():
-                    attempt.run(tools.netfilter.plan_late(wanted.name, wanted.firewall, self._adopting))
+                    attempt.run(tools.netfilter.plan_late(wanted.name, wanted.nat, self._adopting))
             with attempt.going_on():
                 attempt.run(tools.daemons.plan(wanted))
-        if self._adopting and not attempt.errors:
-            attempt.run([lo_alias.adoption(self._netlink, wanted.flavour)])
+        if self._adopting and not attempt.failures:
+            attempt.run([lo_alias.adoption(self._netlink, lo_alias.purpose(wanted))])
         if wanted.vrrp and not attempt.dry_run:
             tools.ha_watch.watch(wanted.name, wanted.vrrp)
 
     @contextlib.contextmanager
     def _causes_alone(self) -> Iterator[None]:
         """A port that could not be plugged has its error. All that then fails on its device is noise."""
-        errors, earlier = self.attempt.errors, len(self.attempt.errors)
+        errors, earlier = self.attempt.failures, len(self.attempt.failures)
         missing = [port.device for port in self._wanted.ports if port.device not in self._links]
         try:
             yield
         finally:
             if self.attempt.broken:
-                errors[earlier:] = [text for text in errors[earlier:] if not any(d in text for d in missing)]
+                errors[earlier:] = [
+                    f for f in errors[earlier:] if not (f.change and f.change.device in missing)
+                ]
 
     def _plan_devices(self, *, up: bool) -> list[Change]:
         changes = links.plan(self._netlink, self._links["lo"], mac=None, mtu=None) if self._links else []
@@ -144,18 +146,18 @@ class NamespaceUpdate:
         wanted = self._wanted
         if wanted.vrrp:
             self._settle_virtual(wanted.vrrp)
-        elif wanted.flavour == "floating":
+        elif wanted.name.is_fip:
             self._settle_plain(FipBaseOwnership(self._netlink, self._links), wanted.layout)
-        elif wanted.uplink_unknown:
+        elif wanted.fip_link_unknown:
             self._settle_plain(OwnershipWithoutFipLink(self._netlink, self._links), wanted.layout)
-        elif wanted.uplink:
-            self._settle_with_uplink(wanted.uplink)
+        elif wanted.fip_link:
+            self._settle_with_uplink(wanted.fip_link)
         else:
             self._drop_uplink()
             self._settle_plain(Ownership(self._netlink, self._links), wanted.layout)
 
     def _drop_uplink(self) -> None:
-        router_id = owner_id(self._wanted.name)
+        router_id = self._wanted.name.owner_id
         device = device_name("rfp", router_id)
         if device in self._links:
             fip_link.retire(self.attempt, router_id)
@@ -170,7 +172,7 @@ class NamespaceUpdate:
         attempt, layout = self.attempt, self._wanted.layout
         try:
             pair = fip_link.FipVethPair(
-                self._tools, attempt, owner_id(self._wanted.name), wanted, self._netlink
+                self._tools, attempt, self._wanted.name.owner_id, wanted, self._netlink
             )
         except DataplaneError:
             # East-west traffic and SNAT do not need `fip-`.
@@ -196,7 +198,7 @@ class NamespaceUpdate:
         territory = Ownership(self._netlink, self._links)
         present = territory.read_addresses()
         for _ in range(_READ_BACKS):
-            primary = _holds(present, vrrp)
+            primary = attempt.primary = _holds(present, vrrp)
             layout = plain
             if primary:
                 layout = replace(plain, addresses=plain.addresses + vrrp.addresses, routes=vrrp.routes)

@@ -11,22 +11,23 @@ from l3agent.dataplane.diagnostics import host_checks, walk
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.linux import addresses, host_claim, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
 from l3agent.dataplane.namespace_removal import NamespaceRemoval
 from l3agent.dataplane.namespace_update import NamespaceUpdate
 from l3agent.dataplane.ports.driver import PortOperation, PortStep
 from l3agent.dataplane.requirements import check_kernel
 from l3agent.dataplane.stock import handback
 from l3agent.errors import one_line
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
-from l3agent.state.dataplane import Difference, Outcome, Survey
+from l3agent.state.dataplane import Events, Maintenance, Survey
 from l3agent.state.diagnostics import CheckResult, ConntrackUse, Trace, TraceQuery, VrrpMember
-from l3agent.state.names import NAMESPACE
 from l3agent.state.namespace import Absent, Job, Namespace
+from l3agent.state.outcome import Difference, Outcome
 
 
-def our_namespaces() -> list[str]:
-    return [name for name in netns.names() if NAMESPACE.fullmatch(name)]
+def our_namespaces() -> list[NamespaceId]:
+    return NamespaceId.among(netns.names())
 
 
 class Reconciler:
@@ -51,7 +52,7 @@ class Reconciler:
 
     def survey(self) -> Survey:
         with self._lock:
-            pairs: dict[str, dict[str, Cidr]] = {}
+            pairs: dict[NamespaceId, dict[str, Cidr]] = {}
             for name in fip_link.floating_namespaces():
                 with Netlink(name) as netlink:
                     devices = links.read_all(netlink).names()
@@ -62,8 +63,12 @@ class Reconciler:
                         and devices.get(address.ifindex, "").startswith("fpr-")
                     }
             names = our_namespaces()
-            in_service = any(netns.exists(name) for name in names if not name.startswith("fip-"))
-            return Survey(tuple(sorted({*names, *self._tools.daemons.leftovers()})), in_service, pairs)
+            in_service = any(netns.exists(name) for name in names if not name.is_fip)
+            return Survey(
+                tuple(sorted({*names, *NamespaceId.among(self._tools.daemons.leftovers())})),
+                in_service,
+                pairs,
+            )
 
     def reconcile(self, jobs: list[Job], dry_run: bool) -> list[Outcome]:
         if not dry_run:
@@ -71,19 +76,19 @@ class Reconciler:
         attempts = {job.name: NamespacePass(job.name, dry_run=dry_run) for job in jobs}
         absent = [job for job in jobs if isinstance(job, Absent)]
         # A router's share can only be built in a `fip-` namespace that is there.
-        wanted = sorted((j for j in jobs if isinstance(j, Namespace)), key=lambda j: j.flavour != "floating")
+        wanted = sorted((j for j in jobs if isinstance(j, Namespace)), key=lambda j: not j.name.is_fip)
         with self._lock, contextlib.ExitStack() as stack:
             host = stack.enter_context(Netlink())
-            doomed = [job.name for job in absent if not job.name.startswith("fip-")]
+            doomed = [job.name for job in absent if not job.name.is_fip]
             builds = [NamespaceUpdate(self._tools, attempts[job.name], job) for job in wanted]
             for build in builds:
                 stack.callback(build.close)
                 with build.attempt.going_on(breaks=True):
                     if not build.open():
-                        doomed.append(build.attempt.namespace)
+                        doomed.append(NamespaceId(build.attempt.namespace))
             self._run(host, [NamespaceRemoval(self._tools, attempts[name]) for name in doomed])
             self._run(host, builds)
-            shared = [job for job in absent if job.name.startswith("fip-")]
+            shared = [job for job in absent if job.name.is_fip]
             self._run(
                 host,
                 [
@@ -118,10 +123,10 @@ class Reconciler:
         for step in steps:
             attempt = attempts[step.namespace]
             change = Difference(
-                step.action, "port", step.device + (f" ({step.reason})" if step.reason else "")
+                step.action, "port", step.device + (f" ({step.reason})" if step.reason else ""), step.device
             )
             if step.error:
-                attempt.errors.append(f"cannot {change}: {step.error}")
+                attempt.failures.append(ChangeFailed(change, step.error).failure)
                 attempt.broken = True
             else:
                 attempt.changes.append(change)
@@ -142,30 +147,31 @@ class Reconciler:
             )
         return attempt.outcome()
 
-    def release_host(self) -> tuple[list[str], list[str]]:
+    def release_host(self) -> tuple[list[NamespaceId], list[str]]:
         self.claim_host()
         with self._lock:
             return handback.release(
                 self._tools, self._settings.state_path, list(filter(netns.exists, our_namespaces()))
             )
 
-    def hand_back(self, names: list[str], force: bool) -> list[str]:
+    def hand_back(self, names: list[NamespaceId], force: bool) -> list[NamespaceId]:
         self.claim_host()
         with self._lock:
             return [name for name in names if handback.leave(self._tools, name, force=force)]
 
-    def maintain(self) -> list[str]:
+    def maintain(self) -> Maintenance:
         self.claim_host()
         with self._lock:
-            return self._tools.daemons.maintain()
+            return Maintenance(tuple(self._tools.daemons.maintain()))
 
     def flush(self) -> None:
         with self._lock:
             self._tools.announcer.flush()
             self._tools.daemons.flush()
 
-    def ha_states(self, cursor: int, timeout: float) -> tuple[int, dict[str, bool]]:
-        return self._tools.ha_watch.poll(cursor, timeout)
+    def events(self, cursor: int, timeout: float) -> Events:
+        cursor, roles = self._tools.ha_watch.poll(cursor, timeout)
+        return Events(cursor, {NamespaceId(name): primary for name, primary in roles.items()})
 
     def trace(self, question: TraceQuery) -> Trace:
         with self._lock:
@@ -189,9 +195,9 @@ class Reconciler:
     def undrain(self, name: str) -> None:
         self._set_drained(name, False)
 
-    def drained(self) -> list[str]:
+    def drained(self) -> list[NamespaceId]:
         with self._lock:
-            return sorted(self._tools.daemons.drained())
+            return NamespaceId.among(sorted(self._tools.daemons.drained()))
 
     def close(self) -> None:
         with self._lock:

@@ -3,18 +3,11 @@
 from typing import Annotated
 
 from msgspec import Meta
+from neutron_lib import constants
 
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, parse, parse_list
 from l3agent.model.router import Neighbour
 from l3agent.model.values import IP, Cidr, Mac, Text, Uuid, Value
-
-_ROUTER_INTERFACE_OWNERS = frozenset(
-    {
-        "network:router_interface",
-        "network:router_interface_distributed",
-        "network:ha_router_replicated_interface",
-    }
-)
 
 
 class _FixedIP(Value, frozen=True):
@@ -66,7 +59,7 @@ def parse_subnet_ports(raw: object, subnet_id: str) -> tuple[Neighbour, ...]:
     fixed: dict[IP, Mac] = {}
     paired: dict[IP, Mac] = {}
     for port in sorted(ports, key=lambda port: port.mac_address):
-        if port.device_owner in _ROUTER_INTERFACE_OWNERS:
+        if port.device_owner in constants.ROUTER_INTERFACE_OWNERS:
             continue
         own = [ip.ip_address for ip in port.fixed_ips if ip.subnet_id == subnet_id]
         fixed.update(dict.fromkeys(own, port.mac_address))

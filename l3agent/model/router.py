@@ -3,13 +3,13 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
+from neutron_lib import constants
 
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse
 from l3agent.model.values import IP, Cidr, Mac, Text, Uuid, Value, Version
 
 _PER_PORT = Meta(max_length=MAX_PER_PORT)
 _PER_ROUTER = Meta(max_length=MAX_PER_ROUTER)
-_PREFIX_DELEGATION_PLACEHOLDER = "::/64"
 
 
 class Subnet(Value, frozen=True):
@@ -25,7 +25,7 @@ class Subnet(Value, frozen=True):
 
     @property
     def is_placeholder(self) -> bool:
-        return self.cidr == _PREFIX_DELEGATION_PLACEHOLDER
+        return bool(self.cidr == constants.PROVISIONAL_IPV6_PD_PREFIX)
 
 
 class FixedIP(Value, frozen=True):
@@ -138,13 +138,13 @@ class Router(Value, frozen=True):
     gw_port: Port | None = None
     gw_port_host: Text | None = None
     routes: Annotated[tuple[ExtraRoute, ...], _PER_ROUTER] = ()
-    all_interfaces: Ports = field(default=(), name="_interfaces")
-    snat_interfaces: Ports = field(default=(), name="_snat_router_interfaces")
-    agent_gateways: Ports = field(default=(), name="_floatingip_agent_interfaces")
-    ha_interface: Port | None = field(default=None, name="_ha_interface")
-    ha_state: Text | None = field(default=None, name="_ha_state")
-    floating_ips: FloatingIPs = field(default=(), name="_floatingips")
-    forwarding_ips: FloatingIPs = field(default=(), name="_pf_floatingips")
+    all_interfaces: Ports = field(default=(), name=constants.INTERFACE_KEY)
+    snat_interfaces: Ports = field(default=(), name=constants.SNAT_ROUTER_INTF_KEY)
+    agent_gateways: Ports = field(default=(), name=constants.FLOATINGIP_AGENT_INTF_KEY)
+    ha_interface: Port | None = field(default=None, name=constants.HA_INTERFACE_KEY)
+    ha_state: Text | None = field(default=None, name=constants.HA_ROUTER_STATE_KEY)
+    floating_ips: FloatingIPs = field(default=(), name=constants.FLOATINGIP_KEY)
+    forwarding_ips: FloatingIPs = field(default=(), name=constants.PORT_FORWARDING_FLOATINGIP_KEY)
     # Only the plugin sends these, by subnet id.
     neighbours: Annotated[dict[Text, Neighbours], _PER_ROUTER] | None = field(
         default=None, name="_neighbours"

@@ -9,6 +9,7 @@ import msgspec
 Version = Literal[4, 6]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\Z")]
 Text = Annotated[str, msgspec.Meta(max_length=1024)]
+Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")

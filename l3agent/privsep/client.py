@@ -83,7 +83,7 @@ def _run_helper(command: list[str], socket_path: str) -> None:
 
 
 def _start() -> _Channel:
-    command = context.CONTEXT.helper_command(helper_command.SOCKET_ON_STDIN)
+    command = [*shlex.split(context.CONTEXT.conf.helper_command), *helper_command.ENDING]
     try:
         with tempfile.TemporaryDirectory() as directory, socket.socket(socket.AF_UNIX) as listener:
             path = os.path.join(directory, "privsep.sock")

@@ -3,13 +3,12 @@
 from oslo_privsep import capabilities, priv_context
 
 from l3agent.errors import DataplaneError, one_line
-from l3agent.privsep import helper_command, wire
+from l3agent.privsep import wire
 from l3agent.state.dataplane import Dataplane
 
 CONTEXT = priv_context.PrivContext(
-    "l3agent.dataplane",
+    "l3agent.privsep",
     cfg_section="privsep_l3agent",
-    pypath=helper_command.CONTEXT,
     capabilities=[
         capabilities.CAP_NET_ADMIN,
         capabilities.CAP_NET_RAW,

@@ -22,8 +22,8 @@ from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.errors import L3AgentError, one_line
 from l3agent.privsep import context, helper_command
 
-# A batch, the long poll for HA states, and a few commands.
-_THREADS = 6
+# The batches in flight, the long poll for events, housekeeping, and a few commands.
+_THREADS = 16
 _CLOSE_PATIENCE = 2.0
 _LONGEST_PATH = 4096
 

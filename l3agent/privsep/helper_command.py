@@ -6,17 +6,19 @@ from l3agent.config import flags as command_line
 from l3agent.errors import RefusedCall
 
 PROGRAM = "l3agent-privsep-helper"
+# Only a word of the line, which installed sudoers files hold: nothing imports it.
 CONTEXT = "l3agent.dataplane.privileged.CONTEXT"
 # sudo-rs has no patterns, so no word of the line may vary. This one names no file: it says that the socket's
 # path comes on standard input. It has the form of privsep's own paths, so lines that expect one allow it too.
 SOCKET_ON_STDIN = "/tmp/tmp_l3agent/privsep.sock"
 
 _PRIVSEP = ["--privsep_context", CONTEXT, "--privsep_sock_path"]
+ENDING = [*_PRIVSEP, SOCKET_ON_STDIN]
 
 
 def arguments(flags: Sequence[str]) -> list[str]:
     """For an agent that has these flags."""
-    return [*command_line.of_config(flags), *_PRIVSEP, SOCKET_ON_STDIN]
+    return [*command_line.of_config(flags), *ENDING]
 
 
 def parse(words: Sequence[str]) -> tuple[list[str], str]:

@@ -1,11 +1,16 @@
-"""The part of a DVR router that is on every host with one of its ports: `qrouter-` and its uplink."""
+"""The part of a DVR router that is on every host with one of its ports: `qrouter-` and its link to `fip-`."""
 
 import zlib
+from typing import ClassVar
 
+from l3agent.model import agent_modes
+from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port, Router
-from l3agent.model.router_info import HostSettings, RouterInfo
-from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Value
+from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr
 from l3agent.routers import gateway, interfaces, nat
+from l3agent.routers.component import RouterComponent
 from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import (
@@ -35,28 +40,32 @@ def table_index(address: Cidr) -> int:
 
 def external_network(router: Router, host: HostSettings) -> str | None:
     """The network whose `fip-` namespace the router uses on this host."""
-    return router.gw_port.network_id if router.gw_port and host.mode != "dvr_no_external" else None
+    return router.gw_port.network_id if router.gw_port and agent_modes.has_fip_namespaces(host.mode) else None
 
 
-class DistributedDvrComponent(Value, frozen=True):
-    facts: RouterInfo
-    host: HostSettings
+class DistributedDvrComponent(RouterComponent, frozen=True):
+    type: ClassVar[ComponentType] = ComponentType.DISTRIBUTED
+
     # The /31 of the veth pair into `fip-`.
     link: Cidr | None = None
 
     @property
     def _router(self) -> Router:
-        return self.facts.router
+        return self.info.router
 
-    def _translated(self) -> list[FloatingIP]:
+    def translated_floating_ips(self) -> list[FloatingIP]:
         if not external_network(self._router, self.host):
             return []
-        here = (ip for ip in gateway.associated(self._router) if self.host.name in (ip.host, ip.dest_host))
+        here = (
+            ip
+            for ip in gateway.associated_floating_ips(self._router)
+            if self.host.name in (ip.host, ip.dest_host)
+        )
         return [ip for ip in here if not ip.dvr_snat_bound]
 
-    def floating_ips(self) -> list[FloatingIP]:
-        """Those whose status this component reports. The target of a migration only stands ready."""
-        return [ip for ip in self._translated() if ip.host == self.host.name]
+    def reported_floating_ips(self) -> list[FloatingIP]:
+        """The target of a migration only stands ready."""
+        return [ip for ip in self.translated_floating_ips() if ip.host == self.host.name]
 
     def _exits_fast(self, port: Port) -> bool:
         """A subnet in the gateway's own scope needs no SNAT, so it leaves by this host."""
@@ -95,16 +104,16 @@ class DistributedDvrComponent(Value, frozen=True):
             for subnet, cidr in port.addresses_by_subnet():
                 if cidr.version == 6 and not interfaces.carries_ipv6(port):
                     continue
-                if subnet not in self.facts.neighbours:
+                if subnet not in self.info.neighbours:
                     incomplete.append(device)
-                macs.update({n.ip_address: n.mac_address for n in self.facts.neighbours.get(subnet, ())})
+                macs.update({n.ip_address: n.mac_address for n in self.info.neighbours.get(subnet, ())})
                 if subnet in snat:
                     macs[snat[subnet][0]] = snat[subnet][1].mac_address
             ipv6 = interfaces.carries_ipv6(port)
             found += [NeighbourEntry(device, ip, mac) for ip, mac in macs.items() if ipv6 or ip.version == 4]
         return found, incomplete
 
-    def _uplink(self, ports: dict[str, Port], agent_gateway: Port, link: Cidr) -> tuple[Layout, FipLink]:
+    def _fip_link(self, ports: dict[str, Port], agent_gateway: Port, link: Cidr) -> tuple[Layout, FipLink]:
         """The way out, as seen from `qrouter-` and from `fip-`."""
         router, host = self._router, self.host
         near, far = device_name("rfp", router.id), device_name("fpr", router.id)
@@ -112,7 +121,7 @@ class DistributedDvrComponent(Value, frozen=True):
         outer = interfaces.devices("fg", [agent_gateway])
         (external,) = outer
         table = table_index(far_ip.with_length(31))
-        translated = self._translated()
+        translated = self.translated_floating_ips()
         fast = [c.network for port in ports.values() if self._exits_fast(port) for c in port.addresses]
         fixed = {ip.fixed_ip_address.with_length() for ip in translated if ip.fixed_ip_address}
         # Without an IPv6 gateway here, IPv6 takes the SNAT redirect, where one may have been learnt.
@@ -126,7 +135,6 @@ class DistributedDvrComponent(Value, frozen=True):
             near_routes.append(Route(DEFAULT_ROUTE[6], (Hop(near, to_peer=True),)))
             far_rules.append(Rule(6, table, table, incoming=far))
 
-        proxies = gateway.ndp_proxies(self.facts, host, external, lambda proxy: proxy.host == host.name)
         inbound = [*(ip.floating_ip_address.with_length() for ip in translated), *fast]
         on_link = interfaces.on_link_routes(external, agent_gateway, host)
         far_routes = interfaces.merge_routes(
@@ -134,7 +142,6 @@ class DistributedDvrComponent(Value, frozen=True):
             interfaces.default_routes(external, agent_gateway, host, table),
             interfaces.extra_routes(router.routes, outer, on_link, table),
             [Route(cidr, (Hop(far, near_ip),)) for cidr in inbound],
-            [Route(proxy.ip.with_length(), (Hop(far, to_peer=True),)) for proxy in proxies or ()],
         )
         return (
             Layout(
@@ -144,7 +151,7 @@ class DistributedDvrComponent(Value, frozen=True):
                 (NeighbourEntry(near, far_ip),),
             ),
             FipLink(
-                namespace=f"fip-{agent_gateway.network_id}",
+                namespace=NamespaceId.fip(agent_gateway.network_id),
                 device=near,
                 peer=far,
                 mtu=agent_gateway.mtu or None,
@@ -153,10 +160,9 @@ class DistributedDvrComponent(Value, frozen=True):
                     far_routes,
                     tuple(far_rules),
                     (NeighbourEntry(far, near_ip),),
-                    ndp_proxies=proxies,
                 ),
                 announced=tuple(
-                    ProxiedAddress(external, ip.floating_ip_address) for ip in self.floating_ips()
+                    ProxiedAddress(external, ip.floating_ip_address) for ip in self.reported_floating_ips()
                 ),
             ),
         )
@@ -165,17 +171,17 @@ class DistributedDvrComponent(Value, frozen=True):
         router, host = self._router, self.host
         ports = interfaces.devices("qr", router.interfaces)
         has_exit = external_network(router, host) is not None
-        exit_layout, uplink = Layout(), None
-        if has_exit and self.facts.agent_gateway and self.link:
-            exit_layout, uplink = self._uplink(ports, self.facts.agent_gateway, self.link)
+        exit_layout, fip_link = Layout(), None
+        if has_exit and self.info.agent_gateway and self.link:
+            exit_layout, fip_link = self._fip_link(ports, self.info.agent_gateway, self.link)
         redirect_routes, redirect_rules = self._snat_redirects(ports)
         neighbours, incomplete = self._neighbours(ports)
         sysctls = interfaces.sysctls(ports)
         # The redirect sends a packet back out of its own port, which would draw an ICMP redirect.
         sysctls |= {f"net/ipv4/conf/{device}/send_redirects": 0 for device in ("all", *ports)}
         return Namespace(
-            name=f"qrouter-{router.id}",
-            flavour="distributed",
+            name=NamespaceId.qrouter(router.id),
+            component=self.type,
             ports=interfaces.plugs(ports),
             sysctls=tuple(sysctls.items()),
             layout=Layout(
@@ -187,15 +193,15 @@ class DistributedDvrComponent(Value, frozen=True):
                 (*neighbours, *exit_layout.neighbours),
                 tuple(incomplete),
             ),
-            firewall=nat.for_distributed(
-                self.facts,
+            nat=nat.for_distributed(
+                self.info,
                 host,
                 inner=ports,
                 external=device_name("rfp", router.id) if has_exit else None,
-                floating_ips=self._translated(),
+                floating_ips=self.translated_floating_ips(),
             ),
-            uplink=uplink,
-            uplink_unknown=has_exit and uplink is None,
+            fip_link=fip_link,
+            fip_link_unknown=has_exit and fip_link is None,
             adverts=interfaces.adverts(ports),
             metadata_proxy=host.metadata_proxy,
         )

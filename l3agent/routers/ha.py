@@ -1,6 +1,7 @@
-"""High availability: the piece that hands a namespace's addresses and routes to VRRP."""
+"""High availability: hands a namespace's addresses and routes to VRRP."""
 
 from msgspec.structs import replace
+from neutron_lib import constants
 
 from l3agent.errors import MalformedInput
 from l3agent.model.router import Port, Router
@@ -10,7 +11,7 @@ from l3agent.state.daemons import Vrrp
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import Address
 
-_RESERVED = (Cidr("169.254.169.0/24"), Cidr("169.254.64.0/18"))
+_RESERVED = (Cidr("169.254.169.0/24"), Cidr(constants.DVR_FIP_LL_CIDR))
 
 
 def primary_address(port: Port, vr_id: int) -> Cidr:
@@ -40,7 +41,6 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
     }
     return replace(
         plain,
-        flavour="legacy-ha" if plain.flavour == "legacy" else "centralized-ha",
         ports=plain.ports + interfaces.plugs(ha_ports),
         sysctls=tuple(sysctls.items()),
         layout=replace(plain.layout, addresses=tuple(interfaces.addresses(ha_ports)), routes=()),
@@ -50,7 +50,7 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
             vr_id=router.ha_vr_id,
             priority=router.priority,
             primary_address=primary_address(port, router.ha_vr_id),
-            may_start=port.status == "ACTIVE",
+            may_start=port.status == constants.PORT_STATUS_ACTIVE,
             addresses=plain.layout.addresses,
             routes=plain.layout.routes,
             gateways=tuple(gateways),

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+from neutron_lib import constants
+
+from l3agent.model.host import HostSettings
 from l3agent.model.router import ExtraRoute, Port, Subnet
-from l3agent.model.router_info import HostSettings
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Version
 from l3agent.state import network
 from l3agent.state.daemons import Prefix, RouterAdvertisement
@@ -11,8 +13,6 @@ from l3agent.state.names import device_name
 from l3agent.state.network import MAIN_TABLE, Address, Hop, Route
 
 Devices = Mapping[str, Port]
-
-IPV6_MIN_MTU = 1280
 
 
 def devices(prefix: str, ports: Iterable[Port | None]) -> dict[str, Port]:
@@ -23,7 +23,7 @@ def devices(prefix: str, ports: Iterable[Port | None]) -> dict[str, Port]:
 
 def carries_ipv6(port: Port) -> bool:
     """The kernel takes IPv6, and its sysctls, off a device with a smaller MTU."""
-    return not port.mtu or port.mtu >= IPV6_MIN_MTU
+    return not port.mtu or port.mtu >= constants.IPV6_MIN_MTU
 
 
 def plugs(ports: Devices) -> tuple[network.PluggedPort, ...]:

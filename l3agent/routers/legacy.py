@@ -1,29 +1,29 @@
 """A router that is not distributed: all of it is in one `qrouter-` namespace."""
 
+from typing import ClassVar
+
+from l3agent.model.components import ComponentType
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP
-from l3agent.model.router_info import HostSettings, RouterInfo
-from l3agent.model.values import Value
 from l3agent.routers import gateway, interfaces
+from l3agent.routers.component import RouterComponent
 from l3agent.state.namespace import Namespace
 
 
-class LegacyRouter(Value, frozen=True):
-    facts: RouterInfo
-    host: HostSettings
+class LegacyRouter(RouterComponent, frozen=True):
+    type: ClassVar[ComponentType] = ComponentType.LEGACY
 
-    def floating_ips(self) -> list[FloatingIP]:
-        """Those whose status this component reports."""
-        return gateway.associated(self.facts.router) + gateway.forwarding(self.facts, self.host)
+    def translated_floating_ips(self) -> list[FloatingIP]:
+        return gateway.associated_floating_ips(self.info.router)
 
     def namespace(self) -> Namespace:
-        router = self.facts.router
+        router = self.info.router
         return gateway.namespace(
-            self.facts,
+            self.info,
             self.host,
-            name=f"qrouter-{router.id}",
-            flavour="legacy",
+            name=NamespaceId.qrouter(router.id),
+            component=self.type,
             inner=interfaces.devices("qr", router.interfaces),
-            floating_ips=gateway.associated(router),
+            floating_ips=self.translated_floating_ips(),
             extra_sysctls={},
-            proxies_here=lambda _: True,
         )

@@ -1,10 +1,10 @@
-"""The firewall that each kind of namespace wants."""
+"""The NAT and address scopes that each type of namespace wants."""
 
 from collections.abc import Sequence
 
+from l3agent.model.host import HostSettings
 from l3agent.model.router import FloatingIP, Port
-from l3agent.model.router_info import HostSettings, RouterInfo
-from l3agent.routers import nat_extensions as extensions
+from l3agent.model.router_info import RouterInfo
 from l3agent.routers.scopes import address_scopes
 from l3agent.state.nat import FloatingNat, GatewayNat, MetadataRules, NatAndScopes
 
@@ -28,7 +28,7 @@ def _metadata(host: HostSettings, *, served_here: bool) -> MetadataRules | None:
 
 
 def for_gateway(
-    facts: RouterInfo,
+    info: RouterInfo,
     host: HostSettings,
     *,
     inner: dict[str, Port],
@@ -39,7 +39,7 @@ def for_gateway(
     learns_default: bool,
 ) -> NatAndScopes:
     """For a legacy `qrouter-` or an `snat-` namespace. `inner` is by device; `external` is the `qg-` one."""
-    router = facts.router
+    router = info.router
     port = router.gw_port if external else None
     scopes = address_scopes(router, inner, external, floating_ips, default_snat=router.enable_snat)
     if port is None:
@@ -47,7 +47,6 @@ def for_gateway(
             scopes=scopes,
             metadata=_metadata(host, served_here=metadata),
             quiet_standby=ha,
-            helpers=extensions.helpers(facts, host),
         )
     address = next((address.ip for address in port.addresses if address.version == 4), None)
     return NatAndScopes(
@@ -58,15 +57,11 @@ def for_gateway(
         metadata=_metadata(host, served_here=metadata),
         quiet_standby=ha,
         learns_default=ha and learns_default,
-        forwardings=extensions.forwardings(facts, host),
-        limits=extensions.limits(facts, host, (*floating_ips, *router.forwarding_ips), port),
-        helpers=extensions.helpers(facts, host),
-        ndp=extensions.ndp_filter(facts, host, inner.values(), port),
     )
 
 
 def for_distributed(
-    facts: RouterInfo,
+    info: RouterInfo,
     host: HostSettings,
     *,
     inner: dict[str, Port],
@@ -74,17 +69,16 @@ def for_distributed(
     floating_ips: Sequence[FloatingIP],
 ) -> NatAndScopes:
     """For the `qrouter-` namespace of a DVR router. `external` is the `rfp-` device."""
-    router = facts.router
+    router = info.router
     served = floating_ips if external else ()
     # The stock agent numbers the scopes of both namespaces together, and starts with `snat-`.
     has_snat = router.ha_interface is not None if router.ha else router.gw_port_host == host.name
     return NatAndScopes(
-        uplink=external is not None,
+        fip_link=external is not None,
         random_fully=host.random_fully,
         floating=_floating(served),
         scopes=address_scopes(router, inner, external, served, default_snat=has_snat and router.enable_snat),
         metadata=_metadata(host, served_here=True),
-        limits=extensions.limits(facts, host, served, None),
     )
 
 

@@ -28,7 +28,7 @@ class _DriverLog(logging.Handler):
         self._on_trouble = on_trouble
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.ERROR or "Reconnected" in str(record.msg):
+        if record.levelno >= logging.ERROR or record.funcName == "on_reconnection":
             self._on_trouble()
 
 

@@ -1,31 +1,40 @@
 """What the server tells the agent. Every classic message becomes one of the per-component ones."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from l3agent.errors import MalformedInput
-from l3agent.model import objects
+from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
+from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.model.neighbours import ArpUpdate, parse_arp_update
 from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
 from l3agent.model.router import parse_router_id
-from l3agent.model.router_info import Side
 from l3agent.model.values import Uuid, Value
-from l3agent.rpc.transport import COMPONENTS_NAMESPACE, COMPONENTS_VERSION
+from l3agent.rpc.topics import Topic
 
 LOG = logging.getLogger(__name__)
+
+
+# neutron-lib has these too, in a module that imports all of its API definitions: a third of our start.
+AGENT_TOPIC, _NETWORK_TOPIC = "l3_agent", "q-agent-notifier-network-update"
 
 
 class Inbox(Protocol):
     """Each method only takes note, and returns at once."""
 
-    def updated(self, sides: Iterable[Side], router_ids: list[str], request_id: str | None) -> None: ...
+    def updated(
+        self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None
+    ) -> None: ...
 
-    def removed(self, sides: Iterable[Side], router_ids: list[str], request_id: str | None) -> None: ...
+    def removed(
+        self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None
+    ) -> None: ...
 
     def touched(self, resource_id: str, request_id: str | None) -> None:
-        """Something that routers refer to has changed: a network, a floating IP or a QoS policy."""
+        """Something that routers refer to has changed, such as a network."""
 
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None: ...
 
@@ -40,14 +49,24 @@ class _Network(Value, frozen=True):
     id: Uuid
 
 
+def _request_id(context: Any) -> str | None:
+    request_id = context.get("request_id") if isinstance(context, dict) else None
+    return request_id if isinstance(request_id, str) else None
+
+
+@contextlib.contextmanager
+def _ignoring_malformed(method: str) -> Iterator[None]:
+    try:
+        yield
+    except MalformedInput as error:
+        LOG.warning("Ignored a notification %s: %s", method, error)
+
+
 def _handler(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def handle(self: object, context: Any, **arguments: Any) -> None:
-        request_id = context.get("request_id") if isinstance(context, dict) else None
-        try:
-            method(self, request_id if isinstance(request_id, str) else None, **arguments)
-        except MalformedInput as error:
-            LOG.warning("Ignored a notification %s: %s", method.__name__, error)
+        with _ignoring_malformed(method.__name__):
+            method(self, _request_id(context), **arguments)
 
     return handle
 
@@ -71,23 +90,23 @@ class Endpoint:
 
 
 class ComponentEndpoint(Endpoint):
-    namespace, version = COMPONENTS_NAMESPACE, COMPONENTS_VERSION
+    namespace, version = RPC_NAMESPACE, RPC_VERSION
 
     @_handler
     def centralized_routers_updated(self, request_id: str | None, router_ids: object) -> None:
-        self._inbox.updated([Side.CENTRALIZED], _router_ids(router_ids), request_id)
+        self._inbox.updated([ComponentType.CENTRALIZED], _router_ids(router_ids), request_id)
 
     @_handler
     def centralized_routers_removed(self, request_id: str | None, router_ids: object) -> None:
-        self._inbox.removed([Side.CENTRALIZED], _router_ids(router_ids), request_id)
+        self._inbox.removed([ComponentType.CENTRALIZED], _router_ids(router_ids), request_id)
 
     @_handler
     def distributed_routers_updated(self, request_id: str | None, router_ids: object) -> None:
-        self._inbox.updated([Side.DISTRIBUTED], _router_ids(router_ids), request_id)
+        self._inbox.updated([ComponentType.DISTRIBUTED], _router_ids(router_ids), request_id)
 
     @_handler
     def distributed_routers_removed(self, request_id: str | None, router_ids: object) -> None:
-        self._inbox.removed([Side.DISTRIBUTED], _router_ids(router_ids), request_id)
+        self._inbox.removed([ComponentType.DISTRIBUTED], _router_ids(router_ids), request_id)
 
 
 class ClassicEndpoint(Endpoint):
@@ -97,19 +116,19 @@ class ClassicEndpoint(Endpoint):
 
     @_handler
     def routers_updated(self, request_id: str | None, routers: object) -> None:
-        self._inbox.updated(Side, _router_ids(routers or []), request_id)
+        self._inbox.updated(QUERIED_TYPES, _router_ids(routers or []), request_id)
 
     @_handler
     def router_added_to_agent(self, request_id: str | None, payload: object) -> None:
-        self._inbox.updated(Side, _router_ids(payload), request_id)
+        self._inbox.updated(QUERIED_TYPES, _router_ids(payload), request_id)
 
     @_handler
     def router_removed_from_agent(self, request_id: str | None, payload: object) -> None:
-        self._inbox.removed(Side, [parse(payload, _RouterRemoved, "payload").router_id], request_id)
+        self._inbox.removed(QUERIED_TYPES, [parse(payload, _RouterRemoved, "payload").router_id], request_id)
 
     @_handler
     def router_deleted(self, request_id: str | None, router_id: object) -> None:
-        self._inbox.removed(Side, _router_ids([router_id]), request_id)
+        self._inbox.removed(QUERIED_TYPES, _router_ids([router_id]), request_id)
 
     @_handler
     def agent_updated(self, request_id: str | None, payload: object) -> None:
@@ -132,12 +151,34 @@ class ClassicEndpoint(Endpoint):
         self._inbox.touched(parse(network, _Network, "network").id, request_id)
 
 
-class PushEndpoint(Endpoint):
-    """A push only says whom to fetch, so its order and its loss do not matter."""
+class TopicEndpoint(Endpoint):
+    """For one of a feature's topics."""
 
-    version = "1.1"
+    def __init__(self, inbox: Inbox, topic: Topic) -> None:
+        super().__init__(inbox)
+        self.version = topic.version
+        for name, changed_ids in topic.methods.items():
+            setattr(self, name, functools.partial(self._touch, name, changed_ids))
 
-    @_handler
-    def push(self, request_id: str | None, resource_list: object, event_type: object) -> None:
-        for pushed in objects.parse_objects(resource_list, objects.Pushed):
-            self._inbox.touched(pushed.router_id or pushed.floatingip_id or pushed.id, request_id)
+    def _touch(
+        self,
+        name: str,
+        changed_ids: Callable[[dict[str, Any]], Iterable[str]],
+        context: Any,
+        /,
+        **arguments: Any,
+    ) -> None:
+        with _ignoring_malformed(name):
+            for resource_id in changed_ids(arguments):
+                self._inbox.touched(resource_id, _request_id(context))
+
+
+def endpoints(inbox: Inbox, topics: Iterable[Topic]) -> dict[str, list[Endpoint]]:
+    """By the name of their topic."""
+    found: dict[str, list[Endpoint]] = {
+        AGENT_TOPIC: [ClassicEndpoint(inbox), ComponentEndpoint(inbox)],
+        _NETWORK_TOPIC: [ClassicEndpoint(inbox)],
+    }
+    for topic in topics:
+        found.setdefault(topic.name, []).append(TopicEndpoint(inbox, topic))
+    return found

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from l3agent.errors import MalformedInput
+from l3agent.model.component_protocol import RPC_VERSION
 from l3agent.model.parsing import MAX_FILE_BYTES, MAX_NESTING, MAX_ROUTERS, parse, parse_list
 from l3agent.model.values import Value
-from l3agent.rpc.transport import COMPONENTS_VERSION, Method, NotSaved, Unsupported
+from l3agent.rpc.transport import Method, NotSaved, Unsupported
 
 FORMAT = 1
 
@@ -97,7 +98,7 @@ class SavedReplies:
         if not {"get_centralized_router_ids", "get_distributed_router_ids"} <= self._files.keys():
             raise Unsupported(method.name)
         if method.name == "get_capabilities":
-            return {"version": COMPONENTS_VERSION}
+            return {"version": RPC_VERSION}
         side = method.name.split("_")[1]
         listed = self._files[f"get_{side}_router_ids"]
         return self._routers({router_id for router_id in arguments["router_ids"] if router_id in listed})

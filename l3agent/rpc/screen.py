@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
+from neutron_lib import constants
 
 from l3agent import ending
 from l3agent.host import compatibility
@@ -64,7 +65,10 @@ class Screen:
     def _name_delegated_subnets(self, router: _Router) -> None:
         """The router's other subnets work, so it is built."""
         for subnet in (subnet for port in router.interfaces for subnet in port.subnets):
-            if subnet.subnetpool_id == "prefix_delegation" and (router.id, subnet.id) not in self._named:
+            if (
+                subnet.subnetpool_id == constants.IPV6_PD_POOL_ID
+                and (router.id, subnet.id) not in self._named
+            ):
                 self._named.add((router.id, subnet.id))
                 LOG.error(
                     "IPv6 prefix delegation is not supported: router %s will neither get nor renew a prefix "

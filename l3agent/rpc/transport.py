@@ -4,15 +4,19 @@ from typing import Any, NamedTuple, Protocol
 
 from l3agent.errors import L3AgentError, ServerError
 
-COMPONENTS_NAMESPACE = "l3_components"
-COMPONENTS_VERSION = "1.0"
-
 
 class Method(NamedTuple):
     name: str
     version: str = "1.0"
     topic: str = "q-l3-plugin"
     namespace: str | None = None
+
+
+class RpcTimeouts(NamedTuple):
+    """`rpc_response_timeout` and `rpc_response_max_timeout`."""
+
+    first: float
+    longest: float
 
 
 class Unsupported(ServerError):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct
 
+from l3agent.model import agent_modes
 from l3agent.segments.compute_api import Hypervisor
 from l3agent.segments.decision import Requirement, SegmentDecision, decide
 from l3agent.segments.model import Nic
@@ -64,8 +65,8 @@ def _against_compute(
 def _against_agent(
     agent: NetworkAgent, distributed: bool, decision: SegmentDecision, wiring: Wiring
 ) -> Iterator[str]:
-    mode = agent.configurations.get("agent_mode", "legacy")
-    if mode != "dvr_snat" and (mode != "legacy" or distributed):
+    mode = agent_modes.reported_in(agent.configurations)
+    if not agent_modes.may_be_bound(mode, distributed):
         yield f"its agent_mode is {mode}"
     if not agent.alive:
         yield "its L3 agent is down"

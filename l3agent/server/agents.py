@@ -10,7 +10,7 @@ from neutron.db import agentschedulers_db
 from neutron_lib import constants
 from neutron_lib.exceptions import agent as agent_exceptions
 
-from l3agent.model import component_protocol
+from l3agent.model import agent_modes, component_protocol
 from l3agent.server import tables as t
 
 
@@ -29,7 +29,7 @@ class L3AgentRecord:
         return cls(
             id=row.id,
             host=row.host,
-            mode=component_protocol.agent_mode(configurations),
+            mode=agent_modes.reported_in(configurations),
             enabled=agentschedulers_db.services_available(row.admin_state_up),
             alive=not agent_utils.is_agent_down(row.heartbeat_timestamp),
             speaks_components=component_protocol.speaks_components(configurations),

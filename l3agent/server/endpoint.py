@@ -11,7 +11,7 @@ from neutron_lib.plugins import directory
 from oslo_config import cfg
 
 from l3agent.model import component_protocol
-from l3agent.model.component_protocol import Component
+from l3agent.model.components import ComponentType
 from l3agent.server import agents, placement, port_binding, replies
 from l3agent.server import tables as t
 from l3agent.server.notifier import AgentNotifier
@@ -39,17 +39,19 @@ def _id_set(router_ids: object) -> set[str]:
 class StockEndpoint(l3_rpc.L3RpcCallback):
     def get_service_plugin_list(self, context: t.Context, **kwargs: object) -> list[str]:
         """An agent can look for us here without drawing an error from a stock server."""
-        return [*super().get_service_plugin_list(context, **kwargs), component_protocol.NAMESPACE]
+        return [*super().get_service_plugin_list(context, **kwargs), component_protocol.RPC_NAMESPACE]
 
 
 class ComponentRpcCallback:
-    target = oslo_messaging.Target(namespace=component_protocol.NAMESPACE, version=component_protocol.VERSION)
+    target = oslo_messaging.Target(
+        namespace=component_protocol.RPC_NAMESPACE, version=component_protocol.RPC_VERSION
+    )
 
     def __init__(self, notifier: AgentNotifier) -> None:
         self._notifier = notifier
 
     def get_capabilities(self, context: t.Context) -> t.Reply:
-        return {"version": component_protocol.VERSION, "features": list(component_protocol.FEATURES)}
+        return {"version": component_protocol.RPC_VERSION, "features": list(component_protocol.FEATURES)}
 
     @_refusals
     @db_api.retry_db_errors
@@ -97,5 +99,5 @@ class ComponentRpcCallback:
             # A component that arrived meanwhile may have been given a port that is now gone.
             needs = port_binding.routers_needing_gateway_ports(admin, agent)
             late = [router_id for router_id, network_id in needs.items() if network_id in deleted.values()]
-            self._notifier.send(admin, Component.DISTRIBUTED, agent, late)
+            self._notifier.send(admin, ComponentType.DISTRIBUTED, agent, late)
         return sorted(deleted)

@@ -5,7 +5,7 @@ from neutron_lib import constants
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.model.component_protocol import Component
+from l3agent.model.components import ComponentType
 from l3agent.server import agents, placement
 from l3agent.server import tables as t
 
@@ -36,7 +36,7 @@ def is_served_centrally(port_host: str | None, agent_mode: str | None) -> bool:
 
 
 def add_floating_ips(
-    context: t.Context, routers: dict[str, t.Reply], component: Component, host: str
+    context: t.Context, routers: dict[str, t.Reply], component: ComponentType, host: str
 ) -> None:
     subnet_of_address = (t.allocations.c.port_id == t.floating_ips.c.fixed_port_id) & (
         t.allocations.c.ip_address == t.floating_ips.c.fixed_ip_address
@@ -51,7 +51,7 @@ def add_floating_ips(
         .outerjoin(t.subnet_pools, t.subnet_pools.c.id == t.subnets.c.subnetpool_id)
         .where(t.floating_ips.c.router_id.in_(routers), t.floating_ips.c.fixed_port_id.is_not(None))
     )
-    if component is Component.DISTRIBUTED:
+    if component is ComponentType.DISTRIBUTED:
         query = query.where((t.port_bindings.c.host == host) | placement.MAY_BE_MIGRATING)
     rows = t.rows(context, query)
     port_hosts = {row.host for row in rows if row.host}
@@ -64,10 +64,10 @@ def add_floating_ips(
             router.setdefault(constants.FLOATINGIP_KEY, []).append(floating_ip)
 
 
-def _place(row: t.Row, component: Component, host: str, port_host_mode: str | None) -> t.Reply | None:
+def _place(row: t.Row, component: ComponentType, host: str, port_host_mode: str | None) -> t.Reply | None:
     """The keys that say where a DVR floating IP is; None if this component has nothing to do for it."""
     central = is_served_centrally(row.host, port_host_mode)
-    if component is Component.CENTRALIZED:
+    if component is ComponentType.CENTRALIZED:
         marked = {"host": constants.FLOATING_IP_HOST_NEEDS_BINDING, constants.DVR_SNAT_BOUND: True}
         return marked if central else None
     target = placement.migration_target(row.profile)

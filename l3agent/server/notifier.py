@@ -16,8 +16,8 @@ from neutron.common import utils
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.model import component_protocol
-from l3agent.model.component_protocol import Component
+from l3agent.model import agent_modes, component_protocol
+from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.server import agents, placement
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
@@ -42,7 +42,7 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
     def send(
         self,
         context: t.Context,
-        component: Component,
+        component: ComponentType,
         agent: L3AgentRecord,
         router_ids: Collection[str],
         event: Literal["updated", "removed"] = "updated",
@@ -51,7 +51,9 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not router_ids or not agent.speaks_components:
             return
         client = self.client.prepare(
-            server=agent.host, namespace=component_protocol.NAMESPACE, version=component_protocol.VERSION
+            server=agent.host,
+            namespace=component_protocol.RPC_NAMESPACE,
+            version=component_protocol.RPC_VERSION,
         )
         deliver = client.cast
         if confirmed:
@@ -59,7 +61,7 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         deliver(context, f"{component}_routers_{event}", router_ids=sorted(router_ids))
 
     def announce(
-        self, context: t.Context, component: Component, agent: L3AgentRecord, router_ids: Collection[str]
+        self, context: t.Context, component: ComponentType, agent: L3AgentRecord, router_ids: Collection[str]
     ) -> None:
         """Send each router as updated or as removed, by whether the host has that component now."""
         if router_ids and agent.speaks_components:
@@ -69,9 +71,9 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
 
     def send_related(self, context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> None:
         """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""
-        if agent.speaks_components and component_protocol.takes_distributed(agent.mode):
+        if agent.speaks_components and agent_modes.takes_distributed(agent.mode):
             self.announce(
-                context, Component.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids)
+                context, ComponentType.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids)
             )
 
     @utils.disable_notifications
@@ -88,8 +90,14 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
             stock_audience = agents.on_hosts(context, plugin.get_hosts_to_notify(context, router_id))
             audience = [
                 *((None, agent) for agent in stock_audience if not agent.speaks_components),
-                *((Component.CENTRALIZED, agent) for agent in placement.bound_agents(context, [router_id])),
-                *((Component.DISTRIBUTED, each) for each in placement.distributed_agents(context, router_id)),
+                *(
+                    (ComponentType.CENTRALIZED, agent)
+                    for agent in placement.bound_agents(context, [router_id])
+                ),
+                *(
+                    (ComponentType.DISTRIBUTED, each)
+                    for each in placement.distributed_agents(context, router_id)
+                ),
             ]
             if shuffle_agents:
                 # The first member of a new HA router to hear of it tends to become the active one.
@@ -106,7 +114,7 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not agent:
             super().routers_updated_on_host(context, router_ids, host)
         elif not _classic_only.get():
-            for component in Component:
+            for component in QUERIED_TYPES:
                 self.send(context, component, agent, placement.hosted(context, component, agent, router_ids))
 
     def router_removed_from_agent(self, context: t.Context, router_id: str, host: str) -> None:
@@ -115,7 +123,7 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         if not agent:
             super().router_removed_from_agent(context, router_id, host)
         elif not _classic_only.get():
-            self.announce(context, Component.DISTRIBUTED, agent, [router_id])
+            self.announce(context, ComponentType.DISTRIBUTED, agent, [router_id])
 
 
 class SchedulingNotifier(AgentNotifier):
@@ -130,9 +138,9 @@ class SchedulingNotifier(AgentNotifier):
             self.send_related(context, agent, router_ids)
             if added:
                 # A call, as in stock: rescheduling undoes a binding that the agent does not confirm.
-                self.send(context, Component.CENTRALIZED, agent, router_ids, confirmed=True)
+                self.send(context, ComponentType.CENTRALIZED, agent, router_ids, confirmed=True)
             else:
-                self.announce(context, Component.CENTRALIZED, agent, router_ids)
+                self.announce(context, ComponentType.CENTRALIZED, agent, router_ids)
         return agent is not None
 
     def router_added_to_agent(self, context: t.Context, router_ids: Collection[str], host: str) -> None:

@@ -14,7 +14,8 @@ from neutron.common import utils
 from neutron_lib import constants
 from oslo_config import cfg
 
-from l3agent.model import component_protocol
+from l3agent.model import agent_modes, component_protocol
+from l3agent.model.components import ComponentType
 from l3agent.server import agents
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
@@ -59,12 +60,12 @@ def centralized_routers(context: t.Context, agent: L3AgentRecord, among: Ids | N
     if among is not None:
         query = query.where(t.router_bindings.c.router_id.in_(among))
     rows = t.rows(context, query) if agent.enabled else []
-    return {row.router_id for row in rows if component_protocol.may_be_bound(agent.mode, row.distributed)}
+    return {row.router_id for row in rows if agent_modes.may_be_bound(agent.mode, row.distributed)}
 
 
 def distributed_routers(context: t.Context, agent: L3AgentRecord, among: Ids | None = None) -> set[str]:
     """The distributed components on a host. With `among`, only those routers' surroundings are read."""
-    if not (agent.enabled and component_protocol.takes_distributed(agent.mode)):
+    if not (agent.enabled and agent_modes.takes_distributed(agent.mode)):
         return set()
     sources = None if among is None else upstream(context, among)
     found = downstream(context, _routers_with_ports_on(context, agent.host, sources))
@@ -72,12 +73,8 @@ def distributed_routers(context: t.Context, agent: L3AgentRecord, among: Ids | N
     return found if among is None else found.intersection(among)
 
 
-def hosted(
-    context: t.Context, component: component_protocol.Component, agent: L3AgentRecord, among: Ids
-) -> set[str]:
-    query = (
-        centralized_routers if component is component_protocol.Component.CENTRALIZED else distributed_routers
-    )
+def hosted(context: t.Context, component: ComponentType, agent: L3AgentRecord, among: Ids) -> set[str]:
+    query = centralized_routers if component is ComponentType.CENTRALIZED else distributed_routers
     return query(context, agent, among)
 
 
@@ -91,7 +88,7 @@ def bound_agents(context: t.Context, router_ids: Ids) -> set[L3AgentRecord]:
         .distinct()
     )
     bound = ((L3AgentRecord.from_row(row), row.distributed) for row in t.rows(context, query))
-    return {agent for agent, distributed in bound if component_protocol.may_be_bound(agent.mode, distributed)}
+    return {agent for agent, distributed in bound if agent_modes.may_be_bound(agent.mode, distributed)}
 
 
 def distributed_agents(context: t.Context, router_id: str) -> set[L3AgentRecord]:
@@ -99,7 +96,7 @@ def distributed_agents(context: t.Context, router_id: str) -> set[L3AgentRecord]
     hosts = port_hosts(context, upstream(context, [router_id]))
     found = bound_agents(context, upstream(context, [router_id], steps=1) - {router_id})
     found.update(agents.on_hosts(context, hosts))
-    return {agent for agent in found if component_protocol.takes_distributed(agent.mode)}
+    return {agent for agent in found if agent_modes.takes_distributed(agent.mode)}
 
 
 def port_hosts(context: t.Context, router_ids: Ids) -> set[str]:

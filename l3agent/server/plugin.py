@@ -15,8 +15,8 @@ from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log
 
-from l3agent.model import component_protocol
-from l3agent.model.component_protocol import Component
+from l3agent.model import agent_modes, component_protocol
+from l3agent.model.components import ComponentType
 from l3agent.server import agents, extensions, l2population, loading, placement, port_binding
 from l3agent.server import tables as t
 from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
@@ -107,7 +107,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
         """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
         agent = self._get_agent(context, agent_id)
-        stranded = not component_protocol.may_be_bound(self._get_agent_mode(agent), distributed=False)
+        stranded = not agent_modes.may_be_bound(self._get_agent_mode(agent), distributed=False)
         binding = {"router_id": router_id, "l3_agent_id": agent_id}
         if not (stranded and binding_objects.RouterL3AgentBinding.objects_exist(context, **binding)):
             super().remove_router_from_l3_agent(context, agent_id, router_id)
@@ -152,8 +152,8 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         after = _Surroundings.of(context, router_id)
         announce = self._l3_rpc_notifier.announce
         for agent in before.bound - after.bound:
-            announce(context, Component.CENTRALIZED, agent, [router_id])
+            announce(context, ComponentType.CENTRALIZED, agent, [router_id])
         for agent in before.bound | before.distributed | after.bound | after.distributed:
-            if agent.reachable and component_protocol.takes_distributed(agent.mode):
+            if agent.reachable and agent_modes.takes_distributed(agent.mode):
                 left = {router_id} if agent in before.distributed - after.distributed else set()
-                announce(context, Component.DISTRIBUTED, agent, before.related | after.related | left)
+                announce(context, ComponentType.DISTRIBUTED, agent, before.related | after.related | left)

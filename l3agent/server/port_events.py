@@ -8,7 +8,7 @@ from neutron.db import l3_dvrscheduler_db
 from neutron_lib.api.definitions import portbindings
 from neutron_lib.callbacks import events, registry, resources
 
-from l3agent.model.component_protocol import Component
+from l3agent.model.components import ComponentType
 from l3agent.server import agents, floating_ip_replies, placement
 from l3agent.server import tables as t
 from l3agent.server.notifier import AgentNotifier, classic_agents_only
@@ -76,7 +76,7 @@ class PortEvents:
                 changed = self._arriving_or_leaving(context, agent, before, after)
                 if floating:
                     changed |= placement.distributed_routers(context, agent, among=floating)
-                self._notifier.announce(context, Component.DISTRIBUTED, agent, changed)
+                self._notifier.announce(context, ComponentType.DISTRIBUTED, agent, changed)
 
         def served_centrally(port: Port) -> bool:
             agent = involved.get(_host(port))
@@ -85,7 +85,7 @@ class PortEvents:
         if served_centrally(before) != served_centrally(after):
             for router_id in floating:
                 for agent in placement.bound_agents(context, [router_id]):
-                    self._notifier.send(context, Component.CENTRALIZED, agent, [router_id])
+                    self._notifier.send(context, ComponentType.CENTRALIZED, agent, [router_id])
         if moved and _host(before) and not _host(after):
             # An unbound port is nobody's neighbour.
             self._plugin.delete_arp_entry_for_dvr_service_port(context, before)

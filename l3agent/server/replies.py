@@ -10,7 +10,7 @@ from neutron_lib.db import api as db_api
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
-from l3agent.model.component_protocol import Component
+from l3agent.model.components import ComponentType
 from l3agent.server import floating_ip_replies, placement, port_replies
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
@@ -30,7 +30,7 @@ _OWNERS = (
 def centralized(context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> list[t.Reply]:
     with db_api.CONTEXT_READER.using(context):
         hosted = placement.centralized_routers(context, agent, among=router_ids)
-        routers = _build(context, agent, hosted, Component.CENTRALIZED)
+        routers = _build(context, agent, hosted, ComponentType.CENTRALIZED)
     # An HA router is bound first and gets its port afterwards. The agent is notified again then.
     return [router for router in routers if not router["ha"] or constants.HA_INTERFACE_KEY in router]
 
@@ -38,7 +38,7 @@ def centralized(context: t.Context, agent: L3AgentRecord, router_ids: Collection
 def distributed(context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> list[t.Reply]:
     with db_api.CONTEXT_READER.using(context):
         hosted = placement.distributed_routers(context, agent, among=router_ids)
-        routers = _build(context, agent, hosted, Component.DISTRIBUTED)
+        routers = _build(context, agent, hosted, ComponentType.DISTRIBUTED)
         subnets = {router["id"]: _interface_subnets(router) for router in routers}
         neighbours = port_replies.neighbours(context, set().union(*subnets.values()))
     for router in routers:
@@ -52,7 +52,7 @@ def _interface_subnets(router: t.Reply) -> list[str]:
 
 
 def _build(
-    context: t.Context, agent: L3AgentRecord, router_ids: Collection[str], component: Component
+    context: t.Context, agent: L3AgentRecord, router_ids: Collection[str], component: ComponentType
 ) -> list[t.Reply]:
     if not router_ids:
         return []
@@ -68,7 +68,7 @@ def _build(
     for router_id, row in rows.items():
         router = routers[router_id] = _router(row, ports[router_id], members[router_id])
         _add_ha_port(router, ports[router_id], members[router_id], agent)
-        if component is Component.DISTRIBUTED and "gw_port" in router:
+        if component is ComponentType.DISTRIBUTED and "gw_port" in router:
             router[constants.FLOATINGIP_AGENT_INTF_KEY] = ports[agent.id]
     _add_lists(context, routers, "routes", t.routes, ("destination", "nexthop"))
     if directory.get_plugin(plugin_types.CONNTRACKHELPER):

@@ -5,41 +5,38 @@ The annotations of `Dataplane` are the wire format: the privileged process check
 
 from typing import Protocol
 
-from l3agent.dataplane.change import Action
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr, Value
 from l3agent.state.diagnostics import CheckResult, ConntrackUse, Trace, TraceQuery, VrrpMember
-from l3agent.state.names import DeviceName, NamespaceName
+from l3agent.state.names import DeviceName
 from l3agent.state.namespace import Job
-
-
-class Difference(Value, frozen=True):
-    """A change that was made or, in a dry run, would be."""
-
-    action: Action
-    kind: str
-    what: str
-
-    def __str__(self) -> str:
-        return f"{self.action} {self.kind} {self.what}"
-
-
-class Outcome(Value, frozen=True):
-    namespace: str
-    changes: tuple[Difference, ...] = ()
-    errors: tuple[str, ...] = ()
-    # The errors concern more than single items: the namespace may not work at all.
-    broken: bool = False
-    # A `fip-` namespace was left in place, because a router still leads into it.
-    in_use: bool = False
+from l3agent.state.outcome import Outcome
 
 
 class Survey(Value, frozen=True):
     # Those with our names, and those that are gone but left daemons or files.
-    namespaces: tuple[str, ...]
+    namespaces: tuple[NamespaceId, ...]
     # Whether any router's namespace really exists: after a reboot, none does.
     in_service: bool
     # By `fip-` namespace and `fpr-` device, the /31 of each veth pair.
-    links: dict[str, dict[str, Cidr]]
+    links: dict[NamespaceId, dict[str, Cidr]]
+
+
+class Events(Value, frozen=True):
+    """What has happened on the host since an earlier call."""
+
+    cursor: int
+    # Whether each HA member that has news is the active one now.
+    ha_roles: dict[NamespaceId, bool] = {}  # noqa: RUF012 (msgspec copies it)
+    # The namespaces that need a pass, each with the other program that wrote to it, if that is known.
+    dirty: dict[NamespaceId, str | None] = {}  # noqa: RUF012
+
+
+class Maintenance(Value, frozen=True):
+    # What had to be done, for the log.
+    notes: tuple[str, ...] = ()
+    # The dataplane's threads that have died.
+    ended_threads: tuple[str, ...] = ()
 
 
 class Dataplane(Protocol):
@@ -52,25 +49,28 @@ class Dataplane(Protocol):
     def survey(self) -> Survey: ...
 
     def reconcile(self, jobs: list[Job], dry_run: bool) -> list[Outcome]:
-        """Bring namespaces to their wanted state. One outcome for each job, in order."""
+        """Bring namespaces to their wanted state. One outcome for each job, in order.
+
+        Calls overlap, but never for one namespace, unless one of them is a dry run.
+        """
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:
         """Remove the switch's records of our ports that are neither wanted nor in a namespace."""
 
-    def release_host(self) -> tuple[list[str], list[str]]:
+    def release_host(self) -> tuple[list[NamespaceId], list[str]]:
         """Prepare for the stock agent. Returns the namespaces that are still ours, and warnings."""
 
-    def hand_back(self, names: list[NamespaceName], force: bool) -> list[str]:
+    def hand_back(self, names: list[NamespaceId], force: bool) -> list[NamespaceId]:
         """Leave those of the namespaces that the stock agent now serves, and return them."""
 
-    def maintain(self) -> list[str]:
-        """Look after the daemons that namespaces share. Returns what had to be done."""
+    def maintain(self) -> Maintenance:
+        """Look after the daemons that namespaces share."""
 
     def flush(self) -> None:
         """Wait for the work that is done in the background."""
 
-    def ha_states(self, cursor: int, timeout: float) -> tuple[int, dict[str, bool]]:
-        """Wait for HA news after `cursor`: the next cursor, and which namespaces are primary."""
+    def events(self, cursor: int, timeout: float) -> Events:
+        """Wait for news after `cursor`, which is 0 at first."""
 
     def trace(self, question: TraceQuery) -> Trace: ...
 
@@ -82,6 +82,6 @@ class Dataplane(Protocol):
     def drain(self, members: list[VrrpMember]) -> dict[str, str]:
         """Take them out of their VRRP groups. Returns why each one that had to stay did."""
 
-    def undrain(self, name: NamespaceName) -> None: ...
+    def undrain(self, name: NamespaceId) -> None: ...
 
-    def drained(self) -> list[str]: ...
+    def drained(self) -> list[NamespaceId]: ...

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, PortNumber, Value
-from l3agent.state.names import DeviceName, NamespaceName
+from l3agent.state.names import DeviceName
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
@@ -13,7 +14,7 @@ Level = Literal["ok", "warning", "error"]
 
 
 class Interface(Value, frozen=True):
-    namespace: NamespaceName
+    namespace: NamespaceId
     device: DeviceName
 
 
@@ -33,7 +34,7 @@ class TraceQuery(Value, frozen=True):
     protocol: Protocol = "icmp"
     port: PortNumber | None = None
     # The `fip-` namespace that the router's `rfp-` leads to.
-    floating: NamespaceName | None = None
+    floating: NamespaceId | None = None
     neighbours: tuple[LocalNextHop, ...] = ()
 
     def __post_init__(self) -> None:

@@ -4,20 +4,19 @@ import re
 from typing import Annotated
 
 from msgspec import Meta
+from neutron_lib import constants
 
-_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_NAMESPACE = rf"(qrouter|snat|fip)-({_UUID})"
+from l3agent.model import namespace_id
+
 _DEVICE = r"(?:(?:qr|qg|sg|fg|ha)-[0-9a-f-]{11}|(?:rfp|fpr)-[0-9a-f-]{10})"
-_DEVICE_NAME_LENGTH = 14
 
-NAMESPACE = re.compile(_NAMESPACE)
+NAMESPACE = namespace_id.PATTERN
 DEVICE = re.compile(_DEVICE)
 # `doctor` tries the daemons under an id that is no router's, and ends in a number. It is shaped like a UUID
 # because Kolla's wrapper picks that out of radvd's arguments, and enters the `qrouter-` of that id.
 TRIAL_PREFIX = "doctor00-0000-0000-0000-"
 TRIAL_ID = rf"{TRIAL_PREFIX}[0-9]{{12}}"
 TRIAL_NAMESPACE = re.compile(rf"qrouter-{TRIAL_ID}")
-NamespaceName = Annotated[str, Meta(pattern=rf"^{_NAMESPACE}\Z")]
 DeviceName = Annotated[str, Meta(pattern=rf"^{_DEVICE}\Z")]
 SysctlName = Annotated[
     str,
@@ -29,7 +28,7 @@ SysctlName = Annotated[
 
 
 def device_name(prefix: str, identifier: str) -> str:
-    return f"{prefix}-{identifier}"[:_DEVICE_NAME_LENGTH]
+    return f"{prefix}-{identifier}"[: constants.LINUX_DEV_LEN]
 
 
 def owner_id(namespace: str) -> str:

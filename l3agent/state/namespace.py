@@ -1,22 +1,24 @@
 """Whole namespaces: the units of work of the dataplane."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from l3agent.model.components import ComponentType
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Value
 from l3agent.state.daemons import RouterAdvertisement, Vrrp
-from l3agent.state.names import DeviceName, NamespaceName, SysctlName
+from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
-from l3agent.state.network import Layout, Mtu, PluggedPort, ProxiedAddress
-
-Flavour = Literal["legacy", "legacy-ha", "distributed", "centralized", "centralized-ha", "floating"]
+from l3agent.state.network import Address, Layout, Mtu, PluggedPort, ProxiedAddress
 
 
 class FipLink(Value, frozen=True):
     """A router's veth pair into a `fip-` namespace, and its share of that namespace."""
 
-    namespace: NamespaceName
+    namespace: NamespaceId
     device: DeviceName
     peer: DeviceName
     mtu: Mtu | None
@@ -25,24 +27,38 @@ class FipLink(Value, frozen=True):
 
 
 class Namespace(Value, frozen=True, tag=True):
-    name: NamespaceName
-    flavour: Flavour
+    name: NamespaceId
+    # None for `fip-`.
+    component: ComponentType | None
     ports: tuple[PluggedPort, ...]
     sysctls: tuple[tuple[SysctlName, Annotated[int, Meta(ge=0, le=1000)]], ...]
     layout: Layout
-    firewall: NatAndScopes
-    uplink: FipLink | None = None
-    # The router needs an uplink, but its `fg-` port is unknown: whatever leads there is left as it is.
-    uplink_unknown: bool = False
+    nat: NatAndScopes
+    fip_link: FipLink | None = None
+    # The router needs that link, but its `fg-` port is unknown: whatever leads there is left as it is.
+    fip_link_unknown: bool = False
     vrrp: Vrrp | None = None
     adverts: tuple[RouterAdvertisement, ...] = ()
     metadata_proxy: bool = False
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        """All of them, with those that only an active HA member has."""
+        return (*self.layout.addresses, *(self.vrrp.addresses if self.vrrp else ()))
+
+    def with_addresses(self, more: Iterable[Address]) -> "Namespace":
+        """Add addresses that, in an HA router, only the active member has."""
+        if self.vrrp:
+            addresses = tuple(dict.fromkeys((*self.vrrp.addresses, *more)))
+            return replace(self, vrrp=replace(self.vrrp, addresses=addresses))
+        addresses = tuple(dict.fromkeys((*self.layout.addresses, *more)))
+        return replace(self, layout=replace(self.layout, addresses=addresses))
 
 
 class Absent(Value, frozen=True, tag=True):
     """The namespace is to go, with its ports, daemons and files."""
 
-    name: NamespaceName
+    name: NamespaceId
     # For a dry run on `fip-`: the `fpr-` devices that the real run would have removed by then.
     presumed_gone: tuple[DeviceName, ...] = ()
 

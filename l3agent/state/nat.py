@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
+from l3agent.model.values import IP, Cidr, PortNumber, Value, Version, Word
 from l3agent.state.names import DeviceName
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
@@ -12,7 +12,6 @@ MAX_BYTES_PER_SECOND = 14_000_000_000
 MAX_BURST_BYTES = 2**32 - 1
 
 Mark = Annotated[int, Meta(ge=0, le=2**32 - 1)]
-Word = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
 
 
 def _require(version: Version, *addresses: IP | Cidr | None) -> None:
@@ -136,7 +135,7 @@ class NatAndScopes(Value, frozen=True):
     tracked: bool = True
     gateway: GatewayNat | None = None
     # The namespace has an `rfp-` device.
-    uplink: bool = False
+    fip_link: bool = False
     random_fully: bool = True
     floating: tuple[FloatingNat, ...] = ()
     scopes: tuple[Scope, ...] = ()
@@ -150,7 +149,7 @@ class NatAndScopes(Value, frozen=True):
     ndp: NdpFilter | None = None
 
     def __post_init__(self) -> None:
-        if self.gateway and self.uplink:
-            raise ValueError("a namespace has a gateway or an uplink, not both")
+        if self.gateway and self.fip_link:
+            raise ValueError("a namespace has a gateway or a link to `fip-`, not both")
         if len({(scope.version, scope.number) for scope in self.scopes}) != len(self.scopes):
             raise ValueError("an address scope is listed twice")

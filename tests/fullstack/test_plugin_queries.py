@@ -7,13 +7,17 @@ import os
 import testtools
 from msgspec import structs
 
+from l3agent.agent.workers.programming import decide
+from l3agent.features import registry
+from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router
-from l3agent.model.router_info import ComponentType, HostSettings, RouterInfo, Side
+from l3agent.model.router_info import RouterInfo
 from l3agent.model.values import Cidr
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter
-from l3agent.routers.placement import kind_here
+from l3agent.routers.placement import component_here
 from tests.fullstack.plugin_support import in_server
 from tests.fullstack.plugin_support.rows import MODES
 from tests.fullstack.plugin_support.topologies import RandomCloud, uniform_cloud
@@ -52,17 +56,19 @@ def in_order(router):
     )
 
 
-def built(router, side, host, vouched=False):
+def built(router, side, host, from_plugin=False):
     """The namespace that the agent makes of a reply; None if it makes none."""
-    here = HostSettings(host, MODES[host], frozenset(EXTENSIONS))
+    here = HostSettings(host, MODES[host], tuple(EXTENSIONS))
     facts = RouterInfo(router, router.agent_gateway)
-    match kind_here(router, side, here, vouched=vouched):
+    match component_here(router, side, here, from_plugin=from_plugin):
         case ComponentType.LEGACY:
-            return LegacyRouter(facts, here).namespace()
+            return decide(LegacyRouter(facts, here), here, registry.enabled(here)).wanted
         case ComponentType.CENTRALIZED:
-            return CentralizedDvrComponent(facts, here).namespace()
+            return decide(CentralizedDvrComponent(facts, here), here, registry.enabled(here)).wanted
         case ComponentType.DISTRIBUTED:
-            return DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")).namespace()
+            return decide(
+                DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")), here, registry.enabled(here)
+            ).wanted
 
 
 def centralized_part(router):
@@ -134,16 +140,16 @@ class DifferentialTest(testtools.TestCase):
                 self.assertEqual([each for each in reply if each["id"] == router_id], alone, self.where)
 
         for router_id, router in stock.items():
-            if built(router, Side.CENTRALIZED, host):
+            if built(router, ComponentType.CENTRALIZED, host):
                 self.compare_centralized(router, ours["centralized"].pop(router_id), host)
-            if built(router, Side.DISTRIBUTED, host):
+            if built(router, ComponentType.DISTRIBUTED, host):
                 if router_id in ours["distributed"]:
                     self.compare_distributed(server, router, ours["distributed"].pop(router_id), host)
                 else:
                     self.assertIn(router_id, cloud.centralized(host), self.where)
                     self.seen["centralized only"] += 1
         for router in ours["centralized"].values():
-            self.assertIsNone(built(router, Side.CENTRALIZED, host, vouched=True), self.where)
+            self.assertIsNone(built(router, ComponentType.CENTRALIZED, host, from_plugin=True), self.where)
         self.assertEqual(set(), set(ours["distributed"]) - incoming, self.where)
 
         for router in cloud.rows.all["routers"] if host == "net1" else ():
@@ -159,7 +165,10 @@ class DifferentialTest(testtools.TestCase):
         if ours.distributed:
             ours = structs.replace(ours, floating_ips=[f for f in ours.floating_ips if f.id not in leaving])
         self.same(centralized_part(stock), in_order(ours))
-        self.same(built(stock, Side.CENTRALIZED, host), built(in_order(ours), Side.CENTRALIZED, host, True))
+        self.same(
+            built(stock, ComponentType.CENTRALIZED, host),
+            built(in_order(ours), ComponentType.CENTRALIZED, host, True),
+        )
         self.seen["HA"] += ours.ha
         self.seen["forwarding"] += len(ours.forwarding_ips)
         self.seen["centralized floating IP"] += any(each.dvr_snat_bound for each in ours.floating_ips)
@@ -167,7 +176,7 @@ class DifferentialTest(testtools.TestCase):
 
     def compare_distributed(self, server, stock, ours, host):
         self.same(distributed_part(stock), in_order(ours))
-        self.same(*(built(each, Side.DISTRIBUTED, host) for each in (stock, in_order(ours))))
+        self.same(*(built(each, ComponentType.DISTRIBUTED, host) for each in (stock, in_order(ours))))
         subnets = [subnet for port in stock.all_interfaces for subnet in port.subnets]
         for subnet in subnets:
             if subnet.id not in self.ports_by_subnet:

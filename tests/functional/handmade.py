@@ -19,6 +19,8 @@ from msgspec.structs import replace
 from l3agent.config import dataplane_settings
 from l3agent.dataplane.daemons import Daemons
 from l3agent.dataplane.linux import netns
+from l3agent.model.components import ComponentType
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
 from l3agent.state.namespace import Namespace
@@ -152,7 +154,9 @@ class Router:
         netns.remove(self.name)
 
     def wanted(self, **fields):
-        return Namespace(self.name, "legacy", (), (), Layout(), NatAndScopes(), **fields)
+        return Namespace(
+            NamespaceId(self.name), ComponentType.LEGACY, (), (), Layout(), NatAndScopes(), **fields
+        )
 
     def has(self, address):
         return f" {address}/" in ip(self.name, "address show")

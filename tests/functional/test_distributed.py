@@ -6,7 +6,7 @@ import struct
 from l3agent.errors import ServerError
 from lab import probes
 from lab.traffic import Pinger
-from lab.waiting import wait_equal, wait_for
+from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import Events, host_state, read_layout
 from tests.functional.support.sites import PATIENT, arrives, seen_as
@@ -239,7 +239,7 @@ class SharedNamespaceTest(DistributedTestCase):
         self.net.apply()
         self.neutron.before_call = refuse
         self.compute.start_agent(wait=False)
-        wait_for(self.compute.agent.synced.is_set, "the first sync", PATIENT)
+        self.compute.wait_until_synced(PATIENT)
         self.compute.pin_distributed_ports()
         self.assertEqual(self.router.gateway.ipv4, seen_as(plain, self.outside, FAR[4]))
         self.assertIn("IpAddressGenerationFailure", self.log.output)

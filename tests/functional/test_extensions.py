@@ -205,7 +205,7 @@ class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
     def test_a_push_takes_effect_and_a_missed_one_heals_at_the_next_fetch(self):
         self.net.start_agent()
         pushed = self.forward("tcp", 22, self.a, 22)
-        self.net.pushes.push({}, resource_list=[pushed], event_type="created")
+        self.net.push([pushed], "created")
         self.net.settle()
         self.assertEqual(self.outside.ipv4, seen_as(self.outside, self.a, self.shared.address, 22))
         self.forward("tcp", 23, self.b, 23)

@@ -15,7 +15,7 @@ from l3agent.dataplane.nftables import Netfilter
 from l3agent.dataplane.nftables.netlink import Socket
 from l3agent.errors import DataplaneError
 from l3agent.state.nat import Forwarding, Helper
-from tests.unit.netfilter.samples import FULL, PLAIN, SERVER, SHARED, UNKNOWN, arbitrary, floating
+from tests.unit.nftables.samples import FULL, PLAIN, SERVER, SHARED, UNKNOWN, arbitrary, floating
 
 T = "inet l3agent"
 BY_HAND = {

@@ -72,7 +72,7 @@ class HaReportsTest(HaTestCase):
         self.start_agents()
         self.wait_until_known(self.first, self.second)
         # Only a slow machine would make the passing role last as long as the real hold time.
-        self.second.agent.ha_status._hold_time = 600
+        self.second.agent.ha_reports.hold_time = 600
         device = self.router.ha_ports["second"].device("ha")
         self.edge(self.second).ip(f"address add 169.254.0.1/24 dev {device}")
         wait_for(lambda: self.log.output.count("is active") == 2, "the agent to notice", 20)

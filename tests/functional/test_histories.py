@@ -3,7 +3,6 @@
 import os
 import random
 
-from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
 from tests.functional.support.histories import History
 from tests.functional.support.kernel import differences, host_state
@@ -53,7 +52,7 @@ class ClassicTest(CloudTestCase):
             if chance.random() < 0.08:
                 host.restart()
                 host.start_agent(wait=False)
-            elif chance.random() < 0.7 and host.agent.synced.is_set():
+            elif chance.random() < 0.7 and host.agent.synced:
                 host.settle()
         return story
 
@@ -64,8 +63,8 @@ class ClassicTest(CloudTestCase):
         for seed in range(self.plugin, 2 * SEEDS, 2):
             story = self.live_through(host, seed)
             # The resync makes up for what was lost.
-            wait_for(host.agent.synced.is_set, "the first sync", 60)
-            host.call(host.agent.sync._resync, prompt=True)
+            host.wait_until_synced(60)
+            host.service.loop.ask(host.agent.sync.request_full)
             host.settle()
             lived = host_state(host) | {"sysctls": sysctls(host)}
             host.restart()

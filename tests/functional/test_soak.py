@@ -29,7 +29,9 @@ class SoakTest(CloudTestCase):
         neutron.routers, neutron.ports = [], []
         self.cloud.notify(*routers)
         self.host.call(self.host.engine.flush)
-        wait_equal({}, lambda: dict(self.host.agent.floating_status._pending), "the status reports", 60)
+        wait_equal(
+            {}, lambda: dict(self.host.agent.status_reports[0].sender.pending), "the status reports", 60
+        )
         neutron.reports.clear()
         self.log.reset_output()
 

@@ -28,18 +28,18 @@ class RespawnTest(CloudTestCase):
         wait_for(lambda: all(self.running(c) - pids for c, pids in victims.items()), "new daemons", 30)
 
     def test_dead_daemons_are_respawned_and_logged(self):
-        agent = self.start("respawn", ha=True)
+        self.start("respawn", ha=True)
         self.kill_and_await("keepalived -P", "radvd -C", "haproxy -f")
         wait_for(lambda: all(word in self.log.output for word in ("keepalived", "radvd")), "log lines", 20)
-        self.assertEqual((0, False), (agent.exit_status, agent.stopping.is_set()))
+        self.assertEqual((0, False), (self.host.service.exit_status, self.host.asked_to_stop.is_set()))
 
     def test_the_agent_can_end_instead_and_leaves_its_routers(self):
-        agent = self.start("exit")
+        self.start("exit")
         for command in ("radvd -C", "haproxy -f"):
             self.kill_and_await(command)
-            self.assertTrue(agent.stopping.wait(20))
-            self.assertEqual(1, agent.exit_status)
+            self.assertTrue(self.host.asked_to_stop.wait(20))
+            self.assertEqual(1, self.host.service.exit_status)
             self.host.restart()
             self.assertEqual({self.router.qrouter}, self.host.namespaces())
-            agent = self.host.start_agent()
-            self.assertEqual(0, agent.exit_status)
+            self.host.start_agent()
+            self.assertEqual(0, self.host.service.exit_status)

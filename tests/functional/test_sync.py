@@ -3,7 +3,7 @@
 import json
 import threading
 
-from l3agent.agent import sync
+from l3agent.agent.core import sync
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
@@ -70,7 +70,7 @@ class OrderTest(SyncTestCase):
         (urgent,) = self.bare_routers(1)
         self.host.classic.router_added_to_agent({}, payload=[urgent.id])
         self.wait_for_routers(self.router, urgent, *others[:3])
-        self.assertFalse(self.host.agent.synced.is_set())
+        self.assertFalse(self.host.agent.synced)
         gate.open()
         self.wait_for_routers(self.router, urgent, *others)
 
@@ -97,7 +97,7 @@ class OrderTest(SyncTestCase):
         self.host.classic.router_deleted({}, router_id=self.router.id)
         self.wait_for_routers()
         gate.open()
-        wait_for(self.host.agent.synced.is_set, "the sync to end", PATIENT)
+        self.host.wait_until_synced(PATIENT)
         self.host.settle()
         self.assertEqual({"taps": []}, host_state(self.host))
         self.assertNotIn("add namespace", self.log.output)
@@ -246,9 +246,7 @@ class OutageTest(SyncTestCase):
         self.go_away(ServerTimeout)
         self.host.start_agent(wait=False)
         wait_for(lambda: len(self.calls) >= 3, "several heartbeats", PATIENT)
-        self.assertEqual(
-            ({self.router.qrouter}, False), (self.host.namespaces(), self.host.agent.synced.is_set())
-        )
+        self.assertEqual(({self.router.qrouter}, False), (self.host.namespaces(), self.host.agent.synced))
         self.come_back()
         self.wait_for_routers()
 
@@ -275,7 +273,7 @@ class OutageTest(SyncTestCase):
 
         self.neutron.before_call = slow_server
         self.host.start_agent(wait=False)
-        wait_for(self.host.agent.synced.is_set, "the first sync", 120)
+        self.host.wait_until_synced(120)
         good = [router for router in routers if router is not bad]
         self.assertEqual({router.qrouter for router in good}, self.host.namespaces())
         self.assertEqual(sorted(router.id for router in good), sorted(answered))
@@ -313,7 +311,7 @@ class BadInputTest(SyncTestCase):
                 if restarted:
                     self.host.restart()
                     self.host.start_agent(wait=False)
-                    wait_for(self.host.agent.synced.is_set, "the first sync", PATIENT)
+                    self.host.wait_until_synced(PATIENT)
                 else:
                     self.host.classic.routers_updated({}, routers=[self.router.id, good.id])
                 built.add(good.qrouter)
@@ -409,20 +407,20 @@ class ProtocolTest(SyncTestCase):
         self.wait_for_resyncs(3)
         self.assertEqual(["get_capabilities"], self.neutron.refused)
         self.neutron.plugin = True
-        wait_for(lambda: agent.server.has_plugin, "the plugin to be found", PATIENT)
+        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found", PATIENT)
 
     def test_a_plugin_that_is_not_listed_is_found_at_the_start_and_by_its_notifications(self):
         self.patch(sync, "_PROBE_SPACING", 0)
         self.neutron.plugin, self.neutron.plugin_is_listed = True, False
         agent = self.resync_often()
-        wait_for(lambda: agent.server.has_plugin, "the plugin to be found", PATIENT)
+        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found", PATIENT)
         # A stock worker of a mixed pool answers, and then one with the plugin notifies.
         self.neutron.plugin = False
         self.wait_for_resyncs(2)
-        self.assertFalse(agent.server.has_plugin)
+        self.assertFalse(agent.sync.has_plugin)
         self.neutron.plugin = True
         self.host.components.centralized_routers_updated({}, router_ids=[self.router.id])
-        wait_for(lambda: agent.server.has_plugin, "the plugin to be found again", PATIENT)
+        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found again", PATIENT)
 
 
 class InternalOnly:

@@ -17,12 +17,12 @@ LINK = "/usr/local/bin/neutron-l3-agent"
 LINGERING = """
 import threading
 from neutron_lib.agent import l3_extension
-from l3agent.agent import core
+from l3agent import service
 
 class Lingering(l3_extension.L3AgentExtension):
     def initialize(self, connection, driver_type):
         threading.Thread(target=threading.Event().wait, daemon=False).start()
-        core.Agent.start = lambda *_: 1 / 0
+        service.Service.start = lambda *_: 1 / 0
     def add_router(self, context, data): pass
     update_router = delete_router = ha_state_change = update_network = add_router
 """
@@ -57,7 +57,7 @@ class LibrariesTest(ReleasesTestCase):
     def check_signals(self, node, agent):
         self.assertEqual(1, agent.output().count("Guru Meditation"))
         os.kill(agent.pid, signal.SIGUSR2)
-        agent.wait_for(lambda: "in _program" in agent.output(), "a report with the agent's threads")
+        agent.wait_for(lambda: "in _run" in agent.output(), "a report with the agent's threads")
         agent.wait_for(lambda: "transport_url = ***" in agent.output(), "a report with the config")
 
         config = Path(node.host.config_file)

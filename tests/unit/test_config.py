@@ -36,7 +36,7 @@ class ConfigTest(testtools.TestCase):
     def test_a_clean_file(self):
         host, settings = self.load(CLEAN)
         self.assertEqual(
-            ("net1", "dvr_snat", {"fip_qos", "port_forwarding"}), (host.name, host.mode, host.extensions)
+            ("net1", "dvr_snat", {"fip_qos", "port_forwarding"}), (host.name, host.mode, set(host.extensions))
         )
         self.assertEqual(("openvswitch", "br-tenant"), (settings.interface_driver, settings.ovs.bridge))
         self.assertEqual(

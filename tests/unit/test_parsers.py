@@ -12,9 +12,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from l3agent.errors import MalformedInput, RefusedCall
+from l3agent.features.port_forwarding import PortForwarding
+from l3agent.features.qos import QosPolicy
 from l3agent.model import neighbours, objects, parsing
+from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router
-from l3agent.model.router_info import HostSettings, RouterInfo
+from l3agent.model.router_info import RouterInfo
 from l3agent.model.values import IP, Cidr, Mac
 from l3agent.privsep import wire
 from l3agent.routers.centralized import CentralizedDvrComponent
@@ -118,8 +121,8 @@ class PropertyTest(testtools.TestCase):
     def test_the_other_parsers(self, ports, forwardings, anything):
         for parse, kind in (
             (lambda: neighbours.parse_subnet_ports(ports, SUBNET), tuple),
-            (lambda: objects.parse_objects(forwardings, objects.PortForwarding), tuple),
-            (lambda: objects.parse_objects([anything], objects.QosPolicy), tuple),
+            (lambda: objects.parse_objects(forwardings, PortForwarding), tuple),
+            (lambda: objects.parse_objects([anything], QosPolicy), tuple),
             (lambda: neighbours.parse_arp_update(anything), neighbours.ArpUpdate),
         ):
             try:
@@ -152,7 +155,7 @@ class ValueTest(testtools.TestCase):
         for _ in range(1000):
             nested = [nested]
         self.assertIn(
-            "nested", str(self.assertRaises(MalformedInput, objects.parse_objects, nested, objects.Pushed))
+            "nested", str(self.assertRaises(MalformedInput, objects.parse_objects, nested, QosPolicy))
         )
 
 

@@ -4,11 +4,12 @@ import uuid
 
 import testtools
 
-from l3agent.agent.link_pairs import LinkPairs
+from l3agent.agent.core.link_pairs import LinkPairs
+from l3agent.model.components import QUERIED_TYPES
+from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router
-from l3agent.model.router_info import HostSettings, Side
 from l3agent.model.values import Cidr
-from l3agent.routers.placement import kind_here
+from l3agent.routers.placement import component_here
 
 ID = str(uuid.uuid4())
 PORT = {"id": ID, "network_id": ID, "mac_address": "fa:16:3e:00:00:01", "fixed_ips": []}
@@ -35,8 +36,8 @@ class PlacementTest(testtools.TestCase):
             (DVR | HERE | {"ha": True}, "dvr_snat", ["distributed"]),
         ):
             kinds = [
-                kind_here(parse_router({"id": ID} | fields), side, HostSettings("here", mode))
-                for side in Side
+                component_here(parse_router({"id": ID} | fields), side, HostSettings("here", mode))
+                for side in QUERIED_TYPES
             ]
             self.assertEqual(expected, list(filter(None, kinds)), (fields, mode))
 

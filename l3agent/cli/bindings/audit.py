@@ -7,7 +7,7 @@ from typing import Any
 from openstack import exceptions as sdk_exceptions
 
 from l3agent.cli.bindings.reasons import Resource, has_plugin, l3_agents
-from l3agent.model import component_protocol
+from l3agent.model import agent_modes
 
 
 @dataclass
@@ -25,7 +25,7 @@ def audit(network: Any, repair: bool) -> list[Fault]:
 
 
 def _mode(agent: Resource) -> str:
-    return component_protocol.agent_mode(agent.configuration)
+    return agent_modes.reported_in(agent.configuration)
 
 
 def _works(agent: Resource) -> bool:
@@ -68,9 +68,7 @@ class _Audit:
 
     def _allowed(self, router: Resource) -> list[Resource]:
         agents = (self._agents[agent_id] for agent_id in self._bound[router.id])
-        return [
-            agent for agent in agents if component_protocol.may_be_bound(_mode(agent), router.is_distributed)
-        ]
+        return [agent for agent in agents if agent_modes.may_be_bound(_mode(agent), router.is_distributed)]
 
     def _problems(self, router: Resource) -> list[tuple[Resource, str]]:
         allowed = self._allowed(router)
@@ -96,7 +94,7 @@ class _Audit:
             for agent in self._agents.values()
             if _works(agent)
             and agent.id not in self._bound[router.id]
-            and component_protocol.may_be_bound(_mode(agent), router.is_distributed)
+            and agent_modes.may_be_bound(_mode(agent), router.is_distributed)
             and (not zones or agent.availability_zone in zones)
             and (
                 router.external_gateway_info or agent.configuration.get("handle_internal_only_routers", True)
@@ -109,9 +107,7 @@ class _Audit:
         candidates = self._candidates(router) if router.is_ha or not others else []
         if not others and not candidates:
             return False, "left: no live agent can take this router"
-        if not component_protocol.may_be_bound(_mode(agent), distributed=False) and not has_plugin(
-            self._network
-        ):
+        if not agent_modes.may_be_bound(_mode(agent), distributed=False) and not has_plugin(self._network):
             return False, "left: a stock server cannot unbind from this mode; turn the plugin on"
         # The SDK's own methods for these two requests ignore error replies.
         if refusal := _refusal(self._network.delete(f"/agents/{agent.id}/l3-routers/{router.id}")):

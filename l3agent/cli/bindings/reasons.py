@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from l3agent.errors import L3AgentError
-from l3agent.model import component_protocol
-from l3agent.model.component_protocol import Component
+from l3agent.model import agent_modes, component_protocol
+from l3agent.model.components import ComponentType
 
 Resource = Any
 
@@ -61,25 +61,27 @@ def explain(network: Any, name_or_id: str) -> RouterPlacement:
     notes = [] if router.is_admin_state_up else ["the router is disabled, so no host builds it now"]
     reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for agent in network.routers_hosting_l3_agents(router):
-        mode = component_protocol.agent_mode(agent.configuration)
-        if not component_protocol.may_be_bound(mode, router.is_distributed):
+        mode = agent_modes.reported_in(agent.configuration)
+        if not agent_modes.may_be_bound(mode, router.is_distributed):
             notes.append(f"it is bound to {agent.host}, which is in {mode} mode: see --audit")
             continue
-        component = Component.CENTRALIZED.value if router.is_distributed else "legacy"
+        component = ComponentType.CENTRALIZED.value if router.is_distributed else "legacy"
         state = f", {agent.ha_state}" if agent.ha_state else ""
         reasons[agent.host, component].append(f"scheduled{state}")
         if router.is_distributed and not (
             plugin and component_protocol.speaks_components(agent.configuration)
         ):
-            reasons[agent.host, Component.DISTRIBUTED.value].append("the classic protocol builds both parts")
+            reasons[agent.host, ComponentType.DISTRIBUTED.value].append(
+                "the classic protocol builds both parts"
+            )
     if not reasons:
         notes.append("it is not scheduled to any agent that can serve it")
     if router.is_distributed:
         for host, reason in _distributed_reasons(network, router.id):
-            if host in agents and component_protocol.takes_distributed(
-                component_protocol.agent_mode(agents[host].configuration)
+            if host in agents and agent_modes.takes_distributed(
+                agent_modes.reported_in(agents[host].configuration)
             ):
-                reasons[host, Component.DISTRIBUTED.value].append(reason)
+                reasons[host, ComponentType.DISTRIBUTED.value].append(reason)
     components = [
         HostedComponent(host, component, _state(agents[host]), why)
         for (host, component), why in sorted(reasons.items())
@@ -131,8 +133,8 @@ def _bound_neighbours(network: Any, router_ids: Collection[str]) -> Iterator[tup
         # A port can claim a router that does not exist.
         if router := network.find_router(router_id):
             for agent in network.routers_hosting_l3_agents(router):
-                if component_protocol.may_be_bound(
-                    component_protocol.agent_mode(agent.configuration), router.is_distributed
+                if agent_modes.may_be_bound(
+                    agent_modes.reported_in(agent.configuration), router.is_distributed
                 ):
                     yield (
                         agent.host,

@@ -3,8 +3,9 @@
 import uuid
 from typing import Any, NamedTuple
 
-from l3agent.model.router_info import Side
-from l3agent.rpc.transport import COMPONENTS_VERSION, Method
+from l3agent.model.component_protocol import RPC_VERSION
+from l3agent.model.components import ComponentType
+from l3agent.rpc.transport import Method
 
 HOST = "demo"
 ROUTER_ID = "d0d0d0d0-0000-4000-8000-000000000001"
@@ -65,9 +66,9 @@ _ROUTER = {
 class DemoServer(NamedTuple):
     """A transport that speaks the per-component protocol."""
 
-    sides: frozenset[Side]
+    sides: frozenset[ComponentType]
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
         if method.name == "get_capabilities":
-            return {"version": COMPONENTS_VERSION}
+            return {"version": RPC_VERSION}
         return [_ROUTER for side in self.sides if method.name == f"sync_{side}_routers"]

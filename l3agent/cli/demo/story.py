@@ -14,12 +14,13 @@ from l3agent.config import dataplane_settings
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.reconciler import Reconciler, our_namespaces
 from l3agent.errors import DataplaneError
-from l3agent.model.router_info import HostSettings, Side
+from l3agent.model.components import QUERIED_TYPES, ComponentType
+from l3agent.model.host import HostSettings
 
 _BOTH, _CENTRALIZED, _DISTRIBUTED = (
-    frozenset(Side),
-    frozenset([Side.CENTRALIZED]),
-    frozenset([Side.DISTRIBUTED]),
+    frozenset(QUERIED_TYPES),
+    frozenset([ComponentType.CENTRALIZED]),
+    frozenset([ComponentType.DISTRIBUTED]),
 )
 _ACTS = [
     ("Build both components", _BOTH),
@@ -35,7 +36,7 @@ _SILENCE = "no answer"
 
 class _Probe(NamedTuple):
     name: str
-    needs: frozenset[Side]
+    needs: frozenset[ComponentType]
     send: Callable[[float], str]
     working: str
 
@@ -51,7 +52,7 @@ def _gateway(patience: float) -> str:
 
 def _traffic(
     name: str,
-    needs: frozenset[Side],
+    needs: frozenset[ComponentType],
     ends: tuple[cloud.DemoPlacement, cloud.DemoPlacement],
     to: cloud.DemoPlacement,
     seen: cloud.DemoPlacement,
@@ -68,7 +69,7 @@ _PROBES = [
 ]
 
 
-def _program(engine: Reconciler, title: str, sides: frozenset[Side]) -> None:
+def _program(engine: Reconciler, title: str, sides: frozenset[ComponentType]) -> None:
     began = time.monotonic()
     host = HostSettings(cloud.HOST, "dvr_snat")
     report = offline.converge(
@@ -80,7 +81,7 @@ def _program(engine: Reconciler, title: str, sides: frozenset[Side]) -> None:
     print(f"\n{title} ({(time.monotonic() - began) * 1000:.0f} ms; namespaces: {kinds})")
 
 
-def _check(probe: _Probe, sides: frozenset[Side]) -> bool:
+def _check(probe: _Probe, sides: frozenset[ComponentType]) -> bool:
     should_work = probe.needs <= sides
     expected, seen = probe.working if should_work else _SILENCE, probe.send(_PATIENCE[should_work])
     verdict = (

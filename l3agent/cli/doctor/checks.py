@@ -12,14 +12,16 @@ from typing import Any
 
 from oslo_config import cfg
 
+from l3agent.admin.control_protocol import SOCKET
 from l3agent.admin.web import WebServer
 from l3agent.agent import extensions
-from l3agent.cli.control_client import SOCKET
 from l3agent.cli.doctor import rehearsal
 from l3agent.config import derive, ini, journal, options
 from l3agent.config import flags as command_line
 from l3agent.errors import ConfigError, L3AgentError, one_line
+from l3agent.features import registry
 from l3agent.host import compatibility, exclusion, neighbour_tables, running
+from l3agent.model import agent_modes
 from l3agent.privsep import client
 from l3agent.rpc.command_client import CommandRpcClient
 from l3agent.rpc.plugin_api import PluginApi
@@ -105,9 +107,9 @@ def _options(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
 
 
 def _extensions(conf: Any) -> Iterator[CheckResult]:
-    for name in derive.extension_names(conf):
+    for name in filter(None, dict.fromkeys(conf.agent.extensions)):
         try:
-            if name in derive.BUILT_IN_EXTENSIONS:
+            if any(name in feature.extensions for feature in registry.BUILT_IN):
                 yield CheckResult("extension", "ok", name)
             else:
                 entry = extensions.find(name)
@@ -135,7 +137,7 @@ def _log(conf: Any) -> Iterator[CheckResult]:
 
 def _level(conf: Any, finding: CheckResult) -> Level | None:
     """How bad a finding of the dataplane's is with this config. None if the config has no use for it."""
-    names, central = derive.extension_names(conf), conf.agent_mode in ("legacy", "dvr_snat")
+    names, central = conf.agent.extensions, agent_modes.takes_scheduled(conf.agent_mode)
     used = {
         "keepalived": central,
         "conntrackd": central and conf.ha_conntrackd_enabled,
@@ -300,7 +302,7 @@ def _control_plane(conf: Any) -> Iterator[CheckResult]:
         return
     server = PluginApi(_Brief(visit), conf.host)
     try:
-        protocol = "per-component" if server.detect_plugin() else "classic"
+        protocol = "per-component" if server.has_plugin() else "classic"
         # A host of that L2 agent has this driver. No other host is worth the costly call.
         routers = server.sync_classic(None).routers if "bridge" in conf.interface_driver.lower() else []
     except L3AgentError as error:

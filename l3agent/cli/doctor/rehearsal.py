@@ -10,8 +10,8 @@ from typing import IO, Any
 from oslo_config import cfg
 
 from l3agent.admin import guru_meditation
-from l3agent.agent.extensions import Extensions
-from l3agent.config import derive, loading, logs
+from l3agent.agent import extensions
+from l3agent.config import loading, logs
 from l3agent.errors import ConfigError, one_line
 from l3agent.host import exclusion, running
 from l3agent.rpc.client import RpcClient
@@ -87,4 +87,4 @@ def libraries(conf: Any) -> None:
 
 
 def extension(conf: Any, name: str) -> None:
-    Extensions([name], derive.host(conf), PluginApi(RpcClient(conf), conf.host))
+    extensions.load(name, conf.agent_mode, PluginApi(RpcClient(conf), conf.host), {})

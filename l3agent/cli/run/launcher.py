@@ -16,9 +16,7 @@ from oslo_service import service
 
 import l3agent
 from l3agent import ending
-from l3agent.admin.operations import Operations
 from l3agent.admin.systemd import SystemdNotifier
-from l3agent.agent.core import Agent
 from l3agent.config import derive, logs
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import compatibility, exclusion
@@ -26,28 +24,25 @@ from l3agent.privsep.client import PrivilegedDataplane
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.listener import Listener
 from l3agent.rpc.screen import Screen
+from l3agent.rpc.transport import RpcTimeouts
+from l3agent.service import Service
 from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
 
 
 class _Service(service.ServiceBase):
-    def __init__(
-        self, agent: Agent, listener: Listener, privileged: PrivilegedDataplane, notifier: SystemdNotifier
-    ) -> None:
-        self._agent, self._listener, self._privileged = agent, listener, privileged
-        self._operations = Operations(agent, notifier)
-        agent.on_giving_up = lambda: os.kill(os.getpid(), signal.SIGTERM)
+    def __init__(self, running: Service, listener: Listener, privileged: PrivilegedDataplane) -> None:
+        self._running, self._listener, self._privileged = running, listener, privileged
 
     def start(self) -> None:
         # The launchers would hang, or call `stop`, which ends with status 0.
         with ending.on_failure():
-            self._operations.start()
-            self._agent.start(self._listener.start)
+            self._running.start(self._listener.start)
 
     def wait(self) -> None:
         # With a timeout, so that signals are seen.
-        while not self._agent.stopping.wait(1):
+        while not self._running.stopping.wait(1):
             pass
 
     def reset(self) -> None:
@@ -56,14 +51,12 @@ class _Service(service.ServiceBase):
     def stop(self) -> NoReturn:
         with ending.on_failure():
             LOG.info("Stopping")
-            self._operations.stopping()
             try:
-                self._agent.stop()
+                self._running.stop()
             except L3AgentError as error:
                 LOG.warning("Delayed work is left for the next start: %s", error)
-            self._operations.close()
             self._privileged.close()
-            ending.now(self._agent.exit_status)
+            ending.now(self._running.exit_status)
 
 
 def _has_terminal() -> bool:
@@ -77,7 +70,7 @@ class _ThreadedService(_Service):
     """Handles its own signals: this backend's launcher has no handlers in 4.3, and ends on SIGHUP in 4.5."""
 
     def start(self) -> None:
-        self._conf = self._agent.conf
+        self._conf = cfg.CONF
         self._conf.register_opts(dict(service.list_opts())[None])
         self._requests: queue.SimpleQueue[str] = queue.SimpleQueue()
         signal.signal(signal.SIGTERM, self._ask_to_stop)
@@ -118,13 +111,20 @@ def run(conf: Any, flags: list[str], backend: str) -> int:
     logs.set_up(conf, on_eventlet=backend == "eventlet")
     derive.dataplane(conf, os.getuid(), os.getgid())
     compatibility.check(conf)
-    broker = RpcClient(conf)
-    privileged = PrivilegedDataplane(conf, flags)
-    agent = Agent(conf, Screen(broker, conf.host), cast(Dataplane, privileged), broker.timeout)
+    client, privileged = RpcClient(conf), PrivilegedDataplane(conf, flags)
+    dataplane = cast(Dataplane, privileged)
+    running = Service(
+        derive.agent(conf),
+        Screen(client, conf.host),
+        RpcTimeouts(client.timeout, client.max_timeout),
+        dataplane,
+        ask_to_stop=lambda: os.kill(os.getpid(), signal.SIGTERM),
+    )
     with exclusion.claim(conf.state_path):
-        agent.dataplane.claim_host()
-        agent.dataplane.check()
-        broker.on_trouble(agent.heartbeat.connection_troubled)
+        dataplane.claim_host()
+        dataplane.check()
+        client.on_trouble(running.connection_troubled)
+        running.open_sockets(notifier)
         LOG.info(
             "l3agent %s starts on host %s in mode %s, on %s",
             l3agent.__version__,
@@ -132,7 +132,7 @@ def run(conf: Any, flags: list[str], backend: str) -> int:
             conf.agent_mode,
             backend,
         )
-        parts = (agent, Listener(broker, agent.host, agent.intake), privileged, notifier)
+        parts = (running, Listener(client, conf.host), privileged)
         if backend == "threading":
             return int(service.launch(conf, _ThreadedService(*parts), no_fork=True).wait())
         launcher = service.launch(conf, _Service(*parts), restart_method="mutate")

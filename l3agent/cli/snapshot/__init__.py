@@ -21,14 +21,14 @@ def main(argv: list[str]) -> int:
     from l3agent.cli.snapshot import recording
     from l3agent.config import derive, loading
     from l3agent.dataplane.linux import netns
+    from l3agent.model.namespace_id import NamespaceId
     from l3agent.rpc.command_client import CommandRpcClient
-    from l3agent.state.names import NAMESPACE, owner_id
 
     recording.check_target(arguments.directory)
     conf = loading.load(invocation.choose(arguments.config).config)
     visit = CommandRpcClient(conf)
     print(f"asking the server through {visit.reach_broker()}", file=sys.stderr, flush=True)
-    here = {owner_id(n) for n in netns.names() if NAMESPACE.fullmatch(n) and not n.startswith("fip-")}
+    here = {name.owner_id for name in NamespaceId.among(netns.names()) if not name.is_fip}
     files, notes = recording.collect(
         visit,
         derive.host(conf),

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import l3agent
-from l3agent.agent.details import AgentGateways, Details
+from l3agent.agent.workers.details import AgentGateways, RouterDetails
 from l3agent.errors import L3AgentError, MalformedInput, one_line
+from l3agent.features import registry
+from l3agent.model.components import QUERIED_TYPES
+from l3agent.model.host import HostSettings
 from l3agent.model.router import Router, parse_router, parse_router_id
-from l3agent.model.router_info import HostSettings, Side
-from l3agent.routers.placement import kind_here
+from l3agent.routers.placement import component_here
 from l3agent.rpc import saved
+from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method, NotSaved, Transport
 
@@ -91,11 +94,11 @@ def collect(
     """Returns the files' contents by name, and notes. `known` routers are asked for by id too."""
     recorder = _Recorder(transport)
     server = PluginApi(recorder, host.name)
-    ids = (server.component_ids(schedule=False) if server.detect_plugin() else None) or {}
+    ids = (server.component_ids(schedule=False) if server.has_plugin() else None) or {}
     raws = _routers(server, known.union(*ids.values()), timeout)
     for side, listed in ids.items():
         if missing := [router_id for router_id in listed if router_id not in raws]:
-            raws |= _by_id(server.sync(side, missing, timeout).routers)
+            raws |= _by_id(server.sync_components(side, missing, timeout).routers)
 
     routers: list[Router] = []
     notes = []
@@ -108,10 +111,11 @@ def collect(
             recorder.gateways |= {p["network_id"]: p for p in raw.get("_floatingip_agent_interfaces", ())}
     for start in range(0, len(routers), _BATCH):
         batch = routers[start : start + _BATCH]
-        details = Details(server, host, AgentGateways(server), [router.id for router in batch])
+        calls = BatchCalls(server, [router.id for router in batch])
+        details = RouterDetails(calls, host, registry.enabled(host), AgentGateways(server))
         for router in batch:
-            for side in Side:
-                if kind := kind_here(router, side, host, vouched=router.id in ids.get(side, ())):
+            for side in QUERIED_TYPES:
+                if kind := component_here(router, side, host, from_plugin=router.id in ids.get(side, ())):
                     for trouble in details.gather(router, kind, None, deep=True)[1]:
                         if not isinstance(trouble, NotSaved | MalformedInput):
                             raise trouble

@@ -4,7 +4,7 @@ import os
 
 from l3agent import files
 from l3agent.config.dataplane_settings import ConntrackdSettings
-from l3agent.dataplane.change import Action, Change
+from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import commands, programs, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.paths import RouterPaths
@@ -12,6 +12,7 @@ from l3agent.dataplane.daemons.process import Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.errors import DataplaneError
 from l3agent.state.daemons import Vrrp
+from l3agent.state.outcome import Action
 
 _MAX_SOCKET_PATH = 107
 _START_TIMEOUT = 5

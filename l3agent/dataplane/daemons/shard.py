@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from typing import Annotated
 
 import msgspec
 
@@ -12,7 +13,7 @@ from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
-from l3agent.state.names import NamespaceName
+from l3agent.state.names import NAMESPACE
 
 _FORMAT = 1
 # Replaced processes stay for their open connections, which guests could use to pile them up.
@@ -29,7 +30,7 @@ class ShardRecord(msgspec.Struct, frozen=True):
     format: int = _FORMAT
     pid: int = 0
     settings: str = ""
-    members: dict[NamespaceName, int] = {}
+    members: dict[Annotated[str, msgspec.Meta(pattern=rf"^{NAMESPACE.pattern}\Z")], int] = {}
 
 
 def keep_queued_connections(name: str) -> None:

@@ -9,9 +9,10 @@ from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import iptables
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, Trace, TraceQuery, TraceStep, Verdict
-from l3agent.state.names import device_name, owner_id
+from l3agent.state.names import device_name
 
 _MOST_NAMESPACES = 8
 
@@ -128,11 +129,8 @@ class _Walk:
         if prefix == "rfp" and self._question.floating:
             return Interface(self._question.floating, f"fpr-{rest}")
         if prefix == "fpr":
-            for name in netns.names():
-                if (
-                    name.startswith("qrouter-")
-                    and device_name("fpr", owner_id(name)) == self._packet.outgoing
-                ):
+            for name in NamespaceId.among(netns.names()):
+                if name.is_qrouter and device_name("fpr", name.owner_id) == self._packet.outgoing:
                     return Interface(name, f"rfp-{rest}")
         near = (neighbour.place for neighbour in self._question.neighbours if neighbour.address == next_hop)
         return next(near, None) if prefix == "qr" else None

@@ -80,6 +80,13 @@ def plan(
         # keepalived may add a virtual address before we do, and gives it no broadcast address.
         virtual = leave is not None and new.device != leave.device
         additions.append(
-            Change("add", "address", str(new), functools.partial(_add, netlink, links, new, virtual))
+            Change(
+                "add",
+                "address",
+                str(new),
+                functools.partial(_add, netlink, links, new, virtual),
+                new.device,
+                new.cidr.ip.with_length(),
+            )
         )
     return early + additions + late

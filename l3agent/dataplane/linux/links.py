@@ -88,7 +88,7 @@ def plan(netlink: Netlink, link: Link, *, mac: str | None, mtu: int | None, up: 
     if not settings:
         return []
     what = " ".join([link.name, *(f"{key} {value}" for key, value in settings.items())])
-    return [Change("change", "device", what, functools.partial(update, netlink, link, **settings))]
+    return [Change("change", "device", what, functools.partial(update, netlink, link, **settings), link.name)]
 
 
 def update(netlink: Netlink, link: Link, **settings: str | int) -> None:

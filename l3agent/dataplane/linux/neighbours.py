@@ -67,7 +67,16 @@ def plan(
         mac = unwanted.pop((indexes.get(entry.device, 0), entry.ip), None)
         if mac is None or mac != entry.mac:
             run = functools.partial(_set, netlink, links, entry.device, entry.ip, lladdr=str(entry.mac))
-            additions.append(Change("add" if mac is None else "change", "neighbour", str(entry), run))
+            additions.append(
+                Change(
+                    "add" if mac is None else "change",
+                    "neighbour",
+                    str(entry),
+                    run,
+                    entry.device,
+                    entry.ip.with_length(),
+                )
+            )
     names = links.names()
     removals = [
         Change(
@@ -90,7 +99,7 @@ def plan_proxies(
         key = (links[entry.device].ifindex if entry.device in links else 0, str(entry.ip))
         if key not in present:
             run = functools.partial(_set, netlink, links, entry.device, entry.ip, flags=_PROXY)
-            changes.append(Change("add", "NDP proxy", str(entry), run))
+            changes.append(Change("add", "NDP proxy", str(entry), run, entry.device, entry.ip.with_length()))
         unwanted.discard(key)
     names = links.names()
     for index, ip in sorted(unwanted):

@@ -130,7 +130,16 @@ def restore_connected(
         if link and link.up and item.cidr.host_bits and (item.cidr.network, link.ifindex) not in connected:
             connected.add((item.cidr.network, link.ifindex))
             run = functools.partial(_connect, netlink, link.ifindex, item.cidr)
-            changes.append(Change("add", "route", f"{item.cidr.network} dev {item.device}", run))
+            changes.append(
+                Change(
+                    "add",
+                    "route",
+                    f"{item.cidr.network} dev {item.device}",
+                    run,
+                    item.device,
+                    item.cidr.network,
+                )
+            )
     return changes
 
 
@@ -147,6 +156,15 @@ def plan(
         hops = {(links[h.device].ifindex if h.device in links else 0, h.via or "") for h in route.hops}
         if found is None or found.hops != hops or found.type != _UNICAST or not found.is_ours:
             run = functools.partial(_replace, netlink, links, route)
-            additions.append(Change("change" if found else "add", "route", str(route), run))
+            additions.append(
+                Change(
+                    "change" if found else "add",
+                    "route",
+                    str(route),
+                    run,
+                    route.hops[0].device,
+                    route.destination,
+                )
+            )
     names = links.names()
     return additions, [removal(netlink, names, route) for route in unwanted.values() if route.is_ours]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attributes, number, text
+from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, FLOATING_PRIORITIES, MAIN_TABLE, Rule
 
 _RTM_GETRULE = 34
@@ -72,7 +73,8 @@ def _write(netlink: Netlink, command: str, rule: KernelRule) -> None:
 
 
 def _addition(netlink: Netlink, rule: KernelRule) -> Change:
-    return Change("add", "rule", str(rule), functools.partial(_write, netlink, "add", rule))
+    run = functools.partial(_write, netlink, "add", rule)
+    return Change("add", "rule", str(rule), run, rule.incoming, Cidr(rule.source) if rule.source else None)
 
 
 def removal(netlink: Netlink, rule: KernelRule) -> Change:

@@ -2,14 +2,15 @@
 
 import dataclasses
 
-from l3agent.dataplane.change import Action
 from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.table import TABLE, Elements, Table, add_elements, element_text
+from l3agent.state.outcome import Action, ObjectType
 
 # A set with more changes than this gets one line for the rest.
 _NAMED_ELEMENTS = 50
 
-Note = tuple[Action, str, str]
+_OBJECT_TYPES: dict[str, ObjectType] = {"limit": "nft limit", "ct helper": "nft ct helper"}
+Note = tuple[Action, ObjectType, str]
 
 
 @dataclasses.dataclass(slots=True)
@@ -81,7 +82,7 @@ def between(have: Table | None, want: Table) -> Transaction:
     for name, item in want.objects.items():
         if name not in have.objects:
             declare.append(f"add {item.kind} {TABLE} {name} {{ {item.declaration} }}")
-            notes.append(("add", f"nft {item.kind}", name))
+            notes.append(("add", _OBJECT_TYPES[item.kind], name))
     for name, declared in want.sets.items():
         if name not in have.sets:
             declare.append(f"add {declared.kind} {TABLE} {name} {{ {declared.declaration} }}")
@@ -113,5 +114,5 @@ def between(have: Table | None, want: Table) -> Transaction:
         notes.append(("remove", "nft set", name))
     for name in sorted(have.objects.keys() - want.objects.keys()):
         drop.append(f"delete {have.objects[name].kind} {TABLE} {name}")
-        notes.append(("remove", f"nft {have.objects[name].kind}", name))
+        notes.append(("remove", _OBJECT_TYPES.get(have.objects[name].kind, "nft object"), name))
     return Transaction(declare + fill + drop, notes)

@@ -83,7 +83,7 @@ class Netfilter:
         if listed:
             have = self._translate(goal, listed)
         if have:
-            stale.mark(have, goal.table, distributed=wanted.uplink, repairing=listed is not None)
+            stale.mark(have, goal.table, distributed=wanted.fip_link, repairing=listed is not None)
         step = difference.between(have, goal.table)
         if not step.commands:
             known.goal, known.retry = goal, False
@@ -136,7 +136,7 @@ class Netfilter:
             known.retry = True
             goal = _goal(goal.wanted, have, refused)
             if have:
-                stale.mark(have, goal.table, distributed=goal.wanted.uplink, repairing=False)
+                stale.mark(have, goal.table, distributed=goal.wanted.fip_link, repairing=False)
             try:
                 if commands := difference.between(have, goal.table).commands:
                     self._write(session, known, commands)
@@ -160,7 +160,7 @@ class Netfilter:
             remove = functools.partial(self._remove_chains, name, backend, wanted)
             changes.append(Change("remove", "stock chains", str(backend), remove))
         if (adopting or changes or not known.policers_gone) and wanted.limits is not None:
-            found = policers.find() if wanted.gateway or wanted.uplink else []
+            found = policers.find() if wanted.gateway or wanted.fip_link else []
             known.policers_gone = not found
             for item in found:
                 remove = functools.partial(self._remove_policers, name, item, wanted)

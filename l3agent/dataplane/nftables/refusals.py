@@ -51,7 +51,7 @@ def impossible(wanted: NatAndScopes) -> Refused:
 
 def by_trial(wanted: NatAndScopes, objection: Callable[[NatAndScopes], str | None]) -> Refused:
     """Those that this kernel does not take. `objection` tries a firewall, and gives the error if any."""
-    bare = NatAndScopes(gateway=wanted.gateway, uplink=wanted.uplink)
+    bare = NatAndScopes(gateway=wanted.gateway, fip_link=wanted.fip_link)
     trials = itertools.count()
     refused: Refused = {}
 

@@ -146,7 +146,7 @@ def render(wanted: NatAndScopes) -> Table:
     if not wanted.tracked:
         table.add_chain("untracked", "filter hook prerouting priority -310", ["notrack"])
         return table
-    external = GATEWAY if wanted.gateway else '"rfp-*"' if wanted.uplink else None
+    external = GATEWAY if wanted.gateway else '"rfp-*"' if wanted.fip_link else None
     _arrival(table, wanted, external)
     _destination_nat(table, wanted, external)
     _forward(table, wanted, external)

@@ -6,12 +6,12 @@ import dataclasses
 import enum
 from collections.abc import Iterable, Iterator
 
-from l3agent.dataplane.change import Action
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import one_line
 from l3agent.state.network import PluggedPort
+from l3agent.state.outcome import Action
 
 
 class PortOperation(enum.Enum):

@@ -7,8 +7,8 @@ from l3agent.dataplane import lo_alias
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.linux import addresses, links, netns, rules
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
-from l3agent.state.names import owner_id
 from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
 
 
@@ -39,7 +39,7 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
     os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
-def release(tools: Drivers, state_path: str, names: list[str]) -> tuple[list[str], list[str]]:
+def release(tools: Drivers, state_path: str, names: list[NamespaceId]) -> tuple[list[NamespaceId], list[str]]:
     """Without its allocation files, the stock agent would renumber links and rules under live traffic."""
     ours, warnings = [], tools.daemons.release()
     pairs: dict[str, object] = {}
@@ -47,13 +47,13 @@ def release(tools: Drivers, state_path: str, names: list[str]) -> tuple[list[str
     for name in names:
         with Netlink(name) as netlink, netlink.entered():
             # A takeover that was cut short has left our table, but no stamp.
-            if lo_alias.flavour(links.read_some(netlink, ["lo"])) is None and not tools.netfilter.is_loaded(
+            if lo_alias.read(links.read_some(netlink, ["lo"])) is None and not tools.netfilter.is_loaded(
                 name
             ):
                 continue
             ours.append(name)
-            if name.startswith("qrouter-"):
-                pairs.update((owner_id(name), pair) for pair in _link_pairs(netlink))
+            if name.is_qrouter:
+                pairs.update((name.owner_id, pair) for pair in _link_pairs(netlink))
                 priorities.update(_priorities(netlink, tools.netfilter.floating_ips(name)))
             tools.netfilter.prepare_hand_back(name)
     if pairs:

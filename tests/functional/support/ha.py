@@ -129,7 +129,9 @@ class HaTestCase(CloudTestCase):
     @contextlib.contextmanager
     def no_transition(self):
         watched = [(host, host.engine) for host in (self.first, self.second)]
-        cursors = [engine.ha_states(0, 0)[0] for _, engine in watched]
+        cursors = [engine.events(0, 0).cursor for _, engine in watched]
         yield
-        news = [engine.ha_states(cursor, 0)[1] for (_, engine), cursor in zip(watched, cursors, strict=True)]
+        news = [
+            engine.events(cursor, 0).ha_roles for (_, engine), cursor in zip(watched, cursors, strict=True)
+        ]
         self.assertEqual([{}, {}], news)

@@ -18,7 +18,7 @@ class History:
         self._subnets = iter(range(1, 250))
 
     def step(self):
-        steps = [getattr(self, name) for name in sorted(vars(History)) if name.startswith("change_")]
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("change_")]
         if len(self.neutron.routers) < 2 or self.random.random() < 0.05:
             return self.create()
         router, change = self.random.choice(self.neutron.routers), self.random.choice(steps)

@@ -8,11 +8,15 @@ from pathlib import Path
 
 from oslo_config import cfg
 
+from l3agent.admin.systemd import SystemdNotifier
 from l3agent.agent import offline
-from l3agent.agent.core import Agent
+from l3agent.agent.workers import saved_routers
 from l3agent.config import derive, loading
 from l3agent.dataplane.reconciler import Reconciler
-from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint, PushEndpoint
+from l3agent.features import registry
+from l3agent.rpc.notifications import AGENT_TOPIC
+from l3agent.rpc.transport import RpcTimeouts
+from l3agent.service import Service
 from lab.namespaces import Netns, run
 from lab.waiting import wait_for
 
@@ -43,7 +47,8 @@ class Host:
         self.netns = Netns(Path(f"/proc/{self.tid}/ns/net"))
         self.netns.sysctl({"net/ipv6/conf/default/disable_ipv6": 1})
         self.netns.ip("link set lo up")
-        self.engine = self.agent = None
+        self.engine = self.service = self.agent = None
+        self.features = registry.BUILT_IN
         self._sections = {
             "DEFAULT": {
                 "host": name,
@@ -79,11 +84,11 @@ class Host:
 
     def stop(self):
         """End the agent and its dataplane. What they built keeps running."""
-        if self.agent:
-            self.call(self.agent.stop)
+        if self.service:
+            self.call(self.service.stop)
         if self.engine:
             self.call(self.engine.close)
-        self.engine = self.agent = None
+        self.engine = self.service = self.agent = None
 
     def restart(self):
         """A new dataplane, which remembers nothing."""
@@ -94,8 +99,19 @@ class Host:
         """One pass, as `l3agent apply --prune` makes it. Returns its report."""
         neutron, host = self.cloud.neutron, derive.host(self.conf)
         self.cloud.wire()
+        if not dry_run and not self.service:
+            saved_routers.discard(self.state_path)
         listed = [{"id": router.id} for router in neutron.routers_on(self.name)]
-        report = self.call(offline.converge, neutron, listed, host, self.engine, prune=True, dry_run=dry_run)
+        report = self.call(
+            offline.converge,
+            neutron,
+            listed,
+            host,
+            self.engine,
+            prune=True,
+            dry_run=dry_run,
+            known_features=self.features,
+        )
         self.pin_distributed_ports()
         return report
 
@@ -106,23 +122,35 @@ class Host:
     def plan(self):
         return _changes(self.converge(dry_run=True))
 
-    def start_agent(self, rpc_timeout=60, wait=True):
+    def start_agent(self, wait=True, sockets=False):
         """The whole service on threads, talking to the scripted server."""
         self.cloud.wire()
-        self.agent = self.call(Agent, self.conf, self.cloud.neutron, self.engine, rpc_timeout)
-        self.classic = ClassicEndpoint(self.agent.intake)
-        self.components = ComponentEndpoint(self.agent.intake)
-        self.pushes = PushEndpoint(self.agent.intake)
-        self.call(self.agent.start, lambda: None)
+        self.asked_to_stop = threading.Event()
+        parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set, self.features)
+        service = self.call(Service, derive.agent(self.conf), *parts)
+        self.classic, self.components = service.agent.endpoints[AGENT_TOPIC]
+        self.operations = self.call(service.open_sockets, SystemdNotifier()) if sockets else None
+        self.call(service.start, lambda endpoints: None)
+        self.service, self.agent = service, service.agent
         if wait:
-            wait_for(self.agent.synced.is_set, f"the first sync of {self.name}", 60)
+            self.wait_until_synced()
             self.settle()
         return self.agent
 
+    def wait_until_synced(self, timeout=60):
+        wait_for(lambda: self.agent.synced, f"the first sync of {self.name}", timeout)
+
+    def push(self, objects, event_type="updated"):
+        """Versioned objects of one type, as the server fans them out."""
+        topic = f"neutron-vo-{objects[0]['versioned_object.name']}-"
+        (endpoint,) = next(found for name, found in self.agent.endpoints.items() if name.startswith(topic))
+        endpoint.push({}, resource_list=objects, event_type=event_type)
+
     def is_idle(self):
         agent = self.agent
-        with agent.changed:
-            return not (len(agent.queue) or agent.programmer.backlog() or agent.programmer.busy_since)
+        return not self.service.loop.ask(
+            lambda: len(agent.queue) or agent.due.backlog() or agent.reconciling.batches.in_flight
+        )
 
     def settle(self):
         """Wait until the agent has done all that it has been told of."""

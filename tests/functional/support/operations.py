@@ -5,19 +5,12 @@ import importlib
 import io
 import json
 
-from l3agent.admin.operations import Operations
-from l3agent.admin.systemd import SystemdNotifier
-
 
 def operate(test, host, **keywords):
     """Start the host's agent with its control socket."""
-    # A dataplane that already watches HA routers would tell of them before the agent knows them.
     host.restart()
-    agent = host.start_agent(**keywords)
-    operations = host.call(Operations, agent, SystemdNotifier())
-    host.call(operations.start)
-    test.addCleanup(operations.close)
-    return operations
+    host.start_agent(sockets=True, **keywords)
+    return host.operations
 
 
 def run(host, name, *arguments):

@@ -6,7 +6,8 @@ import logging
 import oslo_messaging
 from oslo_config import cfg
 
-from l3agent.rpc.transport import COMPONENTS_NAMESPACE, COMPONENTS_VERSION, Method
+from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
+from l3agent.rpc.transport import Method
 
 
 class _Endpoint:
@@ -46,7 +47,7 @@ class ScriptedServer:
         self.client = oslo_messaging.get_rpc_client(self._transport, oslo_messaging.Target(topic="l3_agent"))
         endpoints = [
             _Endpoint(self, None, "1.99"),
-            _Endpoint(self, COMPONENTS_NAMESPACE, COMPONENTS_VERSION),
+            _Endpoint(self, RPC_NAMESPACE, RPC_VERSION),
         ]
         self._servers = [
             oslo_messaging.get_rpc_server(

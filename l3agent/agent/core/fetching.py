@@ -1,0 +1,167 @@
+"""Hands batches from the fetch queue to workers, and their answers to the tracker."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+from l3agent.agent.core.clock import Loop
+from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
+from l3agent.agent.core.observer import Observer
+from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.slots import TrackedComponent
+from l3agent.agent.core.sync import Sync
+from l3agent.agent.core.tracker import Tracker, with_neighbour
+from l3agent.agent.workers.fetcher import HAS_EXTRA_ROUTES, FetchedComponent, Fetcher, FetchOrder, FetchResult
+from l3agent.agent.workers.request_ids import carrying
+from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable, one_line
+from l3agent.model import agent_modes
+from l3agent.model.components import ComponentKey, ComponentType
+from l3agent.model.router_info import RouterInfo
+
+LOG = logging.getLogger(__name__)
+
+# The rest are kept for notifications.
+_MOST_FETCHES, _MOST_UNNOTIFIED = 4, 2
+
+
+class Fetching:
+    def __init__(
+        self,
+        loop: Loop,
+        tracker: Tracker,
+        queue: FetchQueue,
+        fetcher: Fetcher,
+        sync: Sync,
+        observers: Sequence[Observer],
+        *,
+        rpc_timeout: float,
+        keep_raw: bool,
+    ) -> None:
+        self._loop, self._tracker, self._queue, self._fetcher = loop, tracker, queue, fetcher
+        self._sync, self._observers, self._rpc_timeout, self._keep_raw = (
+            sync,
+            observers,
+            rpc_timeout,
+            keep_raw,
+        )
+        self._logged: dict[ComponentKey, tuple[str, bool]] = {}
+        self._postponed: set[ComponentKey] = set()
+
+    def advance(self, *, hold_vrrp: bool) -> None:
+        in_flight = self._queue.in_flight
+        while self._sync.has_plugin is not None and len(in_flight) < _MOST_FETCHES:
+            crowded = sum(fetch.priority is not Priority.NOTIFIED for fetch in in_flight) >= _MOST_UNNOTIFIED
+            fetch = self._queue.take(Priority.NOTIFIED if crowded else Priority.BACKGROUND)
+            if fetch is None:
+                return
+            self._loop.submit(
+                functools.partial(self._fetcher.fetch, self._order(fetch, hold_vrrp)),
+                functools.partial(self._fetched, fetch),
+                functools.partial(self._failed, fetch),
+            )
+
+    def _order(self, fetch: FetchInFlight, hold_vrrp: bool) -> FetchOrder:
+        requests = fetch.requests
+        known = {key: info for key in requests if (info := self._tracker.info(key))}
+        return FetchOrder(
+            list(requests),
+            bool(self._sync.has_plugin),
+            {key for key, request in requests.items() if request.deep},
+            known,
+            self._related_routers(requests, known),
+            {key for key, request in requests.items() if request.awaited and not request.related},
+            hold_vrrp,
+            self._rpc_timeout * 2 ** min(max(request.timeouts for request in requests.values()), 10),
+            next((request.request_id for request in requests.values() if request.request_id), None),
+        )
+
+    def _related_routers(
+        self, keys: Iterable[ComponentKey], known: Mapping[ComponentKey, RouterInfo]
+    ) -> dict[ComponentKey, list[str]]:
+        @functools.cache
+        def scheduled(*references: str) -> list[str]:
+            found = (key for reference in references for key in self._tracker.referring_to(reference))
+            return [key.router_id for key in found if key.type is ComponentType.CENTRALIZED]
+
+        # One whose networks are unknown is of use here only to a router that has a route through it.
+        return {
+            key: scheduled(*(port.network_id for port in known[key].router.all_interfaces))
+            if key in known
+            else scheduled(HAS_EXTRA_ROUTES)
+            for key in keys
+            if key.type is ComponentType.DISTRIBUTED and agent_modes.takes_scheduled(self._tracker.host.mode)
+        }
+
+    def _failed(self, fetch: FetchInFlight, error: Exception) -> None:
+        LOG.error("A fetch failed unexpectedly", exc_info=error)
+        failures = {key: [L3AgentError(one_line(error))] for key in fetch.requests}
+        self._fetched(fetch, FetchResult(failures=failures, batch_failed=True))
+
+    def _fetched(self, fetch: FetchInFlight, result: FetchResult) -> None:
+        with carrying(next((r.request_id for r in fetch.requests.values() if r.request_id), None)):
+            self._note_errors(fetch, result)
+        self._accept(fetch, result)
+        first_errors = {key: errors[0] for key, errors in result.failures.items()}
+        self._queue.finish(fetch, first_errors, whole=result.batch_failed)
+        self._postponed |= result.postponed
+        if self._postponed and not self._queue.awaits_answers():
+            self._queue.put(
+                sorted(self._postponed), FetchRequest(Priority.SYNC, deep=True, awaited=True, related=True)
+            )
+            self._postponed.clear()
+        if result.fell_back:
+            self._sync.protocol_sign(has_plugin=False)
+        for observer in self._observers:
+            observer.fetched(self._loop.now() - fetch.began, len(result.failures))
+
+    def _note_errors(self, fetch: FetchInFlight, result: FetchResult) -> None:
+        """Each new error is logged once, however many components and retries share it."""
+        texts, alone = self._tracker.fetch_errors, fetch.size == 1
+        news: dict[str, tuple[L3AgentError, set[str]]] = {}
+        for key in (key for key in fetch.requests if key not in fetch.superseded):
+            if key not in result.failures:
+                texts.pop(key, None)
+                self._logged.pop(key, None)
+                continue
+            error = result.failures[key][0]
+            texts[key] = one_line(error)
+            # When a batch's error turns out to be one router's, that router is named.
+            line = texts[key], alone and isinstance(error, ServerError)
+            if self._logged.get(key) != line:
+                self._logged[key] = line
+                news.setdefault(texts[key], (error, set()))[1].add(key.router_id)
+        for text, (error, ids) in news.items():
+            whom = f"router {next(iter(ids))}" if len(ids) == 1 else f"{len(ids)} routers"
+            if isinstance(error, MalformedInput):
+                LOG.error("Keeping the last good state of %s: %s", whom, text)
+            else:
+                level = logging.WARNING if isinstance(error, ServerUnreachable) else logging.ERROR
+                LOG.log(level, "Will fetch %s again: %s", whom, text)
+
+    def _accept(self, fetch: FetchInFlight, result: FetchResult) -> None:
+        # Absences first: a router that changes its type frees its namespace before it takes it again.
+        for key, answer in sorted(result.answers.items(), key=lambda item: item[1] is not None):
+            if key not in fetch.superseded:
+                self._queue.supersede(key, before=fetch.serial)
+                if answer:
+                    self._track(key, answer, fetch)
+                else:
+                    self._tracker.remove(key, fetch.priority, fetch.requests[key].request_id)
+        if not all(request.related for request in fetch.requests.values()):
+            unasked = (
+                ComponentKey(router_id, ComponentType.DISTRIBUTED) for router_id in sorted(result.unasked)
+            )
+            unknown = [key for key in unasked if not self._tracker.slot_of(key) and key not in self._queue]
+            self._queue.put(unknown, FetchRequest(fetch.priority, related=True))
+
+    def _track(self, key: ComponentKey, answer: FetchedComponent, fetch: FetchInFlight) -> None:
+        info, raw = answer.info, answer.raw if self._keep_raw else None
+        for update, present in fetch.arp_updates:
+            info = with_neighbour(info, update, present)
+        component = TrackedComponent(
+            answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time()
+        )
+        if displaced := self._tracker.update(component, fetch.priority, fetch.requests[key].request_id):
+            self._queue.put([displaced], FetchRequest(fetch.priority))
+        if not answer.references.isdisjoint(fetch.touched):
+            self._queue.put([key], FetchRequest(Priority.NOTIFIED, deep=True))

@@ -1,0 +1,135 @@
+"""Listens to the dataplane's events: namespaces that need repair, and HA transitions."""
+
+import collections
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+
+from l3agent.agent.core.clock import Loop, Timer
+from l3agent.agent.core.due_slots import DueSlots
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.core.pacing import Priority, Retries
+from l3agent.agent.core.slots import RouterSlot
+from l3agent.agent.core.tracker import Tracker
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.dataplane import Dataplane, Events
+from l3agent.state.namespace import Namespace
+from l3agent.state.outcome import Difference
+
+LOG = logging.getLogger(__name__)
+
+_POLL_SECONDS = 5.0
+# A program that keeps writing harmless things costs a namespace one pass in this time.
+_SPACING = 0.25
+# To repair the same thing this often, with no longer pause than this, is a fight.
+_FIGHT_AFTER, _LONGEST_TRUCE = 5, 60.0
+
+
+@dataclasses.dataclass
+class _Disturbance:
+    """Kept for a namespace from an event until it has been quiet for a while."""
+
+    # While this runs, events wait for it.
+    pause: Timer
+    expiry: Timer
+    waiting: bool = False
+    program: str | None = None
+    repairs: collections.Counter[Difference] = dataclasses.field(default_factory=collections.Counter)
+
+
+class HostEvents(Observer):
+    def __init__(
+        self, loop: Loop, dataplane: Dataplane, tracker: Tracker, due: DueSlots, observers: Sequence[Observer]
+    ) -> None:
+        self._loop, self._dataplane, self._tracker, self._due = loop, dataplane, tracker, due
+        self._observers = observers
+        self._cursor = 0
+        self._retries = Retries(loop, "Watching the host", self.listen)
+        self._disturbances: dict[NamespaceId, _Disturbance] = {}
+
+    def listen(self) -> None:
+        poll = functools.partial(self._dataplane.events, self._cursor, _POLL_SECONDS)
+        self._loop.submit(poll, self._heard, self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        """A new dataplane process watches nothing, and has no delayed work, until it is shown everything."""
+        self._cursor = 0
+        self._retries.failed(error)
+        for slot in self._tracker.slots():
+            if slot.wanted:
+                self._due.wake(slot, Priority.SYNC)
+
+    def _heard(self, events: Events) -> None:
+        self._cursor = events.cursor
+        self._retries.succeeded()
+        self.listen()
+        for name, primary in events.ha_roles.items():
+            if slot := self._tracker.routers.get(name):
+                self._learn_role(slot, primary)
+        for name, program in events.dirty.items():
+            self._disturbed(name, program)
+
+    def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
+        """The role is the namespace's: it holds whatever the server says of the router meanwhile."""
+        changed = primary != slot.primary
+        if changed:
+            LOG.info("%s is %s", slot.name, "active" if primary else "standby")
+            if slot.primary is not None:
+                # keepalived may not have loaded the latest addresses yet.
+                slot.applied = None
+                self._due.wake(slot, Priority.NOTIFIED)
+        slot.primary = primary
+        for observer in self._observers:
+            observer.ha_role_heard(slot, changed)
+
+    def _disturbed(self, name: NamespaceId, program: str | None) -> None:
+        if name not in self._disturbances:
+            self._disturbances[name] = _Disturbance(
+                Timer(self._loop, lambda: self._repair(name)),
+                Timer(self._loop, lambda: self._disturbances.pop(name)),
+            )
+        disturbance = self._disturbances[name]
+        disturbance.waiting, disturbance.program = True, program or disturbance.program
+        if not disturbance.pause.is_running:
+            self._repair(name)
+
+    def _repair(self, name: NamespaceId) -> None:
+        disturbance = self._disturbances[name]
+        if disturbance.waiting:
+            disturbance.waiting = False
+            self._pause(disturbance, _SPACING)
+            slot = self._tracker.fips.get(name) or self._tracker.routers.get(name)
+            if slot and (slot.wanted or slot.in_pass or slot.errors):
+                self._due.wake(slot, Priority.REPAIR)
+
+    def _pause(self, disturbance: _Disturbance, seconds: float) -> None:
+        disturbance.pause.start(seconds)
+        disturbance.expiry.start(seconds + _LONGEST_TRUCE)
+
+    def reconciled(self, done: Reconciled) -> None:
+        slot = done.slot
+        if isinstance(slot, RouterSlot):
+            if not (isinstance(done.job, Namespace) and done.job.vrrp):
+                slot.primary = slot.primary if done.outcome.failures else None
+            elif slot.primary is None and done.outcome.primary is not None:
+                self._learn_role(slot, done.outcome.primary)
+        if done.is_check and done.outcome.changes and (disturbance := self._disturbances.get(slot.name)):
+            self._count_repairs(slot.name, disturbance, done.outcome.changes)
+
+    def _count_repairs(
+        self, name: NamespaceId, disturbance: _Disturbance, changes: Sequence[Difference]
+    ) -> None:
+        """Only the same repair, in pass after pass, counts."""
+        counts = disturbance.repairs = collections.Counter({c: disturbance.repairs[c] + 1 for c in changes})
+        ((change, count),) = counts.most_common(1)
+        if count == _FIGHT_AFTER:
+            LOG.warning(
+                "%s keeps undoing our work in %s (%s): repairs there now wait up to %d s",
+                disturbance.program or "Something",
+                name,
+                change,
+                _LONGEST_TRUCE,
+            )
+        if count >= _FIGHT_AFTER:
+            self._pause(disturbance, min(2.0 ** min(count - _FIGHT_AFTER, 10), _LONGEST_TRUCE))

@@ -1,0 +1,162 @@
+"""Full syncs, and the slow resync that heals what notifications missed."""
+
+import enum
+import functools
+import logging
+import math
+from collections.abc import Sequence
+
+from l3agent.agent.core.clock import Loop, Timer
+from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
+from l3agent.agent.core.observer import Observer
+from l3agent.agent.core.pacing import Priority, Retries
+from l3agent.agent.core.tracker import Tracker
+from l3agent.agent.workers import listing
+from l3agent.model.components import ComponentKey, both_components
+from l3agent.rpc.plugin_api import PluginApi
+
+LOG = logging.getLogger(__name__)
+
+_RESYNC_BATCH = 16
+_CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
+_PROBE_SPACING = 10.0
+
+
+class _Round(enum.IntEnum):
+    """Each does the work of those before it."""
+
+    # Only learn which protocol the server speaks.
+    PROBE = 1
+    # Fetch all routers, spread over time.
+    RESYNC = 2
+    # The same at full speed, as notifications may have been lost.
+    CATCH_UP = 3
+    # Also have routers scheduled here. The agent is not ready meanwhile.
+    FULL = 4
+
+
+class Sync:
+    """Listing only says whom to ask about. Nothing is removed because a list lacks it."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        api: PluginApi,
+        tracker: Tracker,
+        queue: FetchQueue,
+        observers: Sequence[Observer],
+        *,
+        resync_interval: float,
+        rpc_timeout: float,
+    ) -> None:
+        self._loop, self._api, self._tracker, self._queue = loop, api, tracker, queue
+        self._observers, self._interval, self._rpc_timeout = observers, resync_interval, rpc_timeout
+        self._wanted: _Round | None = None
+        self._running: _Round | None = None
+        self._retries = Retries(loop, "Syncing")
+        self._resync = Timer(loop, lambda: self._request(_Round.RESYNC))
+        self._probe = Timer(loop, lambda: self._request(_Round.PROBE))
+        self._protocol_in_doubt, self._last_probe = False, -math.inf
+        self._resyncs = 0
+        self._discovery_wanted = self._discovering = False
+        self._discovery_retries = Retries(loop, "Listing routers", longest=60)
+        # None until the server has answered.
+        self.has_plugin: bool | None = None
+        self.listed = False
+
+    def _request(self, wanted: _Round) -> None:
+        self._wanted = max(wanted, self._wanted or wanted)
+
+    def request_full(self) -> None:
+        self._request(_Round.FULL)
+
+    def request_catch_up(self) -> None:
+        self._request(_Round.CATCH_UP)
+
+    def protocol_sign(self, *, has_plugin: bool) -> None:
+        """The server has acted as one that has the plugin, or as one that lacks it."""
+        if self.has_plugin not in (None, has_plugin):
+            self._protocol_in_doubt = True
+            self._probe.no_later_than(max(self._last_probe + _PROBE_SPACING - self._loop.now(), 0))
+
+    def advance(self) -> None:
+        if self._discovery_wanted and not self._discovering and not self._discovery_retries.timer.is_running:
+            self._discover()
+        if self._wanted and not self._running and not self._retries.timer.is_running:
+            self._running, self._wanted = self._wanted, None
+            no_reason = self.has_plugin is False and not self._protocol_in_doubt
+            detect = functools.partial(listing.detect_plugin, self._api, only_if_listed=no_reason)
+            self._loop.submit(detect, functools.partial(self._detected, no_reason), self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        self._request(self._running or _Round.PROBE)
+        self._running = None
+        self._retries.failed(error)
+
+    def _finish(self) -> None:
+        self._running = None
+        self._retries.succeeded()
+
+    def _detected(self, only_if_listed: bool, has_plugin: bool) -> None:
+        assert self._running
+        if not only_if_listed:
+            self._protocol_in_doubt, self._last_probe = False, self._loop.now()
+            self._probe.cancel()
+        if has_plugin != self.has_plugin:
+            LOG.info("The server speaks the %s protocol", "per-component" if has_plugin else "classic")
+            self.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)
+            for observer in self._observers:
+                observer.protocol_changed()
+        if self._running is _Round.PROBE:
+            return self._finish()
+        full = self._running is _Round.FULL
+        work = functools.partial(listing.list_components, self._api, has_plugin=has_plugin, schedule=full)
+        self._loop.submit(work, self._listed, self._failed)
+
+    def _listed(self, listed: list[ComponentKey] | None) -> None:
+        known = [*self._tracker.held_keys(), *self._tracker.fetch_errors]
+        if not self.has_plugin:
+            known = both_components([key.router_id for key in known])
+        keys = list(dict.fromkeys([*(listed or ()), *known]))
+        if self._interval:
+            self._resync.start(self._interval * self._loop.random.uniform(0.75, 1.25))
+        if self._running is _Round.FULL:
+            LOG.info("Full sync of %d routers", len({key.router_id for key in listed or ()}))
+            self._queue.allow_large_batches()
+            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True, awaited=True))
+            self.listed = True
+        elif self._running is _Round.CATCH_UP:
+            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True))
+        else:
+            self._resyncs += 1
+            self._spread(keys)
+        count = len({key.router_id for key in keys})
+        affordable = count <= _CHEAP_TO_LIST or not self._resyncs % _ROUNDS_PER_COSTLY_LIST
+        if listed is None and (affordable or self._running is _Round.CATCH_UP):
+            self._discovery_wanted = True
+        self._finish()
+
+    def _discover(self) -> None:
+        """Look for routers that the host does not know yet. That can be slow, and holds up no round."""
+
+        def found(keys: list[ComponentKey]) -> None:
+            self._discovering = False
+            self._discovery_retries.succeeded()
+            new = [key for key in keys if not self._tracker.slots_of(key.router_id)]
+            self._queue.put(new, FetchRequest(Priority.SYNC, deep=True))
+
+        def failed(error: Exception) -> None:
+            self._discovering, self._discovery_wanted = False, True
+            self._discovery_retries.failed(error)
+
+        self._discovering, self._discovery_wanted = True, False
+        timeout = self._rpc_timeout * (1 + len(self._tracker.routers) / _CHEAP_TO_LIST)
+        self._loop.submit(functools.partial(listing.list_by_describing, self._api, timeout), found, failed)
+
+    def _spread(self, keys: list[ComponentKey]) -> None:
+        """Small batches over half the interval. What the host lacks does not wait its turn."""
+        held = sorted({key.router_id for key in keys if self._tracker.holds(key)})
+        gap = self._interval / 2 / (len(held) // _RESYNC_BATCH + 1)
+        delays = {router_id: place // _RESYNC_BATCH * gap for place, router_id in enumerate(held)}
+        for key in keys:
+            self._queue.put([key], FetchRequest(Priority.BACKGROUND, deep=True), delays.get(key.router_id, 0))

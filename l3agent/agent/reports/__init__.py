@@ -1,0 +1,1 @@
+"""What the server and the log are told. This runs on the loop, as `core` does."""

@@ -1,0 +1,130 @@
+"""Each floating IP's status, from the outcome of its namespace's pass."""
+
+import dataclasses
+from collections.abc import Container, Iterable, Sequence
+
+from neutron_lib import constants
+
+from l3agent.agent.core.clock import Loop, Timer
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.reports.status_sender import StatusSender
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.router import FloatingIP
+from l3agent.model.values import DEFAULT_ROUTE
+from l3agent.routers.component import RouterComponent
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.names import device_name
+from l3agent.state.namespace import Absent, Namespace
+from l3agent.state.outcome import Failure
+
+ACTIVE, DOWN, ERROR = (
+    constants.FLOATINGIP_STATUS_ACTIVE,
+    constants.FLOATINGIP_STATUS_DOWN,
+    constants.FLOATINGIP_STATUS_ERROR,
+)
+# The host that a floating IP came from may report it DOWN after we have reported it ACTIVE.
+_REASSERT_AFTER = 5.0
+
+
+class _Damage:
+    """What one pass failed to add or change, as far as a floating IP can depend on it."""
+
+    def __init__(self, wanted: Namespace, source: RouterComponent, failures: Sequence[Failure]) -> None:
+        changes = [f.change for f in failures if f.change and f.change.action != "remove"]
+        gateway, agent_gateway, link = source.info.router.gw_port, source.info.agent_gateway, wanted.fip_link
+        way_out = {device_name("qg", gateway.id)} if gateway else set()
+        if link and agent_gateway:
+            way_out = {link.device, link.peer, device_name("fg", agent_gateway.id)}
+        broken_devices = {change.device for change in changes if change.kind in ("port", "device")}
+        self._to_all = not broken_devices.isdisjoint(way_out) or any(
+            (change.action == "add" and change.kind in ("namespace", "nft table"))
+            or (change.device in way_out and (change.prefix == DEFAULT_ROUTE[4] or change.kind == "rule"))
+            for change in changes
+        )
+        self._prefixes = {change.prefix for change in changes}
+        self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
+        # A step that ended early, or a refused nftables transaction, has left things as they were.
+        self._is_unknown = any(f.change is None for f in failures) or any(
+            change.kind in ("nft table", "nft chain", "nft set", "nft element") and change.prefix is None
+            for change in changes
+        )
+
+    def status(self, ip: FloatingIP, before: str | None) -> str:
+        fixed = ip.fixed_ip_address
+        if self._to_all or ip.floating_ip_address.with_length() in self._prefixes:
+            return ERROR
+        if fixed and (
+            fixed.with_length() in self._prefixes or any(net.holds(fixed) for net in self._subnets)
+        ):
+            return ERROR
+        return ERROR if self._is_unknown and before != ACTIVE else ACTIVE
+
+
+@dataclasses.dataclass
+class _Served:
+    """What one namespace had after its last pass."""
+
+    floating_ips: dict[str, FloatingIP]
+    statuses: dict[str, str]
+    serial: int
+
+    def status_of(self, ip: FloatingIP) -> str | None:
+        """A floating IP that has been given another fixed IP has none yet."""
+        known = self.floating_ips.get(ip.id)
+        return self.statuses[ip.id] if known and known.fixed_ip_address == ip.fixed_ip_address else None
+
+
+class FloatingIpReports(Observer):
+    def __init__(self, loop: Loop, api: PluginApi) -> None:
+        self._loop = loop
+        self.sender = StatusSender(loop, "floating IPs", api.report_floating_ips)
+        self._served: dict[NamespaceId, _Served] = {}
+        # By floating IP: the namespace that took it last, which alone speaks for it.
+        self._homes: dict[str, NamespaceId] = {}
+
+    def reconciled(self, done: Reconciled) -> None:
+        job, component, decision = done.job, done.component, done.slot.decision
+        if isinstance(job, Absent):
+            return self._leave(job.name, self._served.pop(job.name, None), (), ())
+        if not component or component.is_restored or job.fip_link_unknown or not decision:
+            return
+        before = self._served.pop(job.name, None)
+        now = _Served({ip.id: ip for ip in decision.floating_ips}, {}, component.serial)
+        self._leave(job.name, before, now.floating_ips, component.info.router.floating_ips)
+        if now.floating_ips and isinstance(decision.source, RouterComponent):
+            self._served[job.name] = now
+            self._judge(done, _Damage(job, decision.source, done.outcome.failures), before, now)
+
+    def _leave(
+        self, name: NamespaceId, before: _Served | None, staying: Container[str], listed: Iterable[FloatingIP]
+    ) -> None:
+        gone = [ip for ip in before.floating_ips.values() if ip.id not in staying] if before else []
+        if gone := [ip for ip in gone if self._homes.get(ip.id) == name and self._homes.pop(ip.id)]:
+            # The sibling component, or the target of the migration, speaks for these now.
+            passed_on = {ip.id for ip in listed if ip.fixed_ip_address}
+            down = (ip.id for ip in gone if ip.id not in passed_on and not ip.dest_host)
+            self.sender.put(name.owner_id, dict.fromkeys(down, DOWN))
+
+    def _judge(self, done: Reconciled, damage: _Damage, before: _Served | None, now: _Served) -> None:
+        name, news, repeats = done.job.name, {}, []
+        fresh = before is None or before.serial != now.serial
+        for ip in now.floating_ips.values():
+            # At the start, the server's word is all that is known of the past.
+            status = now.statuses[ip.id] = damage.status(ip, before.status_of(ip) if before else ip.status)
+            earlier = before.statuses.get(ip.id) if before else None
+            if earlier is None or (fresh and ip.id not in self._homes):
+                self._homes[ip.id] = name
+            if self._homes.get(ip.id) != name:
+                continue
+            arrived = earlier is None and bool(done.outcome.changes)
+            if arrived or status != (earlier or status) or (fresh and status != ip.status):
+                news[ip.id] = status
+            if arrived and status == ip.status == ACTIVE:
+                repeats.append(ip.id)
+        self.sender.put(name.owner_id, news)
+        if repeats:
+            Timer(self._loop, lambda: self._reassert(name, repeats)).start(_REASSERT_AFTER)
+
+    def _reassert(self, name: NamespaceId, ids: list[str]) -> None:
+        ours = [id_ for id_ in ids if self._homes.get(id_) == name]
+        self.sender.put(name.owner_id, {id_: self._served[name].statuses[id_] for id_ in ours})

@@ -1,0 +1,91 @@
+"""The further calls that turn a router of a reply into all that its component needs."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from l3agent.errors import L3AgentError, ServerError
+from l3agent.features.feature import Feature
+from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
+from l3agent.model.router import Neighbour, Port, Router
+from l3agent.model.router_info import RouterInfo
+from l3agent.routers.distributed import external_network
+from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.plugin_api import PluginApi
+
+T = TypeVar("T")
+
+
+class AgentGateways:
+    """Asking creates the `fg-` port, so the fetches in flight share one request for each network."""
+
+    def __init__(self, api: PluginApi) -> None:
+        self._api = api
+        self._locks: dict[str, threading.Lock] = {}
+        self._latest: dict[str, tuple[int, Port]] = {}
+        # Orders the starts of fetches and the answers.
+        self.ticks = itertools.count(1)
+
+    def get(self, network_id: str, not_before: int) -> Port:
+        with self._locks.setdefault(network_id, threading.Lock()):
+            answered, port = self._latest.get(network_id, (0, None))
+            if port is None or answered < not_before:
+                port = self._api.agent_gateway(network_id)
+                if port is None or port.network_id != network_id:
+                    raise ServerError(f"the server gave no agent gateway port on network {network_id}")
+                self._latest[network_id] = next(self.ticks), port
+            return port
+
+
+class RouterDetails:
+    """For one batch."""
+
+    def __init__(
+        self, calls: BatchCalls, host: HostSettings, features: Sequence[Feature[Any]], gateways: AgentGateways
+    ) -> None:
+        self._calls, self._host, self._features, self._gateways = calls, host, features, gateways
+        self._began = next(gateways.ticks)
+
+    def agent_gateway(self, network_id: str) -> Port:
+        return self._calls.once(("gateway", network_id), lambda: self._gateways.get(network_id, self._began))
+
+    def _neighbours(self, subnet_id: str) -> tuple[Neighbour, ...]:
+        return self._calls.once(("neighbours", subnet_id), lambda: self._calls.api.neighbours(subnet_id))
+
+    def gather(
+        self, router: Router, component: ComponentType, before: RouterInfo | None, deep: bool
+    ) -> tuple[RouterInfo, list[L3AgentError]]:
+        """A call that fails leaves its part as it was, or unknown, and the rest goes ahead."""
+        errors: list[L3AgentError] = []
+        before = before or RouterInfo(router)
+
+        def attempt(ask: Callable[[], T], otherwise: T | None) -> T | None:
+            try:
+                return ask()
+            except L3AgentError as error:
+                errors.append(error)
+                return otherwise
+
+        agent_gateway, neighbours, features = None, {}, {}
+        if component is ComponentType.DISTRIBUTED:
+            if network := external_network(router, self._host):
+                agent_gateway = router.agent_gateway or attempt(lambda: self.agent_gateway(network), None)
+            for subnet in sorted({s for port in router.interfaces for s, _ in port.addresses_by_subnet()}):
+                known = before.neighbours.get(subnet)
+                if router.neighbours is not None:
+                    known = router.neighbours.get(subnet, ())
+                elif deep or known is None:
+                    known = attempt(functools.partial(self._neighbours, subnet), known)
+                if known is not None:
+                    neighbours[subnet] = known
+        for feature in self._features:
+            last = before.features.get(feature.name)
+            fetch = functools.partial(feature.fetch, self._calls, router, component, None if deep else last)
+            if (data := attempt(fetch, last)) is not None:
+                features[feature.name] = data
+        return RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features), errors

@@ -1,0 +1,205 @@
+"""One batch's calls to the server, ending in an answer for each component that was asked about."""
+
+import contextlib
+import dataclasses
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from neutron_lib import constants
+
+from l3agent.agent.workers.details import AgentGateways, RouterDetails
+from l3agent.agent.workers.request_ids import carrying
+from l3agent.errors import L3AgentError, MalformedInput
+from l3agent.features.feature import Feature
+from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
+from l3agent.model.host import HostSettings
+from l3agent.model.router import Router, parse_router, parse_router_id
+from l3agent.model.router_info import RouterInfo
+from l3agent.routers.distributed import external_network
+from l3agent.routers.placement import component_here
+from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.plugin_api import PluginApi, SyncReply
+
+# References that are no resource's id, by which the tracker finds the components that are in a state.
+HAS_EXTRA_ROUTES, VRRP_HELD = "has extra routes", "VRRP is held"
+
+
+@dataclasses.dataclass(frozen=True)
+class FetchOrder:
+    keys: Sequence[ComponentKey]
+    has_plugin: bool
+    deep: Container[ComponentKey]
+    # What the agent knows already. A call that fails leaves its part of this as it is.
+    known: Mapping[ComponentKey, RouterInfo] = dataclasses.field(default_factory=dict)
+    # For each distributed component, the routers scheduled here that may be its reason to be here.
+    related_routers: Mapping[ComponentKey, Sequence[str]] = dataclasses.field(default_factory=dict)
+    # In a full sync, such a router may be in a batch that has yet to come.
+    too_early_to_remove: Container[ComponentKey] = ()
+    # The HA ports count as unwired, whatever their status.
+    hold_vrrp: bool = False
+    timeout: float | None = None
+    request_id: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class FetchedComponent:
+    type: ComponentType
+    info: RouterInfo
+    references: frozenset[str]
+    raw: Any
+
+
+@dataclasses.dataclass
+class FetchResult:
+    # None: a complete, successful reply says that this host does not have the component.
+    answers: dict[ComponentKey, FetchedComponent | None] = dataclasses.field(default_factory=dict)
+    # A key may have an answer too, if only a detail is missing.
+    failures: dict[ComponentKey, list[L3AgentError]] = dataclasses.field(default_factory=dict)
+    batch_failed: bool = False
+    # Distributed routers that the server added unasked, because they share a network with these.
+    unasked: set[str] = dataclasses.field(default_factory=set)
+    # To be asked about again, once the rest of the full sync has been.
+    postponed: set[ComponentKey] = dataclasses.field(default_factory=set)
+    # The plugin was expected, and a stock worker answered.
+    fell_back: bool = False
+
+
+class _ParsedReply:
+    def __init__(self, reply: SyncReply) -> None:
+        self.from_plugin = reply.from_plugin
+        self.routers: dict[str, tuple[Router | MalformedInput, Any]] = {}
+        # A router without a usable id might be any of those that seem to be absent.
+        self.anonymous: MalformedInput | None = None
+        for raw in reply.routers:
+            try:
+                router_id = parse_router_id(raw)
+            except MalformedInput as error:
+                self.anonymous = error
+                continue
+            try:
+                self.routers[router_id] = parse_router(raw), raw
+            except MalformedInput as error:
+                self.routers[router_id] = error, raw
+
+    def valid(self) -> list[Router]:
+        return [router for router, _ in self.routers.values() if isinstance(router, Router)]
+
+
+def _router_ids(keys: Iterable[ComponentKey]) -> list[str]:
+    return list(dict.fromkeys(key.router_id for key in keys))
+
+
+class Fetcher:
+    def __init__(self, api: PluginApi, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
+        self._api, self._host, self._features = api, host, features
+        self._gateways = AgentGateways(api)
+
+    def fetch(self, order: FetchOrder) -> FetchResult:
+        result, calls = FetchResult(), BatchCalls(self._api, _router_ids(order.keys))
+        details = RouterDetails(calls, self._host, self._features, self._gateways)
+        # One stock reply answers both queries.
+        queries: Sequence[ComponentType | None] = QUERIED_TYPES if order.has_plugin else [None]
+        with carrying(order.request_id):
+            for queried in queries:
+                if keys := [key for key in order.keys if queried in (None, key.type)]:
+                    self._query(order, queried, keys, details, result)
+        return result
+
+    def _query(
+        self,
+        order: FetchOrder,
+        queried: ComponentType | None,
+        keys: list[ComponentKey],
+        details: RouterDetails,
+        result: FetchResult,
+    ) -> None:
+        try:
+            reply = self._sync(queried, _router_ids(keys), details, order.timeout)
+            if not reply.from_plugin:
+                absent = [k for k in keys if k in order.related_routers and k.router_id not in reply.routers]
+                early = {key for key in absent if key in order.too_early_to_remove}
+                self._confirm_absences(order, [key for key in absent if key not in early], reply)
+                result.postponed |= early
+        except L3AgentError as error:
+            result.failures |= {key: [error] for key in keys}
+            result.batch_failed = True
+            return
+        result.fell_back |= order.has_plugin and not reply.from_plugin
+        for key in keys:
+            if key not in result.postponed:
+                self._answer(key, order, reply, details, result)
+        result.unasked |= {
+            router.id
+            for router in reply.valid()
+            if component_here(router, ComponentType.DISTRIBUTED, self._host)
+        }.difference(_router_ids(keys))
+
+    def _sync(
+        self, queried: ComponentType | None, ids: list[str], details: RouterDetails, timeout: float | None
+    ) -> _ParsedReply:
+        if queried is None:
+            return _ParsedReply(self._api.sync_classic(ids, timeout))
+        reply = _ParsedReply(self._api.sync_components(queried, ids, timeout))
+        if (
+            reply.from_plugin
+            and queried is ComponentType.DISTRIBUTED
+            and self._create_gateways(reply, details)
+        ):
+            # The plugin's own description of the port leaves out other segments' subnets.
+            reply = _ParsedReply(self._api.sync_components(queried, ids, timeout))
+        return reply
+
+    def _confirm_absences(self, order: FetchOrder, absent: list[ComponentKey], reply: _ParsedReply) -> None:
+        """A distributed router is also wherever a router on one of its networks is scheduled.
+
+        A stock server says so only when it is asked about both together.
+        """
+        if related := sorted({router_id for key in absent for router_id in order.related_routers[key]}):
+            ids = _router_ids(absent)
+            second = _ParsedReply(self._api.sync_classic([*ids, *related], order.timeout))
+            reply.routers |= {id_: second.routers[id_] for id_ in ids if id_ in second.routers}
+            reply.anonymous = reply.anonymous or second.anonymous
+
+    def _create_gateways(self, reply: _ParsedReply, details: RouterDetails) -> bool:
+        created = False
+        for router in reply.valid():
+            if not router.agent_gateway and (network := external_network(router, self._host)):
+                # `details` remembers an error, and names it for each router that needs the port.
+                with contextlib.suppress(L3AgentError):
+                    created |= bool(details.agent_gateway(network))
+        return created
+
+    def _answer(
+        self,
+        key: ComponentKey,
+        order: FetchOrder,
+        reply: _ParsedReply,
+        details: RouterDetails,
+        result: FetchResult,
+    ) -> None:
+        router, raw = reply.routers.get(key.router_id, (reply.anonymous, None))
+        if isinstance(router, MalformedInput):
+            result.failures[key] = [router]
+            return
+        component = (
+            component_here(router, key.type, self._host, from_plugin=reply.from_plugin) if router else None
+        )
+        if router is None or component is None:
+            result.answers[key] = None
+            return
+        ports = (*router.all_interfaces, *router.snat_interfaces, router.gw_port, router.ha_interface)
+        references = {router.id, *(port.network_id for port in ports if port)}
+        if router.routes and key.type is ComponentType.CENTRALIZED:
+            references.add(HAS_EXTRA_ROUTES)
+        if order.hold_vrrp and router.ha_interface and key.type is ComponentType.CENTRALIZED:
+            router = replace(
+                router, ha_interface=replace(router.ha_interface, status=constants.PORT_STATUS_DOWN)
+            )
+            references.add(VRRP_HELD)
+        info, errors = details.gather(router, component, order.known.get(key), key in order.deep)
+        for feature in self._features:
+            references.update(feature.refers_to(router, info.features.get(feature.name)))
+        result.answers[key] = FetchedComponent(component, info, frozenset(references), raw)
+        if errors:
+            result.failures[key] = errors

@@ -1,0 +1,113 @@
+"""Each component's last confirmed router info, on disk, for a restart while the server is away."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from l3agent import files
+from l3agent.errors import MalformedInput, one_line
+from l3agent.features.feature import Feature
+from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.parsing import parse
+from l3agent.model.router_info import RouterInfo
+from l3agent.model.values import Value, encode_text
+
+LOG = logging.getLogger(__name__)
+
+FORMAT = 1
+DIRECTORY = "l3agent.routers"
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+class _Header(Value, frozen=True):
+    format: int
+    # After a reboot the router may have moved, and its ports are unwired.
+    boot_id: str
+    host: str
+    mode: str
+
+
+class _SavedRouter(_Header, frozen=True):
+    component: ComponentType
+    info: RouterInfo
+
+
+def discard(state_path: str, keep: Container[str] = ()) -> None:
+    """Whatever else programs the host outdates the files."""
+    directory = os.path.join(state_path, DIRECTORY)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(directory):
+            if name.removesuffix(".json") not in keep:
+                os.unlink(os.path.join(directory, name))
+        os.rmdir(directory)
+
+
+class SavedRouters:
+    """A file is written before its namespace is, so it is never older than what the host has.
+
+    No file is flushed to the disk, as none is used after a reboot.
+    """
+
+    def __init__(self, state_path: str, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
+        self._directory = os.path.join(state_path, DIRECTORY)
+        self._header = _Header(FORMAT, (files.read(_BOOT_ID) or "").strip(), host.name, host.mode)
+        self._types = {feature.name: feature.saved_as for feature in features if feature.saved_as}
+        self._complained = False
+
+    def _path(self, name: NamespaceId) -> str:
+        return os.path.join(self._directory, f"{name}.json")
+
+    def save(self, name: NamespaceId, component: ComponentType, info: RouterInfo) -> None:
+        features = {feature: data for feature, data in info.features.items() if feature in self._types}
+        header = msgspec.structs.asdict(self._header)
+        saved = _SavedRouter(**header, component=component, info=replace(info, features=features))
+        text = msgspec.json.encode(saved, enc_hook=encode_text).decode()
+        try:
+            if files.read(self._path(name)) != text:
+                files.write(self._path(name), text, 0o600)
+        except OSError as error:
+            self.remove(name)
+            if not self._complained:
+                LOG.warning("Routers will not be repaired after a restart during an outage: %s", error)
+            self._complained = True
+
+    def remove(self, name: NamespaceId) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(name))
+
+    def load(self, names: Iterable[NamespaceId]) -> list[tuple[ComponentType, RouterInfo]]:
+        # Files that could not be replaced or removed may be out of date.
+        if not os.access(self._directory, os.W_OK):
+            return []
+        found = []
+        for name in names:
+            try:
+                if saved := self._read(name):
+                    found.append(saved)
+            except (OSError, MalformedInput, msgspec.DecodeError, RecursionError) as error:
+                LOG.warning("Ignored %s: %s", self._path(name), one_line(error))
+        return found
+
+    def _read(self, name: NamespaceId) -> tuple[ComponentType, RouterInfo] | None:
+        text = files.read(self._path(name))
+        if text is None:
+            return None
+        raw = msgspec.json.decode(text)
+        if parse(raw, _Header, "its header") != self._header:
+            return None
+        saved = parse(raw, _SavedRouter, "its router")
+        if NamespaceId.of(saved.info.router.id, saved.component) != name:
+            raise MalformedInput("it describes another namespace")
+        features = {
+            feature: parse(data, self._types[feature], feature)
+            for feature, data in saved.info.features.items()
+            if feature in self._types
+        }
+        return saved.component, replace(saved.info, features=features)

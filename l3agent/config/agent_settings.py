@@ -1,0 +1,29 @@
+"""What the agent's loop takes from the config files. Times are in seconds."""
+
+from l3agent.model.host import HostSettings
+from l3agent.model.values import Value
+
+
+class HeartbeatSettings(Value, frozen=True):
+    # 0 sends only the first.
+    interval: float
+    availability_zone: str
+    interface_driver: str
+    log_agent_heartbeats: bool
+
+
+class AgentSettings(Value, frozen=True):
+    host: HostSettings
+    heartbeat: HeartbeatSettings
+    state_path: str
+    sync_batch_size: int
+    # 0 is off.
+    resync_interval: float
+    drift_check_interval: float
+    agent_gateway_port_grace: float
+    vrrp_advert_interval: float
+    stuck_after: float
+    exit_if_a_daemon_dies: bool
+    cleanup_on_shutdown: bool
+    metrics_address: str
+    metrics_port: int | None

@@ -1,0 +1,1 @@
+"""What `[agent] extensions` can turn on. Each is one `Feature`, in a module of its own."""

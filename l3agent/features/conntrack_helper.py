@@ -1,0 +1,62 @@
+"""Conntrack helpers: the kernel follows protocols such as FTP through a router's NAT."""
+
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from l3agent.errors import L3AgentError, ServerUnreachable
+from l3agent.features.feature import Feature
+from l3agent.model.components import ComponentType
+from l3agent.model.objects import VersionedObject
+from l3agent.model.router import Router
+from l3agent.model.values import PortNumber, Text, Word
+from l3agent.routers.component import RouterComponent
+from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.topics import pushes_of
+from l3agent.rpc.transport import NotSaved
+from l3agent.state.namespace import Namespace
+from l3agent.state.nat import Helper
+
+
+class ConntrackHelper(VersionedObject, frozen=True):
+    resource_type: ClassVar[str] = "ConntrackHelper"
+    resource_version: ClassVar[str] = "1.0"
+
+    id: Text
+    router_id: Text
+    protocol: Word
+    port: PortNumber
+    helper: Word
+
+
+ConntrackHelpers = tuple[ConntrackHelper, ...]
+
+
+class ConntrackHelperFeature(Feature[ConntrackHelpers]):
+    name = "conntrack_helper"
+    extensions = ("conntrack_helper",)
+    topics = (pushes_of(ConntrackHelper),)
+    saved_as = ConntrackHelpers
+
+    def fetch(
+        self, calls: BatchCalls, router: Router, component: ComponentType, current: ConntrackHelpers | None
+    ) -> ConntrackHelpers:
+        if component is ComponentType.DISTRIBUTED:
+            return ()
+        if current is not None:
+            return current
+        try:
+            found = calls.pull_all(ConntrackHelper, router_id=calls.router_ids)
+        except (NotSaved, ServerUnreachable):
+            raise
+        except L3AgentError:
+            # Another router's object may be the bad one.
+            found = calls.pull_all(ConntrackHelper, router_id=[router.id])
+        return tuple(helper for helper in found if helper.router_id == router.id)
+
+    def extend(
+        self, wanted: Namespace, component: RouterComponent, data: ConntrackHelpers | None
+    ) -> Namespace:
+        found = sorted({(item.helper, item.protocol.lower(), item.port) for item in data or ()})
+        helpers = None if data is None else tuple(Helper(*fields) for fields in found)
+        return replace(wanted, nat=replace(wanted.nat, helpers=helpers))

@@ -1,0 +1,64 @@
+"""All that the agent knows of a feature. docs/architecture.md shows how to add one."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
+
+from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
+from l3agent.model.router import FloatingIP, Router
+from l3agent.routers.component import RouterComponent
+from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.topics import Topic
+from l3agent.state.namespace import Namespace
+from l3agent.state.outcome import Outcome
+
+Data = TypeVar("Data")
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature(Generic[Data]):
+    """It holds no state, as its methods run on any thread. Only `fetch` and `report` may do I/O.
+
+    `Data` is a frozen value: what the feature fetches for one component. None stands for it while no fetch
+    has succeeded, and then the feature leaves what it has on the host as it is.
+    """
+
+    host: HostSettings
+
+    name: ClassVar[str]
+    # Any of these in `[agent] extensions` turns it on.
+    extensions: ClassVar[tuple[str, ...]]
+    topics: ClassVar[tuple[Topic, ...]] = ()
+    # The type of `Data`, which is then saved for a restart during an outage. None if it holds a secret.
+    saved_as: ClassVar[Any] = None
+
+    def fetch(
+        self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None
+    ) -> Data:
+        """`current` is the last answer, if no message on the topics has outdated it."""
+        raise NotImplementedError
+
+    def refers_to(self, router: Router, data: Data | None) -> Iterable[str]:
+        """The ids, beside the router's and its networks', whose messages have the router fetched again."""
+        return ()
+
+    def extend(self, wanted: Namespace, component: RouterComponent, data: Data | None) -> Namespace:
+        """Add to a component's wanted state."""
+        raise NotImplementedError
+
+    def extend_fip_namespace(self, wanted: Namespace) -> Namespace:
+        """Add to the part of a `fip-` namespace that all its routers share."""
+        return wanted
+
+    def floating_ips(self, component: RouterComponent) -> Iterable[FloatingIP]:
+        """Further floating IPs whose status the component reports."""
+        return ()
+
+    def statuses(self, data: Data, outcome: Outcome) -> dict[str, str]:
+        """The status of each of its resources after a pass, by id. Changes go to `report`."""
+        return {}
+
+    def report(self, api: PluginApi, router_id: str, statuses: dict[str, str]) -> None:
+        raise NotImplementedError

@@ -1,0 +1,60 @@
+"""The names of our network namespaces. They are the stock agent's."""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from l3agent.model.components import QUERIED_TYPES, ComponentType
+
+_QROUTER, _SNAT, _FIP = "qrouter-", "snat-", "fip-"
+PATTERN = re.compile(rf"(?:{_QROUTER}|{_SNAT}|{_FIP})[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")
+
+
+class NamespaceId(str):
+    """Made from text, it is checked. The named constructors take an id that has been."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        if not PATTERN.fullmatch(text):
+            raise ValueError(f"{text[:60]!r} is not the name of a router's namespace")
+        return str.__new__(cls, text)
+
+    @classmethod
+    def qrouter(cls, router_id: str) -> Self:
+        return str.__new__(cls, _QROUTER + router_id)
+
+    @classmethod
+    def snat(cls, router_id: str) -> Self:
+        return str.__new__(cls, _SNAT + router_id)
+
+    @classmethod
+    def fip(cls, network_id: str) -> Self:
+        return str.__new__(cls, _FIP + network_id)
+
+    @classmethod
+    def of(cls, router_id: str, component: ComponentType) -> Self:
+        return cls.snat(router_id) if component is ComponentType.CENTRALIZED else cls.qrouter(router_id)
+
+    @classmethod
+    def among(cls, names: Iterable[str]) -> list[Self]:
+        """Those of the names that are ours."""
+        return [str.__new__(cls, name) for name in names if PATTERN.fullmatch(name)]
+
+    @property
+    def owner_id(self) -> str:
+        """The router's id, or for `fip-` the external network's."""
+        return self.partition("-")[2]
+
+    @property
+    def is_qrouter(self) -> bool:
+        return self.startswith(_QROUTER)
+
+    @property
+    def is_fip(self) -> bool:
+        return self.startswith(_FIP)
+
+    @property
+    def queried_types(self) -> tuple[ComponentType, ...]:
+        """The queries whose answer can put a component into a router's namespace of this name."""
+        return QUERIED_TYPES if self.is_qrouter else (ComponentType.CENTRALIZED,)

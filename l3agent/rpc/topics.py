@@ -1,0 +1,37 @@
+"""How a feature says what it listens to."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from l3agent.model.objects import VersionedObject, parse_objects
+from l3agent.model.values import Text, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Topic:
+    """A message only says which routers to fetch again, so its order and its loss do not matter."""
+
+    name: str
+    version: str
+    # By method: from a message's arguments to the ids of what has changed.
+    methods: Mapping[str, Callable[[dict[str, Any]], Iterable[str]]]
+    # The server pushes a type of object only if some agent's heartbeat lists it.
+    resource_versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+class _Pushed(Value, frozen=True):
+    id: Text
+    router_id: Text | None = None
+    floatingip_id: Text | None = None
+
+
+def _pushed_ids(arguments: dict[str, Any]) -> list[str]:
+    pushed = parse_objects(arguments.get("resource_list"), _Pushed)
+    return [item.router_id or item.floatingip_id or item.id for item in pushed]
+
+
+def pushes_of(kind: type[VersionedObject]) -> Topic:
+    """A pushed object stands for its router, or else its floating IP, or else itself."""
+    name, version = kind.resource_type, kind.resource_version
+    return Topic(f"neutron-vo-{name}-{version}", "1.1", {"push": _pushed_ids}, {name: version})

@@ -1,0 +1,77 @@
+"""What a pass over a namespace did. Decisions go by the typed fields: `what` and `text` are for people."""
+
+from typing import Literal
+
+from l3agent.model.values import Cidr, Value
+
+_SUMMARIZED = 12
+
+Action = Literal["add", "change", "remove"]
+ObjectType = Literal[
+    "namespace",
+    "port",
+    "device",
+    "sysctl",
+    "address",
+    "route",
+    "rule",
+    "neighbour",
+    "NDP proxy",
+    "nft table",
+    "nft chain",
+    "nft set",
+    "nft element",
+    "nft limit",
+    "nft ct helper",
+    "nft object",
+    "stale connections",
+    "stock chains",
+    "stock policers",
+    "daemon",
+    "file",
+]
+
+
+class Difference(Value, frozen=True):
+    """A change that was made, or that would be in a dry run, or that failed."""
+
+    action: Action
+    kind: ObjectType
+    what: str
+    device: str | None = None
+    # An address as a single host, a route's destination, a rule's source, or a neighbour.
+    prefix: Cidr | None = None
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.kind} {self.what}"
+
+
+class Failure(Value, frozen=True):
+    text: str
+    # None if a step ended before it knew what to change. Then nothing is known of that step's objects.
+    change: Difference | None = None
+    # False if the same wanted state would only fail again.
+    retry: bool = True
+
+
+class Outcome(Value, frozen=True):
+    # Empty for work on the switch alone.
+    namespace: str
+    changes: tuple[Difference, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    # The failures concern more than single items: the namespace may not work at all.
+    broken: bool = False
+    # A `fip-` namespace was left in place, because a router still leads into it.
+    in_use: bool = False
+    # For an HA router, whether this member is the active one.
+    primary: bool | None = None
+
+    @property
+    def summary(self) -> str:
+        """The first changes, for the log."""
+        more = len(self.changes) - _SUMMARIZED
+        return "; ".join(map(str, self.changes[:_SUMMARIZED])) + (f"; and {more} more" if more > 0 else "")
+
+    @property
+    def errors(self) -> tuple[str, ...]:
+        return tuple(failure.text for failure in self.failures)

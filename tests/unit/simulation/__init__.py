@@ -1,0 +1,1 @@
+"""The whole agent in simulated time, with no thread and no kernel."""

@@ -1,0 +1,172 @@
+"""A host and a line to the server that can be slow and fail."""
+
+from msgspec.structs import replace
+
+from l3agent.errors import ServerTimeout
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.dataplane import Events, Maintenance, Survey
+from l3agent.state.namespace import Absent
+from l3agent.state.outcome import Difference, Failure, Outcome
+from tests.unit.simulation.loop import NothingYet
+
+
+class Line:
+    """A transport. `fault` is called with a method's name and arguments, and may raise."""
+
+    def __init__(self, neutron, loop):
+        self.neutron, self.loop = neutron, loop
+        self.latency = lambda name, arguments: 0.01
+        self.fault = lambda name, arguments: None
+        # (time, name, arguments)
+        self.calls = []
+        self.busy_until = 0
+
+    def call(self, method, arguments, timeout=None):
+        self.calls.append((self.loop.now(), method.name, arguments))
+        latency = self.latency(method.name, arguments)
+        try:
+            self.fault(method.name, arguments)
+            reply = self.neutron.call(method, arguments)
+            if latency > timeout:
+                # The server has done the work all the same.
+                raise ServerTimeout(f"{method.name}: no answer within {timeout:g} s")
+            return reply
+        except ServerTimeout:
+            latency = timeout
+            raise
+        finally:
+            self.loop.take(latency)
+            if method.name != "report_state":
+                self.busy_until = max(self.busy_until, self.loop.now())
+
+    def made(self, name):
+        return [arguments for _, called, arguments in self.calls if called == name]
+
+
+class FakeHost:
+    """Implements `Dataplane`. A namespace is the wanted state that it was last given."""
+
+    def __init__(self, loop=None):
+        self.namespaces, self.roles = {}, {}
+        # Namespaces that lack something.
+        self.damaged = set()
+        self.duration = lambda jobs: 0.02
+        # Called with a job. Returns its failures.
+        self.fault = lambda job: ()
+        # (time, job)
+        self.passes = []
+        self.busy_until = 0
+        self.ended_threads = ()
+        self.restart(loop)
+
+    def restart(self, loop):
+        """A new process, which watches a namespace only from its first pass."""
+        self.loop, self._watched = loop, set()
+        self._role_news, self._dirty, self._in_pass = {}, {}, {}
+
+    def _take(self, seconds):
+        if self.loop:
+            self.loop.take(seconds)
+
+    def survey(self):
+        links = {name: {} for name in self.namespaces if name.is_fip}
+        for link in filter(None, (wanted.fip_link for wanted in self.namespaces.values())):
+            links.setdefault(link.namespace, {})[link.peer] = link.layout.addresses[0].cidr.network
+        return Survey(tuple(sorted(self.namespaces)), any(not name.is_fip for name in self.namespaces), links)
+
+    def reconcile(self, jobs, dry_run):
+        began = self.loop.now() if self.loop else 0
+        self._take(self.duration(jobs))
+        self.busy_until = max(self.busy_until, end := self.loop.now() if self.loop else 0)
+        for job in jobs:
+            assert self._in_pass.get(job.name, 0) <= began, f"two passes overlap in {job.name}"
+            self._in_pass[job.name] = end
+            self.passes.append((began, job))
+        fips_first = sorted(jobs, key=lambda job: 1 if not job.name.is_fip else 2 * isinstance(job, Absent))
+        outcomes = {job.name: self._pass(job) for job in fips_first}
+        return [outcomes[job.name] for job in jobs]
+
+    def _users(self, fip):
+        return [name for name, ns in self.namespaces.items() if ns.fip_link and ns.fip_link.namespace == fip]
+
+    def _pass(self, job):
+        name, present = job.name, self.namespaces.get(job.name)
+        failures = tuple(self.fault(job))
+        if any(failure.change is None for failure in failures):
+            return Outcome(name, failures=failures, broken=True)
+        if isinstance(job, Absent):
+            return self._remove(name)
+        if job.fip_link and job.fip_link.namespace not in self.namespaces:
+            link = Difference("add", "device", job.fip_link.device, job.fip_link.device)
+            return Outcome(name, failures=(Failure("fip- is missing", link),))
+        if job.fip_link_unknown and present:
+            job = replace(job, fip_link=present.fip_link)
+        changes = []
+        if name in self.damaged:
+            changes.append(Difference("add", "route", "what was removed"))
+        if job != present:
+            changes.append(Difference("change" if present else "add", "namespace", name))
+            if name.is_fip and present and job.ports != present.ports:
+                self.damaged.update(self._users(name))
+        self.damaged.discard(name)
+        self.namespaces[name] = job
+        if not job.vrrp:
+            self.roles.pop(name, None)
+        elif name not in self.roles or name not in self._watched:
+            self._watched.add(name)
+            self.set_role(name, self.roles.get(name, False))
+        self._watched.add(name)
+        return Outcome(name, tuple(changes), failures, primary=self.roles.get(name))
+
+    def _remove(self, name):
+        if self._users(name):
+            return Outcome(name, in_use=True)
+        for collection in (self.roles, self._role_news, self._dirty):
+            collection.pop(name, None)
+        self._watched.discard(name)
+        self.damaged.discard(name)
+        return Outcome(
+            name, (Difference("remove", "namespace", name),) if self.namespaces.pop(name, None) else ()
+        )
+
+    def set_role(self, name, primary):
+        self.roles[name] = primary
+        if self.loop and name in self._watched:
+            self._role_news[NamespaceId(name)] = primary
+            self.loop.wake_polls()
+
+    def damage(self, name, program="ip"):
+        self.damaged.add(name)
+        if name in self._watched:
+            self._dirty[NamespaceId(name)] = program
+            self.loop.wake_polls()
+
+    def events(self, cursor, timeout):
+        self._take(0.001)
+        if not self._role_news and not self._dirty:
+            raise NothingYet
+        news, self._role_news, self._dirty = Events(cursor + 1, self._role_news, self._dirty), {}, {}
+        return news
+
+    def maintain(self):
+        self._take(0)
+        return Maintenance(ended_threads=self.ended_threads)
+
+    def sweep_ports(self, keep, dry_run):
+        return Outcome("")
+
+    def flush(self):
+        pass
+
+
+class SavedInMemory(dict):
+    """Stands in for `SavedRouters`."""
+
+    def save(self, name, component, info):
+        self[name] = component, info
+
+    def remove(self, name):
+        self.pop(name, None)
+
+    def load(self, names):
+        return [self[name] for name in names if name in self]
