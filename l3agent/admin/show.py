@@ -51,7 +51,7 @@ def describe(view: AgentView, router_id: str, rows: list[ComponentStatus]) -> di
         str(namespace.name): namespace
         for namespace in view.loop.ask(lambda: namespaces(view.agent.tracker, router_id))
     }
-    outcomes = {o.namespace: o for o in view.dataplane.reconcile(list(wanted.values()), True)}
+    outcomes = {o.namespace: o for o in view.dataplane.reconcile(list(wanted.values()), True, None)}
     own = [row for row in rows if row.router_id == router_id or row.namespace in wanted]
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):

@@ -39,6 +39,9 @@ from l3agent.state.dataplane import Dataplane, Survey
 
 LOG = logging.getLogger(__name__)
 
+# How long a batch waits for the switch and the daemons, before the passes that need them go on by themselves.
+_PATIENCE = 0.5
+
 
 class Agent:
     """Only the loop may call its methods or read its parts, once it has been made."""
@@ -87,12 +90,17 @@ class Agent:
             keep_raw=bool(third_party),
         )
         self.reconciling = Reconciling(
-            loop, tracker, due, Programming(dataplane, host, features, saved), observers, interval
+            loop,
+            tracker,
+            due,
+            Programming(dataplane, host, features, saved, patience=_PATIENCE),
+            observers,
+            interval,
         )
         self.housekeeping = Housekeeping(loop, dataplane, tracker, queue, interval)
         self._rewiring = HaPortRewiring(loop, api, queue)
         self._restoring = Restoring(loop, tracker, saved)
-        self._host_events = HostEvents(loop, dataplane, tracker, due, observers)
+        self._host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling.resume)
 
         self.heartbeat = Heartbeat(
             loop,
@@ -184,5 +192,7 @@ class Agent:
             self.tracker.wake_unused_fips()
 
     def has_stopped(self) -> bool:
-        removing = self._cleaning_up and (self.due.backlog() or self._extensions.is_busy())
+        removing = self._cleaning_up and (
+            self.due.backlog() or self.reconciling.pending or self._extensions.is_busy()
+        )
         return self._stopping and not removing and not self.reconciling.batches.in_flight

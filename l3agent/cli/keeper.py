@@ -13,7 +13,7 @@ LOG = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> int:
     from l3agent.config import derive, loading, logs
-    from l3agent.dataplane.keeper.server import Keeper
+    from l3agent.dataplane.keeper import Keeper
     from l3agent.dataplane.requirements import raise_file_limit
 
     conf = loading.load(

@@ -17,10 +17,11 @@ class Change:
     run: Callable[[], object]
     device: str | None = None
     prefix: Cidr | None = None
+    feature: str | None = None
 
     @property
     def difference(self) -> Difference:
-        return Difference(self.action, self.kind, self.what, self.device, self.prefix)
+        return Difference(self.action, self.kind, self.what, self.device, self.prefix, self.feature)
 
 
 def nothing() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from l3agent.dataplane import vrrp_peers
 from l3agent.errors import one_line
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.diagnostics import VrrpMember
 
 _ANSWER_SECONDS = 2.0
@@ -13,7 +14,7 @@ _TAKEOVER_SECONDS = 2.0
 
 
 def drain(
-    members: Sequence[VrrpMember], set_drained: Callable[[str, bool], None], advert_interval: float
+    members: Sequence[VrrpMember], set_drained: Callable[[NamespaceId, bool], None], advert_interval: float
 ) -> dict[str, str]:
     """Returns why each namespace that is still in its group had to stay."""
     staying: dict[str, str] = {member.place.namespace: "no live peer" for member in members}

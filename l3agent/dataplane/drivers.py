@@ -1,18 +1,35 @@
-"""The long-lived parts of the dataplane, which every job shares."""
+"""The long-lived parts of the dataplane, which every pass shares."""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Iterator
 
 from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane.daemons import Daemons
+from l3agent.dataplane.daemons.supervisor import Supervisor
+from l3agent.dataplane.events.ha_roles import HaRoles
+from l3agent.dataplane.events.kernel import KernelEvents
+from l3agent.dataplane.events.ports import PortEvents
+from l3agent.dataplane.events.suspicions import Suspicions
+from l3agent.dataplane.events.watcher import EventWatcher
 from l3agent.dataplane.linux.announcer import Announcer
-from l3agent.dataplane.linux.ha_watch import HaWatch
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.sysctls import KeptSysctls
-from l3agent.dataplane.nftables import Netfilter
+from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.ports.driver import InterfaceDriver
 from l3agent.dataplane.ports.linuxbridge import LinuxBridge
+from l3agent.dataplane.ports.plugger import Plugger
+from l3agent.dataplane.scheduling import SharedLock
+from l3agent.dataplane.stock.nat_takeover import NatTakeover
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.network import ProxiedAddress
+from l3agent.threads import WatchedThreads
+
+# So many namespaces can start or stop their daemons at once.
+_DAEMON_THREADS = 16
 
 
-def _driver(settings: DataplaneSettings) -> InterfaceDriver:
+def _interface_driver(settings: DataplaneSettings) -> InterfaceDriver:
     if settings.interface_driver == "linuxbridge":
         return LinuxBridge()
     from l3agent.dataplane.ports.openvswitch import OpenVswitch
@@ -22,31 +39,76 @@ def _driver(settings: DataplaneSettings) -> InterfaceDriver:
 
 class Drivers:
     def __init__(self, settings: DataplaneSettings) -> None:
-        self.driver = _driver(settings)
-        self.netfilter = Netfilter()
-        self.daemons = Daemons(settings)
-        self.ha_watch = HaWatch()
-        self.announcer = Announcer(self.driver.is_wired)
+        self._threads = threads = WatchedThreads()
+        self.watcher = EventWatcher(threads)
+        self.ha_roles = HaRoles(self.watcher)
+        self._suspicions = Suspicions(self.watcher)
+        self._sources: tuple[KernelEvents, PortEvents] | None = None
+        self.interfaces = _interface_driver(settings)
+        self.plugger = Plugger(self.interfaces, threads)
+        self.netfilter = Netfilter(threads)
+        self.nat_takeover = NatTakeover(self.netfilter)
+        self.daemons = Supervisor(settings, self.watcher.on_exit, self.watcher.mark_dirty)
+        self.daemon_pool = concurrent.futures.ThreadPoolExecutor(_DAEMON_THREADS, "Daemons")
+        self.announcer = Announcer(self.interfaces.is_wired, threads)
+        # A `fip-` namespace's own pass would take a router's half-built share for a leftover.
+        self.fip_lock = SharedLock()
         self._sysctls = KeptSysctls()
         # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
         self.plugged: dict[str, frozenset[str]] = {}
         self.announced: dict[str, frozenset[ProxiedAddress]] = {}
 
     def netlink(self, namespace: str) -> Netlink:
-        return Netlink(namespace, self._sysctls.of(namespace))
+        return Netlink.open(namespace, self._sysctls)
 
-    def forget(self, namespace: str) -> None:
+    def listen_in(self, name: NamespaceId) -> None:
+        """A pass calls this before it reads the namespace. A dry run does not."""
+        with self.watcher.lock:
+            if self._sources is None:
+                kernel = KernelEvents(self.watcher, self._suspicions)
+                self._sources = kernel, PortEvents(self.watcher, self._suspicions, self.interfaces)
+            self._sources[0].watch(name)
+
+    @contextlib.contextmanager
+    def watching(self, attempt: NamespacePass) -> Iterator[None]:
+        """Events in the namespace are judged only after this."""
+        if attempt.dry_run:
+            yield
+            return
+        name = NamespaceId(attempt.namespace)
+        with self.watcher.lock:
+            self._suspicions.pass_begins(name)
+        try:
+            yield
+        finally:
+            with self.watcher.lock:
+                self._suspicions.pass_ended(name, attempt.expected, failed=attempt.broken)
+
+    def forget(self, namespace: NamespaceId) -> None:
         self._sysctls.forget(namespace)
         self.announcer.retain(namespace, ())
-        self.ha_watch.forget(namespace)
+        self.ha_roles.forget(namespace)
         self.netfilter.forget(namespace)
+        self.nat_takeover.forget(namespace)
         self.plugged.pop(namespace, None)
         self.announced.pop(namespace, None)
 
+    def ended_threads(self) -> list[str]:
+        return self._threads.ended() + self.interfaces.ended_threads()
+
     def close(self) -> None:
-        self._sysctls.close()
-        self.announcer.close()
-        self.ha_watch.close()
+        self.daemon_pool.shutdown()
         self.daemons.close()
-        self.netfilter.close()
-        self.driver.close()
+        self.watcher.stop()
+        for part in (
+            self.plugger,
+            self.announcer,
+            self.netfilter,
+            self.interfaces,
+            self._sysctls,
+            self.ha_roles,
+        ):
+            part.close()
+        for source in self._sources or ():
+            source.close()
+        self.watcher.close()

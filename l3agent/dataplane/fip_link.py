@@ -1,6 +1,7 @@
 """The veth pair between a distributed component and its `fip-` namespace."""
 
 import functools
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from l3agent.dataplane.change import Change
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.linux import links, netns, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
-from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
+from l3agent.dataplane.linux.netlink import Netlink, NoNamespace, open_each
 from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
 from l3agent.dataplane.ownership import Added, FipShareOwnership
 from l3agent.model.namespace_id import NamespaceId
@@ -32,14 +33,10 @@ def _deletion(netlink: Netlink, link: Link) -> Change:
 def retire(attempt: NamespacePass, router_id: str, keep: str | None = None) -> None:
     """Take a router out of every `fip-` namespace but `keep`. Its `rfp-` goes with the other end."""
     peer = device_name("fpr", router_id)
-    for name in floating_namespaces():
-        if name != keep:
-            with Netlink(name) as far:
-                present = links.read_some(far, [peer])
-                FipShareOwnership(far, present, peer, Layout()).settle(
-                    attempt, Layout(), present_addresses=[]
-                )
-                attempt.require(_deletion(far, link) for link in present.values())
+    for _, far in open_each(name for name in floating_namespaces() if name != keep):
+        present = links.read_some(far, [peer])
+        FipShareOwnership(far, present, peer, Layout()).settle(attempt, Layout(), present_addresses=[])
+        attempt.require(_deletion(far, link) for link in present.values())
 
 
 def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
@@ -59,11 +56,11 @@ def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
 
 class FipVethPair:
     def __init__(
-        self, tools: Drivers, attempt: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
+        self, drivers: Drivers, attempt: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
     ) -> None:
         self._attempt, self._router_id, self._wanted, self._near = attempt, router_id, wanted, near
         if netns.exists(wanted.namespace):
-            self._far = tools.netlink(wanted.namespace)
+            self._far = drivers.netlink(wanted.namespace)
         elif attempt.dry_run:
             self._far = NoNamespace()
         else:
@@ -76,7 +73,7 @@ class FipVethPair:
         self.far_end = links.read(self._far, self._wanted.peer)
 
     def _create(self) -> None:
-        mtu = {"mtu": self._wanted.mtu} if self._wanted.mtu else {}
+        mtu: dict[str, Any] = {"mtu": self._wanted.mtu} if self._wanted.mtu else {}
         with netns.descriptor(netns.path(self._wanted.namespace)) as target:
             peer = {"ifname": self._wanted.peer, "net_ns_fd": target, **mtu}
             self._near.write.link("add", ifname=self._wanted.device, kind="veth", peer=peer, **mtu)
@@ -116,11 +113,9 @@ class FipVethPair:
         cut = without_ipv6.devices(self._near, near) or without_ipv6.devices(self._far, far)
         return near | far if cut else set()
 
-    def settle_share(self, ipv6_off: set[str]) -> Added:
-        wanted = self._wanted
-        layout = without_ipv6.layout(resolve(wanted.layout, self.far_end, self.near_end), ipv6_off)
+    def settle_share(self, layout: Layout) -> Added:
         present = Links(links.read_some(self._far, self._far_devices()))
-        return FipShareOwnership(self._far, present, wanted.peer, layout).settle(self._attempt, layout)
+        return FipShareOwnership(self._far, present, self._wanted.peer, layout).settle(self._attempt, layout)
 
     def close(self) -> None:
         self._far.close()

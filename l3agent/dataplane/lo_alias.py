@@ -9,7 +9,8 @@ from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError
 from l3agent.state.namespace import Namespace
 
-FORMAT = "1"
+# In format 2, features have tables of their own. A namespace without any stays at 1, for a rollback.
+_FORMATS = ("1", "2")
 _PREFIX = "l3agent:"
 
 
@@ -24,15 +25,22 @@ def read(present: Links) -> str | None:
     if not alias.startswith(_PREFIX):
         return None
     version, _, name = alias.removeprefix(_PREFIX).partition(":")
-    if version != FORMAT:
+    if version not in _FORMATS:
         raise DataplaneError(f"the namespace has format {version!r}, from a later l3agent: upgrade again")
     return name
 
 
-def write(netlink: Netlink, name: str | None) -> None:
-    alias = f"{_PREFIX}{FORMAT}:{name}" if name else ""
+def for_namespace(wanted: Namespace, present: str = "") -> str:
+    unknown = present.startswith(f"{_PREFIX}2:") and wanted.tables
+    return f"{_PREFIX}{2 if unknown or any(table.parts for table in wanted.tables) else 1}:{purpose(wanted)}"
+
+
+def write(netlink: Netlink, alias: str) -> None:
     links.update(netlink, links.read_some(netlink, ["lo"])["lo"], ifalias=alias, state="up")
 
 
-def adoption(netlink: Netlink, name: str) -> Change:
-    return Change("change", "namespace", f"adopt as {name}", functools.partial(write, netlink, name))
+def plan(netlink: Netlink, present: Links, wanted: Namespace) -> list[Change]:
+    if "lo" not in present or (alias := for_namespace(wanted, present["lo"].alias)) == present["lo"].alias:
+        return []
+    what = f"stamp as {alias}" if read(present) else f"adopt as {purpose(wanted)}"
+    return [Change("change", "namespace", what, functools.partial(write, netlink, alias))]

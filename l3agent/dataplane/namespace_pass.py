@@ -2,9 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 
 from l3agent.dataplane.change import Change
+from l3agent.dataplane.events.suspicions import Expected
+from l3agent.dataplane.ports.driver import PortStep
+from l3agent.dataplane.ports.plugger import Plugger
+from l3agent.dataplane.scheduling import Steps
 from l3agent.errors import DataplaneError, L3AgentError, one_line
 from l3agent.state.outcome import Difference, Failure, Outcome
 
@@ -26,6 +31,8 @@ class NamespacePass:
         self.primary: bool | None = None
         self.broken = False
         self.in_use = False
+        # None while the namespace is not one that events are to be watched in.
+        self.expected: Expected | None = None
 
     def run(self, changes: Iterable[Change]) -> bool:
         """A change that fails does not stop the next. Returns whether the host was written to."""
@@ -49,6 +56,32 @@ class NamespacePass:
             except Exception as error:
                 raise ChangeFailed(difference, one_line(error)) from error
         self.changes.append(difference)
+
+    def plug(self, plugger: Plugger, steps: list[PortStep]) -> Steps:
+        if not self.dry_run:
+            yield plugger.order(steps)
+        self.note_ports(steps)
+
+    def note_ports(self, steps: list[PortStep]) -> None:
+        for step in steps:
+            change = Difference(
+                step.action, "port", step.device + (f" ({step.reason})" if step.reason else ""), step.device
+            )
+            if step.error:
+                self.failures.append(ChangeFailed(change, step.error).failure)
+                self.broken = True
+            else:
+                self.changes.append(change)
+
+    def aside(
+        self, pool: Executor, carry_out: Callable[[list[Change]], object], changes: list[Change]
+    ) -> Steps:
+        """For changes that run programs: another thread does `run` or `require`."""
+        if changes and not self.dry_run:
+            yield (future := pool.submit(carry_out, changes))
+            future.result()
+        else:
+            carry_out(changes)
 
     @contextlib.contextmanager
     def going_on(self, *, breaks: bool = False) -> Iterator[None]:

@@ -1,23 +1,26 @@
-"""One namespace's way to its wanted state, in two halves around the batch's port work.
+"""One namespace's way to its wanted state.
 
 Creating, updating, restarting, taking over and repairing are all this one path.
 """
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 
 from msgspec.structs import replace
 
 from l3agent.dataplane import fip_link, lo_alias
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.events.suspicions import Expected
 from l3agent.dataplane.linux import addresses, links, netns, sysctls, without_ipv6
 from l3agent.dataplane.linux.announcer import ROUNDS
-from l3agent.dataplane.linux.links import Links
+from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.nftables.goal import WantedTables
 from l3agent.dataplane.ownership import Added, FipBaseOwnership, Ownership, OwnershipWithoutFipLink
-from l3agent.dataplane.ports.driver import PortStep
+from l3agent.dataplane.scheduling import Steps, waiting_for
 from l3agent.errors import DataplaneError
 from l3agent.state.daemons import Vrrp
 from l3agent.state.names import device_name, is_port
@@ -28,11 +31,12 @@ _READ_BACKS = 3
 
 
 class NamespaceUpdate:
-    def __init__(self, tools: Drivers, attempt: NamespacePass, wanted: Namespace) -> None:
-        self._tools, self.attempt, self._wanted = tools, attempt, wanted
+    def __init__(self, drivers: Drivers, attempt: NamespacePass, wanted: Namespace) -> None:
+        self._drivers, self.attempt, self._wanted = drivers, attempt, wanted
         self._netlink: Netlink = NoNamespace()
         self._links = Links()
-        self._ports_change = False
+        self._tables = WantedTables(wanted.nat, wanted.tables)
+        self._expected = Expected(ports=wanted.ports)
         self._adopting = False
 
     @property
@@ -42,7 +46,7 @@ class NamespaceUpdate:
     def open(self) -> bool:
         """Read the namespace. False if it was built for another purpose: then it is torn down first."""
         if netns.exists(self._wanted.name):
-            self._netlink = self._tools.netlink(self._wanted.name)
+            self._connect()
             self._links = links.read_all(self._netlink)
             built_as = lo_alias.read(self._links)
             self._adopting = built_as is None
@@ -52,12 +56,18 @@ class NamespaceUpdate:
                 return False
         return True
 
+    def _connect(self) -> None:
+        if not self.attempt.dry_run:
+            self._drivers.listen_in(self._wanted.name)
+            self._expected.identity = netns.identity(self._wanted.name)
+            self.attempt.expected = self._expected
+        self._netlink = self._drivers.netlink(self._wanted.name)
+
     def _create(self) -> None:
-        name = self._wanted.name
-        self._tools.netfilter.forget(name)
-        netns.create(name)
-        self._netlink = self._tools.netlink(name)
-        lo_alias.write(self._netlink, lo_alias.purpose(self._wanted))
+        self._drivers.netfilter.forget(self._wanted.name)
+        netns.create(self._wanted.name)
+        self._connect()
+        lo_alias.write(self._netlink, lo_alias.for_namespace(self._wanted))
         self._links = links.read_all(self._netlink)
 
     def _sysctls(self, *, per_device: bool) -> list[Change]:
@@ -69,44 +79,68 @@ class NamespaceUpdate:
         ]
         return self._netlink.sysctls.plan(wanted, readable=self._exists)
 
-    def begin(self, host: Netlink) -> list[PortStep]:
-        tools, attempt, wanted = self._tools, self.attempt, self._wanted
-        if not self._exists:
-            attempt.require([Change("add", "namespace", wanted.name, self._create)])
-        with self._netlink.entered():
-            if self._exists:
-                # A namespace must not get ports without its firewall.
-                attempt.require(tools.netfilter.plan(wanted.name, wanted.nat))
-            else:
-                attempt.run(tools.netfilter.plan_fresh(wanted.nat))
-            attempt.run(self._sysctls(per_device=False))
-        known = {*filter(is_port, self._links), *tools.plugged.get(wanted.name, ())}
-        if not attempt.dry_run:
-            tools.driver.prepare()
-        steps = tools.driver.review(host, wanted.name, wanted.ports, self._links, known)
-        self._ports_change = bool(steps)
-        return steps
-
-    def finish(self) -> None:
-        tools, attempt, wanted = self._tools, self.attempt, self._wanted
-        if not attempt.dry_run and not attempt.failures:
-            tools.plugged[wanted.name] = frozenset(port.device for port in wanted.ports)
-        if self._ports_change:
+    def run(self, host: Netlink, fip_pass: Future[None] | None) -> Steps:
+        drivers, attempt, name = self._drivers, self.attempt, self._wanted.name
+        self._prepare()
+        known = {*filter(is_port, self._links), *drivers.plugged.get(name, ())}
+        steps = drivers.interfaces.review(host, name, self._wanted.ports, self._links, known)
+        if steps or drivers.interfaces.needs_setting_up():
+            yield from attempt.plug(drivers.plugger, steps)
             self._links = links.read_all(self._netlink)
-        with self._netlink.entered(), self._causes_alone():
+        if not attempt.dry_run and not attempt.failures:
+            drivers.plugged[name] = frozenset(port.device for port in self._wanted.ports)
+        yield from waiting_for([fip_pass])
+        self._settle()
+        with attempt.going_on():
+            changes = drivers.daemons.plan(self._wanted, attempt.primary)
+            yield from attempt.aside(drivers.daemon_pool, attempt.run, changes)
+        if self._adopting and not attempt.failures:
+            attempt.run(lo_alias.plan(self._netlink, self._links, self._wanted))
+        if not attempt.dry_run:
+            self._expected.pids = drivers.daemons.pids(self._wanted)
+            if self._wanted.vrrp:
+                drivers.ha_roles.watch(name, self._wanted.vrrp)
+
+    def _prepare(self) -> None:
+        """What a namespace must have before it gets ports."""
+        attempt, netfilter = self.attempt, self._drivers.netfilter
+        if not self._exists:
+            attempt.require([Change("add", "namespace", self._wanted.name, self._create)])
+        elif not self._adopting:
+            attempt.require(lo_alias.plan(self._netlink, self._links, self._wanted))
+        with self._netlink.entered() as inside:
+            attempt.require(
+                netfilter.plan(inside, self._tables) if self._exists else netfilter.plan_fresh(self._tables)
+            )
+            attempt.run(self._sysctls(per_device=False))
+
+    def _settle(self) -> None:
+        drivers, attempt, name = self._drivers, self.attempt, self._wanted.name
+        with self._netlink.entered() as inside, self._causes_alone():
             self._settle_devices()
-            off = without_ipv6.devices(self._netlink, (port.device for port in wanted.ports))
-            wanted = self._wanted = without_ipv6.namespace(wanted, off)
-            self._settle_network()
+            off = without_ipv6.devices(self._netlink, (port.device for port in self._wanted.ports))
+            self._wanted = without_ipv6.namespace(self._wanted, off)
+            with drivers.fip_lock.alone() if name.is_fip else contextlib.nullcontext():
+                self._settle_network()
             if self._exists:
                 with attempt.going_on():
-                    attempt.run(tools.netfilter.plan_late(wanted.name, wanted.nat, self._adopting))
-            with attempt.going_on():
-                attempt.run(tools.daemons.plan(wanted))
-        if self._adopting and not attempt.failures:
-            attempt.run([lo_alias.adoption(self._netlink, lo_alias.purpose(wanted))])
-        if wanted.vrrp and not attempt.dry_run:
-            tools.ha_watch.watch(wanted.name, wanted.vrrp)
+                    attempt.run(
+                        drivers.nat_takeover.plan(
+                            inside, self._netlink, self._tables, adopting=self._adopting
+                        )
+                    )
+                    attempt.run(drivers.netfilter.plan_late(inside))
+                self._expected.nftables_generation = drivers.netfilter.generation(name)
+
+    def _expect(self, place: str, devices: Iterable[Link], layout: Layout) -> None:
+        self._expected.links.update(((place, link.ifindex), link) for link in devices)
+        self._expected.ipv6_addresses.update(
+            (a.device, a.cidr) for a in layout.addresses if a.cidr.version == 6
+        )
+
+    def _settle_own(self, ownership: Ownership, layout: Layout) -> Added:
+        self._expect(self._wanted.name, ownership.watched_devices(), layout)
+        return ownership.settle(self.attempt, layout)
 
     @contextlib.contextmanager
     def _causes_alone(self) -> Iterator[None]:
@@ -151,12 +185,13 @@ class NamespaceUpdate:
         elif wanted.fip_link_unknown:
             self._settle_plain(OwnershipWithoutFipLink(self._netlink, self._links), wanted.layout)
         elif wanted.fip_link:
-            self._settle_with_uplink(wanted.fip_link)
+            with self._drivers.fip_lock.shared():
+                self._settle_with_fip_link(wanted.fip_link)
         else:
-            self._drop_uplink()
+            self._drop_fip_link()
             self._settle_plain(Ownership(self._netlink, self._links), wanted.layout)
 
-    def _drop_uplink(self) -> None:
+    def _drop_fip_link(self) -> None:
         router_id = self._wanted.name.owner_id
         device = device_name("rfp", router_id)
         if device in self._links:
@@ -165,14 +200,14 @@ class NamespaceUpdate:
                 links.delete(self._netlink, list(links.read_some(self._netlink, [device]).values()))
                 self._links = links.read_all(self._netlink)
 
-    def _settle_plain(self, territory: Ownership, layout: Layout) -> None:
-        self._announce(layout, territory.settle(self.attempt, layout))
+    def _settle_plain(self, ownership: Ownership, layout: Layout) -> None:
+        self._announce(layout, self._settle_own(ownership, layout))
 
-    def _settle_with_uplink(self, wanted: FipLink) -> None:
+    def _settle_with_fip_link(self, wanted: FipLink) -> None:
         attempt, layout = self.attempt, self._wanted.layout
         try:
             pair = fip_link.FipVethPair(
-                self._tools, attempt, self._wanted.name.owner_id, wanted, self._netlink
+                self._drivers, attempt, self._wanted.name.owner_id, wanted, self._netlink
             )
         except DataplaneError:
             # East-west traffic and SNAT do not need `fip-`.
@@ -186,28 +221,35 @@ class NamespaceUpdate:
                 self._links[wanted.device] = pair.near_end
             off = pair.without_ipv6()
             layout = without_ipv6.layout(fip_link.resolve(layout, pair.near_end, pair.far_end), off)
-            added = Ownership(self._netlink, self._links).settle(attempt, layout)
+            added = self._settle_own(Ownership(self._netlink, self._links), layout)
             share = replace(wanted, layout=without_ipv6.layout(wanted.layout, off))
-            self._announce(layout, added, (share, pair.settle_share(off)))
+            far_layout = without_ipv6.layout(
+                fip_link.resolve(wanted.layout, pair.far_end, pair.near_end), off
+            )
+            self._expect(wanted.namespace, filter(None, [pair.far_end]), far_layout)
+            self._expected.tables.update((wanted.namespace, rule.table) for rule in far_layout.rules)
+            self._announce(layout, added, (share, pair.settle_share(far_layout)))
         finally:
             pair.close()
 
     def _settle_virtual(self, vrrp: Vrrp) -> None:
         """keepalived owns these addresses and routes. Setting them here too spares waiting for its reload."""
         attempt, plain = self.attempt, self._wanted.layout
-        territory = Ownership(self._netlink, self._links)
-        present = territory.read_addresses()
+        ownership = Ownership(self._netlink, self._links)
+        present = ownership.read_addresses()
         for _ in range(_READ_BACKS):
             primary = attempt.primary = _holds(present, vrrp)
             layout = plain
             if primary:
                 layout = replace(plain, addresses=plain.addresses + vrrp.addresses, routes=vrrp.routes)
             written = len(attempt.changes)
-            added = territory.settle(attempt, layout, present, Address(vrrp.device, vrrp.primary_address))
+            self._expected.ipv6_addresses.clear()
+            self._expect(self._wanted.name, ownership.watched_devices(), layout)
+            added = ownership.settle(attempt, layout, present, Address(vrrp.device, vrrp.primary_address))
             if attempt.dry_run:
                 return
             if len(attempt.changes) > written:
-                present = territory.read_addresses()
+                present = ownership.read_addresses()
             # keepalived may have changed the role meanwhile.
             if _holds(present, vrrp) == primary:
                 # It repeats the announcements itself, and unlike us it knows when to stop.
@@ -218,7 +260,7 @@ class NamespaceUpdate:
     ) -> None:
         if self.attempt.dry_run:
             return
-        name, announcer = self._wanted.name, self._tools.announcer
+        name, announcer = self._wanted.name, self._drivers.announcer
         held: set[ProxiedAddress] = set()
         if added.addresses or announcer.is_busy(name):
             own = _announceable(layout)
@@ -232,14 +274,14 @@ class NamespaceUpdate:
         name = self._wanted.name
         now = frozenset((*wanted.announced, *(wanted.layout.ndp_proxies or ())))
         # The target of a migration has its route early, and announces only when the port has arrived.
-        new = set(now - self._tools.announced.get(name, now))
+        new = set(now - self._drivers.announced.get(name, now))
         if added.routes or added.addresses:
             routes = [route for route in wanted.layout.routes if str(route) in added.routes]
             new_port = any(route.table != MAIN_TABLE for route in routes)
             routed = {route.destination.ip for route in routes}
             new |= {item for item in now if new_port or item.ip in routed or str(item) in added.addresses}
-        self._tools.announced[name] = now
-        self._tools.announcer.announce(name, wanted.namespace, new)
+        self._drivers.announced[name] = now
+        self._drivers.announcer.announce(name, wanted.namespace, new)
         return now
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
-from l3agent.dataplane.linux.links import Links, read_index
+from l3agent.dataplane.linux.links import Link, Links, read_index
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.state.names import DEVICE
@@ -29,6 +29,9 @@ class Ownership:
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if DEVICE.fullmatch(name))
+
+    def watched_devices(self) -> list[Link]:
+        return [*self.devices().values(), *filter(None, [self.links.get("lo")])]
 
     def read_addresses(self) -> list[addresses.KernelAddress]:
         return addresses.read(self.netlink)
@@ -91,8 +94,8 @@ class OwnershipWithoutFipLink(Ownership):
         return Links((name, link) for name, link in super().devices().items() if not name.startswith("rfp-"))
 
     def read_routes(self) -> list[routes.KernelRoute]:
-        uplinks = {link.ifindex for name, link in self.links.items() if name.startswith("rfp-")}
-        return [route for route in super().read_routes() if uplinks.isdisjoint(dict(route.hops))]
+        to_fip = {link.ifindex for name, link in self.links.items() if name.startswith("rfp-")}
+        return [route for route in super().read_routes() if to_fip.isdisjoint(dict(route.hops))]
 
     def read_rules(self) -> list[rules.KernelRule]:
         return [rule for rule in super().read_rules() if rule.table != EXIT_TABLE]

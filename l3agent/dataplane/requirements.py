@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.nftables import Netfilter
+from l3agent.dataplane.nftables import rules
 from l3agent.dataplane.nftables.session import Session
 from l3agent.errors import DataplaneError, one_line
 from l3agent.state.nat import NatAndScopes
@@ -44,7 +44,7 @@ def check_kernel() -> None:
     require_version("Linux", os.uname().release, LOWEST_LINUX)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(netns.scratch())
+            inside = stack.enter_context(netns.scratch())
         except OSError as error:
             remedy = (
                 "run as root, or set [agent] root_helper"
@@ -53,15 +53,14 @@ def check_kernel() -> None:
             )
             raise DataplaneError(f"cannot make a network namespace ({error.strerror}): {remedy}") from error
         try:
-            with Netlink() as netlink:
+            with Netlink(inside) as netlink:
                 links.read_all(netlink)
         except OSError as error:
             raise DataplaneError(
                 f"netlink cannot filter ({error.strerror}): use Linux {LOWEST_LINUX} or later"
             ) from error
-        with _blaming_nftables(), contextlib.closing(Session()) as session:
+        with _blaming_nftables(), contextlib.closing(Session(inside)) as session:
             version = session.nft.version()
         require_version("libnftables", version, LOWEST_LIBNFTABLES)
-        with _blaming_nftables(), contextlib.closing(Netfilter()) as netfilter:
-            for change in netfilter.plan("probe", NatAndScopes()):
-                change.run()
+        with _blaming_nftables(), contextlib.closing(Session(inside)) as session:
+            session.apply(rules.render(NatAndScopes()).script())

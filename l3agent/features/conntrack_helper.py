@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-from msgspec.structs import replace
-
 from l3agent.errors import L3AgentError, ServerUnreachable
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
@@ -14,8 +12,10 @@ from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
 from l3agent.rpc.transport import NotSaved
+from l3agent.state.feature_table import CtHelper, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace
-from l3agent.state.nat import Helper
+
+_AFTER_CONNTRACK = -155
 
 
 class ConntrackHelper(VersionedObject, frozen=True):
@@ -30,6 +30,19 @@ class ConntrackHelper(VersionedObject, frozen=True):
 
 
 ConntrackHelpers = tuple[ConntrackHelper, ...]
+
+
+def table_part(helper: str, protocol: str, port: int) -> TablePart:
+    label, name = f"conntrack helper {helper} on {protocol} {port}", f"helper_{protocol}_{helper}"
+    if protocol not in ("tcp", "udp"):
+        return TablePart(label, impossible="helpers exist only for tcp and udp")
+    rule = f'{protocol} dport @{name} ct helper set "{name}"'
+    return TablePart(
+        label,
+        (FilterChain("assign_helpers", (rule,), "prerouting", _AFTER_CONNTRACK),),
+        (NamedSet(name, "inet_service", ((str(port), ""),)),),
+        (CtHelper(name, helper, "tcp" if protocol == "tcp" else "udp"),),
+    )
 
 
 class ConntrackHelperFeature(Feature[ConntrackHelpers]):
@@ -58,5 +71,6 @@ class ConntrackHelperFeature(Feature[ConntrackHelpers]):
         self, wanted: Namespace, component: RouterComponent, data: ConntrackHelpers | None
     ) -> Namespace:
         found = sorted({(item.helper, item.protocol.lower(), item.port) for item in data or ()})
-        helpers = None if data is None else tuple(Helper(*fields) for fields in found)
-        return replace(wanted, nat=replace(wanted.nat, helpers=helpers))
+        return wanted.with_table(
+            self.name, (table_part(*fields) for fields in found), provisional=data is None
+        )

@@ -19,9 +19,10 @@ from l3agent.routers import interfaces
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
+from l3agent.state.feature_table import FilterChain, NamedSet, TablePart
 from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
-from l3agent.state.nat import NdpFilter
+from l3agent.state.nat import GATEWAY_DEVICES
 from l3agent.state.network import Hop, ProxiedAddress, Route
 
 
@@ -91,6 +92,20 @@ def _subnets_in_scope(inner: Iterable[Port], gateway: Port) -> tuple[Cidr, ...]:
     return tuple(Cidr(str(network)) for network in networks)
 
 
+def table_part(subnets: Iterable[Cidr], published: Iterable[IP]) -> TablePart:
+    """From outside, only the published addresses of these subnets can be reached."""
+    rule = f"iifname {GATEWAY_DEVICES} ip6 daddr @ndp_subnets ip6 daddr != @ndp_published drop"
+    networks = tuple((subnet.network.removesuffix("/128"), "") for subnet in subnets)
+    return TablePart(
+        "filter of the NDP proxies",
+        (FilterChain("drop_unpublished", (rule,), "forward", -15),),
+        (
+            NamedSet("ndp_subnets", "ipv6_addr", networks, interval=True),
+            NamedSet("ndp_published", "ipv6_addr", tuple((str(address), "") for address in published)),
+        ),
+    )
+
+
 class NdpProxyFeature(Feature[PublishedAddresses]):
     name = "ndp_proxy"
     extensions = ("ndp_proxy",)
@@ -127,8 +142,8 @@ class NdpProxyFeature(Feature[PublishedAddresses]):
             return wanted
         here = None if data is None else sorted(p.ip_address for p in data if not p.host_has_external)
         inner = router.snat_interfaces if router.distributed else router.interfaces
-        ndp = NdpFilter(_subnets_in_scope(inner, router.gw_port), None if here is None else tuple(here))
-        wanted = replace(wanted, nat=replace(wanted.nat, ndp=ndp))
+        part = table_part(_subnets_in_scope(inner, router.gw_port), here or ())
+        wanted = wanted.with_table(self.name, [part], provisional=here is None)
         if not interfaces.carries_ipv6(router.gw_port):
             return wanted
         device = device_name("qg", router.gw_port.id)

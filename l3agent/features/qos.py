@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
-from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.features.feature import Feature
@@ -16,8 +15,15 @@ from l3agent.model.values import IP, Text, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
+from l3agent.state.feature_table import (
+    MAX_BURST_BYTES,
+    MAX_BYTES_PER_SECOND,
+    FilterChain,
+    NamedSet,
+    RateLimit,
+    TablePart,
+)
 from l3agent.state.namespace import Namespace
-from l3agent.state.nat import MAX_BURST_BYTES, MAX_BYTES_PER_SECOND, Limit
 
 Direction = Literal["ingress", "egress"]
 _Rate = Annotated[int, Meta(ge=0, le=2**40)]
@@ -40,7 +46,7 @@ class QosPolicy(VersionedObject, frozen=True):
     id: Text
     rules: Annotated[tuple[QosRule, ...], Meta(max_length=MAX_PER_ROUTER)] = ()
 
-    def limit(self, address: IP, direction: Direction) -> Limit | None:
+    def limit(self, address: IP, direction: Direction) -> RateLimit | None:
         limits = (rule for rule in self.rules if rule.kind == "QosBandwidthLimitRule")
         rule = next((r for r in limits if (r.direction or constants.EGRESS_DIRECTION) == direction), None)
         if rule is None or not rule.max_kbps:
@@ -49,11 +55,29 @@ class QosPolicy(VersionedObject, frozen=True):
         if rate > MAX_BYTES_PER_SECOND:
             # More than the kernel can count: people give such a rate to mean "no limit".
             return None
-        extra_burst = (rule.max_burst_kbps or 0) * _BYTES_PER_KILOBIT - rate
-        return Limit(address, direction, rate, min(max(extra_burst, 0), MAX_BURST_BYTES))
+        burst = min(max((rule.max_burst_kbps or 0) * _BYTES_PER_KILOBIT - rate, 0), MAX_BURST_BYTES)
+        # The kernel cannot change a limit, so another rate needs another name.
+        return RateLimit(f"{direction}_{address}_{rate}_{burst}", rate, burst)
 
 
 QosPolicies = tuple[QosPolicy, ...]
+
+
+def table_part(limit: RateLimit, address: IP, direction: Direction, external: str) -> TablePart:
+    """The limit sees the public address: before the destination is translated, and after the source is."""
+    label, limits = f"{direction} limit of {address}", f"{direction}_limits"
+    if direction == "ingress":
+        rule = f"iifname {external} limit name ip daddr map @{limits} drop"
+        chain = FilterChain("limit_ingress", (rule,), "prerouting", -165)
+    else:
+        rule = f"oifname {external} limit name ip saddr map @{limits} drop"
+        chain = FilterChain("limit_egress", (rule,), "postrouting", 110)
+    return TablePart(
+        label,
+        (chain,),
+        (NamedSet(limits, "ipv4_addr : limit", ((str(address), f'"{limit.name}"'),)),),
+        (limit,),
+    )
 
 
 class QosFeature(Feature[QosPolicies]):
@@ -86,14 +110,14 @@ class QosFeature(Feature[QosPolicies]):
             policy_ids = self._policy_ids((*translated, *router.forwarding_ips), router)
         else:
             policy_ids = self._policy_ids(translated, None)
-        if not policy_ids:
+        if not policy_ids or not (external := wanted.nat.external_devices):
             return wanted
         policies = {policy.id: policy for policy in data or ()}
-        limits = tuple(
-            limit
+        parts = (
+            table_part(limit, address, direction, external)
             for address, policy_id in policy_ids.items()
             if policy_id in policies
             for direction in _DIRECTIONS
             if (limit := policies[policy_id].limit(address, direction))
         )
-        return replace(wanted, nat=replace(wanted.nat, limits=None if data is None else limits))
+        return wanted.with_table(self.name, parts, provisional=data is None)

@@ -3,7 +3,9 @@
 import struct
 from typing import NamedTuple
 
-from l3agent.dataplane.linux.netlink import VERSION, Netlink, attributes, number
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.netlink import VERSION, Netlink
+from l3agent.dataplane.linux.netlink_socket import attributes, number
 
 _RTM_GETNEIGHTBL = 66
 _THRESH3, _CONFIG, _STATS = 4, 5, 7
@@ -29,7 +31,7 @@ ADVISED_LIMIT = 4096
 
 
 def read() -> list[NeighbourTable]:
-    with Netlink() as netlink:
+    with Netlink(netns.HOST) as netlink:
         replies = [
             (message[0], attributes(message, 4)) for message in netlink.dump(_RTM_GETNEIGHTBL, bytes(4))
         ]

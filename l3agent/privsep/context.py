@@ -12,6 +12,8 @@ CONTEXT = priv_context.PrivContext(
     capabilities=[
         capabilities.CAP_NET_ADMIN,
         capabilities.CAP_NET_RAW,
+        # The events of other namespaces.
+        capabilities.CAP_NET_BROADCAST,
         # Namespaces and their mounts.
         capabilities.CAP_SYS_ADMIN,
         # The files and processes of daemons that run as other users.

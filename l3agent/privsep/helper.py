@@ -13,7 +13,7 @@ from oslo_config import cfg
 
 # Older releases import eventlet, whose notice of its own deprecation would go to the agent's log.
 with warnings.catch_warnings(action="ignore"):
-    from oslo_privsep import comm, daemon
+    from oslo_privsep import capabilities, comm, daemon
 
 from l3agent import unix_sockets
 from l3agent.config import derive, loading
@@ -31,6 +31,8 @@ _LONGEST_PATH = 4096
 class _Daemon(daemon.Daemon):
     def __init__(self, channel: comm.ServerChannel, uid: int, gid: int) -> None:
         super().__init__(channel, context.CONTEXT)
+        # A container may withhold this one, and the agent works without it.
+        self.caps -= {capabilities.CAP_NET_BROADCAST} - set(capabilities.get_caps()[1])
         self._settings = derive.dataplane(cfg.CONF, uid, gid)
 
     def loop(self) -> None:

@@ -30,6 +30,8 @@ class Events(Value, frozen=True):
     ha_roles: dict[NamespaceId, bool] = {}  # noqa: RUF012 (msgspec copies it)
     # The namespaces that need a pass, each with the other program that wrote to it, if that is known.
     dirty: dict[NamespaceId, str | None] = {}  # noqa: RUF012
+    # Those whose pending pass has ended.
+    finished: tuple[NamespaceId, ...] = ()
 
 
 class Maintenance(Value, frozen=True):
@@ -48,10 +50,10 @@ class Dataplane(Protocol):
 
     def survey(self) -> Survey: ...
 
-    def reconcile(self, jobs: list[Job], dry_run: bool) -> list[Outcome]:
+    def reconcile(self, jobs: list[Job], dry_run: bool, patience: float | None) -> list[Outcome]:
         """Bring namespaces to their wanted state. One outcome for each job, in order.
 
-        Calls overlap, but never for one namespace, unless one of them is a dry run.
+        What still waits for the switch or a daemon after `patience` seconds is pending. Calls may overlap.
         """
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:

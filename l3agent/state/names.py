@@ -6,11 +6,8 @@ from typing import Annotated
 from msgspec import Meta
 from neutron_lib import constants
 
-from l3agent.model import namespace_id
-
 _DEVICE = r"(?:(?:qr|qg|sg|fg|ha)-[0-9a-f-]{11}|(?:rfp|fpr)-[0-9a-f-]{10})"
 
-NAMESPACE = namespace_id.PATTERN
 DEVICE = re.compile(_DEVICE)
 # `doctor` tries the daemons under an id that is no router's, and ends in a number. It is shaped like a UUID
 # because Kolla's wrapper picks that out of radvd's arguments, and enters the `qrouter-` of that id.
@@ -29,11 +26,6 @@ SysctlName = Annotated[
 
 def device_name(prefix: str, identifier: str) -> str:
     return f"{prefix}-{identifier}"[: constants.LINUX_DEV_LEN]
-
-
-def owner_id(namespace: str) -> str:
-    """The router's id, or for `fip-` the external network's."""
-    return namespace.partition("-")[2]
 
 
 def is_port(device: str) -> bool:

@@ -10,6 +10,7 @@ from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Value
 from l3agent.state.daemons import RouterAdvertisement, Vrrp
+from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
 from l3agent.state.network import Address, Layout, Mtu, PluggedPort, ProxiedAddress
@@ -40,11 +41,16 @@ class Namespace(Value, frozen=True, tag=True):
     vrrp: Vrrp | None = None
     adverts: tuple[RouterAdvertisement, ...] = ()
     metadata_proxy: bool = False
+    tables: tuple[FeatureTable, ...] = ()
 
     @property
     def addresses(self) -> tuple[Address, ...]:
         """All of them, with those that only an active HA member has."""
         return (*self.layout.addresses, *(self.vrrp.addresses if self.vrrp else ()))
+
+    def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
+        table = FeatureTable(feature, tuple(parts), provisional)
+        return replace(self, tables=(*self.tables, table)) if table.parts or provisional else self
 
     def with_addresses(self, more: Iterable[Address]) -> "Namespace":
         """Add addresses that, in an HA router, only the active member has."""

@@ -1,15 +1,13 @@
-"""NAT, filtering and rate limits of one namespace."""
+"""NAT, address scopes and the metadata redirect of one namespace."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
 from l3agent.model.values import IP, Cidr, PortNumber, Value, Version, Word
 from l3agent.state.names import DeviceName
 
-# The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
-MAX_BYTES_PER_SECOND = 14_000_000_000
-MAX_BURST_BYTES = 2**32 - 1
+GATEWAY_DEVICES = '"qg-*"'
 
 Mark = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 
@@ -51,30 +49,6 @@ class Forwarding(Value, frozen=True):
     def __str__(self) -> str:
         ports = self.first if self.first == self.last else f"{self.first}-{self.last}"
         return f"forwarding of {self.address} {self.protocol} {ports} to {self.target}:{self.target_port}"
-
-
-class Limit(Value, frozen=True):
-    """Up to one second of traffic and `extra_burst` bytes more can pass at once."""
-
-    address: IP
-    direction: Literal["ingress", "egress"]
-    bytes_per_second: Annotated[int, Meta(ge=1, le=MAX_BYTES_PER_SECOND)]
-    extra_burst: Annotated[int, Meta(ge=0, le=MAX_BURST_BYTES)] = 0
-
-    def __post_init__(self) -> None:
-        _require(4, self.address)
-
-    def __str__(self) -> str:
-        return f"{self.direction} limit of {self.address}"
-
-
-class Helper(Value, frozen=True):
-    name: Word
-    protocol: Word
-    port: PortNumber
-
-    def __str__(self) -> str:
-        return f"conntrack helper {self.name} on {self.protocol} {self.port}"
 
 
 class Scope(Value, frozen=True):
@@ -119,19 +93,7 @@ class MetadataRules(Value, frozen=True):
         _require(6, self.ipv6_address)
 
 
-class NdpFilter(Value, frozen=True):
-    """From outside, only the published addresses of these subnets can be reached."""
-
-    subnets: tuple[Cidr, ...]
-    published: tuple[IP, ...] | None
-
-    def __post_init__(self) -> None:
-        _require(6, *self.subnets, *self.published or ())
-
-
 class NatAndScopes(Value, frozen=True):
-    """Forwardings, limits, helpers and published addresses that are None are unknown: they are kept."""
-
     tracked: bool = True
     gateway: GatewayNat | None = None
     # The namespace has an `rfp-` device.
@@ -143,10 +105,13 @@ class NatAndScopes(Value, frozen=True):
     # The router can be a standby, which must send nothing.
     quiet_standby: bool = False
     learns_default: bool = False
+    # None: unknown, so keep what is there.
     forwardings: tuple[Forwarding, ...] | None = ()
-    limits: tuple[Limit, ...] | None = ()
-    helpers: tuple[Helper, ...] | None = ()
-    ndp: NdpFilter | None = None
+
+    @property
+    def external_devices(self) -> str | None:
+        """As an nftables rule names them."""
+        return GATEWAY_DEVICES if self.gateway else '"rfp-*"' if self.fip_link else None
 
     def __post_init__(self) -> None:
         if self.gateway and self.fip_link:

@@ -41,6 +41,8 @@ class Difference(Value, frozen=True):
     device: str | None = None
     # An address as a single host, a route's destination, a rule's source, or a neighbour.
     prefix: Cidr | None = None
+    # For what is in a feature's table.
+    feature: str | None = None
 
     def __str__(self) -> str:
         return f"{self.action} {self.kind} {self.what}"
@@ -65,6 +67,9 @@ class Outcome(Value, frozen=True):
     in_use: bool = False
     # For an HA router, whether this member is the active one.
     primary: bool | None = None
+    # It waits for the switch or a daemon, and goes on in the background. `Events.finished` tells its end, and
+    # the next pass its outcome.
+    pending: bool = False
 
     @property
     def summary(self) -> str:

@@ -17,7 +17,8 @@ import testtools
 from msgspec.structs import replace
 
 from l3agent.config import dataplane_settings
-from l3agent.dataplane.daemons import Daemons
+from l3agent.dataplane.daemons.supervisor import Supervisor
+from l3agent.dataplane.events.watcher import EventWatcher
 from l3agent.dataplane.linux import netns
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
@@ -26,6 +27,7 @@ from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import NatAndScopes
 from l3agent.state.network import Address, Layout
+from l3agent.threads import WatchedThreads
 from lab.waiting import wait_for
 
 QR, HA = "qr-00000000-01", "ha-00000000-02"
@@ -125,7 +127,7 @@ class Router:
 
     def __init__(self, kind="qrouter", router_id=None):
         self.id = router_id or str(uuid.uuid4())
-        self.name, self.guest = f"{kind}-{self.id}", f"guest-{kind}-{self.id}"
+        self.name, self.guest = NamespaceId(f"{kind}-{self.id}"), f"guest-{kind}-{self.id}"
         netns.create(self.guest)
         self.build()
 
@@ -154,9 +156,7 @@ class Router:
         netns.remove(self.name)
 
     def wanted(self, **fields):
-        return Namespace(
-            NamespaceId(self.name), ComponentType.LEGACY, (), (), Layout(), NatAndScopes(), **fields
-        )
+        return Namespace(self.name, ComponentType.LEGACY, (), (), Layout(), NatAndScopes(), **fields)
 
     def has(self, address):
         return f" {address}/" in ip(self.name, "address show")
@@ -204,8 +204,16 @@ class SupervisorTestCase(testtools.TestCase):
         )
         self.backend = Backend(self.settings.metadata.socket)
         self.addCleanup(self.backend.stop)
-        self.daemons = Daemons(self.settings)
+        self.watcher = EventWatcher(WatchedThreads())
+        self.addCleanup(self.watcher.close)
+        self.addCleanup(self.watcher.stop)
+        # By default the supervisor is not told when a process ends.
+        self.on_exit = lambda pid, ended: None
+        self.daemons = self.supervisor()
         self.addCleanup(lambda: self.daemons.close())
+
+    def supervisor(self):
+        return Supervisor(self.settings, lambda *wish: self.on_exit(*wish), self.watcher.mark_dirty)
 
     def restart(self, **sections):
         """A new agent, with these fields of the settings' sections changed."""
@@ -213,7 +221,7 @@ class SupervisorTestCase(testtools.TestCase):
         for section, fields in sections.items():
             value = replace(getattr(self.settings, section), **fields) if isinstance(fields, dict) else fields
             self.settings = replace(self.settings, **{section: value})
-        self.daemons = Daemons(self.settings)
+        self.daemons = self.supervisor()
 
     def router(self, *arguments):
         router = Router(*arguments)
@@ -223,12 +231,12 @@ class SupervisorTestCase(testtools.TestCase):
 
     def plan(self, wanted):
         with netns.entered(wanted.name):
-            return self.daemons.plan(wanted)
+            return self.daemons.plan(wanted, None)
 
     def apply(self, *namespaces, flush=True):
         for wanted in namespaces:
             with netns.entered(wanted.name):
-                for change in self.daemons.plan(wanted):
+                for change in self.daemons.plan(wanted, None):
                     change.run()
         if flush:
             self.daemons.flush()

@@ -5,8 +5,6 @@ import errno
 import os
 import signal
 
-from pyroute2.netlink.exceptions import NetlinkError
-
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.writer import Writer
 from l3agent.dataplane.namespace_pass import NamespacePass
@@ -117,7 +115,7 @@ class RetryTest(CloudTestCase):
 
         def overflow(*arguments, **keywords):
             if full:
-                raise NetlinkError(errno.ENOBUFS)
+                raise OSError(errno.ENOBUFS, "injected")
             write(*arguments, **keywords)
 
         self.patch(Writer, "neigh", overflow)

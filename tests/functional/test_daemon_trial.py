@@ -79,8 +79,8 @@ class TrialTest(handmade.SupervisorTestCase):
 
     def test_a_trial_that_was_killed_is_no_router_and_goes_with_the_next(self):
         script = (
-            "import os, sys; from l3agent.dataplane import settings;"
-            "from l3agent.dataplane.daemons import trial;"
+            "import os, sys; from l3agent.config import dataplane_settings as settings;"
+            "from l3agent.dataplane.diagnostics import daemon_trial as trial;"
             "trial._Trial.clear = lambda _: os._exit(0); trial.try_daemons(settings.under(sys.argv[1]))"
         )
         before = netns.names()

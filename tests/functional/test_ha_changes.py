@@ -18,7 +18,7 @@ class HaChangesTest(HaTestCase):
     def load(self):
         """Wait until both keepaliveds run their latest config."""
         for host in (self.first, self.second):
-            host.call(host.engine._tools.daemons.flush)
+            host.call(host.engine.flush)
         self.wait_for_adverts(2)
 
     def test_twenty_floating_ips_come_and_go_at_stock_timers(self):

@@ -48,7 +48,7 @@ class Failover:
         wait_equal({"2001:db8:ff::/64"}, lambda: self.virtual_routes(self.first), "a standby's routes", 20)
         wait_equal(routes, lambda: self.virtual_routes(self.second), "the primary's routes", 20)
 
-        self.second.call(self.second.engine._tools.daemons.set_drained, self.router.edge, True)
+        self.second.call(self.second.engine._set_drained, self.router.edge, True)
         wait_equal(set(), lambda: self.virtual_routes(self.second), "a drained member's routes", 20)
 
     def test_a_standby_sends_nothing_on_its_router_ports(self):
@@ -142,7 +142,7 @@ class LegacyFailoverTest(Failover, HaTestCase):
     def test_a_primary_that_is_removed_or_drained_resigns(self):
         self.build()
         self.join()
-        daemons, name = self.first.engine._tools.daemons, self.router.edge
+        daemons, name = self.first.engine._drivers.daemons.ha, self.router.edge
 
         def resignations(capture):
             return [frame for frame in capture.frames() if frame[23] == 112 and frame[36] == 0]
@@ -155,7 +155,7 @@ class LegacyFailoverTest(Failover, HaTestCase):
         self.wait_for_traffic()
 
         self.first.restart()
-        daemons = self.first.engine._tools.daemons
+        daemons = self.first.engine._drivers.daemons.ha
         self.assertEqual(([], {name}), (self.first.apply(), self.first.call(daemons.drained)))
         self.first.call(daemons.set_drained, name, False)
         self.assertEqual([], self.first.plan())

@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from l3agent import files, unix_sockets
+from l3agent.dataplane.daemons import keeper_protocol as protocol
+from l3agent.dataplane.daemons.keeper_client import KeeperClient
 from l3agent.dataplane.diagnostics import daemon_trial
-from l3agent.dataplane.keeper import protocol
-from l3agent.dataplane.keeper.client import KeeperClient
 from l3agent.errors import DataplaneError
 from tests.functional import handmade, test_metadata_proxy, test_supervisor, test_supervisor_takeover
 from tests.functional.handmade import eventually
@@ -181,6 +181,8 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
 
         self.start_keeper()
         eventually(lambda: self.daemons.maintain() is None or self.one.served_as(), "metadata")
+        self.assertEqual({self.one.name: None}, self.watcher.poll(0, 0).dirty)
+        self.apply(self.everything)
         self.each_once()
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
 

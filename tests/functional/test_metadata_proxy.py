@@ -162,7 +162,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         with netns.entered(blocked.name):
             self.enterContext(socket.create_server(("", 9697)))
         self.serve(blocked, flush=False)
-        self.daemons._later.wait()
+        self.daemons._metadata.deferred.wait()
         self.assertIn("Address already in use", str(self.assertRaises(DataplaneError, self.serve, new)))
         self.assertEqual(new.id, new.served_as())
 
@@ -194,10 +194,10 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
                 self.assertEqual(200, fetch(router.guest, source="10.0.0.6")[0])
 
     def test_a_dead_shard_is_respawned(self):
-        router = self.serve(self.router())
-        self.assertEqual([], self.daemons.maintain())
-        handmade.kill(self.running("haproxy"))
-        self.assertIn("not running", eventually(self.daemons.maintain, "the death to be noticed")[0])
+        self.on_exit = self.watcher.on_exit
+        router, dead = self.serve(self.router()), self.running("haproxy")
+        handmade.kill(dead)
+        eventually(lambda: self.running("haproxy") - dead, "a new haproxy")
         eventually(router.served_as, "the new haproxy")
 
     def test_a_lost_control_socket_or_record_costs_no_request(self):

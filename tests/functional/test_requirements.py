@@ -26,7 +26,7 @@ class RequirementsTest(CloudTestCase):
 
     def with_libnftables(self, version):
         """A command prefix that loads a copy of the real library, which gives another version."""
-        with netns.scratch(), contextlib.closing(Session()) as session:
+        with netns.scratch() as inside, contextlib.closing(Session(inside)) as session:
             real = session.nft.version()
         path = re.search(r"/\S+/libnftables\.so\S*", Path("/proc/self/maps").read_text())[0]
         old, new = (text.encode().ljust(len(real) + 1, b"\0") for text in (real, version))

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from l3agent import files
 from l3agent.config.dataplane_settings import ConntrackdSettings
-from l3agent.dataplane.daemons import Daemons
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP, Cidr
@@ -51,7 +50,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
     def failures(self, wanted):
         found = []
         with netns.entered(wanted.name):
-            for change in self.daemons.plan(wanted):
+            for change in self.daemons.plan(wanted, None):
                 try:
                     change.run()
                 except DataplaneError as error:
@@ -61,7 +60,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
 
     def test_a_dry_run_writes_and_starts_nothing(self):
         netns.remove(self.one.name)
-        planned = {change.what for change in Daemons(self.settings).plan(self.everything)}
+        planned = {change.what for change in self.supervisor().plan(self.everything, None)}
         self.assertLessEqual({"keepalived", "conntrackd", "radvd", "metadata proxy"}, planned)
         self.assertEqual((set(), set()), (self.files(), handmade.processes(f"{self.path}/")))
 
@@ -210,7 +209,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
         eventually(lambda: len(installed()) == len(routes), "the routes")
         self.assertEqual([0, 0, 0, 0, 2, 5, 30, 60], sorted(line.count("nexthop") for line in installed()))
         self.assertTrue(self.one.has("10.1.1.50"))
-        self.daemons.set_drained(self.one.name, True)
+        self.daemons.ha.set_drained(self.one.name, True)
         self.assertNotIn("10.1.", handmade.ip(self.one.name, "address show"))
 
     def test_a_socket_path_that_is_too_long_names_the_option(self):

@@ -172,9 +172,9 @@ class TakeoverTest(handmade.SupervisorTestCase):
     def test_hand_back_leaves_a_conntrackd_that_the_stock_monitor_can_drive(self):
         router = self.router()
         self.apply(router.wanted(vrrp=VRRP))
-        self.daemons.set_drained(router.name, True)
+        self.daemons.ha.set_drained(router.name, True)
         self.assertEqual(2, len(self.daemons.release()))
-        self.assertEqual(set(), self.daemons.drained())
+        self.assertEqual(set(), self.daemons.ha.drained())
         ha = self.directory(router)
         self.assertEqual({int(files.read(f"{ha}/conntrackd.pid"))}, self.running("conntrackd"))
         statistics = subprocess.check_output(["conntrackd", "-C", f"{ha}/conntrackd.conf", "-s"], text=True)

@@ -356,15 +356,17 @@ class StatusTest(SyncTestCase):
         reports = [report for name, report in self.neutron.reports if name == "update_floatingip_statuses"]
         self.assertEqual([{floating.id: "ACTIVE"}], reports)
 
-        # A device of that name is in the way of the new port.
+        # A device of that name is in the way of a new port, which this floating IP does not need.
         self.router.add_interface(self.cloud.network("10.1.2.0/24"))
         self.cloud.wire()
         blocker = f"tap{self.router.interfaces[-1].id[:11]}"
         self.host.netns.ip(f"link add {blocker} type bridge")
+        behind_it = self.router.add_floating_ip(self.neutron.port(self.router.interfaces[-1].network))
         self.host.classic.routers_updated({}, routers=[self.router.id])
-        wait_equal("ERROR", lambda: floating.status, "the status", PATIENT)
+        wait_equal("ERROR", lambda: behind_it.status, "the status", PATIENT)
+        self.assertEqual("ACTIVE", floating.status)
         self.host.netns.ip(f"link delete {blocker}")
-        wait_equal("ACTIVE", lambda: floating.status, "the retry", 60)
+        wait_equal("ACTIVE", lambda: behind_it.status, "the retry", 60)
 
         floating.port = None
         self.cloud.notify(self.router)

@@ -4,7 +4,8 @@ import contextlib
 import json
 
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.nftables import Netfilter
+from l3agent.dataplane.nftables.session import Session
+from l3agent.dataplane.stock import nat_handback
 from l3agent.errors import ServerError
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal
@@ -54,7 +55,7 @@ class StockTestCase(CloudTestCase):
 
     def become_stock(self, backend):
         for namespace in self.namespaces:
-            namespace.run("nft", "delete table inet l3agent")
+            namespace.run("nft", "flush ruleset inet")
             namespace.ip('link set lo alias ""')
         stock.load(self.host, self.scenario.commits(), backend)
 
@@ -123,18 +124,14 @@ class DifferentialTest(StockTestCase):
 
 
 class TakeoverTest(StockTestCase):
-    def netfilter(self, method):
+    def hand_back(self, step):
         """Call one of the hand-back's steps in each namespace."""
 
-        def call():
-            with contextlib.closing(Netfilter()) as netfilter:
-                results = []
-                for name in self.scenario.namespaces:
-                    with netns.entered(name):
-                        results.append(getattr(netfilter, method)(name))
-                return results
+        def call(name):
+            with netns.entered(name) as inside, contextlib.closing(Session(inside)) as session:
+                return step(session)
 
-        return self.host.call(call)
+        return [self.host.call(call, name) for name in self.scenario.namespaces]
 
     def open_flows(self):
         guests, scenario = self.guests, self.scenario
@@ -169,15 +166,17 @@ class TakeoverTest(StockTestCase):
             self.assert_answers(old, "after the takeover")
             flows = old | {f"new {name}": flow for name, flow in self.open_flows().items()}
 
-            self.netfilter("prepare_hand_back")
+            self.hand_back(nat_handback.prepare)
             commits = self.scenario.commits()
             for number, commit in enumerate(commits):
                 if number in (0, len(commits) // 2, len(commits) - 1):
-                    self.assertIn(False, self.netfilter("stock_is_ready"), f"before commit {number}")
+                    self.assertIn(
+                        False, self.hand_back(nat_handback.stock_is_ready), f"before commit {number}"
+                    )
                 stock.load(self.host, [commit], backend)
                 self.assert_answers(flows, f"after commit {number}")
-            self.assertNotIn(False, self.netfilter("stock_is_ready"))
-            self.netfilter("hand_back")
+            self.assertNotIn(False, self.hand_back(nat_handback.stock_is_ready))
+            self.hand_back(nat_handback.finish)
 
             self.assertNotIn("l3agent", "".join(n.run("nft", "list tables") for n in self.namespaces))
             self.assert_answers(flows, "after the hand-back")
@@ -201,12 +200,12 @@ class TakeoverTest(StockTestCase):
     def test_a_stock_agent_that_numbers_the_scopes_anew_finds_no_old_marks(self):
         self.build("legacy")
         commits = self.scenario.commits()
-        self.edge.run("nft", "delete table inet l3agent")
+        self.edge.run("nft", "flush ruleset inet")
         stock.load(self.host, [(*c[:2], c[2].replace("0x4020000", "0x4070000")) for c in commits], "legacy")
         flow = Flow(self, self.guests["private"], self.outside, FAR[4]).open()
         self.assertIn(f"mark={0x4070000}", "".join(tracked(self.edge)))
         self.host.apply()
-        self.netfilter("prepare_hand_back")
+        self.hand_back(nat_handback.prepare)
         stock.load(self.host, commits, "legacy")
         self.assertTrue(flow.answer())
 

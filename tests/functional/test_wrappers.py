@@ -52,7 +52,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Wrapped):
     def test_a_drain_can_end_while_the_container_still_has_its_name(self):
         self.start_everything()
         for drained in (True, False):
-            self.daemons.set_drained(self.one.name, drained)
+            self.daemons.ha.set_drained(self.one.name, drained)
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
 
     def test_the_trial_goes_through_the_wrappers(self):

@@ -71,13 +71,13 @@ class ContainersTest(HostsTestCase, HaTestCase):
     def undisturbed(self):
         """The standby would take over, and tell of it, if the first missed three adverts."""
         self.second.apply()
-        cursor = self.second.engine.ha_states(0, 0)[0]
+        cursor = self.second.engine.events(0, 0).cursor
         with Pinger(self.vm, FAR[4], 0.02) as pinger, Poller(self.metadata) as poller:
             yield
             self.wait_for_adverts(4)
         self.assertEqual([], pinger.gaps())
         self.assertEqual({(200, self.vm.ipv4, self.router.id)}, set(poller.results))
-        self.assertEqual({}, self.second.engine.ha_states(cursor, 0)[1])
+        self.assertEqual({}, self.second.engine.events(cursor, 0).ha_roles)
 
     def start_agent(self, kubelet):
         agent = kubelet.start("l3agent")

@@ -88,7 +88,7 @@ def damaged(sample):
 
 
 class Accepting:
-    def reconcile(self, jobs, dry_run):
+    def reconcile(self, jobs, dry_run, patience):
         return []
 
 
@@ -113,7 +113,7 @@ class PropertyTest(testtools.TestCase):
                 self.assertTrue(router.ha)
             else:
                 self.assertEqual(
-                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False)))
+                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False, None)))
                 )
 
     @seeded
@@ -178,7 +178,7 @@ class PrivilegeTest(testtools.TestCase):
                 parent = parent[key]
             parent[path[-1]] = value
             error = self.assertRaises(
-                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False))
+                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False, None))
             )
             self.assertIn(path[0], str(error))
         self.assertRaises(RefusedCall, wire.serve, Accepting(), "__init__", wire.encode(()))

@@ -93,7 +93,7 @@ class FetchQueue:
         """What the host's mode rules out is asked about only if something of it is here to be removed."""
         distributed = key.type is ComponentType.DISTRIBUTED
         rule = agent_modes.takes_distributed if distributed else agent_modes.takes_scheduled
-        return rule(self._tracker.host.mode) or self._tracker.holds(key)
+        return rule(self._tracker.host.mode) or self._tracker.holds(key) or key in self._tracker.fetch_errors
 
     def put(self, keys: Iterable[ComponentKey], request: FetchRequest, delay: float = 0) -> None:
         """A burst of notifications for one component becomes one request."""

@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Priority, Retries
-from l3agent.agent.core.slots import RouterSlot
+from l3agent.agent.core.slots import RouterSlot, Slot
 from l3agent.agent.core.tracker import Tracker
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Dataplane, Events
@@ -40,10 +40,16 @@ class _Disturbance:
 
 class HostEvents(Observer):
     def __init__(
-        self, loop: Loop, dataplane: Dataplane, tracker: Tracker, due: DueSlots, observers: Sequence[Observer]
+        self,
+        loop: Loop,
+        dataplane: Dataplane,
+        tracker: Tracker,
+        due: DueSlots,
+        observers: Sequence[Observer],
+        resume: Callable[[Slot], None],
     ) -> None:
         self._loop, self._dataplane, self._tracker, self._due = loop, dataplane, tracker, due
-        self._observers = observers
+        self._observers, self._resume = observers, resume
         self._cursor = 0
         self._retries = Retries(loop, "Watching the host", self.listen)
         self._disturbances: dict[NamespaceId, _Disturbance] = {}
@@ -69,6 +75,8 @@ class HostEvents(Observer):
                 self._learn_role(slot, primary)
         for name, program in events.dirty.items():
             self._disturbed(name, program)
+        for finished in filter(None, map(self._tracker.slot, events.finished)):
+            self._resume(finished)
 
     def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
         """The role is the namespace's: it holds whatever the server says of the router meanwhile."""
@@ -99,7 +107,7 @@ class HostEvents(Observer):
         if disturbance.waiting:
             disturbance.waiting = False
             self._pause(disturbance, _SPACING)
-            slot = self._tracker.fips.get(name) or self._tracker.routers.get(name)
+            slot = self._tracker.slot(name)
             if slot and (slot.wanted or slot.in_pass or slot.errors):
                 self._due.wake(slot, Priority.REPAIR)
 

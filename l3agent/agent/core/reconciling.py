@@ -29,6 +29,8 @@ from l3agent.state.outcome import Failure, Outcome
 LOG = logging.getLogger(__name__)
 
 _LONGEST_RETRY = 30
+# In case the news that a pending pass has ended is lost.
+_PENDING_POLL = 5
 # Checks that fall due within this time share a batch.
 _CHECK_SLACK = 0.25
 _SCHEDULED_COMPONENTS = {
@@ -51,6 +53,8 @@ class Reconciling:
         self._loop, self._tracker, self._due, self._programming = loop, tracker, due, programming
         self._observers, self.check_interval = observers, check_interval
         self.batches = Batches(loop, due)
+        # The namespaces whose pass goes on in the dataplane, each with the priority that it had.
+        self.pending: dict[Slot, Priority] = {}
         # In a dry run, the `fpr-` devices that the real one would have removed by now.
         self.presumed_gone: tuple[str, ...] = ()
 
@@ -61,7 +65,13 @@ class Reconciling:
         in_pass = (
             slot for batch in self.batches.in_flight if batch.priority in asked for slot in batch.slots
         )
-        return any(not slot.failed_passes for slot in itertools.chain(in_pass, due))
+        pending = (slot for slot, priority in self.pending.items() if priority in asked)
+        return any(not slot.failed_passes for slot in itertools.chain(in_pass, due, pending))
+
+    def resume(self, slot: Slot) -> None:
+        """Collect the outcome of a pending pass. The news can overtake the answer that called it that."""
+        if slot in self.pending or slot.in_pass:
+            self._due.wake(slot, min(self.pending.get(slot, Priority.SYNC), Priority.SYNC))
 
     def advance(self) -> None:
         while batch := self.batches.take():
@@ -104,6 +114,7 @@ class Reconciling:
         LOG.error("A batch of namespaces failed unexpectedly", exc_info=error)
         self.batches.finish(batch)
         for slot in batch.slots:
+            self.pending.pop(slot, None)
             self._record_failure(slot, [Failure(one_line(error))])
 
     def _finished(
@@ -123,7 +134,12 @@ class Reconciling:
                 self._cannot_decide(slot, result.error)
             elif order.source is not None:
                 slot.decision_error = None
-            if result.job and result.outcome:
+            priority = min(self.pending.pop(slot, batch.priority), batch.priority)
+            if result.outcome and result.outcome.pending:
+                self.pending[slot], slot.request_id = priority, slot.request_id or request_id
+                slot.applied = slot.applied if result.job == slot.applied else None
+                self._due.wake_later(slot, priority, _PENDING_POLL)
+            elif result.job and result.outcome:
                 decided_from = None if result.error or order.source is None else component
                 done = Reconciled(
                     slot, result.job, result.outcome, decided_from, result.job == slot.applied, share

@@ -114,7 +114,9 @@ class Sync:
         self._loop.submit(work, self._listed, self._failed)
 
     def _listed(self, listed: list[ComponentKey] | None) -> None:
-        known = [*self._tracker.held_keys(), *self._tracker.fetch_errors]
+        # An answer that is on its way may be older than a notification that was lost.
+        coming = (key for fetch in self._queue.in_flight for key in fetch.requests)
+        known = [*self._tracker.held_keys(), *self._tracker.fetch_errors, *coming]
         if not self.has_plugin:
             known = both_components([key.router_id for key in known])
         keys = list(dict.fromkeys([*(listed or ()), *known]))

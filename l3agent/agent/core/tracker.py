@@ -48,6 +48,9 @@ class Tracker:
         yield from self.fips.values()
         yield from self.routers.values()
 
+    def slot(self, name: NamespaceId) -> Slot | None:
+        return self.fips.get(name) or self.routers.get(name)
+
     def confirmed(self) -> list[TrackedComponent]:
         """The components that the server has named since the start."""
         return [s.component for s in self.routers.values() if s.component and not s.component.is_restored]
@@ -123,6 +126,8 @@ class Tracker:
             self._due.wake(fip, Priority.SYNC)
         if slot.fip:
             del slot.fip.members[slot]
+            if slot.fip is not fip and not slot.fip.members:
+                self._due.wake(slot.fip, Priority.SYNC)
         slot.fip = fip
         if fip:
             fip.members[slot] = None

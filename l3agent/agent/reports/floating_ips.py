@@ -30,7 +30,9 @@ class _Damage:
     """What one pass failed to add or change, as far as a floating IP can depend on it."""
 
     def __init__(self, wanted: Namespace, source: RouterComponent, failures: Sequence[Failure]) -> None:
-        changes = [f.change for f in failures if f.change and f.change.action != "remove"]
+        changes = [
+            f.change for f in failures if f.change and f.change.action != "remove" and not f.change.feature
+        ]
         gateway, agent_gateway, link = source.info.router.gw_port, source.info.agent_gateway, wanted.fip_link
         way_out = {device_name("qg", gateway.id)} if gateway else set()
         if link and agent_gateway:
@@ -45,8 +47,7 @@ class _Damage:
         self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
         # A step that ended early, or a refused nftables transaction, has left things as they were.
         self._is_unknown = any(f.change is None for f in failures) or any(
-            change.kind in ("nft table", "nft chain", "nft set", "nft element") and change.prefix is None
-            for change in changes
+            change.kind in ("nft table", "nft chain", "nft set", "nft element") for change in changes
         )
 
     def status(self, ip: FloatingIP, before: str | None) -> str:

@@ -75,11 +75,15 @@ class RouterDetails:
         if component is ComponentType.DISTRIBUTED:
             if network := external_network(router, self._host):
                 agent_gateway = router.agent_gateway or attempt(lambda: self.agent_gateway(network), None)
+            # They are among the subnets' ports, and no ARP update tells of them.
+            snat_ports_changed = {p.id for p in router.snat_interfaces} != {
+                p.id for p in before.router.snat_interfaces
+            }
             for subnet in sorted({s for port in router.interfaces for s, _ in port.addresses_by_subnet()}):
                 known = before.neighbours.get(subnet)
                 if router.neighbours is not None:
                     known = router.neighbours.get(subnet, ())
-                elif deep or known is None:
+                elif deep or known is None or snat_ports_changed:
                     known = attempt(functools.partial(self._neighbours, subnet), known)
                 if known is not None:
                     neighbours[subnet] = known

@@ -66,9 +66,10 @@ class Programming:
         saved: SavedRouters | None,
         *,
         dry_run: bool = False,
+        patience: float | None = None,
     ) -> None:
         self._dataplane, self._host, self._features = dataplane, host, features
-        self._saved, self._dry_run = saved, dry_run
+        self._saved, self._dry_run, self._patience = saved, dry_run, patience
 
     def run(self, orders: Sequence[PassOrder]) -> list[PassResult]:
         results = [self._prepare(order) for order in orders]
@@ -96,7 +97,7 @@ class Programming:
 
     def _reconcile(self, jobs: list[Job]) -> list[Outcome]:
         try:
-            return self._dataplane.reconcile(jobs, self._dry_run) if jobs else []
+            return self._dataplane.reconcile(jobs, self._dry_run, self._patience) if jobs else []
         except Exception as error:
             refused = isinstance(error, RefusedCall)
             if refused and len(jobs) > 1:

@@ -17,12 +17,12 @@ def boot(place: DemoPlacement) -> None:
     """A guest's namespace is named after its address."""
     netns.create(place.ip)
     cable = f"vm{place.id[:8]}"
-    with Netlink() as host, netns.descriptor(netns.path(place.ip)) as inside:
+    with Netlink(netns.HOST) as host, netns.descriptor(netns.path(place.ip)) as inside:
         peer = {"ifname": "eth0", "net_ns_fd": inside, "address": place.mac}
         host.write.link("add", ifname=cable, kind="veth", peer=peer)
         bridge = ensure_bridge(host, place.network.id)
         links.update(host, links.read_some(host, [cable])[cable], master=bridge.ifindex, state="up")
-    with Netlink(place.ip) as guest:
+    with Netlink.open(place.ip) as guest:
         device = links.read_all(guest)["eth0"]
         links.update(guest, device, state="up")
         guest.write.addr("add", index=device.ifindex, address=place.ip, prefixlen=24)

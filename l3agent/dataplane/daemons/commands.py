@@ -14,12 +14,13 @@ from l3agent.dataplane.daemons import haproxy_config, keepalived_config
 from l3agent.dataplane.daemons.accounts import account
 from l3agent.dataplane.daemons.installed import ProgramName
 from l3agent.dataplane.daemons.paths import RouterPaths, ShardPaths, draft
+from l3agent.model import namespace_id
 from l3agent.model.values import Value
-from l3agent.state.names import NAMESPACE, TRIAL_ID, TRIAL_NAMESPACE, owner_id
+from l3agent.state.names import TRIAL_ID, TRIAL_NAMESPACE
 
 _MAX_CONNECTIONS = 16384
 
-_Namespace = Annotated[str, Meta(pattern=rf"^({NAMESPACE.pattern}|{TRIAL_NAMESPACE.pattern})\Z")]
+_Namespace = Annotated[str, Meta(pattern=rf"^({namespace_id.PATTERN.pattern}|{TRIAL_NAMESPACE.pattern})\Z")]
 _Shard = Annotated[str, Meta(pattern=rf"^([0-9]{{1,3}}|{TRIAL_ID})\Z")]
 
 
@@ -31,12 +32,16 @@ class _Command(Value, frozen=True, tag=True):
 
     namespace: _Namespace
 
+    @property
+    def _router_id(self) -> str:
+        return self.namespace.partition("-")[2]
+
     def _paths(self, settings: DataplaneSettings) -> RouterPaths:
-        return RouterPaths(settings, owner_id(self.namespace))
+        return RouterPaths(settings, self._router_id)
 
     def process_tag(self) -> str:
         """Some wrappers name their container after this."""
-        return f"{self.program}-{owner_id(self.namespace)}"
+        return f"{self.program}-{self._router_id}"
 
 
 class StartKeepalived(_Command, frozen=True):
@@ -77,7 +82,7 @@ class StartConntrackd(_Command, frozen=True):
         return ["-d", "-C", self._paths(settings).conntrackd_config]
 
     def process_tag(self) -> str:
-        return f"default-service-{owner_id(self.namespace)}"
+        return f"default-service-{self._router_id}"
 
 
 class CheckConntrackdConfig(_Command, frozen=True):

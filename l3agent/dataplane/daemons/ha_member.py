@@ -7,19 +7,20 @@ from l3agent import files
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import state_files
 from l3agent.dataplane.daemons.conntrackd import Conntrackd
+from l3agent.dataplane.daemons.driver import guarded
 from l3agent.dataplane.daemons.keepalived import Keepalived
-from l3agent.dataplane.daemons.planning import guarded
 from l3agent.dataplane.daemons.process import runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockMonitor
 from l3agent.dataplane.linux import netns
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.daemons import Vrrp
 
 
 class HaMember:
     def __init__(self, router_id: str, runtime: Runtime) -> None:
         self._settings = runtime.settings
-        self._names = (f"snat-{router_id}", f"qrouter-{router_id}")
+        self._names = (NamespaceId.snat(router_id), NamespaceId.qrouter(router_id))
         self.keepalived = Keepalived(router_id, runtime)
         self._directory = self.keepalived.directory
         self._conntrackd = Conntrackd(router_id, runtime)
@@ -27,7 +28,7 @@ class HaMember:
         self._owner_file = f"{self._directory}/l3agent-namespace"
         self._drain_file = f"{self._directory}/l3agent-drained"
 
-    def namespace(self) -> str | None:
+    def namespace(self) -> NamespaceId | None:
         """The namespace that the daemons and files belong to, if there are any."""
         if not (os.path.exists(self._directory) or os.path.exists(self.keepalived.daemon.pid_file)):
             return None
@@ -36,8 +37,9 @@ class HaMember:
                 if runs_in(pid, name):
                     return name
         recorded = files.read(self._owner_file)
-        if recorded in self._names:
-            return recorded
+        for name in self._names:
+            if name == recorded:
+                return name
         return self._names[0] if netns.exists(self._names[0]) else self._names[1]
 
     def plan(self, name: str, vrrp: Vrrp) -> list[Change]:
@@ -59,6 +61,9 @@ class HaMember:
         if self.namespace() != name:
             return []
         return [Change("remove", "daemon", "keepalived", lambda: self._remove(name))]
+
+    def pids(self) -> tuple[int | None, ...]:
+        return self.keepalived.daemon.pid(), self._conntrackd.daemon.pid()
 
     def is_drained(self) -> bool:
         return os.path.exists(self._drain_file)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from l3agent.config.dataplane_settings import MetadataSettings, RateLimitSettings
 from l3agent.dataplane.daemons import accounts, state_files
-from l3agent.state.names import owner_id
+from l3agent.model.namespace_id import NamespaceId
 
 # Per router, so that a flood fills only its own router's queues.
 CONNECTIONS = 256
@@ -66,7 +66,7 @@ def _rate_limit(limit: RateLimitSettings | None) -> str:
 """
 
 
-def listeners(settings: MetadataSettings, names: Iterable[str]) -> str:
+def listeners(settings: MetadataSettings, names: Iterable[NamespaceId]) -> str:
     """A section per namespace.
 
     The metadata agent reads `_` in a header's name as `-`, so such headers go. It also reads only the start
@@ -83,7 +83,7 @@ listen {name}
 {limit}    http-request del-header _ -m sub
     http-request del-header x-neutron- -m beg
     http-request set-header X-Forwarded-For %[src,regsub(^::ffff:,)]
-    http-request set-header X-Neutron-Router-ID {owner_id(name)}
+    http-request set-header X-Neutron-Router-ID {name.owner_id}
     server metadata unix@{backend} maxconn {REQUESTS_AT_BACKEND}
 """
         for name in sorted(names)

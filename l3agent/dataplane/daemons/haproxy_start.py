@@ -12,7 +12,7 @@ from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.state.names import NAMESPACE
+from l3agent.model.namespace_id import NamespaceId
 
 
 class NoHandover(DataplaneError):
@@ -22,13 +22,18 @@ class NoHandover(DataplaneError):
 class CannotListen(DataplaneError):
     """Some namespaces are to blame, and the shard may do without them."""
 
-    def __init__(self, reasons: dict[str, str]) -> None:
+    def __init__(self, reasons: dict[NamespaceId, str]) -> None:
         super().__init__("; ".join(reasons.values()))
         self.reasons = reasons
 
 
 def start(
-    daemon: Daemon, settings: DataplaneSettings, shard: str, names: set[str], old: list[int], inherit: bool
+    daemon: Daemon,
+    settings: DataplaneSettings,
+    shard: str,
+    names: set[NamespaceId],
+    old: list[int],
+    inherit: bool,
 ) -> int:
     """Returns the new pid once it serves. `old` are the processes that ran before."""
     command = commands.StartHaproxy(min(names), shard, len(names), inherit)
@@ -42,14 +47,15 @@ def start(
     return pid
 
 
-def _explained(result: ProgramResult, names: set[str], inherit: bool) -> DataplaneError:
+def _explained(result: ProgramResult, names: set[NamespaceId], inherit: bool) -> DataplaneError:
     if inherit and "get the sockets" in result.output:
         return NoHandover(result.reason)
     blamed = {
-        found[0]: line.strip()
+        name: line.strip()
         for line in result.output.splitlines()
-        for found in NAMESPACE.finditer(line)
-        if "ALERT" in line and found[0] in names
+        if "ALERT" in line
+        for name in names
+        if name in line
     }
     if not blamed or (1 < len(blamed) == len(names) and "parsing" in result.output):
         return DataplaneError(f"haproxy did not start: {result.reason}")
@@ -60,7 +66,7 @@ def _start_wrapped(
     daemon: Daemon,
     settings: DataplaneSettings,
     command: commands.StartHaproxy,
-    names: set[str],
+    names: set[NamespaceId],
     old: list[int],
 ) -> int:
     """A wrapper never learns why haproxy ends, so each cause is looked for beforehand.

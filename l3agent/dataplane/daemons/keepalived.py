@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import threading
 import time
 
 from l3agent import files
@@ -15,7 +14,7 @@ from l3agent.dataplane.daemons.paths import RouterPaths
 from l3agent.dataplane.daemons.process import Signature, is_asleep, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.ha_watch import holds
+from l3agent.dataplane.linux.addresses import holds
 from l3agent.model.values import IP
 from l3agent.state.daemons import Vrrp
 
@@ -25,18 +24,21 @@ _RELOAD_SPACING = 1.5
 _MIN_RELOAD_SPACING = 0.5
 _RELOAD_TIME = 0.5
 _RESIGN_TIMEOUT = 5
-# Keeps a delayed reload apart from a stop.
-_signalling = threading.Lock()
 
 
 class Keepalived:
     def __init__(self, router_id: str, runtime: Runtime) -> None:
-        self._settings, self._later, self._launcher = runtime.settings.vrrp, runtime.later, runtime.launcher
+        self._settings, self._deferred, self._launcher = (
+            runtime.settings.vrrp,
+            runtime.deferred,
+            runtime.launcher,
+        )
         paths = RouterPaths(runtime.settings, router_id)
         self.directory, self._config = paths.ha, paths.keepalived_config
         self._notify_script, self._vrrp_pid_file = paths.notify_script, paths.vrrp_pid
         # The digest of the config that the process has, so that a crash loses no reload.
         self._loaded = f"{self._config}.loaded"
+        self._signalling = runtime.lock_of(router_id)
         self._job = f"reload of keepalived for {router_id}"
         signature = Signature("keepalived", f"-f {self._config} -p")
         self.daemon = Daemon(runtime.table, runtime.launcher, signature, paths.keepalived_pid)
@@ -80,7 +82,7 @@ class Keepalived:
             )
         written = all(files.read(path) == text for path, text in {self._config: config, **scripts}.items())
         if written and (
-            self._later.pending(self._job) or files.read(self._loaded) == state_files.digest(config)
+            self._deferred.pending(self._job) or files.read(self._loaded) == state_files.digest(config)
         ):
             return []
         return [Change("change", "daemon", "keepalived", update)]
@@ -121,8 +123,8 @@ class Keepalived:
             self.write_state(name)
 
     def kill(self) -> None:
-        self._later.cancel(self._job)
-        with _signalling:
+        self._deferred.cancel(self._job)
+        with self._signalling:
             self.daemon.kill()
             files.remove(self._vrrp_pid_file)
             files.remove(self._loaded)
@@ -158,23 +160,25 @@ class Keepalived:
     def _reload_soon(self, name: str) -> None:
         interval = self._settings.fast_advert_int or self._settings.advert_int
         spacing = max(_RELOAD_SPACING * interval, _MIN_RELOAD_SPACING)
-        with _signalling:
+        with self._signalling:
             delay = 0.0
             with contextlib.suppress(FileNotFoundError):
                 delay = min(os.stat(self._loaded).st_mtime + spacing - time.time(), spacing)
-        if delay > 0 or self._later.pending(self._job):
-            self._later.schedule(self._job, delay, lambda: self._reload(name))
+        if delay > 0 or self._deferred.pending(self._job):
+            self._deferred.schedule(self._job, delay, lambda: self._reload(name))
         else:
             self._reload(name)
 
     def _reload(self, name: str) -> None:
-        with _signalling:
+        with self._signalling:
             pid, config = self.daemon.pid(), files.read(self._config)
             if pid and config and files.read(self._loaded) != state_files.digest(config):
                 self.daemon.send(pid, signal.SIGHUP)
                 state_files.write(self._loaded, state_files.digest(config))
                 if " nexthop " in (files.read(self._notify_script) or ""):
-                    self._later.schedule(f"routes of {name}", _RELOAD_TIME, lambda: self._mend_routes(name))
+                    self._deferred.schedule(
+                        f"routes of {name}", _RELOAD_TIME, lambda: self._mend_routes(name)
+                    )
 
     def _mend_routes(self, name: str) -> None:
         """A reload deletes a route's old next hop even if it is a new one too, and a stop leaves routes."""

@@ -1,38 +1,63 @@
 """Which routers each shared haproxy serves, and when it is reloaded."""
 
+import logging
 import threading
 import time
 import zlib
+from collections.abc import Callable
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import paths, state_files
+from l3agent.dataplane.daemons.deferred import DeferredWork
+from l3agent.dataplane.daemons.driver import DaemonDriver, guarded
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard, keep_queued_connections
 from l3agent.dataplane.daemons.stock import StockProxy
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError, one_line
-from l3agent.state.names import owner_id
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.namespace import Namespace
+
+LOG = logging.getLogger(__name__)
 
 _DEBOUNCE = 0.05
 # Seconds between a shard's reloads. They cost in proportion to its members, and must not crowd out a sync.
 _MIN_SPACING, _SPACING_PER_MEMBER = 0.25, 0.02
 
 
-class MetadataProxies:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._settings, self._later = runtime, runtime.settings, runtime.later
+# Asks for a call when a process ends.
+OnExit = Callable[[int, Callable[[], None]], None]
+
+
+class MetadataProxies(DaemonDriver):
+    def __init__(self, runtime: Runtime, on_exit: OnExit, mark_dirty: Callable[[NamespaceId], None]) -> None:
+        self._runtime, self._settings = runtime, runtime.settings
+        self._on_exit, self._mark_dirty = on_exit, mark_dirty
+        # Not the runtime's, so that a slow haproxy delays no keepalived.
+        self.deferred = DeferredWork()
         saved = {name.partition(".")[0] for name in state_files.listing(paths.shards(self._settings))}
         numbers = {*map(str, range(self._settings.metadata.shards)), *filter(str.isdigit, saved)}
         self._shards = {number: Shard(number, runtime) for number in numbers}
         self._lock = threading.Lock()
         # Per shard, the namespaces that are to join (True) or leave: not yet begun, and under way.
-        self._queued: dict[str, dict[str, bool]] = {number: {} for number in numbers}
-        self._loading: dict[str, dict[str, bool]] = {number: {} for number in numbers}
+        self._queued: dict[str, dict[NamespaceId, bool]] = {number: {} for number in numbers}
+        self._loading: dict[str, dict[NamespaceId, bool]] = {number: {} for number in numbers}
         self._resting_until: dict[str, float] = {}
-        self._failures: dict[str, str] = {}
+        self._failures: dict[NamespaceId, str] = {}
 
-    def plan(self, name: str, wanted: bool) -> list[Change]:
-        stock = StockProxy(owner_id(name), self._runtime)
+    def plan(self, wanted: Namespace, primary: bool | None) -> list[Change]:
+        return guarded("metadata proxy", lambda: self._plan(wanted.name, wanted.metadata_proxy))
+
+    def plan_removal(self, name: NamespaceId) -> list[Change]:
+        return self._plan(name, False)
+
+    def finish_release(self, name: NamespaceId) -> None:
+        self.leave(name)
+
+    def _plan(self, name: NamespaceId, wanted: bool) -> list[Change]:
+        if not name.is_qrouter:
+            return []
+        stock = StockProxy(name.owner_id, self._runtime)
         if not wanted:
             changes = [Change("remove", "daemon", "stock haproxy", stock.remove)] if stock.present() else []
             if name in self._failures or self._shards_of(name):
@@ -56,7 +81,7 @@ class MetadataProxies:
             )
         ]
 
-    def members(self) -> set[str]:
+    def leftovers(self) -> set[NamespaceId]:
         with self._lock:
             return {
                 name
@@ -67,29 +92,40 @@ class MetadataProxies:
                 if stays
             }
 
-    def leave(self, name: str, but: Shard | None = None) -> None:
+    def leave(self, name: NamespaceId, but: Shard | None = None) -> None:
         self._failures.pop(name, None)
         for shard in self._shards_of(name):
             if shard is not but:
                 keep_queued_connections(name)
                 self._queue(shard, {name: False})
 
-    def maintain(self) -> list[str]:
-        lines = []
+    def maintain(self) -> None:
+        """Watch the shards that were adopted, and try again what failed."""
         for shard in self._shards.values():
-            if self._later.pending(_job(shard)):
-                continue
-            if self._settings.metadata.respawn_at_once and shard.record.members and not shard.is_running():
-                lines.append(f"the haproxy of metadata shard {shard.number} is not running: starting it")
+            self._watch(shard)
+            self._revive(shard)
+            if self._queued[shard.number]:
                 self._queue(shard, {})
-            elif self._queued[shard.number]:
-                self._queue(shard, {})
-        return lines
 
-    def _home(self, name: str) -> Shard:
+    def _watch(self, shard: Shard) -> None:
+        if shard.is_running():
+            self._on_exit(shard.record.pid, lambda: self._revive(shard))
+
+    def _revive(self, shard: Shard) -> None:
+        if self.deferred.pending(_job(shard)) or not shard.record.members or shard.is_running():
+            return
+        if self._settings.metadata.respawn_at_once:
+            LOG.warning("The haproxy of metadata shard %s is not running: starting it", shard.number)
+            self._queue(shard, {})
+        else:
+            # The service is to see a pass start it.
+            for name in shard.record.members:
+                self._mark_dirty(name)
+
+    def _home(self, name: NamespaceId) -> Shard:
         return self._shards[str(zlib.crc32(name.encode()) % self._settings.metadata.shards)]
 
-    def _shards_of(self, name: str) -> list[Shard]:
+    def _shards_of(self, name: NamespaceId) -> list[Shard]:
         with self._lock:
             return [
                 shard
@@ -99,7 +135,7 @@ class MetadataProxies:
                 )
             ]
 
-    def _join(self, name: str) -> None:
+    def _join(self, name: NamespaceId) -> None:
         self._runtime.launcher.find("haproxy").require()
         home = self._home(name)
         home.is_current()  # Raises if the settings cannot be used.
@@ -108,11 +144,11 @@ class MetadataProxies:
         if failure:
             raise DataplaneError(f"no metadata proxy: {failure}")
 
-    def _queue(self, shard: Shard, changes: dict[str, bool]) -> None:
+    def _queue(self, shard: Shard, changes: dict[NamespaceId, bool]) -> None:
         with self._lock:
             self._queued[shard.number] |= changes
         delay = max(_DEBOUNCE, self._resting_until.get(shard.number, 0) - time.monotonic())
-        self._later.schedule(_job(shard), delay, lambda: self._reload(shard), may_hurry=True)
+        self.deferred.schedule(_job(shard), delay, lambda: self._reload(shard), may_hurry=True)
 
     def _reload(self, shard: Shard) -> None:
         with self._lock:
@@ -137,15 +173,16 @@ class MetadataProxies:
             self._resting_until[shard.number] = time.monotonic() + spacing
             with self._lock:
                 self._loading[shard.number] = {}
+            self._watch(shard)
         # This reload's outcome replaces the last one's, so it repeats the failures that still stand.
         refused |= {name: why for name, why in self._failures.copy().items() if self._home(name) is shard}
         if refused:
             raise DataplaneError("; ".join(dict.fromkeys(refused.values())))
 
-    def _replace_others(self, name: str, shard: Shard) -> None:
+    def _replace_others(self, name: NamespaceId, shard: Shard) -> None:
         """Now that the shard listens there, whatever did before may stop."""
         self.leave(name, but=shard)
-        stock = StockProxy(owner_id(name), self._runtime)
+        stock = StockProxy(name.owner_id, self._runtime)
         if stock.present():
             keep_queued_connections(name)
             stock.remove()

@@ -2,17 +2,21 @@
 
 import os
 import signal
+from collections.abc import Iterable
 
 from l3agent import files
 from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import accounts, commands, programs, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
-from l3agent.dataplane.daemons.paths import RouterPaths
+from l3agent.dataplane.daemons.driver import DaemonDriver, guarded
+from l3agent.dataplane.daemons.paths import RADVD_SUFFIX, RouterPaths
 from l3agent.dataplane.daemons.process import Signature, handles, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.errors import DataplaneError
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.daemons import RouterAdvertisement
+from l3agent.state.namespace import Namespace
 
 _MIN_MTU = 1280
 _MAX_DNS_SERVERS = 3
@@ -108,3 +112,31 @@ class Radvd:
         self.daemon.kill()
         files.remove(self._loaded)
         files.remove(self._config)
+
+
+class RadvdDriver(DaemonDriver):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def _plan(self, name: NamespaceId, adverts: tuple[RouterAdvertisement, ...]) -> list[Change]:
+        # `snat-` has the same router id, and no guests.
+        if not name.is_qrouter:
+            return []
+        return guarded("radvd", lambda: Radvd(name.owner_id, self._runtime).plan(name, adverts))
+
+    def plan(self, wanted: Namespace, primary: bool | None) -> list[Change]:
+        return self._plan(wanted.name, wanted.adverts)
+
+    def plan_removal(self, name: NamespaceId) -> list[Change]:
+        return self._plan(name, ())
+
+    def pids(self, wanted: Namespace) -> Iterable[int | None]:
+        return [Radvd(wanted.name.owner_id, self._runtime).daemon.pid()] if wanted.adverts else ()
+
+    def leftovers(self) -> list[NamespaceId]:
+        configs = state_files.listing(self._runtime.settings.adverts.confs_path)
+        return NamespaceId.among(NamespaceId.qrouter(file.removesuffix(RADVD_SUFFIX)) for file in configs)
+
+    def finish_release(self, name: NamespaceId) -> None:
+        if name.is_qrouter:
+            Radvd(name.owner_id, self._runtime).forget()

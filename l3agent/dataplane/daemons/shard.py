@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-from typing import Annotated
 
 import msgspec
 
@@ -13,7 +12,8 @@ from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
-from l3agent.state.names import NAMESPACE
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.values import decode_text, encode_text
 
 _FORMAT = 1
 # Replaced processes stay for their open connections, which guests could use to pile them up.
@@ -30,7 +30,7 @@ class ShardRecord(msgspec.Struct, frozen=True):
     format: int = _FORMAT
     pid: int = 0
     settings: str = ""
-    members: dict[Annotated[str, msgspec.Meta(pattern=rf"^{NAMESPACE.pattern}\Z")], int] = {}
+    members: dict[NamespaceId, int] = {}
 
 
 def keep_queued_connections(name: str) -> None:
@@ -51,7 +51,9 @@ class Shard:
         self._daemon = Daemon(runtime.table, runtime.launcher, signature, self._paths.pid)
         self._digest: str | None = None
         try:
-            record = msgspec.json.decode(files.read(self._paths.record) or "{}", type=ShardRecord)
+            record = msgspec.json.decode(
+                files.read(self._paths.record) or "{}", type=ShardRecord, dec_hook=decode_text
+            )
         except msgspec.DecodeError:
             record = ShardRecord()
         self.record = record if record.format == _FORMAT else ShardRecord()
@@ -62,9 +64,9 @@ class Shard:
     def is_current(self) -> bool:
         return self.record.settings == self._settings_digest() and self.is_running()
 
-    def serve(self, names: set[str]) -> dict[str, str]:
+    def serve(self, names: set[NamespaceId]) -> dict[NamespaceId, str]:
         """Listen in those of the namespaces that exist. Returns why it cannot in some."""
-        refused: dict[str, str] = {}
+        refused: dict[NamespaceId, str] = {}
         while True:
             members = {name: inode for name in names - set(refused) if (inode := netns.identity(name))}
             running = self.is_running()
@@ -95,14 +97,14 @@ class Shard:
     def _settings_digest(self) -> str:
         """Follows the template too, so that a new release reloads the shard."""
         if self._digest is None:
-            self._digest = state_files.digest(self._config({"qrouter-": 0}))
+            self._digest = state_files.digest(self._config({NamespaceId.qrouter(""): 0}))
         return self._digest
 
-    def _config(self, members: dict[str, int]) -> str:
+    def _config(self, members: dict[NamespaceId, int]) -> str:
         preamble = haproxy_config.preamble(self._settings.metadata, self._paths.socket_name)
         return preamble + haproxy_config.listeners(self._settings.metadata, members)
 
-    def _start(self, members: dict[str, int], inherit: bool) -> None:
+    def _start(self, members: dict[NamespaceId, int], inherit: bool) -> None:
         """The old process is told to stop only once the new one serves, so a refused config harms nothing.
 
         With `-sf`, haproxy would pause all the old listeners when a single new one cannot be bound.
@@ -112,7 +114,7 @@ class Shard:
         pid = haproxy_start.start(self._daemon, self._settings, self.number, set(members), old, inherit)
         self._retire(old)
         self.record = ShardRecord(pid=pid, settings=self._settings_digest(), members=members)
-        state_files.write(self._paths.record, msgspec.json.encode(self.record).decode())
+        state_files.write(self._paths.record, msgspec.json.encode(self.record, enc_hook=encode_text).decode())
 
     def _retire(self, pids: list[int]) -> None:
         for pid in pids:

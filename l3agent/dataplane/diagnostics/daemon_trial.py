@@ -17,17 +17,18 @@ from l3agent.dataplane.daemons.conntrackd import Conntrackd
 from l3agent.dataplane.daemons.ha_member import HaMember
 from l3agent.dataplane.daemons.installed import ProgramName
 from l3agent.dataplane.daemons.keepalived import Keepalived
+from l3agent.dataplane.daemons.keeper_client import KeeperClient
 from l3agent.dataplane.daemons.radvd import Radvd
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard
-from l3agent.dataplane.keeper.client import KeeperClient
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError, one_line
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
 from l3agent.state.diagnostics import CheckResult
-from l3agent.state.names import TRIAL_NAMESPACE, TRIAL_PREFIX, owner_id
+from l3agent.state.names import TRIAL_NAMESPACE, TRIAL_PREFIX
 from l3agent.state.network import Address
 
 _PATIENCE = 20
@@ -60,8 +61,9 @@ def _carry_out(changes: list[Change]) -> None:
 
 
 class _Trial:
-    def __init__(self, settings: DataplaneSettings, name: str) -> None:
-        self._settings, self._name, self._id = settings, name, owner_id(name)
+    def __init__(self, settings: DataplaneSettings, number: int) -> None:
+        self._settings, self._id = settings, f"{TRIAL_PREFIX}{number:012}"
+        self._name = NamespaceId.qrouter(self._id)
         # With the configured timers a promotion would take several seconds.
         self._runtime = Runtime(
             replace(settings, vrrp=replace(settings.vrrp, fast_advert_int=_QUICK_ADVERTS))
@@ -69,7 +71,7 @@ class _Trial:
 
     def build(self) -> None:
         netns.create(self._name)
-        with Netlink(self._name) as netlink:
+        with Netlink.open(self._name) as netlink:
             netlink.write.link("add", ifname=_HA, kind="veth", peer={"ifname": _QR})
             for link in (devices := links.read_all(netlink)).values():
                 links.update(netlink, link, state="up")
@@ -110,7 +112,7 @@ class _Trial:
         return "answered in the namespace"
 
     def radvd(self) -> str:
-        with Netlink(self._name) as netlink, netlink.entered():
+        with Netlink.open(self._name) as netlink, netlink.entered():
             if files.read(f"/proc/sys/net/ipv6/conf/{_QR}/disable_ipv6") != "0\n":
                 raise _NotTried("IPv6 is off on this host")
             netlink.sysctls.write("net/ipv6/conf/all/forwarding", 1)
@@ -193,9 +195,9 @@ def try_daemons(settings: DataplaneSettings) -> list[CheckResult]:
         return findings
     # Each trial is named after its thread, so those that were cut short can be told.
     for name in filter(TRIAL_NAMESPACE.fullmatch, netns.names()):
-        if not os.path.exists(f"/proc/{int(name.rpartition('-')[2])}"):
-            _Trial(settings, name).clear()
-    trial = _Trial(settings, f"qrouter-{TRIAL_PREFIX}{threading.get_native_id():012}")
+        if not os.path.exists(f"/proc/{(number := int(name.rpartition('-')[2]))}"):
+            _Trial(settings, number).clear()
+    trial = _Trial(settings, threading.get_native_id())
     attempts: dict[ProgramName, Callable[[], str]] = {
         "keepalived": trial.keepalived,
         **({"conntrackd": trial.conntrackd} if settings.vrrp.conntrackd else {}),

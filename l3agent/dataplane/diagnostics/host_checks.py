@@ -1,6 +1,7 @@
 """The checks and readings that need privileges. None of them leaves a change on the host."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from l3agent.config.dataplane_settings import DataplaneSettings
@@ -8,24 +9,28 @@ from l3agent.dataplane.diagnostics import daemon_trial
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables import rules
 from l3agent.dataplane.nftables.session import Session
+from l3agent.dataplane.nftables.table import Table, of_feature
 from l3agent.dataplane.requirements import check_kernel
 from l3agent.errors import DataplaneError, one_line
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import CheckResult, ConntrackUse
-from l3agent.state.nat import GatewayNat, Helper, Limit, MetadataRules, NatAndScopes
+from l3agent.state.feature_table import CtHelper, FilterChain, RateLimit, TablePart
+from l3agent.state.nat import GatewayNat, MetadataRules, NatAndScopes
 
 _SAMPLE, _SAMPLE_V6 = IP("192.0.2.1"), IP("2001:db8::1")
 _GATEWAY = GatewayNat(_SAMPLE, snat=True, ingress_mark=2)
-# By feature: a table that needs it, and the kernel modules behind it.
+_METADATA = MetadataRules(_SAMPLE, _SAMPLE_V6, 9697, 1, True)
+_LIMIT = TablePart(
+    "", (FilterChain("try_limit", ('limit name "a_limit" drop',)),), objects=(RateLimit("a_limit", 1000),)
+)
+_HELPER = TablePart("", objects=(CtHelper("a_helper", "ftp", "tcp"),))
+# By what the kernel is to do: a table that needs it, and the modules behind it.
 _FEATURES = {
-    "NAT": (NatAndScopes(gateway=_GATEWAY), "nft_nat, nft_chain_nat and nft_ct"),
-    "metadata redirect": (
-        NatAndScopes(metadata=MetadataRules(_SAMPLE, _SAMPLE_V6, 9697, 1, True)),
-        "nft_redir",
-    ),
-    "learnt IPv6 routes": (NatAndScopes(gateway=_GATEWAY, learns_default=True), "nft_fib_inet"),
-    "rate limits": (NatAndScopes(gateway=_GATEWAY, limits=(Limit(_SAMPLE, "egress", 1000),)), "nft_limit"),
-    "conntrack helpers": (NatAndScopes(helpers=(Helper("ftp", "tcp", 21),)), "nf_conntrack_ftp and its like"),
+    "NAT": (rules.render(NatAndScopes(gateway=_GATEWAY)), "nft_nat, nft_chain_nat and nft_ct"),
+    "metadata redirect": (rules.render(NatAndScopes(metadata=_METADATA)), "nft_redir"),
+    "learnt IPv6 routes": (rules.render(NatAndScopes(gateway=_GATEWAY, learns_default=True)), "nft_fib_inet"),
+    "rate limits": (of_feature("trial", [_LIMIT]), "nft_limit"),
+    "conntrack helpers": (of_feature("trial", [_HELPER]), "nf_conntrack_ftp and its like"),
 }
 
 
@@ -40,17 +45,17 @@ def _tried(check: str, good: str, attempt: Callable[[], object], remedy: str | N
     return CheckResult(check, "ok", good)
 
 
-def _load(firewall: NatAndScopes) -> None:
-    with netns.scratch(), contextlib.closing(Session()) as session:
-        session.apply(rules.render(firewall).script())
+def _load(table: Table) -> None:
+    with netns.scratch() as inside, contextlib.closing(Session(inside)) as session:
+        session.apply(table.script())
 
 
 def examine(settings: DataplaneSettings, check_driver: Callable[[], None]) -> Iterator[CheckResult]:
     """Everything is tried. The caller knows what this host's config needs."""
     kernel = _tried("kernel", "namespaces, netlink and nftables work", check_kernel)
     yield kernel
-    for feature, (firewall, modules) in _FEATURES.items() if kernel.level == "ok" else ():
-        yield _tried(feature, "the kernel has it", lambda f=firewall: _load(f), f"load {modules}")  # type: ignore[misc]
+    for feature, (table, modules) in _FEATURES.items() if kernel.level == "ok" else ():
+        yield _tried(feature, "the kernel has it", functools.partial(_load, table), f"load {modules}")
     yield _tried("switch", "ports can be plugged", check_driver)
     if kernel.level == "ok":
         yield from daemon_trial.try_daemons(settings)

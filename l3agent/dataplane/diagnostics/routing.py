@@ -6,7 +6,8 @@ import struct
 from typing import NamedTuple
 
 from l3agent.dataplane.linux import rules
-from l3agent.dataplane.linux.netlink import FAMILY, Netlink, address, attribute, attributes, number
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
 from l3agent.model.values import IP, Cidr
 
 _RTM_GETROUTE = 26

@@ -1,4 +1,4 @@
-"""Runs a new connection's first packet through our nftables table, as the kernel lists it."""
+"""Runs a new connection's first packet through our nftables tables, as the kernel lists them."""
 
 import dataclasses
 import json
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.nftables.table import NAME, TABLE
+from l3agent.dataplane.nftables.table import NAME
 from l3agent.model.values import IP, Cidr
 
 Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
@@ -85,39 +85,47 @@ class Ruleset:
         """`way_back` gives the device that the kernel routes an address to."""
         self._way_back, self._note = way_back, note
         self._chains: list[dict[str, Any]] = []
-        self._rules: dict[str, list[dict[str, Any]]] = {}
-        self._sets: dict[str, list[Any]] = {}
-        self._texts: dict[int, str] = {}
+        # Names and handles count within a table, and this is the one that the packet is in.
+        self._table = NAME
+        self._rules: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        self._sets: dict[tuple[str, str], list[Any]] = {}
+        self._texts: dict[tuple[str, int], str] = {}
         self.caveats: list[str] = []
         chains = (entry.get("chain", {}) for entry in json.loads(session.nft.list("chains"))["nftables"])
         tables = {f"{chain['family']} {chain['table']}" for chain in chains if "hook" in chain}
-        self.caveats += [f"the table {name} is not ours, and was not followed" for name in tables - {TABLE}]
-        if session.socket.table_flags() != 0:
+        ours = session.socket.our_tables()
+        foreign = tables - {f"inet {name}" for name in ours}
+        self.caveats += [f"the table {name} is not ours, and was not followed" for name in foreign]
+        if ours.get(NAME) != 0:
             self.caveats.append(f"the table {NAME} is missing or dormant: nothing is translated or filtered")
-            return
-        for entry in json.loads(session.nft.list(f"table {TABLE}"))["nftables"]:
+        for table in (name for name, flags in ours.items() if not flags):
+            self._read(session, table)
+        self._chains.sort(key=lambda chain: chain["prio"])
+
+    def _read(self, session: Session, table: str) -> None:
+        for entry in json.loads(session.nft.list(f"table inet {table}"))["nftables"]:
             ((kind, body),) = entry.items()
             if kind == "chain" and "hook" in body:
                 self._chains.append(body)
             elif kind == "rule":
-                self._rules.setdefault(body["chain"], []).append(body)
+                self._rules.setdefault((table, body["chain"]), []).append(body)
             elif kind in ("set", "map"):
-                self._sets[f"@{body['name']}"] = body.get("elem", [])
-        self._chains.sort(key=lambda chain: chain["prio"])
-        listed = session.nft.list_as_text(f"table {TABLE}")
-        self._texts = {int(handle): text for text, handle in _RULE_LINE.findall(listed)}
+                self._sets[table, f"@{body['name']}"] = body.get("elem", [])
+        for text, handle in _RULE_LINE.findall(session.nft.list_as_text(f"table inet {table}")):
+            self._texts[table, int(handle)] = text
 
     def run(self, hook: str, packet: Packet) -> None:
         """Changes the packet as the rules would."""
         for chain in self._chains:
+            self._table = chain["table"]
             accepted = chain["hook"] != hook or self._chain(chain["name"], packet, 0)
             if not accepted and chain.get("policy") == "drop":
                 raise Dropped(f"the policy of chain {chain['name']}")
 
     def _chain(self, name: str, packet: Packet, depth: int) -> bool:
         """Whether a rule accepted the packet."""
-        for rule in self._rules.get(name, ()):
-            where = f"chain {name}: {self._texts.get(rule['handle'], '?')}"
+        for rule in self._rules.get((self._table, name), ()):
+            where = f"chain {name}: {self._texts.get((self._table, rule['handle']), '?')}"
             try:
                 verdict = next(filter(None, (self._statement(s, packet, where) for s in rule["expr"])), None)
             except _NoMatch:
@@ -186,7 +194,7 @@ class Ruleset:
             found = any(value & self._value(flag, packet) for flag in flags)
             return found if body["op"] == "in" else not found
         if isinstance(pattern, str) and pattern.startswith("@"):
-            pattern = {"set": self._sets[pattern]}
+            pattern = {"set": self._sets[self._table, pattern]}
         return _fits(value, pattern) == {"==": True, "!=": False}[body["op"]]
 
     def _value(self, expression: Any, packet: Packet) -> Any:
@@ -201,7 +209,7 @@ class Ruleset:
                 return [self._value(part, packet) for part in parts]
             case {"map": {"key": key, "data": str(name)}}:
                 value = self._value(key, packet)
-                for pattern, result in self._sets[name]:
+                for pattern, result in self._sets[self._table, name]:
                     if _fits(value, pattern):
                         return result
                 raise _NoMatch

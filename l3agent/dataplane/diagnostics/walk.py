@@ -53,7 +53,11 @@ class _Walk:
             if not netns.exists(name):
                 return self._end("dropped", f"the namespace {name} is missing")
             try:
-                with netns.entered(name), Netlink() as netlink, contextlib.closing(Session()) as session:
+                with (
+                    netns.entered(name) as inside,
+                    Netlink(inside) as netlink,
+                    contextlib.closing(Session(inside)) as session,
+                ):
                     next_hop = self._cross(netlink, session)
             except (Dropped, routing.Refused) as cause:
                 self._note("drop", str(cause))
@@ -82,7 +86,10 @@ class _Walk:
             return ""
 
         ruleset = Ruleset(session, way_back, self._note)
-        caveats = [*ruleset.caveats, *(f"{old} was not followed" for old in iptables.in_legacy())]
+        caveats = [
+            *ruleset.caveats,
+            *(f"{old} was not followed" for old in iptables.in_legacy(session.inside)),
+        ]
         self._caveats += (f"{self._place.namespace}: {caveat}" for caveat in caveats)
         ruleset.run("prerouting", packet)
         decision = None if packet.redirected else self._route(netlink, devices)

@@ -1,13 +1,16 @@
 """Addresses. Every permanent address on one of our devices is ours."""
 
+import errno
 import functools
+import socket
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import VERSION, Netlink, address, attributes
+from l3agent.dataplane.linux.netlink import VERSION, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attributes
 from l3agent.model.values import IP, Cidr
 from l3agent.state.network import Address
 
@@ -22,17 +25,24 @@ class KernelAddress(NamedTuple):
     cidr: str
     flags: int
 
+    @property
+    def is_permanent(self) -> bool:
+        return bool(self.flags & _PERMANENT)
+
+    @property
+    def is_duplicate(self) -> bool:
+        return ":" in self.cidr and bool(self.flags & _DADFAILED)
+
+
+def parse(message: bytes) -> KernelAddress:
+    _, length, flags, _, index = _IFADDRMSG.unpack_from(message)
+    values = attributes(message, _IFADDRMSG.size)
+    return KernelAddress(index, f"{address(values.get(_LOCAL) or values[_ADDRESS])}/{length}", flags)
+
 
 def read(netlink: Netlink, ifindex: int = 0) -> list[KernelAddress]:
-    found = []
-    for message in netlink.dump(_RTM_GETADDR, _IFADDRMSG.pack(0, 0, 0, 0, ifindex)):
-        family, length, flags, _, index = _IFADDRMSG.unpack_from(message)
-        if family in VERSION:
-            values = attributes(message, _IFADDRMSG.size)
-            found.append(
-                KernelAddress(index, f"{address(values.get(_LOCAL) or values[_ADDRESS])}/{length}", flags)
-            )
-    return found
+    messages = netlink.dump(_RTM_GETADDR, _IFADDRMSG.pack(0, 0, 0, 0, ifindex))
+    return [parse(message) for message in messages if message[0] in VERSION]
 
 
 def _add(netlink: Netlink, links: Links, wanted: Address, virtual: bool) -> None:
@@ -67,10 +77,9 @@ def plan(
         device = names.get(item.ifindex)
         if device is None or (leave and (device, item.cidr) == (leave.device, leave.cidr)):
             continue
-        failed = ":" in item.cidr and item.flags & _DADFAILED
-        if not failed and (device, item.cidr) in missing:
+        if not item.is_duplicate and (device, item.cidr) in missing:
             del missing[device, item.cidr]
-        elif item.flags & _PERMANENT:
+        elif item.is_permanent:
             run = functools.partial(_delete, netlink, item)
             # IPv6 refuses a second prefix length for one address. IPv4 drops a device's routes with its last.
             group = early if ":" in item.cidr else late
@@ -90,3 +99,20 @@ def plan(
             )
         )
     return early + additions + late
+
+
+def holds(address: IP, probe: socket.socket | None = None) -> bool:
+    """Whether the namespace of `probe`, or else this thread's, has the IPv4 address.
+
+    Unlike `bind`, this option is refused for a foreign address even under `ip_nonlocal_bind`.
+    """
+    if probe is None:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as own:
+            return holds(address, own)
+    try:
+        probe.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, address.packed)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        return False
+    return True

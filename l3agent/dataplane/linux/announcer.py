@@ -13,6 +13,7 @@ from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.model.values import IP
 from l3agent.state.network import ProxiedAddress
+from l3agent.threads import WatchedThreads
 
 LOG = logging.getLogger(__name__)
 
@@ -61,15 +62,14 @@ class Announcer:
     for that.
     """
 
-    def __init__(self, is_wired: Callable[[str], bool]) -> None:
+    def __init__(self, is_wired: Callable[[str], bool], threads: WatchedThreads) -> None:
         self._is_wired = is_wired
         self._pending: dict[str, dict[ProxiedAddress, _Turn]] = {}
         self._changed = threading.Condition()
         self._closed = False
         # Closing a packet socket waits for the kernel's readers, which would hold up the next namespace.
         self._closers = concurrent.futures.ThreadPoolExecutor(4, "announcer-close")
-        self._thread = threading.Thread(target=self._run, name="announcer", daemon=True)
-        self._thread.start()
+        self._thread = threads.start("The announcer", self._run)
 
     def announce(
         self, owner: str, namespace: str, new: Collection[ProxiedAddress], rounds: int = ROUNDS
@@ -141,9 +141,12 @@ class Announcer:
             sender = high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         try:
             for address in addresses:
-                sender.bind((address.device, 0))
-                for frame in frames(sender.getsockname()[4], address.ip):
-                    sender.send(frame)
+                try:
+                    sender.bind((address.device, 0))
+                    for frame in frames(sender.getsockname()[4], address.ip):
+                        sender.send(frame)
+                except OSError as error:
+                    LOG.debug("%s was not announced in %s: %s", address, namespace, error)
         finally:
             self._closers.submit(sender.close)
 

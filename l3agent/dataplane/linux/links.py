@@ -3,10 +3,11 @@
 import functools
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux.netlink import Netlink, attribute, attributes, number, text
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netlink_socket import attribute, attributes, number, text
 from l3agent.errors import DataplaneError
 
 _RTM_GETLINK = 18
@@ -30,6 +31,9 @@ class Link(NamedTuple):
     master: int
     alias: str
 
+    def is_set_like(self, other: "Link") -> bool:
+        return (self.name, self.mac, self.mtu, self.up) == (other.name, other.mac, other.mtu, other.up)
+
 
 class Links(dict[str, Link]):
     """By name."""
@@ -41,7 +45,7 @@ class Links(dict[str, Link]):
         return {link.ifindex: name for name, link in self.items()}
 
 
-def _parse(message: bytes) -> Link:
+def parse(message: bytes) -> Link:
     _, _, index, flags, _ = _IFINFOMSG.unpack_from(message)
     found = attributes(message, _IFINFOMSG.size)
     return Link(
@@ -59,17 +63,17 @@ def _parse(message: bytes) -> Link:
 
 def read_all(netlink: Netlink, master: int = 0) -> Links:
     request = _REQUEST + (attribute(_MASTER, master) if master else b"")
-    return Links((link.name, link) for link in map(_parse, netlink.dump(_RTM_GETLINK, request)))
+    return Links((link.name, link) for link in map(parse, netlink.dump(_RTM_GETLINK, request)))
 
 
 def read(netlink: Netlink, name: str) -> Link | None:
     message = netlink.get(_RTM_GETLINK, _REQUEST + attribute(_IFNAME, name.encode() + b"\0"))
-    return _parse(message) if message else None
+    return parse(message) if message else None
 
 
 def read_index(netlink: Netlink, ifindex: int) -> Link | None:
     message = netlink.get(_RTM_GETLINK, _IFINFOMSG.pack(0, 0, ifindex, 0, 0))
-    return _parse(message) if message else None
+    return parse(message) if message else None
 
 
 def read_some(netlink: Netlink, names: Iterable[str]) -> Links:
@@ -91,7 +95,7 @@ def plan(netlink: Netlink, link: Link, *, mac: str | None, mtu: int | None, up: 
     return [Change("change", "device", what, functools.partial(update, netlink, link, **settings), link.name)]
 
 
-def update(netlink: Netlink, link: Link, **settings: str | int) -> None:
+def update(netlink: Netlink, link: Link, **settings: Any) -> None:
     netlink.write.link("set", index=link.ifindex, **settings)
 
 

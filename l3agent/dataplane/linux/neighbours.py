@@ -5,10 +5,12 @@ import functools
 import socket
 import struct
 from collections.abc import Container, Iterable
+from typing import Any
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, Netlink, address, attribute, attributes
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes
 from l3agent.errors import DataplaneError
 from l3agent.state.network import NeighbourEntry, ProxiedAddress
 
@@ -40,16 +42,16 @@ def read_proxies(netlink: Netlink) -> set[Key]:
     return set(_read(netlink, socket.AF_INET6, _PROXY, 0))
 
 
-def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: object) -> None:
+def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: Any) -> None:
     try:
         netlink.write.neigh(command, family=FAMILY[6 if ":" in ip else 4], ifindex=ifindex, dst=ip, **options)
-    except Exception as error:
-        if getattr(error, "code", None) == errno.ENOBUFS:
+    except OSError as error:
+        if error.errno == errno.ENOBUFS:
             raise DataplaneError("the neighbour table is full: raise the host's gc_thresh3") from error
         raise
 
 
-def _set(netlink: Netlink, links: Links, device: str, ip: str, **options: object) -> None:
+def _set(netlink: Netlink, links: Links, device: str, ip: str, **options: Any) -> None:
     _write(netlink, "replace", links[device].ifindex, str(ip), state=_PERMANENT, **options)
 
 

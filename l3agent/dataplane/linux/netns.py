@@ -2,29 +2,34 @@
 
 import contextlib
 import ctypes
-import errno
 import os
+import threading
 from collections.abc import Iterator
 
-DIRECTORY = "/run/netns"
+from pyroute2 import netns
 
-_CLONE_NEWNET = 0x40000000
-_MS_BIND, _MS_REC, _MS_SHARED = 0x1000, 0x4000, 0x100000
-_MNT_DETACH = 2
+DIRECTORY = "/run/netns"
 _OWN = "/proc/thread-self/ns/net"
 
+# pyroute2 would run a program to find it.
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mount.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_char_p]
+_thread = threading.local()
 
 
-def _check(result: int, what: str) -> None:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{what}: {os.strerror(code)}")
+class Entered:
+    """The handle that entering a namespace gives. Whatever writes to the thread's namespace takes one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def verify(self) -> None:
+        """Without this, a missed `with entered()` would write to the host as root."""
+        if getattr(_thread, "namespace", HOST.name) != self.name:
+            raise RuntimeError(f"this thread is not in {self.name}")
 
 
-def _mount(source: str, target: str, flags: int) -> None:
-    _check(_libc.mount(source.encode(), target.encode(), b"none", flags, None), f"mount {target}")
+# A thread is here while it has entered nothing.
+HOST = Entered("the host's namespace")
 
 
 def path(name: str) -> str:
@@ -32,10 +37,7 @@ def path(name: str) -> str:
 
 
 def names() -> list[str]:
-    try:
-        return sorted(os.listdir(DIRECTORY))
-    except FileNotFoundError:
-        return []
+    return sorted(netns.listnetns(DIRECTORY))
 
 
 def identity(name: str) -> int | None:
@@ -68,52 +70,43 @@ def descriptor(file: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _returning() -> Iterator[None]:
+def _visiting(name: str) -> Iterator[Entered]:
     with descriptor(_OWN) as home:
+        before, _thread.namespace = getattr(_thread, "namespace", HOST.name), name
         try:
-            yield
+            yield Entered(name)
         finally:
-            _check(_libc.setns(home, _CLONE_NEWNET), "leave a namespace")
+            netns.setns(home, flags=0, libc=_libc)
+            _thread.namespace = before
 
 
 @contextlib.contextmanager
-def entered(name: str) -> Iterator[None]:
+def entered(name: str) -> Iterator[Entered]:
     """Sockets, threads and processes that are made meanwhile stay in the namespace, and keep it alive."""
-    with _returning():
+    with _visiting(name) as inside:
+        # Given a name, pyroute2 would list all namespaces first.
         with descriptor(path(name)) as target:
-            _check(_libc.setns(target, _CLONE_NEWNET), f"enter {name}")
-        yield
+            netns.setns(target, flags=0, libc=_libc)
+        yield inside
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[None]:
+def scratch() -> Iterator[Entered]:
     """Enter a new namespace that has no name."""
-    with _returning():
-        _check(_libc.unshare(_CLONE_NEWNET), "make a network namespace")
-        yield
-
-
-def _share_directory() -> None:
-    """As `ip netns` does, so that other mount namespaces see ours come and go."""
-    os.makedirs(DIRECTORY, exist_ok=True)
-    try:
-        _mount("", DIRECTORY, _MS_SHARED)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        _mount(DIRECTORY, DIRECTORY, _MS_BIND | _MS_REC)
-        _mount("", DIRECTORY, _MS_SHARED | _MS_REC)
+    with _visiting("an unnamed namespace") as inside:
+        if _libc.unshare(netns.CLONE_NEWNET) < 0:
+            code = ctypes.get_errno()
+            raise OSError(code, f"make a network namespace: {os.strerror(code)}")
+        yield inside
 
 
 def create(name: str) -> None:
-    _share_directory()
-    os.close(os.open(path(name), os.O_RDONLY | os.O_CREAT | os.O_CLOEXEC, 0o444))
+    """pyroute2's own `create` forks, which takes ten times as long."""
+    remove(name)
     with scratch():
-        _mount(_OWN, path(name), _MS_BIND)
+        netns.attach(path(name), "thread-self", libc=_libc)
 
 
 def remove(name: str) -> None:
-    if exists(name):
-        _check(_libc.umount2(path(name).encode(), _MNT_DETACH), f"unmount {name}")
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path(name))
+        netns.remove(path(name), libc=_libc)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
 from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, MAIN_TABLE, Address, Route
 

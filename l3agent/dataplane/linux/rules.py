@@ -3,10 +3,11 @@
 import functools
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attributes, number, text
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
 from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, FLOATING_PRIORITIES, MAIN_TABLE, Rule
 
@@ -64,7 +65,7 @@ def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
 
 
 def _write(netlink: Netlink, command: str, rule: KernelRule) -> None:
-    selectors: dict[str, object] = {"iifname": rule.incoming} if rule.incoming else {}
+    selectors: dict[str, Any] = {"iifname": rule.incoming} if rule.incoming else {}
     if rule.source:
         source, _, length = rule.source.partition("/")
         selectors |= {"src": source, "src_len": int(length)}

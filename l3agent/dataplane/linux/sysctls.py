@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import resource
+import threading
 from collections.abc import Iterable
 
 from l3agent.dataplane.change import Change
@@ -29,18 +30,23 @@ class Sysctls:
     The kernel finds `net/ipv4` and its like by a walk through all namespaces, so each is opened only once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inside: netns.Entered) -> None:
+        self._inside = inside
         self._directories: dict[str, int] = {}
+        # The routers of a `fip-` namespace share its directories.
+        self._lock = threading.Lock()
 
     def _open(self, name: str, flags: int) -> int:
+        self._inside.verify()
         _, group, rest = name.split("/", 2)
-        if group in self._directories:
-            with contextlib.suppress(FileNotFoundError):
-                return os.open(rest, flags, dir_fd=self._directories[group])
-            # It may be the directory of a namespace that is gone.
-            os.close(self._directories.pop(group))
-        self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
-        return os.open(rest, flags, dir_fd=self._directories[group])
+        with self._lock:
+            if group in self._directories:
+                with contextlib.suppress(FileNotFoundError):
+                    return os.open(rest, flags, dir_fd=self._directories[group])
+                # It may be the directory of a namespace that is gone.
+                os.close(self._directories.pop(group))
+            self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
+            return os.open(rest, flags, dir_fd=self._directories[group])
 
     def read(self, name: str) -> int | None:
         try:
@@ -71,8 +77,9 @@ class Sysctls:
         return changes
 
     def close(self) -> None:
-        while self._directories:
-            os.close(self._directories.popitem()[1])
+        with self._lock:
+            while self._directories:
+                os.close(self._directories.popitem()[1])
 
 
 class KeptSysctls:
@@ -81,19 +88,19 @@ class KeptSysctls:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[int | None, Sysctls]] = {}
 
-    def of(self, namespace: str) -> Sysctls | None:
+    def of(self, inside: netns.Entered) -> Sysctls | None:
         """None if descriptors are short."""
-        identity = netns.identity(namespace)
-        if namespace not in self._kept or self._kept[namespace][0] != identity:
-            self.forget(namespace)
+        identity, kept = netns.identity(inside.name), self._kept.get(inside.name)
+        if kept is None or kept[0] != identity:
+            self.forget(inside.name)
             if len(self._kept) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_KEPT_NAMESPACE:
                 return None
-            self._kept[namespace] = identity, Sysctls()
-        return self._kept[namespace][1]
+            kept = self._kept.setdefault(inside.name, (identity, Sysctls(inside)))
+        return kept[1]
 
     def forget(self, namespace: str) -> None:
-        if namespace in self._kept:
-            self._kept.pop(namespace)[1].close()
+        if kept := self._kept.pop(namespace, None):
+            kept[1].close()
 
     def close(self) -> None:
         for namespace in list(self._kept):

@@ -20,11 +20,15 @@ def devices(netlink: Netlink, names: Iterable[str]) -> set[str]:
         return set(names)
     if isinstance(netlink, NoNamespace):
         # Only a new namespace shows what it inherits from the host.
-        with netns.scratch(), Netlink() as new:
-            return devices(new, names)
+        with netns.scratch() as inside, Netlink(inside) as new:
+            return _disabled(new.sysctls, names)
     with netlink.entered():
-        found = {name: netlink.sysctls.read(f"net/ipv6/conf/{name}/disable_ipv6") for name in names}
-        default = None in found.values() and netlink.sysctls.read("net/ipv6/conf/default/disable_ipv6")
+        return _disabled(netlink.sysctls, names)
+
+
+def _disabled(settings: sysctls.Sysctls, names: Iterable[str]) -> set[str]:
+    found = {name: settings.read(f"net/ipv6/conf/{name}/disable_ipv6") for name in names}
+    default = None in found.values() and settings.read("net/ipv6/conf/default/disable_ipv6")
     return {name for name, off in found.items() if (default if off is None else off)}
 
 

@@ -5,17 +5,17 @@ times as long to sort out a call's keywords as the encoding takes.
 """
 
 import socket
-from collections.abc import Callable
 from typing import Any
 
 from pyroute2 import netlink
 from pyroute2.netlink import rtnl
-from pyroute2.netlink.exceptions import NetlinkError
 from pyroute2.netlink.rtnl.fibmsg import FR_ACT_TO_TBL, fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
 
 _FLAGS = {
     "add": netlink.NLM_F_CREATE | netlink.NLM_F_EXCL,
@@ -37,17 +37,15 @@ def _attrs(prefix: str, values: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 class Writer:
-    def __init__(self, request: Callable[[int, int, bytes], int]) -> None:
-        """`request` sends a message's type, flags and body, and returns the kernel's error number."""
-        self._request = request
+    def __init__(self, netlink_socket: NetlinkSocket) -> None:
+        self._socket = netlink_socket
 
     def _send(self, command: str, new: int, message: Any, **fields: object) -> None:
         message.update(fields)
         message.encode()
         # The type that deletes follows the one that adds.
         kind = new + 1 if command == "del" else new
-        if code := self._request(kind, _FLAGS[command], bytes(message.data[_HEADER_SIZE:])):
-            raise NetlinkError(code)
+        self._socket.request(kind, bytes(message.data[_HEADER_SIZE:]), _FLAGS[command])
 
     def link(
         self,

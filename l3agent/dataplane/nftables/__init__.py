@@ -1,5 +1,1 @@
-"""NAT, filtering and rate limits: one nftables table per namespace, and the connections that it tracks."""
-
-from l3agent.dataplane.nftables.driver import Netfilter
-
-__all__ = ["Netfilter"]
+"""NAT, filtering and rate limits: each namespace's nftables tables, and the connections that it tracks."""

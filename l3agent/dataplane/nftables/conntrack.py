@@ -6,23 +6,15 @@ import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from l3agent.dataplane.nftables.netlink import Socket, attribute, attributes, nested
+from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
+from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 
 EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
 
 _CONNTRACK = 1 << 8
 _UPDATE, _GET, _DELETE = _CONNTRACK | 0, _CONNTRACK | 1, _CONNTRACK | 2
-_ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE, _MARK_MASK, _FILTER, _STATUS_MASK = (
-    1,
-    2,
-    3,
-    8,
-    12,
-    18,
-    21,
-    25,
-    26,
-)
+_ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE = 1, 2, 3, 8, 12, 18
+_MARK_MASK, _FILTER, _STATUS_MASK = 21, 25, 26
 _ADDRESSES, _PROTOCOL = 1, 2
 # The numbers of the two addresses in a tuple are also their bits in a filter.
 _SOURCE, _DESTINATION = 1, 2
@@ -65,7 +57,7 @@ def _flow(data: bytes) -> Flow:
     )
 
 
-def _dump(netlink: Socket, selection: bytes) -> Iterator[Connection]:
+def _dump(netlink: NetfilterSocket, selection: bytes) -> Iterator[Connection]:
     for entry in netlink.dump(_GET, socket.AF_INET, selection):
         key = nested(_ORIGINAL, entry[_ORIGINAL])
         key += b"".join(attribute(kind, entry[kind]) for kind in (_ID, _ZONE) if kind in entry)
@@ -82,27 +74,27 @@ def any_tracked() -> bool:
         return False
 
 
-def everything(netlink: Socket) -> Iterator[Connection]:
+def everything(netlink: NetfilterSocket) -> Iterator[Connection]:
     return _dump(netlink, b"")
 
 
-def with_address(netlink: Socket, end: End, address: str) -> Iterator[Connection]:
+def with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[Connection]:
     """Old kernels ignore this filter and the next, so callers check what they get."""
     direction, field = _ENDS[end]
     value = nested(direction, nested(_ADDRESSES, attribute(field, socket.inet_aton(address))))
     return _dump(netlink, value + nested(_FILTER, attribute(direction, struct.pack("=I", field))))
 
 
-def without_status(netlink: Socket, bits: int) -> Iterator[Connection]:
+def without_status(netlink: NetfilterSocket, bits: int) -> Iterator[Connection]:
     return _dump(netlink, attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, bits.to_bytes(4)))
 
 
-def delete(netlink: Socket, connection: Connection) -> None:
+def delete(netlink: NetfilterSocket, connection: Connection) -> None:
     with contextlib.suppress(FileNotFoundError):
         netlink.request(_DELETE, socket.AF_INET, connection.key)
 
 
-def set_mark(netlink: Socket, connection: Connection, mark: int, mask: int) -> None:
+def set_mark(netlink: NetfilterSocket, connection: Connection, mark: int, mask: int) -> None:
     value = attribute(_MARK, mark.to_bytes(4)) + attribute(_MARK_MASK, mask.to_bytes(4))
     with contextlib.suppress(FileNotFoundError):
         netlink.request(_UPDATE, socket.AF_INET, connection.key + value)

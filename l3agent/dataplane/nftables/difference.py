@@ -3,7 +3,7 @@
 import dataclasses
 
 from l3agent.dataplane.nftables.listing import is_plain
-from l3agent.dataplane.nftables.table import TABLE, Elements, Table, add_elements, element_text
+from l3agent.dataplane.nftables.table import Elements, Table, element_text
 from l3agent.state.outcome import Action, ObjectType
 
 # A set with more changes than this gets one line for the rest.
@@ -41,15 +41,19 @@ def _element_notes(name: str, old: Elements, new: Elements) -> list[Note]:
 
 
 def creation(want: Table) -> Transaction:
-    notes: list[Note] = [("add", "nft table", TABLE)]
+    notes: list[Note] = [("add", "nft table", f"inet {want.name}")]
     for name, elements in want.elements.items():
         notes += _element_notes(name, {}, elements)
     return Transaction([want.script()], notes)
 
 
 def replacement(want: Table, reasons: list[str]) -> Transaction:
-    notes: list[Note] = [("change", "nft table", f"{TABLE} {reason}") for reason in reasons]
-    return Transaction([f"delete table {TABLE}", want.script()], notes)
+    notes: list[Note] = [("change", "nft table", f"inet {want.name} {reason}") for reason in reasons]
+    return Transaction([f"delete table inet {want.name}", want.script()], notes)
+
+
+def deletion(name: str) -> Transaction:
+    return Transaction([f"delete table inet {name}"], [("remove", "nft table", f"inet {name}")])
 
 
 def _beyond_mending(have: Table, want: Table) -> list[str]:
@@ -74,6 +78,7 @@ def between(have: Table | None, want: Table) -> Transaction:
     if reasons := _beyond_mending(have, want):
         return replacement(want, reasons)
     # What is new is declared first and what is old goes last, so that nothing refers to what is missing.
+    table = f"inet {want.name}"
     declare: list[str] = []
     fill: list[str] = []
     drop: list[str] = []
@@ -81,38 +86,38 @@ def between(have: Table | None, want: Table) -> Transaction:
 
     for name, item in want.objects.items():
         if name not in have.objects:
-            declare.append(f"add {item.kind} {TABLE} {name} {{ {item.declaration} }}")
+            declare.append(f"add {item.kind} {table} {name} {{ {item.declaration} }}")
             notes.append(("add", _OBJECT_TYPES[item.kind], name))
     for name, declared in want.sets.items():
         if name not in have.sets:
-            declare.append(f"add {declared.kind} {TABLE} {name} {{ {declared.declaration} }}")
+            declare.append(f"add {declared.kind} {table} {name} {{ {declared.declaration} }}")
             notes.append(("add", "nft set", name))
         old, new = differing(have.elements.get(name, {}), want.elements[name])
         if not all(map(is_plain, old)):
             return replacement(want, [f"has a foreign element in set {name}"])
         if old:
-            fill.append(f"delete element {TABLE} {name} {{ {', '.join(old)} }}")
+            fill.append(f"delete element {table} {name} {{ {', '.join(old)} }}")
         if new:
-            fill.append(add_elements(name, new))
+            fill.append(want.adding(name, new))
         notes += _element_notes(name, old, new)
     for name, chain in want.chains.items():
         if have.chains.get(name) == chain:
             continue
         if name in have.chains:
-            fill.append(f"flush chain {TABLE} {name}")
+            fill.append(f"flush chain {table} {name}")
         else:
-            declare.append(f"add chain {TABLE} {name}" + (chain.hook and f" {{ {chain.hook} }}"))
-        fill += (f"add rule {TABLE} {name} {rule}" for rule in chain.rules)
+            declare.append(f"add chain {table} {name}" + (chain.hook and f" {{ {chain.hook} }}"))
+        fill += (f"add rule {table} {name} {rule}" for rule in chain.rules)
         notes.append(("change" if name in have.chains else "add", "nft chain", name))
 
     for name in sorted(have.chains.keys() - want.chains.keys()):
-        fill.append(f"flush chain {TABLE} {name}")
-        drop.append(f"delete chain {TABLE} {name}")
+        fill.append(f"flush chain {table} {name}")
+        drop.append(f"delete chain {table} {name}")
         notes.append(("remove", "nft chain", name))
     for name in sorted(have.sets.keys() - want.sets.keys()):
-        drop.append(f"delete {have.sets[name].kind} {TABLE} {name}")
+        drop.append(f"delete {have.sets[name].kind} {table} {name}")
         notes.append(("remove", "nft set", name))
     for name in sorted(have.objects.keys() - want.objects.keys()):
-        drop.append(f"delete {have.objects[name].kind} {TABLE} {name}")
+        drop.append(f"delete {have.objects[name].kind} {table} {name}")
         notes.append(("remove", _OBJECT_TYPES.get(have.objects[name].kind, "nft object"), name))
     return Transaction(declare + fill + drop, notes)

@@ -1,28 +1,24 @@
-"""Plans and writes the firewall of each namespace."""
+"""Plans and writes the nftables tables of each namespace."""
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.nftables import difference, extras, listing, refusals, rules, stale
+from l3agent.dataplane.linux.netns import Entered
+from l3agent.dataplane.nftables import difference, listing, stale
+from l3agent.dataplane.nftables.goal import Goal, Refused, WantedTables, goal_for, refused_on_trial
 from l3agent.dataplane.nftables.library import Rejected
 from l3agent.dataplane.nftables.session import Session, Sessions
-from l3agent.dataplane.nftables.table import TABLE, Table
-from l3agent.dataplane.stock import iptables, nat_handback, nat_takeover, policers
+from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, TABLE, Table
 from l3agent.errors import DataplaneError
-from l3agent.state.nat import Limit, NatAndScopes
+from l3agent.state.nat import Forwarding
+from l3agent.threads import WatchedThreads
 
 _NAMED_REFUSALS = 3
-
-
-@dataclasses.dataclass(slots=True)
-class _Goal:
-    wanted: NatAndScopes
-    # With what is unknown filled in, and without what is refused.
-    installed: NatAndScopes
-    table: Table
-    refused: refusals.Refused
+# So many elements take long enough to list that other routers would notice.
+_LARGE = 5000
 
 
 @dataclasses.dataclass(slots=True)
@@ -31,84 +27,96 @@ class _Known:
 
     cookie: int | None
     generation: int | None
-    stock: list[iptables.Backend]
-    # None until the table is right.
-    goal: _Goal | None = None
+    has_iptables: bool
+    # None until the tables are right.
+    goal: Goal | None = None
     # The kernel refused part of the goal, so the next plan tries again.
     retry: bool = False
-    policers_gone: bool = False
 
 
-def _goal(wanted: NatAndScopes, present: Table | None, refused: refusals.Refused | None = None) -> _Goal:
-    complete = extras.completed(wanted, present or Table())
-    refused = refusals.impossible(complete) | (refused or {})
-    installed = refusals.without(complete, refused)
-    return _Goal(wanted, installed, rules.render(installed), refused)
+def _steps(have: Mapping[str, Table], goal: Goal, *, repairing: bool) -> dict[str, difference.Transaction]:
+    """By table."""
+    if NAME in have and NAME in goal.tables:
+        stale.mark(have[NAME], goal.tables[NAME], distributed=goal.nat.fip_link, repairing=repairing)
+    steps = {name: difference.between(have.get(name), table) for name, table in goal.tables.items()}
+    return steps | {name: difference.deletion(name) for name in have if name not in {*steps, *goal.kept}}
 
 
-def _visible(notes: list[difference.Note]) -> list[difference.Note]:
-    return [note for note in notes if not note[2].startswith(stale.MARKERS)]
+def _commands(steps: dict[str, difference.Transaction]) -> list[str]:
+    return [command for step in steps.values() for command in step.commands]
 
 
-def _report(refused: refusals.Refused) -> None:
-    reasons = [f"{item}: {reason}" for item, reason in refused.items()]
-    more = f"; and {len(reasons) - _NAMED_REFUSALS} more" if len(reasons) > _NAMED_REFUSALS else ""
-    raise DataplaneError(f"cannot install the {'; the '.join(reasons[:_NAMED_REFUSALS])}{more}")
+def _changes(steps: dict[str, difference.Transaction]) -> list[Change]:
+    changes = [
+        Change(*note, nothing, feature=None if name == NAME else name.removeprefix(FEATURE_PREFIX))
+        for name, step in steps.items()
+        for note in step.notes
+    ]
+    return [change for change in changes if not change.what.startswith(stale.MARKERS)] or changes
+
+
+def _refusal(feature: str | None, refused: Refused) -> Change:
+    """A change that fails, and so reports what was left out."""
+    named = list(refused)[:_NAMED_REFUSALS]
+
+    def fail() -> None:
+        more = f"; and {len(refused) - len(named)} more" if len(refused) > len(named) else ""
+        reasons = (f"{item}: {refused[item]}" for item in named)
+        raise DataplaneError(f"cannot install the {'; the '.join(reasons)}{more}")
+
+    return Change("add", "nft element", ", ".join(map(str, named)), fail, feature=feature)
 
 
 class Netfilter:
-    """Methods that take a name run on a thread that has entered that namespace, and so do their changes."""
+    """One thread at a time may work on a namespace. The changes run where they were planned."""
 
-    def __init__(self) -> None:
-        self._sessions = Sessions()
-        self._translator = listing.Translator(self._sessions)
+    def __init__(self, threads: WatchedThreads) -> None:
+        self.sessions = Sessions(threads)
+        self._translator = listing.Translator(self.sessions)
         self._known: dict[str, _Known] = {}
 
-    def _recall(self, name: str, session: Session) -> _Known:
+    def _recall(self, session: Session) -> _Known:
         cookie, generation = session.socket.cookie(), session.socket.generation()
-        known = self._known.get(name)
+        known = self._known.get(session.inside.name)
         if known is None or cookie is None or (known.cookie, known.generation) != (cookie, generation):
-            known = self._known[name] = _Known(cookie, generation, iptables.in_nft(session.socket))
+            known = self._known[session.inside.name] = _Known(
+                cookie, generation, session.socket.has_iptables()
+            )
         return known
 
-    def plan(self, name: str, wanted: NatAndScopes) -> list[Change]:
+    def plan(self, inside: Entered, wanted: WantedTables) -> list[Change]:
         """The first change is one transaction that carries out all of them."""
-        with self._sessions.open(name) as session:
-            known = self._recall(name, session)
+        with self.sessions.open(inside) as session:
+            known = self._recall(session)
             if known.goal and known.goal.wanted == wanted and not known.retry:
                 return []
-            have: Table | None = known.goal.table if known.goal else None
-            listed = None if known.goal else listing.read(session)
-        goal = _goal(wanted, listed.table if listed else have)
-        if listed:
-            have = self._translate(goal, listed)
-        if have:
-            stale.mark(have, goal.table, distributed=wanted.fip_link, repairing=listed is not None)
-        step = difference.between(have, goal.table)
-        if not step.commands:
+            written = known.goal.tables if known.goal and not known.goal.kept else None
+            listed = {} if written else listing.read_all(session, large=wanted.size > _LARGE)
+        have = written or {name: found.table for name, found in listed.items()}
+        goal = goal_for(wanted, have)
+        try:
+            self._translate(listed, goal)
+        except Rejected:
+            self._translate(listed, goal_for(wanted, have, refused_on_trial(goal, self._objection)))
+        steps = _steps(have, goal, repairing=not written)
+        if not (changes := _changes(steps)):
             known.goal, known.retry = goal, False
             return []
-        commit = functools.partial(self._commit, name, known, have, goal, step)
-        notes = _visible(step.notes) or step.notes
-        return [Change(*note, nothing if index else commit) for index, note in enumerate(notes)]
+        commit = functools.partial(self._commit, inside, known, have, goal, _commands(steps))
+        return [dataclasses.replace(changes[0], run=commit), *changes[1:]]
 
-    def _translate(self, goal: _Goal, listed: listing.Listing) -> Table:
-        try:
-            return self._translator.in_terms_of(goal.table, listed)
-        except Rejected:
-            refused = refusals.by_trial(goal.installed, self._objection)
-            return self._translator.in_terms_of(
-                rules.render(refusals.without(goal.installed, refused)), listed
-            )
+    def _translate(self, listed: dict[str, listing.Listing], goal: Goal) -> None:
+        for name in listed.keys() & goal.tables.keys():
+            self._translator.put_in_terms_of(goal.tables[name], listed[name])
 
-    def plan_fresh(self, wanted: NatAndScopes) -> list[Change]:
+    def plan_fresh(self, wanted: WantedTables) -> list[Change]:
         """For a dry run on a namespace that does not exist."""
-        return [Change(*note, nothing) for note in difference.creation(_goal(wanted, None).table).notes]
+        return _changes(_steps({}, goal_for(wanted, {}), repairing=False))
 
-    def _objection(self, trial: NatAndScopes) -> str | None:
-        with netns.scratch(), self._sessions.open("") as session:
+    def _objection(self, trial: Table) -> str | None:
+        with netns.scratch() as inside, self.sessions.open(inside) as session:
             try:
-                session.apply(rules.render(trial).script())
+                session.apply(trial.script())
             except Rejected as error:
                 return str(error)
         return None
@@ -120,116 +128,76 @@ class Netfilter:
         known.generation = generation if known.generation == generation - 1 else None
 
     def _commit(
-        self, name: str, known: _Known, have: Table | None, goal: _Goal, step: difference.Transaction
+        self, inside: Entered, known: _Known, have: dict[str, Table], goal: Goal, commands: list[str]
     ) -> None:
         known.goal, known.retry = None, False
-        with self._sessions.open(name) as session:
+        with self.sessions.open(inside) as session:
             try:
-                self._write(session, known, step.commands)
+                self._write(session, known, commands)
             except Rejected:
                 goal = self._salvage(session, known, have, goal)
         known.goal = goal
 
-    def _salvage(self, session: Session, known: _Known, have: Table | None, goal: _Goal) -> _Goal:
-        """Leave out what the kernel refuses. If that is not the trouble, start from an empty table."""
-        if refused := refusals.by_trial(goal.installed, self._objection):
+    def _salvage(self, session: Session, known: _Known, have: dict[str, Table], goal: Goal) -> Goal:
+        """Leave out what the kernel refuses. If that is not the trouble, start from empty tables."""
+        if refused := refused_on_trial(goal, self._objection):
             known.retry = True
-            goal = _goal(goal.wanted, have, refused)
-            if have:
-                stale.mark(have, goal.table, distributed=goal.wanted.fip_link, repairing=False)
+            goal = goal_for(goal.wanted, have, refused)
             try:
-                if commands := difference.between(have, goal.table).commands:
+                if commands := _commands(_steps(have, goal, repairing=False)):
                     self._write(session, known, commands)
                 return goal
             except Rejected:
                 pass
-        self._write(session, known, [f"add table {TABLE}", *difference.replacement(goal.table, []).commands])
+        names = {*have, *goal.tables} - goal.kept
+        clearing = [f"{verb} table inet {name}" for name in names for verb in ("add", "delete")]
+        self._write(session, known, [*clearing, *(table.script() for table in goal.tables.values())])
         return goal
 
-    def plan_late(self, name: str, wanted: NatAndScopes, adopting: bool) -> list[Change]:
-        """What has to follow the addresses and routes. Call `plan` first.
-
-        The last change raises if some forwarding, limit or helper could not be installed.
-        """
-        known = self._known.get(name)
-        if known is None:
-            with self._sessions.open(name) as session:
-                known = self._recall(name, session)
-        changes = []
-        for backend in known.stock + iptables.in_legacy():
-            remove = functools.partial(self._remove_chains, name, backend, wanted)
-            changes.append(Change("remove", "stock chains", str(backend), remove))
-        if (adopting or changes or not known.policers_gone) and wanted.limits is not None:
-            found = policers.find() if wanted.gateway or wanted.fip_link else []
-            known.policers_gone = not found
-            for item in found:
-                remove = functools.partial(self._remove_policers, name, item, wanted)
-                changes.append(Change("remove", "stock policers", f"{item.qdisc} dev {item.device}", remove))
-        if goal := known.goal:
-            if marked := [key for marker in stale.MARKERS for key in goal.table.elements.get(marker, ())]:
-                what = " ".join(marked[:10]) + (" ..." if marked[10:] else "")
-                sweep = functools.partial(self._sweep, name, known, goal)
-                changes.append(Change("remove", "stale connections", what, sweep))
-            if goal.refused:
-                what = ", ".join(map(str, list(goal.refused)[:_NAMED_REFUSALS]))
-                changes.append(Change("add", "nft element", what, functools.partial(_report, goal.refused)))
+    def plan_late(self, inside: Entered) -> list[Change]:
+        """What has to follow the addresses and routes. Call `plan` first."""
+        known = self._known[inside.name]
+        if (goal := known.goal) is None:
+            return []
+        changes, elements = [], goal.tables.get(NAME, Table()).elements
+        if marked := [key for marker in stale.MARKERS for key in elements.get(marker, ())]:
+            what = " ".join(marked[:10]) + (" ..." if marked[10:] else "")
+            changes.append(
+                Change("remove", "stale connections", what, lambda: self._sweep(inside, known, goal))
+            )
+        if goal.refused:
+            features: dict[object, str] = {part: t.feature for t in goal.wanted.features for part in t.parts}
+            by_feature: dict[str | None, Refused] = {}
+            for item, reason in goal.refused.items():
+                feature = "port_forwarding" if isinstance(item, Forwarding) else features.get(item)
+                by_feature.setdefault(feature, {})[item] = reason
+            changes += (_refusal(feature, refused) for feature, refused in by_feature.items())
         return changes
 
-    def _in_force(self, name: str, wanted: NatAndScopes) -> _Goal:
-        known = self._known.get(name)
-        if known is None or known.goal is None or known.goal.wanted != wanted:
-            raise DataplaneError("the stock agent's rules stay until ours are installed")
-        return known.goal
-
-    def _remove_chains(self, name: str, backend: iptables.Backend, wanted: NatAndScopes) -> None:
-        installed = self._in_force(name, wanted).installed
-        with self._sessions.open(name) as session:
-            session.wrote = backend.kind == "nft"
-            nat_takeover.remove_chains(session.socket, backend, wanted, installed)
-
-    def _remove_policers(self, name: str, found: policers.Policers, wanted: NatAndScopes) -> None:
-        if any(isinstance(item, Limit) for item in self._in_force(name, wanted).refused):
-            raise DataplaneError("the stock agent's policers stay until our limits are installed")
-        policers.remove(found)
-
-    def _sweep(self, name: str, known: _Known, goal: _Goal) -> None:
-        table = goal.table
-        with self._sessions.open(name) as session:
+    def _sweep(self, inside: Entered, known: _Known, goal: Goal) -> None:
+        table = goal.tables[NAME]
+        with self.sessions.open(inside) as session:
             addresses, sources = (table.elements.get(marker, {}) for marker in stale.MARKERS)
-            stale.sweep(session.socket, goal.installed, addresses, sources)
+            stale.sweep(session.socket, goal.nat, addresses, sources)
             markers = [marker for marker in stale.MARKERS if marker in table.sets]
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:
             del table.sets[marker], table.elements[marker]
 
+    def in_force(self, name: str) -> Goal | None:
+        return self._known[name].goal
+
+    def has_iptables(self, name: str) -> bool:
+        return self._known[name].has_iptables
+
+    def generation(self, name: str) -> int | None:
+        """The last one that holds no write of others that has not been looked at."""
+        known = self._known.get(name)
+        return known.generation if known else None
+
     def forget(self, name: str) -> None:
-        """The namespace is gone. Any thread may call this."""
         self._known.pop(name, None)
-        self._sessions.forget(name)
-
-    def floating_ips(self, name: str) -> dict[str, str]:
-        """The fixed address of each floating IP in our table."""
-        with self._sessions.open(name) as session:
-            listed = listing.read(session)
-        return listed.table.elements.get(rules.FLOATING_TARGETS, {}) if listed else {}
-
-    def is_loaded(self, name: str) -> bool:
-        with self._sessions.open(name) as session:
-            return session.socket.table_flags() is not None
-
-    def prepare_hand_back(self, name: str) -> None:
-        """Call this before the stock agent starts, so that no packet is lost while it loads its rules."""
-        with self._sessions.open(name) as session:
-            nat_handback.prepare(session)
-
-    def stock_is_ready(self, name: str) -> bool:
-        with self._sessions.open(name) as session:
-            return nat_handback.stock_is_ready(session)
-
-    def hand_back(self, name: str) -> None:
-        with self._sessions.open(name) as session:
-            nat_handback.finish(session)
-        self._known.pop(name, None)
+        self.sessions.forget(name)
 
     def close(self) -> None:
-        self._sessions.close()
+        self.sessions.close()

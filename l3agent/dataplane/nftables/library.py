@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import re
+import subprocess
+import sys
 import threading
 
 from l3agent.errors import DataplaneError
@@ -10,8 +12,9 @@ from l3agent.errors import DataplaneError
 _HANDLES = 1 << 3
 _JSON, _NUMERIC_PROTOCOL, _NUMERIC_PRIORITY, _NUMERIC_SYMBOL = 1 << 4, 1 << 7, 1 << 8, 1 << 9
 
-# The library has global state.
+# The library has global state, so its calls take turns. A long one is made in a process of its own.
 _lock = threading.Lock()
+_LONG_SCRIPT, _LONG_PATIENCE, _REJECTED = 200_000, 600, 3
 
 
 class Rejected(DataplaneError):
@@ -40,6 +43,19 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def _run_apart(commands: str, flags: int) -> bytes:
+    command = [sys.executable, "-P", "-m", __name__, str(flags)]
+    try:
+        done = subprocess.run(command, input=commands.encode(), capture_output=True, timeout=_LONG_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise DataplaneError(f"nftables did not finish within {_LONG_PATIENCE} s") from None
+    if done.returncode == _REJECTED:
+        raise Rejected(done.stdout.decode())
+    if done.returncode:
+        raise DataplaneError(f"the process for a large nftables table ended with status {done.returncode}")
+    return done.stdout
+
+
 class Context:
     """Works on the namespace in which it was made, and keeps that alive until it is closed."""
 
@@ -64,10 +80,11 @@ class Context:
 
     def apply(self, commands: str) -> None:
         """One transaction."""
-        self._run(commands, 0)
+        (_run_apart if len(commands) > _LONG_SCRIPT else self._run)(commands, 0)
 
-    def list(self, what: str) -> bytes:
-        return self._run(f"list {what}", _JSON | _NUMERIC_PROTOCOL | _NUMERIC_PRIORITY | _NUMERIC_SYMBOL)
+    def list(self, what: str, *, large: bool = False) -> bytes:
+        flags = _JSON | _NUMERIC_PROTOCOL | _NUMERIC_PRIORITY | _NUMERIC_SYMBOL
+        return (_run_apart if large else self._run)(f"list {what}", flags)
 
     def version(self) -> str:
         """The library tells it only in its listings. Ask in an empty namespace, where none can crash."""
@@ -83,3 +100,11 @@ class Context:
     def close(self) -> None:
         with _lock:
             self._library.nft_ctx_free(self._context)
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.buffer.write(Context()._run(sys.stdin.read(), int(sys.argv[1])))
+    except Rejected as rejection:
+        sys.stdout.buffer.write(str(rejection).encode())
+        sys.exit(_REJECTED)

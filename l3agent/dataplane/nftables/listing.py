@@ -1,16 +1,22 @@
-"""Reads our table back from the kernel."""
+"""Reads our tables back from the kernel."""
 
 import dataclasses
 import re
-import threading
 from typing import Any
 
 import msgspec
 
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.nftables import extras
 from l3agent.dataplane.nftables.session import Session, Sessions
-from l3agent.dataplane.nftables.table import TABLE, Chain, Elements, Object, Set, Table
+from l3agent.dataplane.nftables.table import (
+    Chain,
+    Elements,
+    Object,
+    Set,
+    Table,
+    helper_object,
+    limit_object,
+)
 
 Json = dict[str, Any]
 
@@ -58,15 +64,15 @@ def _elements(declaration: Json, listed: list[Any]) -> Elements:
 def _object(kind: str, body: Json) -> Object:
     if kind == "ct helper":
         protocol = {6: "tcp", 17: "udp"}.get(body["protocol"]) or body["protocol"]
-        return Object(kind, extras.helper_declaration(body["type"], protocol))
+        return helper_object(body["type"], protocol)
     if kind == "limit" and body.get("inv") and body["per"] == "second" and body.get("rate_unit") in _UNITS:
         burst = body.get("burst", 0) * _UNITS[body.get("burst_unit", "bytes")]
-        return Object(kind, extras.limit_declaration(body["rate"] * _UNITS[body["rate_unit"]], burst))
+        return limit_object(body["rate"] * _UNITS[body["rate_unit"]], burst)
     return Object(kind, _OTHER)
 
 
-def _parse(document: bytes) -> Listing:
-    listing = Listing()
+def _parse(table_name: str, document: bytes) -> Listing:
+    listing = Listing(table=Table(table_name))
     table = listing.table
     for entry in msgspec.json.decode(document.decode(errors="replace"))["nftables"]:
         ((kind, listed),) = entry.items()
@@ -96,14 +102,16 @@ def is_plain(key: str) -> bool:
     return _PLAIN_KEY.fullmatch(key) is not None
 
 
-def read(session: Session) -> Listing | None:
-    flags = session.socket.table_flags()
-    if flags is None:
-        return None
-    if flags:
-        # Some releases of libnftables crash when they put a table's flags into JSON.
-        return Listing(table=Table(damage=["is dormant" if flags & 1 else f"has the flags {flags:#x}"]))
-    return _parse(session.nft.list(f"table {TABLE}"))
+def read_all(session: Session, *, large: bool = False) -> dict[str, Listing]:
+    found = {}
+    for name, flags in session.socket.our_tables().items():
+        if flags:
+            # Some releases of libnftables crash when they put a table's flags into JSON.
+            damage = "is dormant" if flags & 1 else f"has the flags {flags:#x}"
+            found[name] = Listing(table=Table(name, damage=[damage]))
+        else:
+            found[name] = _parse(name, session.nft.list(f"table inet {name}", large=large))
+    return found
 
 
 class Translator:
@@ -115,21 +123,19 @@ class Translator:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._listings: dict[str, Listing] = {}
-        self._lock = threading.Lock()
 
-    def _listing_of(self, skeleton: str) -> Listing:
-        with self._lock:
-            if skeleton not in self._listings:
-                if len(self._listings) >= _MAX_SKELETONS:
-                    self._listings.clear()
-                with netns.scratch(), self._sessions.open("") as session:
-                    session.apply(skeleton)
-                    self._listings[skeleton] = _parse(session.nft.list(f"table {TABLE}"))
-            return self._listings[skeleton]
+    def _listing_of(self, name: str, skeleton: str) -> Listing:
+        if (found := self._listings.get(skeleton)) is None:
+            if len(self._listings) >= _MAX_SKELETONS:
+                self._listings.clear()
+            with netns.scratch() as inside, self._sessions.open(inside) as session:
+                session.apply(skeleton)
+                found = self._listings[skeleton] = _parse(name, session.nft.list(f"table inet {name}"))
+        return found
 
-    def in_terms_of(self, want: Table, listing: Listing) -> Table:
-        """What is listed, with the text of `want` wherever the two agree."""
-        right = self._listing_of(want.skeleton())
+    def put_in_terms_of(self, want: Table, listing: Listing) -> None:
+        """Complete the listing's table, with the text of `want` wherever the two agree."""
+        right = self._listing_of(want.name, want.skeleton())
         have = listing.table
         for name, hook in listing.hooks.items():
             same_hook = hook == right.hooks.get(name)
@@ -144,4 +150,3 @@ class Translator:
                 have.sets[name] = want.sets[name]
             else:
                 have.sets[name] = _ADDRESS_SET if declaration == {"type": "ipv4_addr"} else Set(kind, _OTHER)
-        return have

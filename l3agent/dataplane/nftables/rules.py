@@ -1,14 +1,13 @@
-"""Turns a Firewall into our table. docs/netfilter.md explains the order of the rules."""
+"""Renders NAT and address scopes as our main table. docs/netfilter.md explains the order of the rules."""
 
-from l3agent.dataplane.nftables import extras
+from l3agent.dataplane.nftables import forwardings
 from l3agent.dataplane.nftables.table import Table
-from l3agent.state.nat import MetadataRules, NatAndScopes, Scope
+from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes, Scope
 
 FLOATING_TARGETS = "floating_targets"
 FLOATING_SOURCES = "floating_sources"
 DEFAULT_SOURCE = "default_source"
 HAIRPIN_SOURCE = "hairpin_source"
-GATEWAY = '"qg-*"'
 
 _ROUTER_MARKS = 0xFFFF
 _IPV4 = "2"
@@ -37,14 +36,13 @@ def _external_scope(wanted: NatAndScopes) -> Scope | None:
     return next((scope for scope in wanted.scopes if scope.external and scope.version == 4), None)
 
 
-def _arrival(table: Table, wanted: NatAndScopes, external: str | None) -> None:
-    rules = extras.limit_rules(table, wanted, "ingress", external)
+def _arrival(table: Table, wanted: NatAndScopes) -> None:
+    rules = []
     if wanted.gateway:
-        rules.append(f"iifname {GATEWAY} {_set_mark(wanted.gateway.ingress_mark)}")
+        rules.append(f"iifname {GATEWAY_DEVICES} {_set_mark(wanted.gateway.ingress_mark)}")
     if wanted.metadata and wanted.metadata.redirect:
         mark = _set_mark(wanted.metadata.mark)
         rules += (f'iifname "qr-*" {request} {mark}' for request in _requests(wanted.metadata))
-    rules += extras.helper_rules(table, wanted)
     table.add_chain("arrival", "filter hook prerouting priority -160", rules)
 
 
@@ -58,7 +56,7 @@ def _destination_nat(table: Table, wanted: NatAndScopes, external: str | None) -
         table.add_set(FLOATING_TARGETS, "ipv4_addr : ipv4_addr", targets)
         translate = f"dnat ip to ip daddr map @{FLOATING_TARGETS}"
         if wanted.gateway:
-            rules += translate, *extras.forwarding_rules(table, wanted)
+            rules += translate, *forwardings.forwarding_rules(table, wanted)
             table.add_chain("local_destination_nat", "nat hook output priority -110", [translate])
         else:
             rules.append(f"iifname {external} {translate}")
@@ -80,9 +78,9 @@ def _source_nat(table: Table, wanted: NatAndScopes, external: str) -> None:
         if gateway.snat:
             scope = _external_scope(wanted)
             if scope and scope.number:
-                rules.append(f"oifname {GATEWAY} iifname @{scope_name(4, scope.number)} accept")
+                rules.append(f"oifname {GATEWAY_DEVICES} iifname @{scope_name(4, scope.number)} accept")
             table.add_set(DEFAULT_SOURCE, "nf_proto : ipv4_addr", {_IPV4: gateway.address})
-            rules.append(f"oifname {GATEWAY} snat ip to meta nfproto map @{DEFAULT_SOURCE}{flags}")
+            rules.append(f"oifname {GATEWAY_DEVICES} snat ip to meta nfproto map @{DEFAULT_SOURCE}{flags}")
         table.add_set(HAIRPIN_SOURCE, "nf_proto : ipv4_addr", {_IPV4: gateway.address})
         from_inside = _has_mark("!=", gateway.ingress_mark)
         rules.append(f"{from_inside} ct status dnat snat ip to meta nfproto map @{HAIRPIN_SOURCE}{flags}")
@@ -97,7 +95,7 @@ def _scope_rules(table: Table, wanted: NatAndScopes, external: str | None) -> li
         table.add_set("crossing_fixed_ips", "ipv4_addr", crossing)
     rules = []
     if wanted.gateway and wanted.gateway.snat:
-        rules.append(f"meta nfproto ipv4 oifname {GATEWAY} accept")
+        rules.append(f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept")
     for scope in wanted.scopes:
         name = scope_name(scope.version, scope.number)
         table.add_set(name, "ifname", {f'"{device}"': "" for device in scope.devices})
@@ -124,8 +122,7 @@ def _forward(table: Table, wanted: NatAndScopes, external: str | None) -> None:
     rules = [f"{request} drop" for request in _requests(wanted.metadata)] if wanted.metadata else []
     if wanted.learns_default:
         # A standby learns the default route too, but has no route back to a tenant's address.
-        rules.append(f"meta nfproto ipv6 oifname {GATEWAY} fib saddr oifname {GATEWAY} drop")
-    rules += extras.ndp_rules(table, wanted, GATEWAY)
+        rules.append(f"meta nfproto ipv6 oifname {GATEWAY_DEVICES} fib saddr oifname {GATEWAY_DEVICES} drop")
     rules += _scope_rules(table, wanted, external)
     table.add_chain("forward", "filter hook forward priority -10", rules)
 
@@ -141,18 +138,16 @@ def _local(table: Table, wanted: NatAndScopes) -> None:
 
 
 def render(wanted: NatAndScopes) -> Table:
-    """Forwardings, limits and helpers that are unknown count as none."""
+    """Forwardings that are unknown count as none."""
     table = Table()
     if not wanted.tracked:
         table.add_chain("untracked", "filter hook prerouting priority -310", ["notrack"])
         return table
-    external = GATEWAY if wanted.gateway else '"rfp-*"' if wanted.fip_link else None
-    _arrival(table, wanted, external)
+    external = wanted.external_devices
+    _arrival(table, wanted)
     _destination_nat(table, wanted, external)
     _forward(table, wanted, external)
     _local(table, wanted)
     if external:
         _source_nat(table, wanted, external)
-    limits = extras.limit_rules(table, wanted, "egress", external)
-    table.add_chain("departure", "filter hook postrouting priority 110", limits)
     return table

@@ -6,8 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables.library import Context
-from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.threads import WatchedThreads
 
 # After a transaction the kernel frees its leftovers an RCU grace period later. Until then, closing any
 # netfilter socket of that namespace blocks, and holds up the next transaction.
@@ -16,14 +18,16 @@ _MAX_WAITING = 96
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, inside: Entered) -> None:
+        self.inside = inside
         # First, because libnftables ends the process if it cannot open its own socket.
-        self.socket = Socket()
+        self.socket = NetfilterSocket(inside)
         self.wrote = False
         self._context: Context | None = None
 
     @property
     def nft(self) -> Context:
+        self.inside.verify()
         if self._context is None:
             self._context = Context()
         return self._context
@@ -41,17 +45,15 @@ class Session:
 class Sessions:
     """Make it outside the routers' namespaces: its thread stays where it was started."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: WatchedThreads) -> None:
         self._waiting: queue.Queue[tuple[float, Callable[[], None]] | None] = queue.Queue(_MAX_WAITING)
         self._busy_until: dict[str, float] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._close_when_due, name="netfilter-close", daemon=True)
-        self._thread.start()
+        self._thread = threads.start("The closer of netfilter sockets", self._close_when_due)
 
     @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[Session]:
-        """A session in the namespace that this thread has entered."""
-        session = Session()
+    def open(self, inside: Entered) -> Iterator[Session]:
+        session, name = Session(inside), inside.name
         try:
             yield session
         finally:

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable
 from l3agent.dataplane.nftables import conntrack, rules
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
-from l3agent.dataplane.nftables.extras import FORWARDING_MAPS, PROTOCOLS
-from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
+from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.dataplane.nftables.table import Table
 from l3agent.state.nat import Forwarding, NatAndScopes
 
@@ -93,7 +93,7 @@ class Translations:
 
 
 def _candidates(
-    netlink: Socket, addresses: Collection[str], sources: Collection[str]
+    netlink: NetfilterSocket, addresses: Collection[str], sources: Collection[str]
 ) -> Iterable[Connection]:
     if len(addresses) > _MAX_FILTERED:
         yield from conntrack.everything(netlink)
@@ -109,7 +109,7 @@ def _candidates(
 
 
 def sweep(
-    netlink: Socket, wanted: NatAndScopes, addresses: Collection[str], sources: Collection[str] = ()
+    netlink: NetfilterSocket, wanted: NatAndScopes, addresses: Collection[str], sources: Collection[str] = ()
 ) -> None:
     if not conntrack.any_tracked():
         return

@@ -1,10 +1,15 @@
-"""The content of our nftables table, in nft's own syntax."""
+"""The content of one of our nftables tables, in nft's own syntax."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from l3agent.state.feature_table import RateLimit, TablePart
 
 NAME = "l3agent"
 TABLE = f"inet {NAME}"
+FEATURE_PREFIX = f"{NAME}-feature-"
 
 # By key. The elements of a plain set have the value "".
 Elements = dict[str, str]
@@ -30,6 +35,7 @@ class Object(NamedTuple):
 class Table:
     """Chains and set declarations are alike for most routers. What is a router's own is in elements."""
 
+    name: str = NAME
     chains: dict[str, Chain] = dataclasses.field(default_factory=dict)
     sets: dict[str, Set] = dataclasses.field(default_factory=dict)
     objects: dict[str, Object] = dataclasses.field(default_factory=dict)
@@ -50,26 +56,59 @@ class Table:
     def skeleton(self) -> str:
         """The commands that make the table without its elements and limits."""
         objects = {name: item for name, item in self.objects.items() if item.kind != "limit"}
-        return _definition(objects, self.sets, self.chains)
+        return self._definition(objects)
 
     def script(self) -> str:
-        filled = (add_elements(name, elements) for name, elements in self.elements.items() if elements)
-        return "\n".join([_definition(self.objects, self.sets, self.chains), *filled])
+        filled = (self.adding(name, elements) for name, elements in self.elements.items() if elements)
+        return "\n".join([self._definition(self.objects), *filled])
 
+    def _definition(self, objects: dict[str, Object]) -> str:
+        lines = [f"table inet {self.name} {{"]
+        lines += (f"{item.kind} {name} {{ {item.declaration} }}" for name, item in objects.items())
+        lines += (f"{item.kind} {name} {{ {item.declaration} }}" for name, item in self.sets.items())
+        for name, chain in self.chains.items():
+            lines += f"chain {name} {{ {chain.hook}", *chain.rules, "}"
+        return "\n".join([*lines, "}"])
 
-def _definition(objects: dict[str, Object], sets: dict[str, Set], chains: dict[str, Chain]) -> str:
-    lines = [f"table {TABLE} {{"]
-    lines += (f"{item.kind} {name} {{ {item.declaration} }}" for name, item in objects.items())
-    lines += (f"{item.kind} {name} {{ {item.declaration} }}" for name, item in sets.items())
-    for name, chain in chains.items():
-        lines += f"chain {name} {{ {chain.hook}", *chain.rules, "}"
-    return "\n".join([*lines, "}"])
+    def adding(self, name: str, elements: Elements) -> str:
+        listed = ", ".join([element_text(key, value) for key, value in elements.items()])
+        return f"add element inet {self.name} {name} {{ {listed} }}"
 
 
 def element_text(key: str, value: str) -> str:
     return f"{key} : {value}" if value else key
 
 
-def add_elements(name: str, elements: Elements) -> str:
-    listed = ", ".join([element_text(key, value) for key, value in elements.items()])
-    return f"add element {TABLE} {name} {{ {listed} }}"
+def is_ours(table_name: str) -> bool:
+    return re.fullmatch(rf"{NAME}|{FEATURE_PREFIX}[a-z0-9_]+", table_name) is not None
+
+
+def limit_object(bytes_per_second: int, burst: int) -> Object:
+    return Object("limit", f"rate over {bytes_per_second} bytes/second burst {burst} bytes;")
+
+
+def helper_object(helper: str, protocol: str) -> Object:
+    return Object("ct helper", f'type "{helper}" protocol {protocol};')
+
+
+def of_feature(feature: str, parts: Iterable[TablePart]) -> Table:
+    table = Table(FEATURE_PREFIX + feature)
+    rules: dict[str, dict[str, None]] = {}
+    hooks = {}
+    for part in parts:
+        for item in part.objects:
+            table.objects[item.name] = (
+                limit_object(item.bytes_per_second, item.extra_burst)
+                if isinstance(item, RateLimit)
+                else helper_object(item.helper, item.protocol)
+            )
+        for named in part.sets:
+            if named.name not in table.sets:
+                table.add_set(named.name, named.type, {}, interval=named.interval)
+            table.elements[named.name].update(named.elements)
+        for chain in part.chains:
+            hooks[chain.name] = f"filter hook {chain.hook} priority {chain.priority}" if chain.hook else ""
+            rules.setdefault(chain.name, {}).update(dict.fromkeys(chain.rules))
+    for name, hook in hooks.items():
+        table.add_chain(name, hook, list(rules[name]))
+    return table

@@ -4,7 +4,8 @@ import abc
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link, Links
@@ -63,7 +64,7 @@ def make_veth(host: Netlink, namespace: str, port: PluggedPort) -> Link:
     The outer end is up from the start, but has no carrier before the inner end is up too.
     """
     outer = outer_name(port.device)
-    mtu = {"mtu": port.mtu} if port.mtu else {}
+    mtu: dict[str, Any] = {"mtu": port.mtu} if port.mtu else {}
     with netns.descriptor(netns.path(namespace)) as target:
         peer = {"ifname": port.device, "net_ns_fd": target, "address": str(port.mac), **mtu}
         host.write.link("add", ifname=outer, kind="veth", peer=peer, state="up", **mtu)
@@ -73,7 +74,10 @@ def make_veth(host: Netlink, namespace: str, port: PluggedPort) -> Link:
 
 
 class InterfaceDriver(abc.ABC):
-    """All methods run in the host's namespace, and `host` is its netlink."""
+    """All methods run in the host's namespace, and `host` is its netlink.
+
+    Only `execute` may wait for the switch, and one thread at a time calls it.
+    """
 
     @abc.abstractmethod
     def fault(self, host: Netlink, port: PluggedPort, link: Link) -> tuple[PortOperation, str] | None:
@@ -86,16 +90,23 @@ class InterfaceDriver(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if the driver cannot work on this host."""
 
-    def prepare(self) -> None:  # noqa: B027
-        """Set the switch up. Unlike `check` it may write, so a dry run leaves it out."""
+    def needs_setting_up(self) -> bool:
+        """Whether `execute` has work even without steps."""
+        return False
 
     def is_wired(self, device: str) -> bool:
         """False while the port waits for the L2 agent. Any thread may ask."""
         return True
 
+    def watch(self, changed: Callable[[str | None], None]) -> None:  # noqa: B027
+        """`changed` gets the name of each record that changes in the switch, or None if any may have."""
+
     def plugged(self) -> set[str]:
         """The devices for which the switch keeps a record that outlives their namespace."""
         return set()
+
+    def ended_threads(self) -> list[str]:
+        return []
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -131,5 +142,5 @@ def delete_devices(host: Netlink, steps: list[PortStep]) -> None:
         by_namespace.setdefault(step.namespace, []).append(step)
     for namespace, own in by_namespace.items():
         if namespace and netns.exists(namespace):
-            with own[0].alone(), Netlink(namespace) as inside:
+            with own[0].alone(), Netlink.open(namespace) as inside:
                 links.delete(inside, list(links.read_some(inside, (step.device for step in own)).values()))

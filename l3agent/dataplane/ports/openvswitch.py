@@ -2,10 +2,11 @@
 
 import array
 import fcntl
-import functools
 import socket
 import struct
+import threading
 import time
+from collections.abc import Callable
 
 from l3agent.config.dataplane_settings import OvsSettings
 from l3agent.dataplane.linux import links, netns
@@ -20,6 +21,7 @@ from l3agent.dataplane.ports.driver import (
     outer_name,
 )
 from l3agent.dataplane.ports.ovsdb import Bridge, Row
+from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
 from l3agent.errors import DataplaneError
 from l3agent.state.names import DEVICE
 from l3agent.state.network import PluggedPort
@@ -47,14 +49,33 @@ def _disable_checksum_offload(namespace: str, device: str) -> None:
 class OpenVswitch(InterfaceDriver):
     def __init__(self, settings: OvsSettings) -> None:
         self._settings = settings
+        self._changed: Callable[[str | None], None] = lambda name: None
+        self._connection: tuple[OvsdbClient, Bridge] | None = None
+        self._connecting = threading.Lock()
 
-    @functools.cached_property
+    @property
     def _bridge(self) -> Bridge:
-        return Bridge(self._settings)
+        with self._connecting:
+            if self._connection is None or self._connection[0].has_given_up:
+                self.close()
+                client = OvsdbClient(self._settings, lambda name: self._changed(name))
+                self._connection = client, Bridge(self._settings, client)
+            client, bridge = self._connection
+        client.wait_for_replica()
+        return bridge
 
     @property
     def _connected(self) -> bool:
-        return "_bridge" in self.__dict__
+        return bool(self._connection and self._connection[0].replica)
+
+    def watch(self, changed: Callable[[str | None], None]) -> None:
+        self._changed = changed
+
+    def ended_threads(self) -> list[str]:
+        client = self._connection[0] if self._connection else None
+        return (
+            [client.thread.name] if client and not (client.has_given_up or client.thread.is_alive()) else []
+        )
 
     def check(self) -> None:
         self._bridge.check()
@@ -90,8 +111,8 @@ class OpenVswitch(InterfaceDriver):
         }
         return {name for name in names if DEVICE.fullmatch(name)}
 
-    def prepare(self) -> None:
-        self._bridge.add_missing_manager()
+    def needs_setting_up(self) -> bool:
+        return bool(self._connection and self._connection[0].missing_manager)
 
     def _spare_rows(self, steps: list[PortStep]) -> None:
         """Plugging a port again costs its row and its tag, so that waits until ovs-vswitchd can finish it."""
@@ -109,6 +130,7 @@ class OpenVswitch(InterfaceDriver):
                 step.error = str(error)
 
     def execute(self, host: Netlink, steps: list[PortStep]) -> None:
+        self._bridge.add_missing_manager()
         self._spare_rows(steps)
         clearing = [step for step in steps if step.work is not PortOperation.MEND and not step.error]
         names = (name for step in clearing for name in (step.device, outer_name(step.device)))
@@ -158,5 +180,6 @@ class OpenVswitch(InterfaceDriver):
             time.sleep(0.02)
 
     def close(self) -> None:
-        if self._connected:
-            self._bridge.close()
+        if self._connection:
+            self._connection[0].close()
+            self._connection = None

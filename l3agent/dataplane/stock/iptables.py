@@ -9,7 +9,8 @@ import struct
 import subprocess
 from typing import Literal, NamedTuple
 
-from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.linux.netns import Entered
+from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.errors import DataplaneError
 from l3agent.model.values import Version
 
@@ -81,12 +82,13 @@ def _query(probe: socket.socket, level: int, option: int, question: bytes) -> by
     return buffer.raw
 
 
-def in_legacy() -> list[Backend]:
+def in_legacy(inside: Entered) -> list[Backend]:
     """The backends that hold stock chains. Finding them runs no program."""
+    inside.verify()
     return [Backend(version, "legacy") for version in _FAMILIES if _legacy_has_stock(version)]
 
 
-def in_nft(netlink: Socket) -> list[Backend]:
+def in_nft(netlink: NetfilterSocket) -> list[Backend]:
     return [
         Backend(version, "nft")
         for version, (family, _, _) in _FAMILIES.items()
@@ -94,7 +96,8 @@ def in_nft(netlink: Socket) -> list[Backend]:
     ]
 
 
-def _run(program: str, *arguments: str, text: str = "") -> str:
+def _run(inside: Entered, program: str, *arguments: str, text: str = "") -> str:
+    inside.verify()
     path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
     if path is None:
         raise DataplaneError(f"{program} is needed for the stock agent's rules: install the iptables package")
@@ -127,8 +130,8 @@ def parse(text: str) -> dict[str, Saved]:
     return tables
 
 
-def save(backend: Backend) -> dict[str, Saved]:
-    return parse(_run(f"{backend}-save"))
+def save(inside: Entered, backend: Backend) -> dict[str, Saved]:
+    return parse(_run(inside, f"{backend}-save"))
 
 
 def _target(rule: str) -> str | None:
@@ -155,5 +158,5 @@ def removal(tables: dict[str, Saved]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def remove(backend: Backend, tables: dict[str, Saved]) -> None:
-    _run(f"{backend}-restore", "--noflush", "--wait", "10", text=removal(tables))
+def remove(inside: Entered, backend: Backend, tables: dict[str, Saved]) -> None:
+    _run(inside, f"{backend}-restore", "--noflush", "--wait", "10", text=removal(tables))

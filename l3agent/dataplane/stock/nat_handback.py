@@ -5,14 +5,14 @@ import socket
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.nftables import conntrack, extras, listing, rules
-from l3agent.dataplane.nftables.netlink import Socket
+from l3agent.dataplane.nftables import conntrack, forwardings, listing, rules
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.nftables.table import TABLE
+from l3agent.dataplane.nftables.table import NAME, TABLE
 from l3agent.dataplane.stock import iptables
 from l3agent.dataplane.stock.iptables import PREFIX
 from l3agent.dataplane.stock.nat_takeover import SCOPE_MASK, scope_mark
 from l3agent.model.values import IP, Cidr, Version
+from l3agent.state.nat import GATEWAY_DEVICES
 from l3agent.state.network import MAIN_TABLE
 
 _CHAIN = "hand_back"
@@ -31,17 +31,19 @@ def prepare(session: Session) -> None:
     It commits the filter before the rules that set the marks, and our connections have no marks to restore.
     Only packets that it would drop are touched, so a mark that is foreseen wrongly does no harm.
     """
-    ours = listing.read(session)
+    ours = listing.read_all(session).get(NAME)
     if ours is None or not _scopes(ours):
         return
-    lines = [f"meta nfproto ipv4 oifname {rules.GATEWAY} accept"] if rules.DEFAULT_SOURCE in ours.sets else []
+    lines = (
+        [f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept"] if rules.DEFAULT_SOURCE in ours.sets else []
+    )
     for name, version, number in _scopes(ours):
         towards = f"meta nfproto ipv{version} oifname @{name}"
         mark = f"meta mark set meta mark & {0xFFFFFFFF ^ SCOPE_MASK:#x} | {scope_mark(number):#x}"
         lines.append(f"{towards} meta mark & {SCOPE_MASK:#x} == 0 {mark}")
         unmarked_reply = f"ct direction reply ct mark & {SCOPE_MASK:#x} == 0"
         lines.append(
-            f'{towards} oifname != {rules.GATEWAY} oifname != "rfp-*" iifname != @{name} '
+            f'{towards} oifname != {GATEWAY_DEVICES} oifname != "rfp-*" iifname != @{name} '
             f"ct status & dnat == 0 {unmarked_reply} {mark}"
         )
     commands = [
@@ -52,10 +54,10 @@ def prepare(session: Session) -> None:
     session.apply("\n".join(commands))
 
 
-def _stock_rules(netlink: Socket) -> dict[tuple[Version, str], list[str]]:
+def _stock_rules(session: Session) -> dict[tuple[Version, str], list[str]]:
     found: dict[tuple[Version, str], list[str]] = {}
-    for backend in iptables.in_legacy() + iptables.in_nft(netlink):
-        for name, table in iptables.save(backend).items():
+    for backend in iptables.in_legacy(session.inside) + iptables.in_nft(session.socket):
+        for name, table in iptables.save(session.inside, backend).items():
             found.setdefault((backend.version, name), []).extend(
                 r for r in table.rules if r.startswith(PREFIX)
             )
@@ -67,20 +69,23 @@ def stock_is_ready(session: Session) -> bool:
 
     It loads all rules of one kind together. Which ones there are may have changed since we stopped.
     """
-    stock = _stock_rules(session.socket)
-    ours = listing.read(session)
+    stock = _stock_rules(session)
+    listed = listing.read_all(session)
+    ours = listed.get(NAME)
     if not stock or ours is None:
         return bool(stock)
-    has = ours.table.elements.get
+    # Which table has a set depends on the namespace's format.
+    elements = {name: found for one in listed.values() for name, found in one.table.elements.items()}
+    has = elements.get
     needs: list[tuple[object, Version, str, str]] = [
         ("untracked" in ours.hooks, 4, "raw", "--notrack"),
         ("input" in ours.hooks, 4, "nat", "-j REDIRECT"),
         ("input" in ours.hooks and (6, "filter") in stock, 6, "nat", "-j REDIRECT"),
         (has(rules.HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
         (has(rules.FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
-        (any(map(has, extras.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
-        (ours.table.objects.keys() & ours.sets.keys(), 4, "raw", "--helper"),
-        (has(extras.NDP_SUBNETS), 6, "filter", f"-j {PREFIX}NDP"),
+        (any(map(has, forwardings.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
+        (any(name.startswith("helper_") for name in elements), 4, "raw", "--helper"),
+        (has("ndp_subnets"), 6, "filter", f"-j {PREFIX}NDP"),
         *((True, version, "mangle", f"{PREFIX}scope -i") for _, version, _ in _scopes(ours)),
     ]
     return all(
@@ -107,9 +112,9 @@ def _routed_marks(marks: dict[str, int]) -> list[tuple[Cidr, int]]:
     return sorted(found, key=lambda item: -item[0].length)
 
 
-def _mark_connections(netlink: Socket) -> None:
+def _mark_connections(session: Session) -> None:
     """The stock filter lets an answer into another scope only if its connection has that scope's mark."""
-    mangle = _stock_rules(netlink).get((4, "mangle"), [])
+    mangle = _stock_rules(session).get((4, "mangle"), [])
     marks = {match[1]: int(match[2], 16) for match in map(_DEVICE_MARK.match, mangle) if match}
     if len(set(marks.values())) < 2:
         return
@@ -118,18 +123,23 @@ def _mark_connections(netlink: Socket) -> None:
     def mark_of(address: str) -> int | None:
         return next((mark for network, mark in networks if network.holds(IP(address))), None)
 
-    for connection in list(conntrack.everything(netlink)):
+    for connection in list(conntrack.everything(session.socket)):
         mark = mark_of(connection.original.source)
         if mark is None or connection.status & conntrack.DESTINATION_NAT:
             continue
         crosses = mark_of(connection.reply.source) not in (None, mark)
         if (crosses or connection.status & conntrack.SOURCE_NAT) and connection.mark & SCOPE_MASK != mark:
-            conntrack.set_mark(netlink, connection, mark, SCOPE_MASK)
+            conntrack.set_mark(session.socket, connection, mark, SCOPE_MASK)
 
 
 def finish(session: Session) -> None:
-    if session.socket.table_flags() is None:
-        return
-    if conntrack.any_tracked():
-        _mark_connections(session.socket)
-    session.apply(f"delete table {TABLE}")
+    if tables := session.socket.our_tables():
+        if conntrack.any_tracked():
+            _mark_connections(session)
+        session.apply("\n".join(f"delete table inet {name}" for name in tables))
+
+
+def floating_ips(session: Session) -> dict[str, str]:
+    """The fixed address of each floating IP in our table."""
+    ours = listing.read_all(session).get(NAME)
+    return ours.table.elements.get(rules.FLOATING_TARGETS, {}) if ours else {}

@@ -1,13 +1,19 @@
 """Removes what the stock agent put into a namespace, once our table does the same work."""
 
+import functools
 import re
 
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import conntrack, stale
-from l3agent.dataplane.nftables.netlink import Socket
-from l3agent.dataplane.stock import iptables
+from l3agent.dataplane.nftables.driver import Netfilter
+from l3agent.dataplane.nftables.goal import Goal, WantedTables
+from l3agent.dataplane.nftables.session import Session
+from l3agent.dataplane.nftables.table import NAME
+from l3agent.dataplane.stock import iptables, policers
 from l3agent.dataplane.stock.iptables import PREFIX, Backend, Saved
 from l3agent.errors import DataplaneError
-from l3agent.state.nat import NatAndScopes
 
 SCOPE_MASK = 0xFFFF0000
 _STOCK_MARK_IDS = range(1024, 2048)
@@ -19,33 +25,82 @@ def scope_mark(number: int) -> int:
     return (_STOCK_MARK_IDS.start + number) << 16
 
 
-def _require_known(wanted: NatAndScopes, tables: dict[str, Saved]) -> None:
+def _require_known(wanted: WantedTables, tables: dict[str, Saved]) -> None:
     chains = [chain for table in tables.values() for chain in table.chains]
     for what, unknown, chain_prefix in (
-        ("port forwardings", wanted.forwardings is None, "pf-"),
-        ("conntrack helpers", wanted.helpers is None, "cth-"),
-        ("NDP proxies", wanted.ndp is not None and wanted.ndp.published is None, "NDP"),
+        ("port forwardings", wanted.nat.forwardings is None, "pf-"),
+        ("conntrack helpers", wanted.is_unknown("conntrack_helper"), "cth-"),
+        ("NDP proxies", wanted.is_unknown("ndp_proxy"), "NDP"),
     ):
         if unknown and any(chain.startswith(PREFIX + chain_prefix) for chain in chains):
             raise DataplaneError(f"the stock agent's iptables rules stay until the router's {what} are known")
 
 
-def remove_chains(netlink: Socket, backend: Backend, wanted: NatAndScopes, installed: NatAndScopes) -> None:
-    tables = iptables.save(backend)
-    _require_known(wanted, tables)
+def _remove_chains(session: Session, backend: Backend, goal: Goal) -> None:
+    netlink, installed, tables = session.socket, goal.nat, iptables.save(session.inside, backend)
+    _require_known(goal.wanted, tables)
+    session.wrote = backend.kind == "nft"
     nat = (rule for rule in tables.get("nat", Saved()).rules if rule.startswith(PREFIX))
     addresses = {match[1] or match[2] for match in map(_TRANSLATED.search, nat) if match}
     # Some may have changed while no agent ran. Until they are gone, the chains are the marker for that.
     stale.sweep(netlink, installed, addresses)
-    iptables.remove(backend, tables)
+    iptables.remove(session.inside, backend, tables)
     if backend.version == 6 or not conntrack.any_tracked():
         return
     # The chains translated what our table does not until this moment.
     stale.sweep(netlink, installed, addresses)
-    if not any(scope.number for scope in wanted.scopes if scope.version == 4):
+    if not any(scope.number for scope in installed.scopes if scope.version == 4):
         return
     # A stock agent that comes back numbers the scopes anew, and loads the rule that restores old marks
     # before the rules that correct them. A connection without a mark comes to no harm.
     marked = [c for c in conntrack.everything(netlink) if c.mark >> 16 in _STOCK_MARK_IDS]
     for connection in marked:
         conntrack.set_mark(netlink, connection, 0, SCOPE_MASK)
+
+
+class NatTakeover:
+    def __init__(self, netfilter: Netfilter) -> None:
+        self._netfilter = netfilter
+        self._without_policers: set[str] = set()
+
+    def plan(
+        self, inside: Entered, netlink: Netlink, wanted: WantedTables, *, adopting: bool
+    ) -> list[Change]:
+        """Call `Netfilter.plan` first."""
+        backends = iptables.in_legacy(inside)
+        if self._netfilter.has_iptables(inside.name):
+            with self._netfilter.sessions.open(inside) as session:
+                backends[:0] = iptables.in_nft(session.socket)
+        changes = [
+            Change("remove", "stock chains", str(backend), functools.partial(self._chains, inside, backend))
+            for backend in backends
+        ]
+        if (adopting or changes or inside.name not in self._without_policers) and not wanted.is_unknown(
+            "qos"
+        ):
+            self._without_policers.add(inside.name)
+            for item in policers.find(inside, netlink) if wanted.nat.external_devices else ():
+                self.forget(inside.name)
+                remove = functools.partial(self._policers, inside, item)
+                changes.append(Change("remove", "stock policers", f"{item.qdisc} dev {item.device}", remove))
+        return changes
+
+    def _in_force(self, inside: Entered) -> Goal:
+        goal = self._netfilter.in_force(inside.name)
+        if goal is None or NAME not in goal.tables:
+            raise DataplaneError("the stock agent's rules stay until ours are installed")
+        return goal
+
+    def _chains(self, inside: Entered, backend: Backend) -> None:
+        with self._netfilter.sessions.open(inside) as session:
+            _remove_chains(session, backend, self._in_force(inside))
+
+    def _policers(self, inside: Entered, found: policers.Policers) -> None:
+        goal = self._in_force(inside)
+        limits = (part for table in goal.wanted.features if table.feature == "qos" for part in table.parts)
+        if any(limit in goal.refused for limit in limits):
+            raise DataplaneError("the stock agent's policers stay until our limits are installed")
+        policers.remove(inside, found)
+
+    def forget(self, name: str) -> None:
+        self._without_policers.discard(name)

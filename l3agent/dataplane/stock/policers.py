@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.nftables.netlink import attributes
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netlink_socket import attributes
+from l3agent.dataplane.linux.netns import Entered
 
 _GET_QDISC = 38
-_DUMP_REQUEST = 0x301
-_DONE = 3
-_HEADER = struct.Struct("=IHHII")
 _QDISC = struct.Struct("=4xiIII")
 _KIND = 1
 _ROOT, _INGRESS = 0xFFFFFFFF, 0xFFFFFFF1
@@ -29,33 +28,20 @@ class Policers(NamedTuple):
     alone: bool
 
 
-def _stock_qdiscs() -> list[tuple[int, str, int]]:
-    """By hand, because this runs for every router at every start, and nearly always finds nothing."""
-    found: list[tuple[int, str, int]] = []
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        netlink.send(_HEADER.pack(_HEADER.size + _QDISC.size, _GET_QDISC, _DUMP_REQUEST, 0, 0) + bytes(20))
-        while True:
-            data, offset = netlink.recv(32768), 0
-            while offset < len(data):
-                length, kind, *_ = _HEADER.unpack_from(data, offset)
-                if kind <= _DONE:
-                    return found
-                index, handle, parent, _ = _QDISC.unpack_from(data, offset + _HEADER.size)
-                name = attributes(data[offset + _HEADER.size + _QDISC.size : offset + length])[_KIND]
-                if qdisc := _STOCK_QDISCS.get((name, parent)):
-                    found.append((index, qdisc, handle))
-                offset += (length + 3) & ~3
-
-
-def find() -> list[Policers]:
+def find(inside: Entered, netlink: Netlink) -> list[Policers]:
+    """This runs for every router at every start, so `IPRoute` is opened only if there is something to see."""
+    inside.verify()
     found = []
-    for index, qdisc, handle in _stock_qdiscs():
+    for message in netlink.dump(_GET_QDISC, bytes(_QDISC.size)):
+        index, handle, parent, _ = _QDISC.unpack_from(message)
+        if not (qdisc := _STOCK_QDISCS.get((attributes(message, _QDISC.size)[_KIND], parent))):
+            continue
         device = socket.if_indextoname(index)
         if not device.startswith(("qg-", "rfp-")):
             continue
-        with IPRoute() as netlink:
-            filters = list(netlink.get_filters(index=index, parent=handle))
-            classes = list(netlink.get_classes(index=index)) if qdisc == "htb" else []
+        with IPRoute() as route:
+            filters = list(route.get_filters(index=index, parent=handle))
+            classes = list(route.get_classes(index=index)) if qdisc == "htb" else []
         stock = [
             item for item in filters if item.get("kind") == "u32" and item["info"] >> 16 == _STOCK_PRIORITY
         ]
@@ -64,11 +50,12 @@ def find() -> list[Policers]:
     return found
 
 
-def remove(policers: Policers) -> None:
-    with IPRoute() as netlink:
+def remove(inside: Entered, policers: Policers) -> None:
+    inside.verify()
+    with IPRoute() as route:
         if policers.alone:
             parent = _ROOT if policers.qdisc == "htb" else _INGRESS
-            netlink.tc("del", index=policers.ifindex, handle=policers.handle, parent=parent)
+            route.tc("del", index=policers.ifindex, handle=policers.handle, parent=parent)
         else:
             info = _STOCK_PRIORITY << 16 | socket.htons(_IPV4)
-            netlink.tc("del-filter", index=policers.ifindex, parent=policers.handle, info=info)
+            route.tc("del-filter", index=policers.ifindex, parent=policers.handle, info=info)

@@ -3,7 +3,7 @@
 import contextlib
 import socket
 
-from l3agent.dataplane.linux.ha_watch import holds
+from l3agent.dataplane.linux.addresses import holds
 from l3agent.model.values import IP
 from lab.probes import ping
 from lab.waiting import wait_for

@@ -149,7 +149,12 @@ class Host:
     def is_idle(self):
         agent = self.agent
         return not self.service.loop.ask(
-            lambda: len(agent.queue) or agent.due.backlog() or agent.reconciling.batches.in_flight
+            lambda: (
+                len(agent.queue)
+                or agent.due.backlog()
+                or agent.reconciling.batches.in_flight
+                or agent.reconciling.pending
+            )
         )
 
     def settle(self):

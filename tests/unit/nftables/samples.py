@@ -1,19 +1,19 @@
-"""Firewall values for the tests of the table and of its writer."""
+"""Wanted state for the tests of the tables and of their writer."""
 
 import random
 
 from msgspec.structs import replace
 
+from l3agent.dataplane.nftables.goal import WantedTables
+from l3agent.features import conntrack_helper, ndp_proxy, qos
 from l3agent.model.values import IP, Cidr
+from l3agent.state.feature_table import FeatureTable, RateLimit
 from l3agent.state.nat import (
     FloatingNat,
     Forwarding,
     GatewayNat,
-    Helper,
-    Limit,
     MetadataRules,
     NatAndScopes,
-    NdpFilter,
     Scope,
 )
 
@@ -51,15 +51,42 @@ FULL = replace(
         Forwarding(SHARED, "udp", 1024, 2047, SERVER, 1024, one_to_one=True),
         Forwarding(SHARED, "sctp", 5, 5, SERVER, 6),
     ),
-    limits=(
-        Limit(SHARED, "ingress", 125_000),
-        Limit(SHARED, "egress", 1 << 20, 2048),
-        Limit(GATEWAY, "egress", 14_000_000_000, 2**32 - 1),
-    ),
-    helpers=(Helper("ftp", "tcp", 21), Helper("ftp", "tcp", 2121), Helper("tftp", "udp", 69)),
-    ndp=NdpFilter((Cidr("2001:db8:1::/64"), Cidr("2001:db8:1:1::/64")), (IP("2001:db8:1::5"),)),
 )
-UNKNOWN = replace(FULL, forwardings=None, limits=None, helpers=None, ndp=replace(FULL.ndp, published=None))
+
+
+def limit(address, direction, rate, burst=0):
+    return qos.table_part(
+        RateLimit(f"{direction}_{address}_{rate}_{burst}", rate, burst), address, direction, '"qg-*"'
+    )
+
+
+LIMITS = (
+    limit(SHARED, "ingress", 125_000),
+    limit(SHARED, "egress", 1 << 20, 2048),
+    limit(GATEWAY, "egress", 14_000_000_000, 2**32 - 1),
+)
+HELPERS = tuple(
+    conntrack_helper.table_part(*fields)
+    for fields in (("ftp", "tcp", 21), ("ftp", "tcp", 2121), ("tftp", "udp", 69))
+)
+SUBNETS, PUBLISHED = (Cidr("2001:db8:1::/64"), Cidr("2001:db8:1:1::/64")), (IP("2001:db8:1::5"),)
+
+
+def tables(nat, **parts):
+    """By feature."""
+    return WantedTables(nat, tuple(FeatureTable(name, tuple(some)) for name, some in parts.items()))
+
+
+def with_features(nat, helpers=HELPERS):
+    return tables(
+        nat, qos=LIMITS, conntrack_helper=helpers, ndp_proxy=[ndp_proxy.table_part(SUBNETS, PUBLISHED)]
+    )
+
+
+def unknown(nat):
+    closed = FeatureTable("ndp_proxy", (ndp_proxy.table_part(SUBNETS, ()),), provisional=True)
+    others = (FeatureTable(name, (), provisional=True) for name in ("qos", "conntrack_helper"))
+    return WantedTables(replace(nat, forwardings=None), (*others, closed))
 
 
 def arbitrary(rng: random.Random):
@@ -69,13 +96,14 @@ def arbitrary(rng: random.Random):
     pairs = some(floating(number, rng.randrange(4)) for number in range(4))
     kind = rng.randrange(8)
     if kind == 0:
-        return NatAndScopes(tracked=rng.random() < 0.5)
+        return tables(NatAndScopes(tracked=rng.random() < 0.5))
     if kind == 1:
-        return NatAndScopes(
-            fip_link=True, floating=pairs, scopes=(Scope(4, 0, (QR, RFP), True),), limits=some(FULL.limits)
+        return tables(
+            NatAndScopes(fip_link=True, floating=pairs, scopes=(Scope(4, 0, (QR, RFP), True),)),
+            qos=some(LIMITS),
         )
     first = rng.randrange(1020, 1030)
-    return NatAndScopes(
+    nat = NatAndScopes(
         gateway=GatewayNat(rng.choice([GATEWAY, IP("203.0.113.3"), None]), rng.random() < 0.7, 2),
         random_fully=rng.random() < 0.8,
         floating=pairs,
@@ -85,7 +113,10 @@ def arbitrary(rng: random.Random):
         forwardings=some(
             [*FULL.forwardings[:3], Forwarding(SHARED, "udp", first, 2047, SERVER, first, True)]
         ),
-        limits=some([Limit(SHARED, "ingress", rng.randrange(1, 4) * 1024), *FULL.limits[1:]]),
-        helpers=some(FULL.helpers),
-        ndp=rng.choice([None, NdpFilter(some(FULL.ndp.subnets), some(FULL.ndp.published))]),
+    )
+    return tables(
+        nat,
+        qos=some([limit(SHARED, "ingress", rng.randrange(1, 4) * 1024), *LIMITS[1:]]),
+        conntrack_helper=some(HELPERS),
+        ndp_proxy=some([ndp_proxy.table_part(some(SUBNETS), some(PUBLISHED))]),
     )

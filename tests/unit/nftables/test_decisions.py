@@ -1,4 +1,4 @@
-"""From the server's data and the config to the firewall."""
+"""From the server's data and the config to the nftables tables."""
 
 import re
 
@@ -81,15 +81,19 @@ class DecisionTest(testtools.TestCase):
             (2**31 - 1, 0, []),
         ):
             policy = QosPolicy("policy", (QosRule("QosBandwidthLimitRule", "egress", kbps, burst),))
-            limits = self.nat(qos=(policy,)).limits
+            tables = self.namespaces(qos=(policy,))[0].tables
+            limits = [part.objects[0] for table in tables if table.feature == "qos" for part in table.parts]
             self.assertEqual(expected, [(limit.bytes_per_second, limit.extra_burst) for limit in limits])
 
     def test_objects_are_unknown_only_where_the_router_could_have_some(self):
         scenario = self.scenario()
 
         def parts(host=HOST):
-            firewall = self.nat(host)
-            return firewall.forwardings, firewall.limits, firewall.helpers
+            wanted = self.namespaces(host)[0]
+            unknown = [table.feature for table in wanted.tables if table.provisional]
+            return wanted.nat.forwardings, *(
+                None if name in unknown else () for name in ("qos", "conntrack_helper")
+            )
 
         self.assertEqual((None, (), None), parts())
         scenario.forwarded["plain"].qos_policy_id = "policy"

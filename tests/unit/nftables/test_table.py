@@ -1,18 +1,20 @@
-"""The firewall value as an input check, and the pure steps between it and the kernel."""
+"""The wanted state as an input check, and the pure steps between it and the kernel."""
 
 import msgspec
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane.nftables import difference, extras, refusals, rules
+from l3agent.dataplane.nftables import difference, forwardings, goal, rules, table
 from l3agent.dataplane.stock import iptables
+from l3agent.features import conntrack_helper
 from l3agent.model.values import decode_text, encode_text
-from l3agent.state.nat import Forwarding, Helper, NatAndScopes
-from tests.unit.nftables.samples import FULL, PLAIN, QR, SERVER, SHARED, UNKNOWN, floating
+from l3agent.state.feature_table import FeatureTable
+from l3agent.state.nat import Forwarding, NatAndScopes
+from tests.unit.nftables.samples import FULL, PLAIN, QR, SERVER, SHARED, floating, tables, with_features
 
 
-def decoded(raw):
-    return msgspec.convert(raw, NatAndScopes, dec_hook=decode_text)
+def decoded(raw, kind=NatAndScopes):
+    return msgspec.convert(raw, kind, dec_hook=decode_text)
 
 
 def leaves(value, path=()):
@@ -23,8 +25,8 @@ def leaves(value, path=()):
         yield path, value
 
 
-def changed(path, value):
-    raw = place = msgspec.json.decode(msgspec.json.encode(FULL, enc_hook=encode_text))
+def changed(path, value, whole=FULL):
+    raw = place = msgspec.json.decode(msgspec.json.encode(whole, enc_hook=encode_text))
     for key in path[:-1]:
         place = place[key]
     place[path[-1]] = value
@@ -32,23 +34,38 @@ def changed(path, value):
 
 
 class InputCheckTest(testtools.TestCase):
-    def test_a_firewall_survives_the_privilege_boundary(self):
+    def test_nat_survives_the_privilege_boundary(self):
         self.assertEqual(FULL, decoded(changed(("tracked",), True)))
 
     def test_no_field_takes_nft_syntax(self):
         fields = list(leaves(changed(("tracked",), True)))
-        self.assertGreater(len(fields), 80)
+        self.assertGreater(len(fields), 60)
         for path, value in fields:
             for text in (f"{value}; flush ruleset", f'{value}"', f"{value}\n", f"{value} }}"):
                 self.assertRaises(msgspec.ValidationError, decoded, changed(path, text))
 
+    def test_nothing_in_a_features_table_can_end_its_rule_or_its_set(self):
+        for whole in with_features(FULL).features:
+            raw = changed(("provisional",), False, whole)
+            self.assertEqual(whole, decoded(raw, FeatureTable))
+            for path, value in leaves(raw):
+                for text in (
+                    f"{value}; flush ruleset",
+                    f'{value}"',
+                    f"{value}\n",
+                    f"{value} }}",
+                    f"{value} #",
+                ):
+                    if path[-1] not in ("label", "impossible"):
+                        self.assertRaises(
+                            msgspec.ValidationError, decoded, changed(path, text, whole), FeatureTable
+                        )
+
     def test_values_that_make_no_sense_are_refused(self):
         for path, value, words in (
             (("floating", 0, "fixed"), "2001:db8::1", "not an IPv4 address"),
-            (("ndp", "subnets", 0), "10.0.0.0/8", "not an IPv6 address"),
             (("forwardings", 1, "first"), 103, "not a range of ports"),
             (("forwardings", 1, "target_port"), 65534, "not a range of ports"),
-            (("limits", 0, "bytes_per_second"), 0, "bytes_per_second"),
             (("scopes", 1, "number"), 0, "listed twice"),
             (("scopes", 0, "devices", 0), "eth0", "devices"),
             (("fip_link",), True, "not both"),
@@ -68,21 +85,21 @@ class TableTest(testtools.TestCase):
         self.assertEqual(rules.render(PLAIN).skeleton(), rules.render(other).skeleton())
 
     def test_the_first_of_two_floating_ips_of_one_address_is_its_source(self):
-        table = rules.render(replace(PLAIN, floating=(floating(1, 7), floating(2, 7))))
-        self.assertEqual({"10.1.0.8": "198.18.0.2"}, table.elements["floating_sources"])
-        self.assertEqual(2, len(table.elements["floating_targets"]))
+        main = rules.render(replace(PLAIN, floating=(floating(1, 7), floating(2, 7))))
+        self.assertEqual({"10.1.0.8": "198.18.0.2"}, main.elements["floating_sources"])
+        self.assertEqual(2, len(main.elements["floating_targets"]))
 
     def test_only_a_shifted_range_takes_an_element_per_port(self):
         def elements(target_port, one_to_one):
             rule = Forwarding(SHARED, "tcp", 1000, 1999, SERVER, target_port, one_to_one)
-            table = rules.render(replace(PLAIN, forwardings=(rule,)))
-            return sum(len(table.elements.get(name, ())) for name in extras.FORWARDING_MAPS)
+            main = rules.render(replace(PLAIN, forwardings=(rule,)))
+            return sum(len(main.elements.get(name, ())) for name in forwardings.FORWARDING_MAPS)
 
         self.assertEqual([1, 1, 1000], [elements(1000, True), elements(80, False), elements(2000, True)])
 
     def test_what_is_unknown_is_read_back_from_the_table(self):
-        table = rules.render(FULL)
-        self.assertEqual(table, rules.render(extras.completed(UNKNOWN, table)))
+        present = {table.NAME: rules.render(FULL)}
+        self.assertEqual(present, goal.goal_for(tables(replace(FULL, forwardings=None)), present).tables)
 
     def test_a_long_list_of_changes_is_cut_short_in_the_plan_but_not_in_the_transaction(self):
         many = replace(PLAIN, floating=tuple(floating(number) for number in range(1, 501)))
@@ -96,18 +113,20 @@ class RefusalTest(testtools.TestCase):
     def test_of_overlapping_forwardings_the_first_stays(self):
         inside = Forwarding(SHARED, "tcp", 350, 350, SERVER, 1)
         other_protocol = replace(inside, protocol="udp")
-        refused = refusals.impossible(replace(FULL, forwardings=(inside, other_protocol, *FULL.forwardings)))
+        refused = dict(forwardings.impossible((inside, other_protocol, *FULL.forwardings)))
         self.assertEqual([inside], list(refused))
         self.assertIn("overlaps the forwarding of 203.0.113.9 tcp 300-400", refused[inside])
 
     def test_trials_find_the_one_at_fault_and_are_bounded(self):
-        helpers = tuple(Helper("ftp", "tcp", port) for port in range(1, 1001))
-        wanted = replace(PLAIN, helpers=helpers)
-        found = refusals.by_trial(wanted, lambda trial: "no" if helpers[616] in trial.helpers else None)
+        helpers = [conntrack_helper.table_part("ftp", "tcp", port) for port in range(1, 1001)]
+        wanted = goal.goal_for(tables(PLAIN, conntrack_helper=helpers), {})
+        found = goal.refused_on_trial(
+            wanted, lambda trial: "no" if "617" in trial.elements["helper_tcp_ftp"] else None
+        )
         self.assertEqual({helpers[616]: "no"}, found)
 
         trials = []
-        found = refusals.by_trial(wanted, lambda trial: trials.append(trial) or "no")
+        found = goal.refused_on_trial(wanted, lambda trial: trials.append(trial) or "no")
         self.assertEqual(set(helpers), set(found))
         self.assertLess(len(trials), 100)
 

@@ -51,6 +51,8 @@ class FakeHost:
         # Namespaces that lack something.
         self.damaged = set()
         self.duration = lambda jobs: 0.02
+        # Called with a job. Returns how long it waits for the switch or a daemon.
+        self.wait = lambda job: 0
         # Called with a job. Returns its failures.
         self.fault = lambda job: ()
         # (time, job)
@@ -63,6 +65,8 @@ class FakeHost:
         """A new process, which watches a namespace only from its first pass."""
         self.loop, self._watched = loop, set()
         self._role_news, self._dirty, self._in_pass = {}, {}, {}
+        # By namespace: the job, and its outcome once it has one.
+        self._pending, self._finished = {}, []
 
     def _take(self, seconds):
         if self.loop:
@@ -74,7 +78,7 @@ class FakeHost:
             links.setdefault(link.namespace, {})[link.peer] = link.layout.addresses[0].cidr.network
         return Survey(tuple(sorted(self.namespaces)), any(not name.is_fip for name in self.namespaces), links)
 
-    def reconcile(self, jobs, dry_run):
+    def reconcile(self, jobs, dry_run, patience):
         began = self.loop.now() if self.loop else 0
         self._take(self.duration(jobs))
         self.busy_until = max(self.busy_until, end := self.loop.now() if self.loop else 0)
@@ -83,8 +87,28 @@ class FakeHost:
             self._in_pass[job.name] = end
             self.passes.append((began, job))
         fips_first = sorted(jobs, key=lambda job: 1 if not job.name.is_fip else 2 * isinstance(job, Absent))
-        outcomes = {job.name: self._pass(job) for job in fips_first}
+        outcomes = {job.name: self._begin(job, patience) for job in fips_first}
         return [outcomes[job.name] for job in jobs]
+
+    def _begin(self, job, patience):
+        def finish():
+            self._pending[job.name] = job, self._pass(job)
+            self._finished.append(job.name)
+            self.loop.wake_polls()
+
+        if job.name in self._pending:
+            earlier, outcome = self._pending[job.name]
+            if outcome is None:
+                return Outcome(job.name, pending=True)
+            del self._pending[job.name]
+            if earlier == job and job.name not in self.damaged:
+                return outcome
+        if patience is None or (wait := self.wait(job)) <= patience:
+            return self._pass(job)
+        self._pending[job.name] = job, None
+        self.busy_until = max(self.busy_until, self.loop.now() + wait)
+        self.loop.after(wait, finish)
+        return Outcome(job.name, pending=True)
 
     def _users(self, fip):
         return [name for name, ns in self.namespaces.items() if ns.fip_link and ns.fip_link.namespace == fip]
@@ -143,9 +167,10 @@ class FakeHost:
 
     def events(self, cursor, timeout):
         self._take(0.001)
-        if not self._role_news and not self._dirty:
+        if not (self._role_news or self._dirty or self._finished):
             raise NothingYet
-        news, self._role_news, self._dirty = Events(cursor + 1, self._role_news, self._dirty), {}, {}
+        news = Events(cursor + 1, self._role_news, self._dirty, tuple(self._finished))
+        self._role_news, self._dirty, self._finished = {}, {}, []
         return news
 
     def maintain(self):

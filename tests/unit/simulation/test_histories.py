@@ -62,6 +62,7 @@ class Story:
             self.host_fault,
         )
         world.host.duration = lambda jobs: chance.choice([0.01, 0.01, 0.1, 2])
+        world.host.wait = self.switch_wait
         self.events, self.last_arp = STEPS, 0
 
     def latency(self, name, arguments):
@@ -69,6 +70,11 @@ class Story:
         latency = self.chance.choice([1, 5, 20, 70] if slow else [0.01, 0.05, 0.3])
         self.events += latency > 60
         return latency
+
+    def switch_wait(self, job):
+        wait = self.chance.choice([1, 12]) if self.chance.random() < self.slow else 0
+        self.events += bool(wait)
+        return wait
 
     def server_fault(self, name, arguments):
         if self.chance.random() < self.failing:

@@ -1,4 +1,7 @@
-"""The keeper's end of its socket. It holds no state: the daemons are found by their files and in /proc."""
+"""The keeper: a process in a container of its own that starts and signals the daemons for the agent.
+
+It holds no state, as the daemons are found by their files and in /proc.
+"""
 
 import contextlib
 import fcntl
@@ -14,11 +17,11 @@ import msgspec
 import l3agent
 from l3agent import files, unix_sockets
 from l3agent.config.dataplane_settings import DataplaneSettings
+from l3agent.dataplane.daemons import keeper_protocol as protocol
 from l3agent.dataplane.daemons import paths, programs
+from l3agent.dataplane.daemons.keeper_protocol import KeeperReply
 from l3agent.dataplane.daemons.launcher import LocalLauncher
 from l3agent.dataplane.daemons.process import ProcessTable, Signature
-from l3agent.dataplane.keeper import protocol
-from l3agent.dataplane.keeper.protocol import KeeperReply
 from l3agent.dataplane.linux import netns
 from l3agent.errors import ConfigError, L3AgentError, RefusedCall, one_line
 

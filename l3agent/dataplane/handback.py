@@ -1,22 +1,36 @@
 """Gives a host back to the stock agent. All that it needs is read from the kernel."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from l3agent import files
 from l3agent.dataplane import lo_alias
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.linux import addresses, links, netns, rules
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.nftables.session import Session
+from l3agent.dataplane.stock import nat_handback
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
 
 
+@contextlib.contextmanager
+def _opened(drivers: Drivers, name: str) -> Iterator[tuple[Netlink, Session]]:
+    with (
+        netns.entered(name) as inside,
+        Netlink(inside) as netlink,
+        drivers.netfilter.sessions.open(inside) as session,
+    ):
+        yield netlink, session
+
+
 def _link_pairs(netlink: Netlink) -> list[Cidr]:
-    uplinks = {link.ifindex for name, link in links.read_all(netlink).items() if name.startswith("rfp-")}
+    to_fip = {link.ifindex for name, link in links.read_all(netlink).items() if name.startswith("rfp-")}
     present = addresses.read(netlink)
     return [
-        Cidr(item.cidr).network for item in present if item.ifindex in uplinks and item.cidr.endswith("/31")
+        Cidr(item.cidr).network for item in present if item.ifindex in to_fip and item.cidr.endswith("/31")
     ]
 
 
@@ -39,37 +53,37 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
     os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
-def release(tools: Drivers, state_path: str, names: list[NamespaceId]) -> tuple[list[NamespaceId], list[str]]:
+def release(
+    drivers: Drivers, state_path: str, names: list[NamespaceId]
+) -> tuple[list[NamespaceId], list[str]]:
     """Without its allocation files, the stock agent would renumber links and rules under live traffic."""
-    ours, warnings = [], tools.daemons.release()
+    ours, warnings = [], drivers.daemons.release()
     pairs: dict[str, object] = {}
     priorities: dict[str, object] = {}
     for name in names:
-        with Netlink(name) as netlink, netlink.entered():
-            # A takeover that was cut short has left our table, but no stamp.
-            if lo_alias.read(links.read_some(netlink, ["lo"])) is None and not tools.netfilter.is_loaded(
-                name
-            ):
+        with _opened(drivers, name) as (netlink, session):
+            # A takeover that was cut short has left our tables, but no stamp.
+            if lo_alias.read(links.read_some(netlink, ["lo"])) is None and not session.socket.our_tables():
                 continue
             ours.append(name)
             if name.is_qrouter:
                 pairs.update((name.owner_id, pair) for pair in _link_pairs(netlink))
-                priorities.update(_priorities(netlink, tools.netfilter.floating_ips(name)))
-            tools.netfilter.prepare_hand_back(name)
+                priorities.update(_priorities(netlink, nat_handback.floating_ips(session)))
+            nat_handback.prepare(session)
     if pairs:
         _write_allocations(state_path, "fip-linklocal-networks", pairs)
         _write_allocations(state_path, "fip-priorities", priorities)
     return ours, warnings
 
 
-def leave(tools: Drivers, name: str, *, force: bool) -> bool:
+def leave(drivers: Drivers, name: NamespaceId, *, force: bool) -> bool:
     """Our rules go only once the stock agent's are loaded, so NAT has no gap."""
     if netns.exists(name):
-        with Netlink(name) as netlink, netlink.entered():
-            if not force and not (tools.netfilter.stock_is_ready(name) and tools.daemons.released(name)):
+        with _opened(drivers, name) as (netlink, session):
+            if not force and not (nat_handback.stock_is_ready(session) and drivers.daemons.released(name)):
                 return False
-            tools.netfilter.hand_back(name)
-            lo_alias.write(netlink, None)
-    tools.daemons.finish_release(name)
-    tools.forget(name)
+            nat_handback.finish(session)
+            lo_alias.write(netlink, "")
+    drivers.daemons.finish_release(name)
+    drivers.forget(name)
     return True

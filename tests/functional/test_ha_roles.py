@@ -4,30 +4,31 @@ import concurrent.futures
 import os
 import socket
 
+from l3agent.dataplane.events.ha_roles import HaRoles
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.ha_watch import HaWatch
 from tests.functional import handmade
 from tests.functional.handmade import HA, VRRP, ip
 
 PRIMARY = f"{VRRP.primary_address} dev {HA}"
 
 
-class HaWatchTest(handmade.SupervisorTestCase):
+class HaRolesTest(handmade.SupervisorTestCase):
     def setUp(self):
         super().setUp()
-        self.one, self.watch, self.cursor = self.router(), HaWatch(), 0
+        self.one, self.watch, self.cursor = self.router(), HaRoles(self.watcher), 0
         self.addCleanup(self.watch.close)
         self.watch.watch(self.one.name, VRRP)
         self.assertEqual([False], self.news())
 
     def news(self, timeout=20):
-        self.cursor, states = self.watch.poll(self.cursor, timeout)
-        return list(states.values())
+        events = self.watcher.poll(self.cursor, timeout)
+        self.cursor = events.cursor
+        return list(events.ha_roles.values())
 
     def test_only_the_primary_address_is_news_even_if_it_came_back(self):
         ip(self.one.name, f"address add 169.254.0.8/24 dev {HA}\naddress delete 169.254.0.8/24 dev {HA}")
         self.watch.watch(self.one.name, VRRP)
-        self.assertEqual([], self.news(0))
+        self.assertEqual([], self.news(0.2))
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
         ip(self.one.name, f"address delete {PRIMARY}\naddress add {PRIMARY}")
@@ -47,7 +48,7 @@ class HaWatchTest(handmade.SupervisorTestCase):
         before = set(os.listdir("/proc/self/fd"))
         self.watch.forget(self.one.name)
         self.assertGreaterEqual(len(before) - len(os.listdir("/proc/self/fd")), 3)
-        self.assertEqual({}, self.watch.poll(0, 0)[1])
+        self.assertEqual({}, self.watcher.poll(0, 0).ha_roles)
 
     def test_a_primary_reports_rivals_of_its_own_group_only(self):
         ip(self.one.guest, "address add 169.254.192.2/18 dev eth1")
@@ -70,9 +71,9 @@ class HaWatchTest(handmade.SupervisorTestCase):
 
     def test_all_pollers_hear_the_news_and_close_ends_their_wait(self):
         with concurrent.futures.ThreadPoolExecutor(3) as pool:
-            polls = [pool.submit(self.watch.poll, self.cursor, 60) for _ in range(3)]
+            polls = [pool.submit(self.watcher.poll, self.cursor, 60) for _ in range(3)]
             ip(self.one.name, f"address add {PRIMARY}")
-            self.assertEqual([{self.one.name: True}] * 3, [poll.result(20)[1] for poll in polls])
-            polls = [pool.submit(self.watch.poll, polls[0].result()[0], 60) for _ in range(3)]
-            self.watch.close()
-            self.assertEqual([{}] * 3, [poll.result(20)[1] for poll in polls])
+            self.assertEqual([{self.one.name: True}] * 3, [poll.result(20).ha_roles for poll in polls])
+            polls = [pool.submit(self.watcher.poll, polls[0].result().cursor, 60) for _ in range(3)]
+            self.watcher.stop()
+            self.assertEqual([{}] * 3, [poll.result(20).ha_roles for poll in polls])

@@ -7,12 +7,12 @@ import msgspec
 
 from l3agent import unix_sockets
 from l3agent.config.dataplane_settings import DataplaneSettings
+from l3agent.dataplane.daemons import keeper_protocol as protocol
 from l3agent.dataplane.daemons.commands import Command
 from l3agent.dataplane.daemons.installed import Program, ProgramName
 from l3agent.dataplane.daemons.launcher import Launcher
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.programs import ProgramResult
-from l3agent.dataplane.keeper import protocol
 from l3agent.errors import DataplaneError
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What happens on the host between passes: drift, daemons that end, and HA transitions."""

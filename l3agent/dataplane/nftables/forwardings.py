@@ -1,0 +1,85 @@
+"""Port forwardings in the NAT table: how they are written, and how they are read back while unknown."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from l3agent.dataplane.nftables.table import Elements, Table
+from l3agent.model.values import decode_text
+from l3agent.state.nat import Forwarding, NatAndScopes
+
+# The protocols that have ports.
+PROTOCOLS = {"tcp": 6, "udp": 17, "dccp": 33, "sctp": 132, "udplite": 136}
+# Single ports, and shifted ranges port by port; ranges that keep their ports; ranges to one port.
+_PORTS, _RANGES, _FUNNELS = FORWARDING_MAPS = "forwarded_ports", "forwarded_ranges", "funnelled_ranges"
+
+_PROTOCOL_NAMES = {str(number): name for name, number in PROTOCOLS.items()}
+_FORWARDED = re.compile(r"(\S+) \. (\d+) \. (\d+)(?:-(\d+))? : (\S+)(?: \. (\d+))?")
+
+
+def forwarding_rules(table: Table, wanted: NatAndScopes) -> list[str]:
+    maps: dict[str, Elements] = {name: {} for name in FORWARDING_MAPS}
+    for item in wanted.forwardings or ():
+        service = f"{item.address} . {PROTOCOLS[item.protocol]}"
+        if item.first == item.last or (item.one_to_one and item.first != item.target_port):
+            for port in range(item.first, item.last + 1):
+                maps[_PORTS][f"{service} . {port}"] = f"{item.target} . {item.port_for(port)}"
+        elif item.one_to_one:
+            maps[_RANGES][f"{service} . {item.first}-{item.last}"] = item.target
+        else:
+            maps[_FUNNELS][f"{service} . {item.first}-{item.last}"] = f"{item.target} . {item.target_port}"
+    rules = []
+    # nftables 1.0.6 cannot look `meta l4proto` up in a map of ranges, hence `ip protocol`.
+    with_ports = f"ip protocol {{ {', '.join(_PROTOCOL_NAMES)} }}"
+    for name, elements in maps.items():
+        if elements:
+            target = "ipv4_addr" if name == _RANGES else "ipv4_addr . inet_service"
+            kind = f"ipv4_addr . inet_proto . inet_service : {target}"
+            table.add_set(name, kind, elements, interval=name != _PORTS)
+            rules.append(f"{with_ports} dnat ip to ip daddr . ip protocol . th dport map @{name}")
+    return rules
+
+
+def _forwardings_in(table: Table) -> Iterator[dict[str, Any]]:
+    for name in FORWARDING_MAPS:
+        for key, value in table.elements.get(name, {}).items():
+            if match := _FORWARDED.fullmatch(f"{key} : {value}"):
+                address, protocol, first, last, target, port = match.groups()
+                yield {
+                    "address": address,
+                    "protocol": _PROTOCOL_NAMES.get(protocol),
+                    "first": first,
+                    "last": last or first,
+                    "target": target,
+                    "target_port": port or first,
+                    "one_to_one": port is None,
+                }
+
+
+def read_back(table: Table) -> tuple[Forwarding, ...]:
+    """Anybody may have written to the kernel, so what is no forwarding is left out."""
+    found = []
+    for candidate in _forwardings_in(table):
+        with contextlib.suppress(msgspec.ValidationError):
+            found.append(msgspec.convert(candidate, Forwarding, strict=False, dec_hook=decode_text))
+    return tuple(found)
+
+
+def impossible(forwardings: Iterable[Forwarding]) -> Iterator[tuple[Forwarding, str]]:
+    """Those that no kernel would take, each with the reason."""
+    previous = None
+    for item in sorted(forwardings, key=lambda item: (item.address, item.protocol, item.first)):
+        if item.protocol not in PROTOCOLS:
+            yield item, f"{item.protocol} has no ports"
+        elif (
+            previous
+            and previous != item
+            and (previous.address, previous.protocol) == (item.address, item.protocol)
+            and previous.last >= item.first
+        ):
+            yield item, f"it overlaps the {previous}"
+        else:
+            previous = item

@@ -1,0 +1,95 @@
+"""The tables that a namespace is to have: without what cannot be installed, and with what is unknown kept."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from l3agent.dataplane.nftables import forwardings, rules
+from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, Table, of_feature
+from l3agent.state.feature_table import FeatureTable, TablePart
+from l3agent.state.nat import Forwarding, NatAndScopes
+
+T = TypeVar("T")
+# The reason for each.
+Refused = dict[Forwarding | TablePart, str]
+
+# A refused transaction takes the kernel some milliseconds to undo.
+_TRIALS = 48
+# In namespace format 1 the main table did these features' work. By feature, how their sets' names begin.
+_IN_FORMAT_1 = {
+    "qos": ("ingress_limits", "egress_limits"),
+    "conntrack_helper": ("helper_",),
+    "ndp_proxy": ("ndp_",),
+}
+
+
+class WantedTables(NamedTuple):
+    nat: NatAndScopes
+    features: tuple[FeatureTable, ...] = ()
+
+    def is_unknown(self, feature: str) -> bool:
+        return any(table.provisional for table in self.features if table.feature == feature)
+
+    @property
+    def size(self) -> int:
+        """About how many elements it takes."""
+        ports = (item.last - item.first + 1 if item.one_to_one else 1 for item in self.nat.forwardings or ())
+        return 2 * len(self.nat.floating) + sum(ports) + sum(len(table.parts) for table in self.features)
+
+
+@dataclasses.dataclass(slots=True)
+class Goal:
+    wanted: WantedTables
+    nat: NatAndScopes
+    tables: dict[str, Table]
+    # The names of those that stay as they are.
+    kept: set[str]
+    refused: Refused
+
+
+def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refused | None = None) -> Goal:
+    main = present.get(NAME, Table())
+    complete = forwardings.read_back(main) if wanted.nat.forwardings is None else wanted.nat.forwardings
+    refused = dict(refused or {})
+    refused.update(forwardings.impossible(complete))
+    nat = replace(wanted.nat, forwardings=tuple(item for item in complete if item not in refused))
+    for feature, prefixes in _IN_FORMAT_1.items():
+        if wanted.is_unknown(feature) and any(name.startswith(prefixes) for name in main.elements):
+            waiting: Refused = {
+                TablePart("new tables"): f"the old one stays until the router's {feature} is known"
+            }
+            return Goal(wanted, nat, {}, set(present), waiting)
+    goal = Goal(wanted, nat, {NAME: rules.render(nat)}, set(), refused)
+    for table in wanted.features:
+        name = FEATURE_PREFIX + table.feature
+        refused.update((part, part.impossible) for part in table.parts if part.impossible)
+        if table.provisional and name in present:
+            goal.kept.add(name)
+        elif parts := [part for part in table.parts if not refused or part not in refused]:
+            goal.tables[name] = of_feature(table.feature, parts)
+    return goal
+
+
+def refused_on_trial(goal: Goal, objection: Callable[[Table], str | None]) -> Refused:
+    """What this kernel does not take. `objection` tries a table, and gives the error if any."""
+    bare = NatAndScopes(gateway=goal.nat.gateway, fip_link=goal.nat.fip_link)
+    trials = itertools.count()
+
+    def search(items: Sequence[T], table_of: Callable[[Sequence[T]], Table]) -> Iterator[tuple[T, str]]:
+        reason = objection(table_of(items)) if items else None
+        if reason and (len(items) == 1 or next(trials) >= _TRIALS):
+            yield from ((item, reason) for item in items)
+        elif reason:
+            yield from search(items[: len(items) // 2], table_of)
+            yield from search(items[len(items) // 2 :], table_of)
+
+    refused: Refused = {}
+    for table in goal.wanted.features:
+        refused.update(search(table.parts, lambda parts: of_feature("trial", parts)))
+    refused.update(
+        search(goal.nat.forwardings or (), lambda some: rules.render(replace(bare, forwardings=tuple(some))))
+    )
+    return refused

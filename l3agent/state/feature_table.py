@@ -1,0 +1,76 @@
+"""A feature's own nftables table. docs/netfilter.md tells how it is compared and written."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from l3agent.model.values import Value, Word
+
+# The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
+MAX_BYTES_PER_SECOND = 14_000_000_000
+MAX_BURST_BYTES = 2**32 - 1
+
+FeatureName = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}\Z")]
+# No word of nft's language has an underscore after its first letters.
+Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9]*_[A-Za-z0-9_.-]{1,200}\Z")]
+_QUOTED = r'"[A-Za-z0-9_.*-]*"'
+# Nothing in it can end the rule, the chain or the table.
+RuleText = Annotated[str, Meta(pattern=rf"^([A-Za-z0-9_ .,:/@!=&|-]|{_QUOTED}|\{{[a-z0-9 .,:/-]*\}})+\Z")]
+# In the form in which nft lists it.
+Element = Annotated[str, Meta(pattern=rf"^([0-9a-f.:/ -]*|{_QUOTED})\Z")]
+
+
+class FilterChain(Value, frozen=True):
+    name: Name
+    rules: tuple[RuleText, ...]
+    # None for a chain that is only jumped to.
+    hook: Literal["prerouting", "input", "forward", "output", "postrouting"] | None = None
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+
+
+class NamedSet(Value, frozen=True):
+    """A set, or with a type such as `ipv4_addr : limit` a map. A set's elements have the value ""."""
+
+    name: Name
+    type: Annotated[str, Meta(pattern=r"^[a-z0-9_]+( [.:] [a-z0-9_]+)*\Z")]
+    elements: tuple[tuple[Element, Element], ...]
+    interval: bool = False
+
+
+class RateLimit(Value, frozen=True, tag=True):
+    """Up to one second of traffic and `extra_burst` bytes more can pass at once."""
+
+    name: Name
+    bytes_per_second: Annotated[int, Meta(ge=1, le=MAX_BYTES_PER_SECOND)]
+    extra_burst: Annotated[int, Meta(ge=0, le=MAX_BURST_BYTES)] = 0
+
+
+class CtHelper(Value, frozen=True, tag=True):
+    name: Name
+    helper: Word
+    protocol: Literal["tcp", "udp"]
+
+
+class TablePart(Value, frozen=True):
+    """What stands or falls together: if the kernel refuses one part, the others are installed.
+
+    Chains and sets of one name are merged, and a rule that is in its chain already is not repeated.
+    """
+
+    # For people, such as "egress limit of 192.0.2.1".
+    label: str
+    chains: tuple[FilterChain, ...] = ()
+    sets: tuple[NamedSet, ...] = ()
+    objects: tuple[RateLimit | CtHelper, ...] = ()
+    # Why no kernel could take it. Then it is only reported.
+    impossible: str = ""
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class FeatureTable(Value, frozen=True):
+    feature: FeatureName
+    parts: tuple[TablePart, ...]
+    # The feature's data is unknown. A table that is there stays as it is. A missing one gets these parts.
+    provisional: bool = False
