@@ -4,6 +4,14 @@
 class L3AgentError(Exception):
     """The message is one line that names the cause and, where there is one, the remedy."""
 
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        # privsep and pickle rebuild an exception from these.
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.remedy}" if self.remedy else self.cause
+
 
 class ConfigError(L3AgentError):
     """A config file or an option cannot be used."""

@@ -11,4 +11,4 @@ def _numbers(version: str) -> list[int]:
 
 def require_version(name: str, version: str, lowest: str) -> None:
     if _numbers(version) < _numbers(lowest):
-        raise DataplaneError(f"{name} {version} is too old: install {lowest} or later")
+        raise DataplaneError(f"{name} {version} is too old", f"install {lowest} or later")

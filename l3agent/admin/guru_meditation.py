@@ -1,11 +1,11 @@
 """Guru Meditation Reports: each thread's stack and the config, on SIGUSR2."""
 
 import signal
-from typing import Any
 
 from oslo_reports import guru_meditation_report, opts
 
 import l3agent
+from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError
 
 
@@ -17,12 +17,12 @@ class _Package:
         return l3agent.__version__
 
 
-def set_up(conf: Any) -> None:
-    opts.set_defaults(conf)
+def set_up(conf: Conf) -> None:
+    opts.set_defaults(for_library(conf))
     report = guru_meditation_report.TextGuruMeditation
     # Also where a file is the trigger: oslo.reports would then let the signal end the process.
     report.setup_autorun(_Package(), "l3agent", signum=signal.SIGUSR2, conf=conf)
-    if trigger := conf.oslo_reports.file_event_handler:
+    if trigger := conf["oslo_reports"].file_event_handler:
         try:
             report.setup_autorun(_Package(), "l3agent", conf=conf)
         except OSError as error:

@@ -155,5 +155,5 @@ def find_router(rows: list[ComponentStatus], text: str) -> str:
         raise L3AgentError(f"this host has no router {text!r}: `l3agent status` lists them")
     if len(found) > 1:
         shown = ", ".join(found[:5]) + (", ..." if len(found) > 5 else "")
-        raise L3AgentError(f"{text!r} fits {len(found)} routers ({shown}): give an id")
+        raise L3AgentError(f"{text!r} fits {len(found)} routers ({shown})", "give an id")
     return found[0]

@@ -41,8 +41,8 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
             if place.device.startswith(prefix):
                 return place
     raise L3AgentError(
-        f"{source} is on none of this router's subnets, and it has no external port on this host: "
-        "name a port with --in"
+        f"{source} is on none of this router's subnets, and it has no external port on this host",
+        "name a port with --in",
     )
 
 

@@ -29,8 +29,8 @@ _PATIENCE = 5.0
 
 def _needs_stock(name: str) -> ConfigError:
     return ConfigError(
-        f"[agent] extensions: {name} needs the stock agent's internals, and would silently do nothing: "
-        "remove it, or keep the stock agent on this host"
+        f"[agent] extensions: {name} needs the stock agent's internals, and would silently do nothing",
+        "remove it, or keep the stock agent on this host",
     )
 
 
@@ -79,13 +79,9 @@ def find(name: str) -> importlib.metadata.EntryPoint:
         raise _needs_stock(name)
     if entry is None:
         raise ConfigError(
-            f"[agent] extensions: no extension is called {name!r}: install it, or remove the name"
+            f"[agent] extensions: no extension is called {name!r}", "install it, or remove the name"
         )
     return entry
-
-
-class ExtensionDidNotStart(ConfigError):
-    """It is installed and fits this agent, but it raised."""
 
 
 def load(name: str, mode: str, connection: object, routers: dict[str, ExtensionRouterInfo]) -> Any:
@@ -99,7 +95,7 @@ def load(name: str, mode: str, connection: object, routers: dict[str, ExtensionR
     except Exception as error:
         if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "neutron":
             raise _needs_stock(name) from error
-        raise ExtensionDidNotStart(f"[agent] extensions: {name} did not start: {one_line(error)}") from error
+        raise ConfigError(f"[agent] extensions: {name} did not start: {one_line(error)}") from error
     return extension
 
 

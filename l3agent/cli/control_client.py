@@ -30,9 +30,9 @@ class ControlClient:
         except (FileNotFoundError, ConnectionRefusedError):
             raise NotRunning(f"no agent is running (nothing listens on {path})") from None
         except PermissionError:
-            raise L3AgentError(f"may not open {path}: run this as root or as the agent's user") from None
+            raise L3AgentError(f"may not open {path}", "run this as root or as the agent's user") from None
         except TimeoutError:
-            raise L3AgentError(f"the agent did not answer within {timeout:g} s: see its log") from None
+            raise L3AgentError(f"the agent did not answer within {timeout:g} s", "see its log") from None
         except OSError as error:
             raise L3AgentError(f"cannot ask the agent at {path}: {error.strerror}") from None
         if not line.endswith(b"\n"):

@@ -40,10 +40,10 @@ class Invocation(NamedTuple):
 
 def _of(agent: running.RunningAgent) -> Invocation:
     if agent.flags is None:
-        raise ConfigError(f"the title of {agent} does not show all its flags: give them to this command")
+        raise ConfigError(f"the title of {agent} does not show all its flags", "give them to this command")
     flags = command_line.absolute(agent.flags, agent.directory or "/")
     if agent.directory is None and flags != command_line.absolute(agent.flags, "/elsewhere"):
-        raise ConfigError(f"{agent} has relative paths in its flags: run this as root or as its user")
+        raise ConfigError(f"{agent} has relative paths in its flags", "run this as root or as its user")
     config = command_line.of_config(flags)
     for flag, path in zip(config[::2], config[1::2], strict=True):
         try:
@@ -51,7 +51,7 @@ def _of(agent: running.RunningAgent) -> Invocation:
         except FileNotFoundError:
             if flag != "--state_path":
                 raise ConfigError(
-                    f"{agent} reads {path}, which is not here: run this in its container, or give the flags"
+                    f"{agent} reads {path}, which is not here", "run this in its container, or give the flags"
                 ) from None
         except OSError:
             # Reading the file will name the cause.

@@ -24,9 +24,11 @@ def main(argv: list[str]) -> int:
     )
     settings = derive.dataplane(conf, os.getuid(), os.getgid())
     if settings.keeper_path is None:
-        raise ConfigError("[l3agent] keeper_path is not set: name a directory that is shared with the agent")
+        raise ConfigError(
+            "[l3agent] keeper_path is not set", "name a directory that is shared with the agent"
+        )
     if os.geteuid() != 0:
-        raise L3AgentError("the daemons need privileges: run the keeper as root")
+        raise L3AgentError("the daemons need privileges", "run the keeper as root")
     logs.set_up(conf)
     raise_file_limit()
     os.umask(0o022)

@@ -9,6 +9,7 @@ import msgspec
 
 from l3agent.config import dataplane_settings
 from l3agent.config.agent_settings import AgentSettings, HeartbeatSettings
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
 from l3agent.model.host import HostSettings, MetadataRedirect
 from l3agent.model.values import IP
@@ -24,7 +25,7 @@ _DRIVERS: dict[str, Literal["openvswitch", "linuxbridge"]] = {
 }
 
 
-def _mark(conf: Any, name: str) -> int:
+def _mark(conf: Conf, name: str) -> int:
     try:
         mark = int(conf[name], 0)
     except ValueError:
@@ -44,7 +45,7 @@ def _ipv6_gateway(text: str) -> IP | None:
     return gateway
 
 
-def host(conf: Any) -> HostSettings:
+def host(conf: Conf) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
         IP(conf.l3agent.metadata_ipv6_address),
@@ -71,7 +72,7 @@ def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) ->
     return kind(**{name: group[prefix + name] for name in names}, **given)
 
 
-def agent(conf: Any) -> AgentSettings:
+def agent(conf: Conf) -> AgentSettings:
     checks = conf.agent.check_child_processes_interval
     return _like_named(
         AgentSettings,
@@ -99,24 +100,24 @@ def _rate_limit(group: Any) -> dataplane_settings.RateLimitSettings | None:
     return _like_named(dataplane_settings.RateLimitSettings, group, ip_version=int(group.ip_versions[0]))
 
 
-def _path(conf: Any, name: str, group: str = "DEFAULT") -> str:
-    value = (conf if group == "DEFAULT" else conf[group])[name]
+def _path(conf: Conf, name: str, group: str = "DEFAULT") -> str:
+    value = conf[name] if group == "DEFAULT" else conf[group][name]
     if not value or not value.isprintable():
         raise ConfigError(f"[{group}] {name}: {value!r} is not a path")
     return str(os.path.abspath(value))
 
 
-def _keeper_path(conf: Any) -> str | None:
+def _keeper_path(conf: Conf) -> str | None:
     return _path(conf, "keeper_path", "l3agent") if conf.l3agent.keeper_path else None
 
 
-def _daemons_path(conf: Any, name: str) -> str:
+def _daemons_path(conf: Conf, name: str) -> str:
     """With a keeper, the daemons' files move out of `state_path`, which may go with the agent's container."""
     path, state, keeper = Path(_path(conf, name)), _path(conf, "state_path"), _keeper_path(conf)
     return str(keeper / path.relative_to(state) if keeper and path.is_relative_to(state) else path)
 
 
-def dataplane(conf: Any, uid: int, gid: int) -> dataplane_settings.DataplaneSettings:
+def dataplane(conf: Conf, uid: int, gid: int) -> dataplane_settings.DataplaneSettings:
     """`uid` and `gid` are the agent's, which daemons run as unless an option names another."""
     driver = _DRIVERS.get(conf.interface_driver)
     if driver is None:
@@ -154,7 +155,7 @@ def dataplane(conf: Any, uid: int, gid: int) -> dataplane_settings.DataplaneSett
         ),
         metadata=_like_named(
             dataplane_settings.MetadataSettings,
-            conf.metadata_haproxy,
+            conf["metadata_haproxy"],
             socket=_path(conf, "metadata_proxy_socket"),
             user=conf.metadata_proxy_user or str(uid),
             group=conf.metadata_proxy_group or str(gid),
@@ -162,7 +163,7 @@ def dataplane(conf: Any, uid: int, gid: int) -> dataplane_settings.DataplaneSett
             port=conf.metadata_port,
             shards=conf.l3agent.metadata_shards,
             respawn_at_once=conf.agent.check_child_processes_action != "exit",
-            rate_limit=_rate_limit(conf.metadata_rate_limiting),
+            rate_limit=_rate_limit(conf["metadata_rate_limiting"]),
         ),
         kill_scripts_path=conf.agent.kill_scripts_path,
         keeper_path=_keeper_path(conf),

@@ -45,9 +45,9 @@ def _decode(path: str, data: bytes) -> str:
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 ({error}): save it as UTF-8") from None
+        raise ConfigError(f"{path} is not UTF-8 ({error})", "save it as UTF-8") from None
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes: save it as UTF-8")
+        raise ConfigError(f"{path} holds NUL bytes", "save it as UTF-8")
     return text
 
 
@@ -105,7 +105,7 @@ def read(path: str) -> Sections:
         with open(path, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except IsADirectoryError:
-        raise ConfigError(f"{path} is a directory: use --config-dir") from None
+        raise ConfigError(f"{path} is a directory", "use --config-dir") from None
     if len(data) > _MAX_BYTES:
         raise ConfigError(f"{path} is larger than {_MAX_BYTES} bytes: it cannot be a config file")
     try:

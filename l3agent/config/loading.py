@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from oslo_config import cfg
 from oslo_log import log
@@ -10,20 +10,21 @@ from oslo_log import log
 import l3agent
 from l3agent.config import flags as command_line
 from l3agent.config import ini, options
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, one_line
 
 # Without flags, the stock agent's default files are read.
 _PROJECT, _PROGRAM = "neutron", "neutron-l3-agent"
 
 
-def _register(conf: Any) -> None:
+def _register(conf: cfg.ConfigOpts) -> None:
     conf.register_cli_opt(options.STATE_PATH)
     for group, opts in options.GROUPS.items():
         conf.register_opts(opts, None if group == "DEFAULT" else group)
     log.register_options(conf)
 
 
-def _reread(conf: Any) -> Any:
+def _reread(conf: cfg.ConfigOpts) -> object:
     """What SIGHUP does."""
     try:
         with ini.tolerant():
@@ -32,7 +33,7 @@ def _reread(conf: Any) -> Any:
         raise ConfigError(one_line(error)) from None
 
 
-def load(flags: Sequence[str], conf: Any = cfg.CONF, **help_text: str) -> Any:
+def load(flags: Sequence[str], conf: cfg.ConfigOpts = cfg.CONF, **help_text: Any) -> Conf:
     """Every option of ours is read once here, so that a bad value stops start-up and nothing later."""
     _register(conf)
     try:
@@ -42,13 +43,14 @@ def load(flags: Sequence[str], conf: Any = cfg.CONF, **help_text: str) -> Any:
         raise ConfigError(one_line(error).partition(": ")[2]) from None
     except OSError as error:
         raise ConfigError(f"cannot read {error.filename} ({error.strerror})") from None
-    conf.mutate_config_files = functools.partial(_reread, conf)
+    loaded = cast(Conf, conf)
+    loaded.mutate_config_files = functools.partial(_reread, conf)
     for group, opts in options.list_opts():
-        check_values(conf, group, (opt.dest for opt in opts))
-    return conf
+        check_values(loaded, group, (opt.dest for opt in opts))
+    return loaded
 
 
-def check_values(conf: Any, group: str, names: Iterable[str]) -> None:
+def check_values(conf: Conf, group: str, names: Iterable[str]) -> None:
     for name in names:
         try:
             (conf if group == "DEFAULT" else conf[group])[name]

@@ -1,11 +1,11 @@
 """Setting up the log as the config says."""
 
 import logging
-from typing import Any
 
 from oslo_log import handlers, log
 
 from l3agent.config import journal
+from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, one_line
 
 
@@ -17,12 +17,12 @@ def _follow_neutron() -> None:
     ours.setLevel(ours.level)
 
 
-def set_up(conf: Any, *, on_eventlet: bool = False) -> None:
+def set_up(conf: Conf, *, on_eventlet: bool = False) -> None:
     quiet = ["oslo_privsep=WARN", "oslo.privsep=WARN", "oslo_service=ERROR", "ovsdbapp=WARN", "asyncio=WARN"]
     log.set_defaults(default_log_levels=[*log.get_default_log_levels(), *quiet])
     handlers.journal = handlers.journal or journal  # type: ignore[attr-defined]
     try:
-        log.setup(conf, "l3agent", fix_eventlet=on_eventlet)
+        log.setup(for_library(conf), "l3agent", fix_eventlet=on_eventlet)
     except Exception as error:
         raise ConfigError(f"the log cannot be set up: {one_line(error)}") from None
     _follow_neutron()

@@ -108,7 +108,7 @@ _AGENT = [
         "check_child_processes_interval",
         default=60,
         min=0,
-        help="Daemons are checked at least this often, in seconds, as part of the drift check.",
+        help="0 turns check_child_processes_action=exit off. A daemon's end is noticed at once in any case.",
     ),
     cfg.StrOpt(
         "check_child_processes_action",
@@ -168,7 +168,11 @@ _OURS = [
         help="What the service runs on. If unset, threading, or eventlet where oslo.service has no other.",
     ),
     cfg.FloatOpt(
-        "drift_check_interval", default=45, min=0.1, help="Most seconds between checks of a namespace."
+        "drift_check_interval",
+        default=300,
+        min=0.1,
+        help="Most seconds between full checks of a namespace. They find what makes no event, such "
+        "as a changed sysctl.",
     ),
     cfg.FloatOpt(
         "resync_interval",

@@ -41,12 +41,12 @@ class _KeeperHandler(socketserver.StreamRequestHandler):
             line = self.rfile.readline(_LONGEST_REQUEST)
             try:
                 reply = self.server.answer(unix_sockets.peer(self.connection), line)
+            except L3AgentError as error:
+                LOG.warning("%s", error)
+                reply = KeeperReply(error=error.cause, remedy=error.remedy)
             except Exception as error:
-                if not isinstance(error, L3AgentError):
-                    LOG.exception("A request failed unexpectedly")
+                LOG.exception("A request failed unexpectedly")
                 reply = KeeperReply(error=one_line(error))
-            if reply.error:
-                LOG.warning("%s", reply.error)
             self.wfile.write(msgspec.json.encode(reply) + b"\n")
 
 
@@ -79,7 +79,7 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
             with unix_sockets.address(self._path) as name:
                 self.socket.bind(name)
         except BlockingIOError:
-            raise L3AgentError(f"another keeper serves {directory}: stop it first") from None
+            raise L3AgentError(f"another keeper serves {directory}", "stop it first") from None
         except OSError as error:
             raise ConfigError(
                 f"[l3agent] keeper_path: cannot listen on {self._path} ({error.strerror})"
@@ -89,16 +89,16 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
         if peer.uid != 0:
             raise RefusedCall("the keeper answers only root")
         if peer.pid == 0:
-            raise RefusedCall("the agent's processes are hidden: give the keeper the host's pids")
+            raise RefusedCall("the agent's processes are hidden", "give the keeper the host's pids")
         try:
             request = msgspec.json.decode(line, type=protocol.KeeperRequest)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise RefusedCall(f"the keeper, version {l3agent.__version__}, refuses this: {error}") from None
         if request.version != protocol.VERSION:
-            raise RefusedCall(f"the keeper, version {l3agent.__version__}, is too old: replace it")
+            raise RefusedCall(f"the keeper, version {l3agent.__version__}, is too old", "replace it")
         for option, directory in protocol.directories(self._settings).items():
             if request.directories.get(option) != directory:
-                raise RefusedCall(f"the keeper has another {option}: give it the agent's config")
+                raise RefusedCall(f"the keeper has another {option}", "give it the agent's config")
         return request.question
 
     def answer(self, peer: unix_sockets.Peer, line: bytes) -> KeeperReply:
@@ -114,8 +114,8 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
             return KeeperReply()
         if question.program != "haproxy" and not netns.exists(question.namespace):
             raise RefusedCall(
-                f"the keeper does not see {question.namespace}: "
-                f"mount the host's {netns.DIRECTORY} in both containers, with shared propagation"
+                f"the keeper does not see {question.namespace}",
+                f"mount the host's {netns.DIRECTORY} in both containers, with shared propagation",
             )
         result = self._launcher.run(question)
         LOG.log(

@@ -26,7 +26,7 @@ def read(present: Links) -> str | None:
         return None
     version, _, name = alias.removeprefix(_PREFIX).partition(":")
     if version not in _FORMATS:
-        raise DataplaneError(f"the namespace has format {version!r}, from a later l3agent: upgrade again")
+        raise DataplaneError(f"the namespace has format {version!r}, from a later l3agent", "upgrade again")
     return name
 
 

@@ -35,8 +35,8 @@ def _blaming_nftables() -> Iterator[None]:
         yield
     except Exception as error:
         raise DataplaneError(
-            f"nftables does not work ({one_line(error)}): "
-            "install nftables, and load nf_tables and nft_chain_nat"
+            f"nftables does not work ({one_line(error)})",
+            "install nftables, and load nf_tables and nft_chain_nat",
         ) from error
 
 
@@ -51,13 +51,13 @@ def check_kernel() -> None:
                 if error.errno == errno.EPERM
                 else "enable CONFIG_NET_NS"
             )
-            raise DataplaneError(f"cannot make a network namespace ({error.strerror}): {remedy}") from error
+            raise DataplaneError(f"cannot make a network namespace ({error.strerror})", remedy) from error
         try:
             with Netlink(inside) as netlink:
                 links.read_all(netlink)
         except OSError as error:
             raise DataplaneError(
-                f"netlink cannot filter ({error.strerror}): use Linux {LOWEST_LINUX} or later"
+                f"netlink cannot filter ({error.strerror})", f"use Linux {LOWEST_LINUX} or later"
             ) from error
         with _blaming_nftables(), contextlib.closing(Session(inside)) as session:
             version = session.nft.version()

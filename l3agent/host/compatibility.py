@@ -8,18 +8,18 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError
 
 # The oslo.service that Neutron 27 asks for, the first Neutron on that backend.
 _THREADING_SINCE = Version("4.2.1")
 
 
-def check(conf: Any) -> None:
+def check(conf: Conf) -> None:
     """Changes nothing, and needs no privilege."""
     check_libraries()
     backend(conf)
@@ -39,11 +39,11 @@ def check_libraries() -> None:
             # `backend` looks for eventlet if it is used. Some distributions ship modules without metadata.
             if needed.name == "eventlet" or importlib.util.find_spec(re.sub(r"\W", "_", needed.name)):
                 continue
-            raise ConfigError(f"{needed.name} is not installed in {sys.prefix}: install it") from None
+            raise ConfigError(f"{needed.name} is not installed in {sys.prefix}", "install it") from None
         if not needed.specifier.contains(found, prereleases=True):
             raise ConfigError(
-                f"{needed.name} {found} in {sys.prefix} is too old, as l3agent needs {needed.specifier}: "
-                "beside a Neutron older than 26, install l3agent in a virtual environment of its own"
+                f"{needed.name} {found} in {sys.prefix} is too old, as l3agent needs {needed.specifier}",
+                "beside a Neutron older than 26, install l3agent in a virtual environment of its own",
             )
 
 
@@ -58,14 +58,14 @@ def _obstacle(name: str) -> str | None:
     return next((f"{m}, which is not installed" for m in modules if not importlib.util.find_spec(m)), None)
 
 
-def backend(conf: Any) -> str:
+def backend(conf: Conf) -> str:
     """The backend of oslo.service that `run` uses."""
     chosen: str | None = conf.l3agent.backend
     for name in [chosen] if chosen else ["threading", "eventlet"]:
         if not (obstacle := _obstacle(name)):
             return name
     remedy = "remove the option" if chosen else "install it"
-    raise ConfigError(f"[l3agent] backend: {name} needs {obstacle}: {remedy}")
+    raise ConfigError(f"[l3agent] backend: {name} needs {obstacle}", remedy)
 
 
 def _running(program: str) -> Iterator[Path]:
@@ -77,18 +77,19 @@ def _running(program: str) -> Iterator[Path]:
                 yield process
 
 
-def _check_prefix_delegation(conf: Any) -> None:
+def _check_prefix_delegation(conf: Conf) -> None:
     """Up to Neutron 25, the stock agent runs a client, with a directory, for each subnet that needs it."""
     from oslo_config import cfg
 
     refusal = "IPv6 prefix delegation is not supported"
-    conf.register_opt(cfg.StrOpt("pd_confs", default="$state_path/pd"))
+    for_library(conf).register_opt(cfg.StrOpt("pd_confs", default="$state_path/pd"))
     with contextlib.suppress(OSError):
-        for entry in sorted(os.listdir(conf.pd_confs)):
+        for entry in sorted(os.listdir(conf["pd_confs"])):
             if match := re.fullmatch(r"([0-9a-f-]{36}):([0-9a-f-]{36}):[\w-]+", entry):
                 raise ConfigError(
-                    f"{refusal}, and router {match[1]} uses it for subnet {match[2]}: move the router to "
-                    f"a stock agent, or if it has left, remove {Path(conf.pd_confs, entry)}"
+                    f"{refusal}, and router {match[1]} uses it for subnet {match[2]}",
+                    f"move the router to "
+                    f"a stock agent, or if it has left, remove {Path(conf['pd_confs'], entry)}",
                 )
     # The directories may have gone with the stock agent's container.
     for process in _running("dibbler-client"):
@@ -96,11 +97,12 @@ def _check_prefix_delegation(conf: Any) -> None:
             if found := re.search(rb"\0-w\0.*/([0-9a-f-]{36}):", (process / "cmdline").read_bytes()):
                 raise ConfigError(
                     f"{refusal}, and router {found[1].decode()} uses it (dibbler-client, process "
-                    f"{process.name}): move the router to a stock agent, or if it has left, end the process"
+                    f"{process.name})",
+                    "move the router to a stock agent, or if it has left, end the process",
                 )
 
 
-def _check_linux_bridge_agent(conf: Any) -> None:
+def _check_linux_bridge_agent(conf: Conf) -> None:
     """That L2 agent's interface driver has the name of ours, which makes and removes the bridges itself."""
     if "bridge" not in conf.interface_driver.lower():
         return
@@ -114,6 +116,6 @@ def _check_linux_bridge_agent(conf: Any) -> None:
 
 def linux_bridge_refusal(evidence: str) -> ConfigError:
     return ConfigError(
-        f"the Linux bridge L2 agent is not supported, and {evidence}: "
-        "keep the stock L3 agent here, or move the host to Open vSwitch"
+        f"the Linux bridge L2 agent is not supported, and {evidence}",
+        "keep the stock L3 agent here, or move the host to Open vSwitch",
     )

@@ -56,10 +56,10 @@ def claim(state_path: str, *, beside_stock: bool = False) -> IO[str]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        raise L3AgentError("another l3agent is running on this host: stop it first") from None
+        raise L3AgentError("another l3agent is running on this host", "stop it first") from None
     if not beside_stock and (stock := stock_agent()):
         lock.close()
         raise L3AgentError(
-            f"{running.STOCK_NAME} is running on this host (process {stock.pid}): stop it first"
+            f"{running.STOCK_NAME} is running on this host (process {stock.pid})", "stop it first"
         )
     return lock

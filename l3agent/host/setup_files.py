@@ -39,7 +39,7 @@ class Setup(NamedTuple):
                 raise ConfigError(f"{word!r} has a character that these files cannot hold: rename it")
         for name in (self.user, self.group):
             if not re.fullmatch(r"[a-z0-9_][\w.-]*", name, re.ASCII):
-                raise ConfigError(f"{name!r} is not a plain user or group name: give another with --user")
+                raise ConfigError(f"{name!r} is not a plain user or group name", "give another with --user")
 
 
 def _for_sudoers(word: str) -> str:
@@ -74,7 +74,7 @@ def _for_rootwrap(word: str) -> str:
 
 def rootwrap(setup: Setup) -> str:
     if "," in setup.helper:
-        raise ConfigError(f"rootwrap cannot name {setup.helper}: install l3agent in a path without a comma")
+        raise ConfigError(f"rootwrap cannot name {setup.helper}", "install l3agent in a path without a comma")
     patterns = ", ".join(map(_for_rootwrap, (helper_command.PROGRAM, *helper_command.arguments(setup.flags))))
     return (
         f"# From `l3agent host-files rootwrap`.\n{_PINNED}"

@@ -19,13 +19,14 @@ from oslo_privsep import comm, daemon
 
 from l3agent.config import derive
 from l3agent.config import flags as command_line
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, DataplaneError, one_line
 from l3agent.privsep import context, helper_command, wire
 from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
 
-REMEDY = "install the line that `l3agent host-files` prints, or correct [agent] root_helper"
+_REMEDY = "install the line that `l3agent host-files` prints, or correct [agent] root_helper"
 _CONNECT_SECONDS = 10
 _ENTRY_POINT = f"{context.__name__}.call"
 
@@ -47,7 +48,7 @@ class _Channel(daemon._ClientChannel):
                 logger.handle(record)
 
 
-def command_for(conf: Any, flags: Sequence[str]) -> list[str]:
+def command_for(conf: Conf, flags: Sequence[str]) -> list[str]:
     if os.geteuid() == 0:
         command = [sys.executable, "-P", "-m", "l3agent.privsep.helper"]
     else:
@@ -96,14 +97,14 @@ def _start() -> _Channel:
         return _Channel(connection, context.CONTEXT)
     except (daemon.FailedToDropPrivileges, OSError) as error:
         raise DataplaneError(
-            f"the dataplane did not start ({error})" + (f": {REMEDY}" if os.geteuid() else "")
+            f"the dataplane did not start ({error})", _REMEDY if os.geteuid() else None
         ) from error
 
 
 class PrivilegedDataplane:
-    """Has the methods of `api.Dataplane`, with positional arguments. `flags` are the command's."""
+    """Has the methods of `Dataplane`, with positional arguments. `flags` are the command's."""
 
-    def __init__(self, conf: Any, flags: Sequence[str]) -> None:
+    def __init__(self, conf: Conf, flags: Sequence[str]) -> None:
         command = shlex.join(command_for(conf, flags))
         # oslo.config would take a $ in a path for another option's name.
         cfg.CONF.set_default("helper_command", command.replace("$", "$$"), context.CONTEXT.cfg_section)
@@ -148,7 +149,7 @@ def _agents_account(state_path: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def for_command(conf: Any, flags: Sequence[str]) -> Iterator[Dataplane]:
+def for_command(conf: Conf, flags: Sequence[str]) -> Iterator[Dataplane]:
     """A dataplane for a command that ends soon. Root has no need of a second process."""
     settings = derive.dataplane(conf, *_agents_account(conf.state_path))
     if os.geteuid() == 0:

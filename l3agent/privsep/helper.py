@@ -11,6 +11,8 @@ import warnings
 
 from oslo_config import cfg
 
+from l3agent.config.conf import Conf
+
 # Older releases import eventlet, whose notice of its own deprecation would go to the agent's log.
 with warnings.catch_warnings(action="ignore"):
     from oslo_privsep import capabilities, comm, daemon
@@ -29,11 +31,11 @@ _LONGEST_PATH = 4096
 
 
 class _Daemon(daemon.Daemon):
-    def __init__(self, channel: comm.ServerChannel, uid: int, gid: int) -> None:
+    def __init__(self, channel: comm.ServerChannel, conf: Conf, uid: int, gid: int) -> None:
         super().__init__(channel, context.CONTEXT)
         # A container may withhold this one, and the agent works without it.
         self.caps -= {capabilities.CAP_NET_BROADCAST} - set(capabilities.get_caps()[1])
-        self._settings = derive.dataplane(cfg.CONF, uid, gid)
+        self._settings = derive.dataplane(conf, uid, gid)
 
     def loop(self) -> None:
         os.umask(0o022)
@@ -57,12 +59,12 @@ def main() -> int:
         if path == helper_command.SOCKET_ON_STDIN:
             path = os.fsdecode(sys.stdin.buffer.read(_LONGEST_PATH))
         conf = loading.load(flags)
-        conf.set_override("thread_pool_size", _THREADS, context.CONTEXT.cfg_section)
+        cfg.CONF.set_override("thread_pool_size", _THREADS, context.CONTEXT.cfg_section)
         service = socket.socket(socket.AF_UNIX)
         service.connect(path)
         _, uid, gid = unix_sockets.peer(service)
         channel = comm.ServerChannel(service)
-        server = _Daemon(channel, uid, gid)
+        server = _Daemon(channel, conf, uid, gid)
     except (L3AgentError, cfg.Error, OSError, ValueError) as error:
         print(one_line(error), file=sys.stderr)
         return 2

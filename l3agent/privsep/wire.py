@@ -1,4 +1,4 @@
-"""Calls to `api.Dataplane` as bytes. Decoding checks them, so the privileged side sees only valid values."""
+"""Calls to `Dataplane` as bytes. Decoding checks them, so the privileged side sees only valid values."""
 
 import functools
 import typing

@@ -10,6 +10,7 @@ from oslo_config import cfg
 from oslo_context import context
 from stevedore.exception import NoMatches
 
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
 from l3agent.rpc.transport import Method, Unsupported
 
@@ -32,7 +33,7 @@ class _DriverLog(logging.Handler):
             self._on_trouble()
 
 
-def _parse_url(conf: Any) -> Any:
+def _parse_url(conf: Conf) -> Any:
     try:
         return oslo_messaging.TransportURL.parse(conf)
     except Exception:
@@ -58,7 +59,7 @@ def _is_remote(error: Exception) -> bool:
 
 
 class RpcClient:
-    def __init__(self, conf: Any) -> None:
+    def __init__(self, conf: Conf) -> None:
         oslo_messaging.set_transport_defaults(control_exchange="neutron")
         self._url = _parse_url(conf)
         try:
@@ -69,7 +70,7 @@ class RpcClient:
                 raise ConfigError(f"[DEFAULT] transport_url has an unknown scheme: {_URL_FORM}") from None
             raise ConfigError(f"oslo.messaging cannot be set up: {_cause(cause, self._url)}") from None
 
-    def _set_up(self, conf: Any) -> None:
+    def _set_up(self, conf: Conf) -> None:
         self.transport = oslo_messaging.get_rpc_transport(conf, self._url)
         # The driver would meet a bad value only when it connects.
         dict(getattr(conf, "oslo_messaging_rabbit", {}))

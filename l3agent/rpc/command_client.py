@@ -8,6 +8,7 @@ from typing import Any
 
 import oslo_messaging
 
+from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ServerTimeout, ServerUnreachable
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.transport import Method
@@ -18,17 +19,17 @@ _CONNECT_SECONDS = 5
 class CommandRpcClient:
     """Implements `Transport`."""
 
-    def __init__(self, conf: Any) -> None:
+    def __init__(self, conf: Conf) -> None:
         # The libraries' notices are for the agent's log, and what goes wrong here is raised.
         logging.getLogger().handlers = [logging.NullHandler()]
-        self._broker = RpcClient(conf)
+        self._client = RpcClient(conf)
         rabbit = getattr(conf, "oslo_messaging_rabbit", None)
         self.agent_uses_queue_manager = bool(getattr(rabbit, "use_queue_manager", False))
         if self.agent_uses_queue_manager:
             # It would give us the agent's reply queue, and leave files that the agent's user cannot open.
-            conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
-            self._broker = RpcClient(conf)
-        self.timeout, self.max_timeout = self._broker.timeout, self._broker.max_timeout
+            for_library(conf).set_override("use_queue_manager", False, "oslo_messaging_rabbit")
+            self._client = RpcClient(conf)
+        self.timeout, self.max_timeout = self._client.timeout, self._client.max_timeout
         hosts = oslo_messaging.TransportURL.parse(conf).hosts
         port = 5671 if getattr(rabbit, "ssl", False) else 5672
         self._addresses = [(host.hostname, host.port or port) for host in hosts] or [("localhost", port)]
@@ -51,7 +52,7 @@ class CommandRpcClient:
 
         def run() -> None:
             try:
-                outcome.put((self._broker.call(method, arguments, timeout), None))
+                outcome.put((self._client.call(method, arguments, timeout), None))
             except Exception as error:
                 outcome.put((None, error))
 

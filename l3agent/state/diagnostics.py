@@ -1,9 +1,10 @@
 """The operators' questions to the dataplane, and its answers."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
+from l3agent.errors import L3AgentError, one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, PortNumber, Value
 from l3agent.state.names import DeviceName
@@ -76,6 +77,13 @@ class CheckResult(Value, frozen=True):
     level: Level
     text: str
     remedy: str | None = None
+
+    @classmethod
+    def of_error(cls, check: str, error: Exception, remedy: str | None = None) -> Self:
+        """`remedy` is for an error that has none of its own."""
+        if isinstance(error, L3AgentError) and error.remedy:
+            return cls(check, "error", error.cause, error.remedy)
+        return cls(check, "error", one_line(error), remedy)
 
 
 class ConntrackUse(Value, frozen=True):

@@ -36,7 +36,7 @@ def _unshare() -> None:
         _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None))
     except OSError as error:
         raise L3AgentError(
-            f"cannot make namespaces ({error.strerror}): run it as root, or allow user namespaces"
+            f"cannot make namespaces ({error.strerror})", "run it as root, or allow user namespaces"
         ) from None
 
 

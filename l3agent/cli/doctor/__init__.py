@@ -37,7 +37,7 @@ def _stand_in_for(agent: "RunningAgent") -> None:
         for path in (sys.executable, __file__):
             open(path, "rb").close()
     except KeyError:
-        raise ConfigError(f"the user of {agent} is unknown here: run this in its container") from None
+        raise ConfigError(f"the user of {agent} is unknown here", "run this in its container") from None
     except OSError as error:
         raise ConfigError(f"the user of {agent} cannot open {error.filename} ({error.strerror})") from None
 

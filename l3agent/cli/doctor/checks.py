@@ -18,6 +18,7 @@ from l3agent.agent import extensions
 from l3agent.cli.doctor import rehearsal
 from l3agent.config import derive, ini, journal, options
 from l3agent.config import flags as command_line
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.features import registry
 from l3agent.host import compatibility, exclusion, neighbour_tables, running
@@ -43,17 +44,7 @@ _UNSUPPORTED = {
 }
 
 
-def _remedied(check: str, error: Exception, remedy: str) -> CheckResult:
-    """Our errors end with their remedy, where they know one."""
-    text, colon, own = one_line(error).rpartition(": ")
-    return (
-        CheckResult(check, "error", text, own)
-        if colon and ":" in text
-        else CheckResult(check, "error", one_line(error), remedy)
-    )
-
-
-def _config_places(conf: Any, flags: Sequence[str]) -> list[str]:
+def _config_places(conf: Conf, flags: Sequence[str]) -> list[str]:
     """The files and directories, in the order in which they are read."""
     config = command_line.of_config(flags)
     return [
@@ -63,7 +54,7 @@ def _config_places(conf: Any, flags: Sequence[str]) -> list[str]:
     ]
 
 
-def _config_files(conf: Any, flags: Sequence[str]) -> list[str]:
+def _config_files(conf: Conf, flags: Sequence[str]) -> list[str]:
     places = map(Path, _config_places(conf, flags))
     return [str(file) for at in places for file in (sorted(at.glob("[!.]*.conf")) if at.is_dir() else [at])]
 
@@ -77,7 +68,7 @@ def _written(files: list[str]) -> dict[tuple[str, str], str]:
     return settings
 
 
-def _options(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+def _options(conf: Conf, flags: Sequence[str]) -> Iterator[CheckResult]:
     files = _config_files(conf, flags)
     if files:
         yield CheckResult("config", "ok", ", ".join(files))
@@ -103,10 +94,10 @@ def _options(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
     try:
         compatibility.check(conf)
     except ConfigError as error:
-        yield _remedied("compatibility", error, "keep the stock agent on this host")
+        yield CheckResult.of_error("compatibility", error, "keep the stock agent on this host")
 
 
-def _extensions(conf: Any) -> Iterator[CheckResult]:
+def _extensions(conf: Conf) -> Iterator[CheckResult]:
     for name in filter(None, dict.fromkeys(conf.agent.extensions)):
         try:
             if any(name in feature.extensions for feature in registry.BUILT_IN):
@@ -116,13 +107,10 @@ def _extensions(conf: Any) -> Iterator[CheckResult]:
                 rehearsal.apart(rehearsal.extension, conf, name)
                 yield CheckResult("extension", "ok", f"{name} ({entry.value})")
         except ConfigError as error:
-            if "did not start" in str(error):
-                yield CheckResult("extension", "error", one_line(error), f"mend {name}, or remove it")
-            else:
-                yield _remedied("extension", error, f"remove {name} from [agent] extensions")
+            yield CheckResult.of_error("extension", error, f"mend {name}, or remove it")
 
 
-def _log(conf: Any) -> Iterator[CheckResult]:
+def _log(conf: Conf) -> Iterator[CheckResult]:
     try:
         rehearsal.apart(rehearsal.log, conf)
     except ConfigError as error:
@@ -135,7 +123,7 @@ def _log(conf: Any) -> Iterator[CheckResult]:
         yield CheckResult("log", "ok", "it can be written")
 
 
-def _level(conf: Any, finding: CheckResult) -> Level | None:
+def _level(conf: Conf, finding: CheckResult) -> Level | None:
     """How bad a finding of the dataplane's is with this config. None if the config has no use for it."""
     names, central = conf.agent.extensions, agent_modes.takes_scheduled(conf.agent_mode)
     used = {
@@ -164,7 +152,7 @@ def _conntrack(use: ConntrackUse) -> CheckResult:
     return CheckResult("conntrack", "ok", text)
 
 
-def _changeable(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+def _changeable(conf: Conf, flags: Sequence[str]) -> Iterator[CheckResult]:
     """The root helper's line pins the config's paths, which is worth little if this user can change them."""
     for path in map(Path, (*_config_places(conf, flags), *_config_files(conf, flags))):
         for place in (*reversed(path.parents), path):
@@ -177,7 +165,7 @@ def _changeable(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
                 return
 
 
-def _host(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+def _host(conf: Conf, flags: Sequence[str]) -> Iterator[CheckResult]:
     """Also root goes through the privileged process, which has fewer capabilities than this one."""
     try:
         derive.dataplane(conf, os.getuid(), os.getgid())
@@ -196,11 +184,9 @@ def _host(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
                 try:
                     dataplane.check()
                 except L3AgentError as error:
-                    findings.append(_remedied("dataplane", error, "correct that"))
+                    findings.append(CheckResult.of_error("dataplane", error, "correct that"))
     except L3AgentError as error:
-        text = one_line(error).removesuffix(f": {client.REMEDY}")
-        remedy = client.REMEDY if os.geteuid() else "run it with all capabilities"
-        yield CheckResult("privileges", "error", text, remedy)
+        yield CheckResult.of_error("privileges", error, "run it with all capabilities")
         return
     if os.geteuid() == 0:
         yield CheckResult("privileges", "ok", "root; run this as the agent's user to check its root_helper")
@@ -221,7 +207,7 @@ def _listens(agent: running.RunningAgent, port: int) -> bool:
     return False
 
 
-def _metrics(conf: Any) -> Iterator[CheckResult]:
+def _metrics(conf: Conf) -> Iterator[CheckResult]:
     address, port = conf.l3agent.metrics_address, conf.l3agent.metrics_port
     if not port:
         return
@@ -235,7 +221,7 @@ def _metrics(conf: Any) -> Iterator[CheckResult]:
         yield CheckResult("metrics", "ok", f"{address} port {port}")
 
 
-def _state(conf: Any) -> Iterator[CheckResult]:
+def _state(conf: Conf) -> Iterator[CheckResult]:
     path = Path(conf.state_path).absolute()
     try:
         exclusion.check(conf.state_path)
@@ -260,19 +246,19 @@ def _state(conf: Any) -> Iterator[CheckResult]:
 
 
 class _Brief:
-    def __init__(self, visit: CommandRpcClient) -> None:
-        self._visit = visit
+    def __init__(self, rpc: CommandRpcClient) -> None:
+        self._rpc = rpc
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
-        return self._visit.call(method, arguments, min(self._visit.timeout, _CALL_SECONDS))
+        return self._rpc.call(method, arguments, min(self._rpc.timeout, _CALL_SECONDS))
 
 
-def _queue_manager(conf: Any) -> Iterator[CheckResult]:
-    """The agent locks a file to name its queues. Our own visit does without."""
+def _queue_manager(conf: Conf) -> Iterator[CheckResult]:
+    """The agent locks a file to name its queues. A command does without."""
     try:
-        if not conf.oslo_concurrency.lock_path:
+        if not conf["oslo_concurrency"].lock_path:
             raise FileNotFoundError(0, "it is not set")
-        exclusion.try_writing(Path(conf.oslo_concurrency.lock_path))
+        exclusion.try_writing(Path(conf["oslo_concurrency"].lock_path))
     except OSError as error:
         text = f"use_queue_manager cannot use [oslo_concurrency] lock_path ({error.strerror})"
         yield CheckResult("config", "error", text, "set it to a directory that the agent's user can write")
@@ -286,21 +272,20 @@ def _bound_to_linux_bridge(host: str, routers: list[Any]) -> Iterator[CheckResul
             for port in (router.get("gw_port"), router.get("_ha_interface"), *router.get("_interfaces", ())):
                 if port and (port.get("binding:vif_type"), port.get("binding:host_id")) == ("bridge", host):
                     refusal = compatibility.linux_bridge_refusal(f"Neutron has bound port {port['id']} to it")
-                    text, _, remedy = str(refusal).rpartition(": ")
-                    yield CheckResult("compatibility", "error", text, remedy)
+                    yield CheckResult.of_error("compatibility", refusal)
                     return
 
 
-def _control_plane(conf: Any) -> Iterator[CheckResult]:
+def _control_plane(conf: Conf) -> Iterator[CheckResult]:
     try:
-        visit = CommandRpcClient(conf)
-        if visit.agent_uses_queue_manager:
+        rpc = CommandRpcClient(conf)
+        if rpc.agent_uses_queue_manager:
             yield from _queue_manager(conf)
-        yield CheckResult("broker", "ok", visit.reach_broker())
+        yield CheckResult("broker", "ok", rpc.reach_broker())
     except (L3AgentError, cfg.Error) as error:
         yield CheckResult("broker", "error", one_line(error), "start it, or correct [DEFAULT] transport_url")
         return
-    server = PluginApi(_Brief(visit), conf.host)
+    server = PluginApi(_Brief(rpc), conf.host)
     try:
         protocol = "per-component" if server.has_plugin() else "classic"
         # A host of that L2 agent has this driver. No other host is worth the costly call.
@@ -313,7 +298,7 @@ def _control_plane(conf: Any) -> Iterator[CheckResult]:
         yield from _bound_to_linux_bridge(conf.host, routers)
 
 
-def examine(conf: Any, flags: Sequence[str]) -> Iterator[CheckResult]:
+def examine(conf: Conf, flags: Sequence[str]) -> Iterator[CheckResult]:
     yield from _options(conf, flags)
     yield from _extensions(conf)
     yield from _log(conf)

@@ -1,18 +1,20 @@
 """The steps of `run`'s start-up that would change this process, each tried in a child that then ends."""
 
+import json
 import logging
 import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from oslo_config import cfg
 
 from l3agent.admin import guru_meditation
 from l3agent.agent import extensions
 from l3agent.config import loading, logs
-from l3agent.errors import ConfigError, one_line
+from l3agent.config.conf import Conf, for_library
+from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import exclusion, running
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.plugin_api import PluginApi
@@ -32,7 +34,8 @@ def apart(step: Callable[..., object], *arguments: object) -> None:
             step(*arguments)
             status = 0
         except BaseException as error:
-            os.write(writer, one_line(error).encode(errors="replace")[:4096])
+            told = (error.cause, error.remedy) if isinstance(error, L3AgentError) else (one_line(error), None)
+            os.write(writer, json.dumps([told[0][:1000], told[1]]).encode())
         finally:
             os._exit(status)
     os.close(writer)
@@ -40,11 +43,11 @@ def apart(step: Callable[..., object], *arguments: object) -> None:
     # A process that the step started may still hold the pipe.
     os.set_blocking(reader, False)
     with open(reader, "rb", buffering=0) as pipe:
-        cause = (pipe.read(4096) or b"").decode(errors="replace")
+        told = json.loads(pipe.read(65536) or "[]")
     if status == -signal.SIGALRM:
         raise ConfigError(f"it did not start within {_SECONDS} s")
     if status:
-        raise ConfigError(cause or f"it ended the process, with status {status}")
+        raise ConfigError(*told or [f"it ended the process, with status {status}"])
 
 
 def _try_appending(path: Path) -> None:
@@ -58,7 +61,7 @@ def _try_appending(path: Path) -> None:
         raise ConfigError(f"cannot write to {path} ({error.strerror})") from None
 
 
-def log(conf: Any) -> None:
+def log(conf: Conf) -> None:
     """No log file is made: it would belong to whoever asks, and the agent could then not open it."""
 
     def look_only(handler: logging.FileHandler) -> IO[str]:
@@ -72,12 +75,12 @@ def log(conf: Any) -> None:
         _try_appending(Path(conf.log_dir, f"{running.STOCK_NAME}.log"))
 
 
-def libraries(conf: Any) -> None:
+def libraries(conf: Conf) -> None:
     """They read most of their options only when they need them."""
     from oslo_service import service
 
     for group, opts in service.list_opts():
-        conf.register_opts(opts, group)
+        for_library(conf).register_opts(opts, group)
     guru_meditation.set_up(conf)
     RpcClient(conf)
     for name in set(conf) - {"config_file", "config_dir"}:
@@ -86,5 +89,5 @@ def libraries(conf: Any) -> None:
             loading.check_values(conf, name, conf[name])
 
 
-def extension(conf: Any, name: str) -> None:
+def extension(conf: Conf, name: str) -> None:
     extensions.load(name, conf.agent_mode, PluginApi(RpcClient(conf), conf.host), {})

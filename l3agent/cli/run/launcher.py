@@ -9,7 +9,7 @@ import os
 import queue
 import signal
 from collections.abc import Iterator
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from oslo_config import cfg
 from oslo_service import service
@@ -18,12 +18,13 @@ import l3agent
 from l3agent import ending
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.config import derive, logs
+from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import compatibility, exclusion
+from l3agent.host.screen import Screen
 from l3agent.privsep.client import PrivilegedDataplane
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.listener import Listener
-from l3agent.rpc.screen import Screen
 from l3agent.rpc.transport import RpcTimeouts
 from l3agent.service import Service
 from l3agent.state.dataplane import Dataplane
@@ -105,7 +106,7 @@ def _surviving_a_bad_config() -> Iterator[None]:
         LOG.error("The config was not read again: %s", one_line(error))
 
 
-def run(conf: Any, flags: list[str], backend: str) -> int:
+def run(conf: Conf, flags: list[str], backend: str) -> int:
     """Whatever can be found wrong at once is raised before anything on the host changes."""
     notifier = SystemdNotifier()
     logs.set_up(conf, on_eventlet=backend == "eventlet")

@@ -26,14 +26,14 @@ def main(argv: list[str]) -> int:
 
     recording.check_target(arguments.directory)
     conf = loading.load(invocation.choose(arguments.config).config)
-    visit = CommandRpcClient(conf)
-    print(f"asking the server through {visit.reach_broker()}", file=sys.stderr, flush=True)
+    rpc = CommandRpcClient(conf)
+    print(f"asking the server through {rpc.reach_broker()}", file=sys.stderr, flush=True)
     here = {name.owner_id for name in NamespaceId.among(netns.names()) if not name.is_fip}
     files, notes = recording.collect(
-        visit,
+        rpc,
         derive.host(conf),
         here,
-        visit.max_timeout,
+        rpc.max_timeout,
         lambda done, total: print(f"{done} of {total} routers", file=sys.stderr, flush=True),
     )
     recording.write(arguments.directory, files)

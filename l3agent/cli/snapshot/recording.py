@@ -140,7 +140,7 @@ def collect(
 def check_target(directory: Path) -> None:
     try:
         if directory.exists() and any(directory.iterdir()):
-            raise L3AgentError(f"{directory} is not empty: name a new directory")
+            raise L3AgentError(f"{directory} is not empty", "name a new directory")
     except OSError as error:
         raise L3AgentError(f"cannot use {directory}: {error.strerror}") from None
 

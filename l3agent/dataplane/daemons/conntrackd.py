@@ -108,8 +108,8 @@ class Conntrackd:
     def _restart(self, name: str, text: str) -> None:
         if len(self._socket) > _MAX_SOCKET_PATH:
             raise DataplaneError(
-                f"conntrackd's socket {self._socket} is over {_MAX_SOCKET_PATH} characters: "
-                "shorten ha_confs_path"
+                f"conntrackd's socket {self._socket} is over {_MAX_SOCKET_PATH} characters",
+                "shorten ha_confs_path",
             )
         if files.read(self._config) != text:
             # Stopped before the file changes, or a crash would leave it running with an old config.

@@ -69,7 +69,7 @@ def _timing_and_authentication(settings: VrrpSettings) -> list[str]:
         # What keepalived makes of the password in a stock member's config.
         password = words[0].encode()[:_PASSWORD_LENGTH].decode(errors="replace")
         if not password.isprintable() or "\ufffd" in password:
-            raise DataplaneError("keepalived cannot use ha_vrrp_auth_password: use printable ASCII")
+            raise DataplaneError("keepalived cannot use ha_vrrp_auth_password", "use printable ASCII")
         lines += _block("authentication", [f"auth_type {settings.auth_type}", f"auth_pass {password}"])
     return lines
 

@@ -31,7 +31,7 @@ class KeeperNews(NamedTuple):
 
 def _given(answer: T | None) -> T:
     if answer is None:
-        raise DataplaneError("the keeper's reply lacks the answer: replace it by one of this version")
+        raise DataplaneError("the keeper's reply lacks the answer", "replace it by one of this version")
     return answer
 
 
@@ -49,21 +49,26 @@ class KeeperClient(Launcher):
                 connection.makefile("rb") as replies,
             ):
                 if unix_sockets.peer(connection).uid != 0:
-                    raise DataplaneError(f"what listens on {self._path} is not root: run the keeper as root")
+                    raise DataplaneError(
+                        f"what listens on {self._path} is not root", "run the keeper as root"
+                    )
                 if unix_sockets.peer(connection).pid == 0:
-                    raise DataplaneError("the keeper's processes are hidden: give the agent the host's pids")
+                    raise DataplaneError(
+                        "the keeper's processes are hidden", "give the agent the host's pids"
+                    )
                 connection.sendall(msgspec.json.encode(request) + b"\n")
                 reply = msgspec.json.decode(replies.readline(), type=protocol.KeeperReply)
         except (FileNotFoundError, ConnectionRefusedError):
             raise DataplaneError(
-                f"no keeper listens on {self._path}: start `l3agent keeper`, and share that directory with it"
+                f"no keeper listens on {self._path}",
+                "start `l3agent keeper`, and share that directory with it",
             ) from None
         except TimeoutError:
-            raise DataplaneError("the keeper does not answer: see its log") from None
+            raise DataplaneError("the keeper does not answer", "see its log") from None
         except (OSError, msgspec.DecodeError) as error:
-            raise DataplaneError(f"the keeper broke off its answer ({error}): see its log") from None
+            raise DataplaneError(f"the keeper broke off its answer ({error})", "see its log") from None
         if reply.error:
-            raise DataplaneError(reply.error)
+            raise DataplaneError(reply.error, reply.remedy)
         return reply
 
     def greet(self) -> protocol.Greeting:

@@ -52,6 +52,7 @@ class Greeting(Value, frozen=True):
 
 class KeeperReply(Value, frozen=True, omit_defaults=True):
     error: str | None = None
+    remedy: str | None = None
     greeting: Greeting | None = None
     program: Program | None = None
     result: ProgramResult | None = None

@@ -38,5 +38,6 @@ class Runtime:
             if pids := set(earlier) - set(self.table.candidates(Signature(program, f" {keeper_path}/"))):
                 raise DataplaneError(
                     f"{program} (process {min(pids)}) runs with its files in {state_path}, where the keeper "
-                    "would not find it: set [l3agent] keeper_path = $state_path"
+                    "would not find it",
+                    "set [l3agent] keeper_path = $state_path",
                 )

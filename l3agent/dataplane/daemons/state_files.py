@@ -17,7 +17,7 @@ def plain(path: str) -> str:
     """A path that means the same in every daemon's config and in a shell script."""
     if not _PLAIN_PATH.fullmatch(path):
         raise DataplaneError(
-            f"the path {path!r} cannot be used in a daemon's config: use letters, digits and /._-"
+            f"the path {path!r} cannot be used in a daemon's config", "use letters, digits and /._-"
         )
     return os.path.abspath(path)
 

@@ -67,8 +67,8 @@ class Supervisor:
         """Prepare for a stock agent that starts next. All daemons keep serving. Returns lines for the log."""
         if self._settings.keeper_path not in (None, self._settings.state_path):
             raise DataplaneError(
-                "the stock agent cannot adopt daemons whose files are outside state_path: "
-                "stop the keeper, unset [l3agent] keeper_path, and run this again"
+                "the stock agent cannot adopt daemons whose files are outside state_path",
+                "stop the keeper, unset [l3agent] keeper_path, and run this again",
             )
         self.close()
         return self._take_failures() + self.ha.release()

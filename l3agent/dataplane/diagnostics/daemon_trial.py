@@ -178,8 +178,7 @@ def _keeper(settings: DataplaneSettings) -> CheckResult:
         Runtime(settings).refuse_second_daemons()
         greeting = KeeperClient(settings).greet()
     except DataplaneError as error:
-        text, _, remedy = str(error).rpartition(": ")
-        return CheckResult("keeper", "error", text, remedy)
+        return CheckResult.of_error("keeper", error)
     if not greeting.sees_metadata_socket:
         text = f"it does not see the metadata agent's socket {settings.metadata.socket}"
         return CheckResult(

@@ -11,7 +11,7 @@ from l3agent.dataplane.nftables import rules
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import Table, of_feature
 from l3agent.dataplane.requirements import check_kernel
-from l3agent.errors import DataplaneError, one_line
+from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import CheckResult, ConntrackUse
 from l3agent.state.feature_table import CtHelper, FilterChain, RateLimit, TablePart
@@ -38,10 +38,7 @@ def _tried(check: str, good: str, attempt: Callable[[], object], remedy: str | N
     try:
         attempt()
     except (DataplaneError, OSError) as error:
-        text = one_line(error)
-        if remedy is None and isinstance(error, DataplaneError) and ": " in text:
-            text, _, remedy = text.rpartition(": ")
-        return CheckResult(check, "error", text, remedy)
+        return CheckResult.of_error(check, error, remedy)
     return CheckResult(check, "ok", good)
 
 

@@ -36,4 +36,4 @@ def claim() -> socket.socket:
     if holder is None or holder.uid != 0:
         return held
     held.close()
-    raise DataplaneError(f"another l3agent programs this host (process {holder.pid}): stop it first")
+    raise DataplaneError(f"another l3agent programs this host (process {holder.pid})", "stop it first")

@@ -47,7 +47,7 @@ def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: Any
         netlink.write.neigh(command, family=FAMILY[6 if ":" in ip else 4], ifindex=ifindex, dst=ip, **options)
     except OSError as error:
         if error.errno == errno.ENOBUFS:
-            raise DataplaneError("the neighbour table is full: raise the host's gc_thresh3") from error
+            raise DataplaneError("the neighbour table is full", "raise the host's gc_thresh3") from error
         raise
 
 

@@ -26,7 +26,7 @@ def _library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL("libnftables.so.1")
     except OSError as error:
-        raise DataplaneError(f"cannot load libnftables ({error}): install the nftables package") from None
+        raise DataplaneError(f"cannot load libnftables ({error})", "install the nftables package") from None
     context = ctypes.c_void_p
     for name, result, arguments in (
         ("nft_ctx_new", context, [ctypes.c_uint32]),

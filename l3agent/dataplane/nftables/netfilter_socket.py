@@ -33,7 +33,7 @@ class NetfilterSocket:
         except OSError as error:
             if error.errno != errno.EPROTONOSUPPORT:
                 raise
-            raise DataplaneError("the kernel lacks nftables: load the nf_tables module") from None
+            raise DataplaneError("the kernel lacks nftables", "load the nf_tables module") from None
         self.cookie, self.close = self._socket.cookie, self._socket.close
 
     def request(self, kind: int, family: int, body: bytes = b"") -> dict[int, bytes]:

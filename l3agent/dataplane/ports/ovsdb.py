@@ -30,8 +30,8 @@ class Bridge:
         bridge = self._find("Bridge", self._name)
         if bridge is None:
             raise DataplaneError(
-                f"Open vSwitch has no bridge {self._name}: "
-                "start the L2 agent, or correct [OVS] integration_bridge"
+                f"Open vSwitch has no bridge {self._name}",
+                "start the L2 agent, or correct [OVS] integration_bridge",
             )
         return bridge
 
@@ -85,7 +85,7 @@ class Bridge:
         with self._lock:
             if not self._lock.wait_for(has_caught_up, seconds):
                 raise DataplaneError(
-                    f"ovs-vswitchd does not respond within {self._timeout} s, though OVSDB does: start it"
+                    f"ovs-vswitchd does not respond within {self._timeout} s, though OVSDB does", "start it"
                 )
 
     def _commit(self, edit: Callable[[Any], None], *, wait: bool) -> None:

@@ -119,8 +119,8 @@ class OvsdbClient:
             self.lock.wait_for(lambda: self.replica or self.has_given_up, self._ready_by - time.monotonic())
         if not self.replica:
             raise DataplaneError(
-                f"OVSDB at {self._settings.connection} does not answer: "
-                "start Open vSwitch, or correct [OVS] ovsdb_connection"
+                f"OVSDB at {self._settings.connection} does not answer",
+                "start Open vSwitch, or correct [OVS] ovsdb_connection",
             )
 
     def find(self, table: str, name: str) -> Any:

@@ -100,7 +100,9 @@ def _run(inside: Entered, program: str, *arguments: str, text: str = "") -> str:
     inside.verify()
     path = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
     if path is None:
-        raise DataplaneError(f"{program} is needed for the stock agent's rules: install the iptables package")
+        raise DataplaneError(
+            f"{program} is needed for the stock agent's rules", "install the iptables package"
+        )
     try:
         done = subprocess.run(
             [path, *arguments],
