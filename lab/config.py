@@ -74,8 +74,6 @@ def host(name: str, tunnel_address: str) -> Config:
             "host": name,
             "transport_url": TRANSPORT_URL,
             "state_path": "/var/lib/neutron",
-            # A server that is short of CPU only gets slower when calls are repeated.
-            "rpc_response_timeout": 300,
         },
         "oslo_concurrency": {"lock_path": "/run/lock"},
         "agent": {
@@ -96,6 +94,10 @@ def host(name: str, tunnel_address: str) -> Config:
         },
         "securitygroup": {"firewall_driver": "noop", "enable_security_group": False},
     }
+
+
+# A server that is short of CPU only gets slower when calls are repeated. The L3 agents keep the default.
+OVS_AGENT: Config = {"DEFAULT": {"rpc_response_timeout": 300}}
 
 
 def l3_agent(mode: str) -> Config:

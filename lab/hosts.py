@@ -94,6 +94,8 @@ class Host(Machine):
             NEUTRON_VENV / "bin/neutron-openvswitch-agent",
             "--config-file",
             self.config_file,
+            "--config-file",
+            config.write(self.config_file.with_name("openvswitch_agent.ini"), config.OVS_AGENT),
         ]
         self.ovs_agent.start(command, _STOCK_ENVIRONMENT)
 

@@ -31,13 +31,13 @@ def _ports(wanted: Namespace) -> list[dict[str, Any]]:
 
 
 def _nat(wanted: Namespace) -> list[dict[str, str]]:
-    firewall, gateway = wanted.nat, wanted.nat.gateway
+    nat, gateway = wanted.nat, wanted.nat.gateway
     rows = [("snat", gateway.address, "any")] if gateway and gateway.snat and gateway.address else []
     found: list[tuple[str, str, str]] = [
         *rows,
-        *(("floating", ip.address, ip.fixed) for ip in firewall.floating),
+        *(("floating", ip.address, ip.fixed) for ip in nat.floating),
     ]
-    for item in firewall.forwardings or ():
+    for item in nat.forwardings or ():
         outer, inner = (
             f"{low}-{high}" if low != high else low
             for low, high in ((item.first, item.last), (item.target_port, item.port_for(item.last)))

@@ -30,13 +30,13 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
     for wanted in namespaces:
         if inner := _inner_device(wanted, source):
             return Interface(wanted.name, inner)
-    by_uplink = any(
+    by_fip_link = any(
         route.table == MAIN_TABLE and route.destination.holds(destination)
         for wanted in namespaces
         if wanted.fip_link
         for route in wanted.fip_link.layout.routes
     )
-    for prefix in ("fg-", "qg-") if by_uplink else ("qg-", "fg-"):
+    for prefix in ("fg-", "qg-") if by_fip_link else ("qg-", "fg-"):
         for place in places:
             if place.device.startswith(prefix):
                 return place

@@ -23,7 +23,7 @@ _QUERY, _REPORTS = 0x11, (0x12, 0x16, 0x22)
 _AH_LENGTH = 24
 _ASKING_INTERVAL = 0.3
 
-Ears = dict[socket.socket, VrrpMember]
+Listeners = dict[socket.socket, VrrpMember]
 
 
 def _query() -> bytes:
@@ -51,27 +51,29 @@ def _is_advert(packet: bytes, member: VrrpMember) -> bool:
 
 
 @contextlib.contextmanager
-def listening(members: Sequence[VrrpMember]) -> Iterator[Ears]:
+def listening(members: Sequence[VrrpMember]) -> Iterator[Listeners]:
     """A member whose namespace or device is missing hears nothing."""
     with contextlib.ExitStack() as stack:
-        ears = {}
+        listeners = {}
         for member in members:
             with contextlib.suppress(OSError), netns.entered(member.place.namespace):
-                ear = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-                ear.bind((member.place.device, _ETH_P_IP))
-                ears[ear] = member
-        yield ears
+                listener = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
+                listener.bind((member.place.device, _ETH_P_IP))
+                listeners[listener] = member
+        yield listeners
 
 
-def _hear(ears: Ears, wanted: Callable[[bytes, VrrpMember], bool], seconds: float) -> list[VrrpMember]:
-    waiting, deadline = {ear.fileno(): ear for ear in ears}, time.monotonic() + seconds
+def _hear(
+    listeners: Listeners, wanted: Callable[[bytes, VrrpMember], bool], seconds: float
+) -> list[VrrpMember]:
+    waiting, deadline = {listener.fileno(): listener for listener in listeners}, time.monotonic() + seconds
     heard = []
     with select.epoll() as poller:
         for descriptor in waiting:
             poller.register(descriptor, select.EPOLLIN)
         while waiting and (left := deadline - time.monotonic()) > 0:
             for descriptor, _ in poller.poll(left):
-                member, packet = ears[waiting[descriptor]], b""
+                member, packet = listeners[waiting[descriptor]], b""
                 with contextlib.suppress(OSError):
                     packet = waiting[descriptor].recv(2048, socket.MSG_DONTWAIT)
                 if any(packet[12:16] == peer.packed for peer in member.peers) and wanted(packet, member):
@@ -84,19 +86,21 @@ def _ask(member: VrrpMember) -> None:
     with (
         contextlib.suppress(OSError),
         netns.entered(member.place.namespace),
-        socket.socket(socket.AF_INET, socket.SOCK_RAW, _IGMP) as mouth,
+        socket.socket(socket.AF_INET, socket.SOCK_RAW, _IGMP) as sender,
     ):
-        mouth.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, member.place.device.encode())
-        mouth.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, 1)
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, member.place.device.encode())
+        sender.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, 1)
         for peer in member.peers:
-            mouth.sendto(_query(), socket.MSG_DONTWAIT, (str(peer), 0))
+            sender.sendto(_query(), socket.MSG_DONTWAIT, (str(peer), 0))
 
 
 def with_live_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
     found: list[VrrpMember] = []
     deadline = time.monotonic() + seconds
-    with listening([member for member in members if member.peers]) as ears:
-        while time.monotonic() < deadline and (silent := {e: m for e, m in ears.items() if m not in found}):
+    with listening([member for member in members if member.peers]) as listeners:
+        while time.monotonic() < deadline and (
+            silent := {e: m for e, m in listeners.items() if m not in found}
+        ):
             for member in silent.values():
                 _ask(member)
             found += _hear(silent, _is_report, _ASKING_INTERVAL)
@@ -104,5 +108,5 @@ def with_live_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMe
 
 
 def with_active_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
-    with listening(members) as ears:
-        return _hear(ears, _is_advert, seconds)
+    with listening(members) as listeners:
+        return _hear(listeners, _is_advert, seconds)

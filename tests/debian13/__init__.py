@@ -7,11 +7,11 @@ MODULES = [
     "unit/**/test_*.py",
     "functional/test_adverts.py",
     "functional/test_daemon_trial*.py",
-    "functional/test_firewall.py",
     "functional/test_ha_*.py",
     "functional/test_keeper*.py",
     "functional/test_metadata*.py",
     "functional/test_nat.py",
+    "functional/test_nftables.py",
     "functional/test_requirements.py",
     "functional/test_sudoers*.py",
     "functional/test_supervisor*.py",
@@ -21,5 +21,7 @@ MODULES = [
 
 
 def load_tests(loader, tests, pattern):
+    for modules in MODULES:
+        assert any(TESTS.glob(modules)), f"no test module matches {modules}"
     paths = sorted(path.relative_to(TESTS.parent) for modules in MODULES for path in TESTS.glob(modules))
     return loader.loadTestsFromNames(".".join(path.with_suffix("").parts) for path in paths)

@@ -34,20 +34,18 @@ def shared_lab():
     return lab
 
 
-def agent_config(name, rpc_timeout=30):
+def agent_config(name):
     backend = {"backend": "eventlet"} if name in ("net2", "cmp2") else {}
     return {
-        "DEFAULT": {"ha_conntrackd_enabled": True, "rpc_response_timeout": rpc_timeout},
+        "DEFAULT": {"ha_conntrackd_enabled": True},
         "l3agent": {"agent_gateway_port_grace": GATEWAY_PORT_GRACE, **backend},
     }
 
 
-def use_hosts(*names: str, agent: Agent = AGENT, rpc_timeout: int = 30) -> list[Host]:
+def use_hosts(*names: str, agent: Agent = AGENT) -> list[Host]:
     """Have these hosts up with the tests' configuration. Others that are up stay up."""
     lab = shared_lab()
-    return together(
-        *(functools.partial(lab.use_host, name, agent, agent_config(name, rpc_timeout)) for name in names)
-    )
+    return together(*(functools.partial(lab.use_host, name, agent, agent_config(name)) for name in names))
 
 
 @contextlib.contextmanager
@@ -121,7 +119,6 @@ class ScenarioTestCase(LabTestCase):
     plugin = "router"
     hosts = ("net1", "net2", "cmp1", "cmp2")
     agent: Agent = AGENT
-    rpc_timeout = 30
     _built = False
 
     @classmethod
@@ -150,7 +147,7 @@ class ScenarioTestCase(LabTestCase):
         self.lab.server.use(self.plugin)
         for host in map(self.lab.host, self.hosts):
             if not host.agent:
-                use_hosts(host.name, agent=self.agent, rpc_timeout=self.rpc_timeout)
+                use_hosts(host.name, agent=self.agent)
 
     def _empty_the_lab(self):
         lab = self.lab
@@ -166,7 +163,7 @@ class ScenarioTestCase(LabTestCase):
         for agent in lab.api.find("agents", agent_type=L3_AGENT):
             if agent["host"] not in self.hosts:
                 lab.api.delete("agents", agent["id"])
-        hosts = use_hosts(*self.hosts, agent=self.agent, rpc_timeout=self.rpc_timeout)
+        hosts = use_hosts(*self.hosts, agent=self.agent)
         # A first sync makes the server schedule routers. If that meets the creation of an HA router, the
         # server can fail halfway, and leave the host bound to it with no HA port.
         together(*(host.wait_ready for host in hosts if host.agent == "l3agent"))

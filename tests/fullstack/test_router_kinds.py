@@ -22,9 +22,6 @@ FORGED = {"X-Forwarded-For": "192.0.2.99", "X-Neutron-Router-ID": "forged", "X-N
 
 
 class RouterKindsTest(base.ScenarioTestCase):
-    # Four routers change at once, and the stock server can take over a minute to answer for them.
-    rpc_timeout = 300
-
     @classmethod
     def build(cls, lab):
         external = lab.api.external_network(EXTERNAL_IPV4, EXTERNAL_IPV6)

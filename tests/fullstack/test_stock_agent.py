@@ -104,7 +104,6 @@ class StockAgentTest(base.ScenarioTestCase):
     """Tests run in the order of their names, which spares changes of agent."""
 
     agent = "stock"
-    rpc_timeout = 300
 
     @classmethod
     def tearDownClass(cls):
@@ -147,7 +146,7 @@ class StockAgentTest(base.ScenarioTestCase):
         cls.by_stock = wait_for(record, "two equal rounds while no agent works", BUSY_SERVER_DEADLINE)
 
     def switch(self, agent, *names):
-        hosts = base.use_hosts(*names or self.hosts, agent=agent, rpc_timeout=self.rpc_timeout)
+        hosts = base.use_hosts(*names or self.hosts, agent=agent)
         together(*(host.wait_ready for host in hosts))
 
     def assert_same_as_stock(self):

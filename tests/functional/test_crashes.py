@@ -5,14 +5,20 @@ import errno
 import os
 import signal
 
+from l3agent.dataplane.daemons import state_files
+from l3agent.dataplane.daemons.launcher import LocalLauncher
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.writer import Writer
 from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
+from l3agent.errors import DataplaneError
 from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for
+from tests.functional import handmade
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import PATIENT, seen_as
+from tests.functional.support.switch import Switch
 
 
 class Killed(BaseException):
@@ -39,16 +45,22 @@ class Saboteur:
 
 
 class EveryWrite:
-    maxDiff = None
+    maxDiff, least_writes = None, 20
 
     def setUp(self):
         super().setUp()
+        self.saboteur = Saboteur()
+        self.prepare(self.saboteur)
+
+    def state(self):
+        return host_state(self.host)
+
+    def prepare(self, saboteur):
         self.host = self.cloud.host("cmp1", "dvr")
         self.external, network = self.cloud.network("203.0.113.0/24"), self.cloud.network("10.1.1.0/24")
         self.router = self.cloud.router(self.external, network, hosts=[], distributed=True)
         self.guest = self.cloud.vm(network, self.host)
         self.floating = self.router.add_floating_ip(self.guest)
-        self.saboteur = saboteur = Saboteur()
         write = NamespacePass._write
 
         def guarded_write(attempt, change):
@@ -67,30 +79,32 @@ class EveryWrite:
         for self.router.admin_state_up in (True, False, True, False):
             self.saboteur.writes = 0
             self.host.apply()
-            found.append((self.saboteur.writes, host_state(self.host)))
+            found.append((self.saboteur.writes, self.state()))
         return found[2:]
 
     def disturb(self, victim):
         self.saboteur.writes, self.saboteur.victim, self.saboteur.error = 0, victim, self.error
         try:
             self.host.converge()
-        except Killed:
-            self.host.restart()
+        except (Killed, DataplaneError):
+            pass
         finally:
+            if isinstance(self.error, Killed):
+                self.host.restart()
             self.saboteur.victim = None
 
     def test_building_and_removing(self):
         (building, built), (removing, gone) = self.stages()
-        self.assertGreater(building, 20)
+        self.assertGreater(building, self.least_writes)
         for victim in range(1, building + 1):
             self.router.admin_state_up = True
             self.disturb(victim)
             self.host.apply()
-            self.assertEqual([], differences(built, host_state(self.host)), f"write {victim} of the build")
+            self.assertEqual([], differences(built, self.state()), f"write {victim} of the build")
             self.router.admin_state_up = False
             self.disturb(victim if victim <= removing else None)
             self.host.apply()
-            self.assertEqual([], differences(gone, host_state(self.host)), f"write {victim} of the removal")
+            self.assertEqual([], differences(gone, self.state()), f"write {victim} of the removal")
 
 
 class FailureTest(EveryWrite, CloudTestCase):
@@ -99,6 +113,48 @@ class FailureTest(EveryWrite, CloudTestCase):
 
 class KillTest(EveryWrite, CloudTestCase):
     error = Killed()
+
+
+class DaemonKillTest(EveryWrite, CloudTestCase):
+    """At each of the daemons' files, commands and signals."""
+
+    error, least_writes = Killed(), 12
+
+    def prepare(self, saboteur):
+        self.host = self.cloud.host(DEFAULT={"ha_conntrackd_enabled": True})
+        self.router = self.cloud.router(
+            None, self.cloud.network("2001:db8:1::/64"), hosts=[self.host], ha=True
+        )
+        self.patch(state_files, "write", saboteur.guard(state_files.write))
+        for name in ("run", "send"):
+            self.patch(LocalLauncher, name, saboteur.guard(getattr(LocalLauncher, name)))
+
+    def state(self):
+        """Nothing is left to do, and each daemon runs once."""
+        root, found = self.host.state_path, {}
+        for command, parts in {"keepalived -P": 2, "radvd -C": 2, "conntrackd -d": 1}.items():
+            expected = parts * self.router.admin_state_up
+            wait_equal(expected, lambda c=command: len(handmade.processes(c, f"{root}/")), command, PATIENT)
+        if not self.router.admin_state_up:
+            found["files"] = [str(path) for path in root.rglob("*") if path.is_file()]
+        return found | {"plan": self.host.plan()}
+
+
+class SwitchKillTest(EveryWrite, CloudTestCase):
+    """Before and after each transaction with OVSDB, and at each move of a device."""
+
+    error, least_writes = Killed(), 3
+
+    def prepare(self, saboteur):
+        self.host = self.cloud.host()
+        self.switch = self.useFixture(Switch(self.host))
+        self.router = self.cloud.router(None, self.cloud.network("10.1.1.0/24"), hosts=[self.host])
+        commit, afterwards = saboteur.guard(OvsdbClient.commit), saboteur.guard(lambda answer: answer)
+        self.patch(OvsdbClient, "commit", lambda client, edit: afterwards(commit(client, edit)))
+        self.patch(Writer, "link", saboteur.guard(Writer.link))
+
+    def state(self):
+        return host_state(self.host) | {"rows": sorted(self.switch.rows("Interface", "type").items())}
 
 
 class RetryTest(CloudTestCase):

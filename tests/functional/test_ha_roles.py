@@ -36,8 +36,9 @@ class HaRolesTest(handmade.SupervisorTestCase):
 
     def test_a_transition_that_overflows_the_socket_is_not_lost(self):
         flood = "".join(f"address add 10.2.{n // 250}.{n % 250 + 1}/32 dev lo\n" for n in range(1500))
-        ip(self.one.name, f"{flood}address add {PRIMARY}")
-        self.assertEqual([True], self.news())
+        with self.watcher.lock:
+            ip(self.one.name, f"{flood}address add {PRIMARY}")
+        handmade.eventually(lambda: self.news() == [True], "the promotion")
 
     def test_a_namespace_made_anew_is_watched_and_a_forgotten_one_is_let_go(self):
         self.one.delete_by_hand()

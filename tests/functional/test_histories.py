@@ -4,7 +4,7 @@ import os
 import random
 
 from tests.functional.support.cloud import CloudTestCase
-from tests.functional.support.histories import History
+from tests.functional.support.histories import History, arp_updates
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import EXTENSIONS
 
@@ -41,11 +41,15 @@ class ClassicTest(CloudTestCase):
         history, held, story = History(self.neutron, host.name, chance), [], []
         host.start_agent()
         for _ in range(STEPS):
+            neighbours, forwardings = history.neighbours(), len(self.neutron.objects["PortForwarding"])
             with self.neutron.lock:
                 concerned = [router.id for router in history.step()]
             story.append(history.last)
-            # Notifications are lost, repeated, and delivered late and out of order.
-            held += concerned * chance.choice([0, 1, 1, 1, 2])
+            # Notifications are repeated, and delivered late and out of order. The simulation loses some, too.
+            held += concerned * chance.choice([1, 1, 2])
+            for pushed in self.neutron.objects["PortForwarding"][forwardings:]:
+                host.push([pushed])
+            self.send_arp_updates(host, neighbours, history.neighbours())
             chance.shuffle(held)
             while held and chance.random() < 0.8:
                 self.notify(host, chance, held.pop())
@@ -54,7 +58,13 @@ class ClassicTest(CloudTestCase):
                 host.start_agent(wait=False)
             elif chance.random() < 0.7 and host.agent.synced:
                 host.settle()
+        for router_id in held:
+            self.notify(host, chance, router_id)
         return story
+
+    def send_arp_updates(self, host, before, now):
+        for method, payload in arp_updates(before, now):
+            getattr(host.classic, method)({}, payload=payload)
 
     def test_random_histories(self):
         host = self.cloud.host(agent={"extensions": EXTENSIONS})
@@ -62,9 +72,7 @@ class ClassicTest(CloudTestCase):
         self.patch(self.cloud, "wire", lambda *networks: None)
         for seed in range(self.plugin, 2 * SEEDS, 2):
             story = self.live_through(host, seed)
-            # The resync makes up for what was lost.
             host.wait_until_synced(60)
-            host.service.loop.ask(host.agent.sync.request_full)
             host.settle()
             lived = host_state(host) | {"sysctls": sysctls(host)}
             host.restart()

@@ -180,11 +180,12 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
         self.assertIn("no keeper listens", self.daemons.maintain()[0])
 
         self.start_keeper()
-        eventually(lambda: self.daemons.maintain() is None or self.one.served_as(), "metadata")
+        self.daemons.maintain()
         self.assertEqual({self.one.name: None}, self.watcher.poll(0, 0).dirty)
         self.apply(self.everything)
-        self.each_once()
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
+        eventually(lambda: self.daemons.maintain() is None or self.one.served_as(), "metadata")
+        self.each_once()
 
     def test_the_trial_goes_through_it(self):
         findings = {finding.check: finding.level for finding in daemon_trial.try_daemons(self.settings)}

@@ -11,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 import fixtures
+from msgspec.structs import force_setattr
 from prometheus_client.parser import text_string_to_metric_families
 
 from l3agent.agent import offline
@@ -23,7 +24,7 @@ from lab.probes import tcp_source
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.commands import l3agent
-from tests.functional.support.operations import ask, operate, run
+from tests.functional.support.operations import ask, hold_repairs, operate, run
 
 ROOT = Path(__file__).parents[2]
 PORT = 9102
@@ -57,6 +58,7 @@ class Site(CloudTestCase):
 
 class CommandTest(Site):
     def test_status_and_show(self):
+        hold_repairs(self)
         self.build(l3agent={"drift_check_interval": 3600}, agent={"check_child_processes_interval": 0})
         host = self.host
         done = l3agent(host, "status")
@@ -160,7 +162,7 @@ class ServiceTest(Site):
         released, reconcile = threading.Event(), host.engine.reconcile
         self.addCleanup(released.set)
         host.engine.reconcile = lambda *arguments: released.wait(60) and reconcile(*arguments)
-        host.conf.set_override("stuck_after", 0.5, "l3agent")
+        force_setattr(host.service._settings, "stuck_after", 0.5)
         wait_equal(503, lambda: self.get("/live")[0], "the stuck worker to show")
         released.set()
         wait_equal(200, lambda: self.get("/live")[0], "the worker to be live again")
@@ -192,7 +194,7 @@ class ServiceTest(Site):
         released, reconcile = threading.Event(), self.host.engine.reconcile
         self.addCleanup(released.set)
         self.host.engine.reconcile = lambda *arguments: released.wait(60) and reconcile(*arguments)
-        self.host.conf.set_override("stuck_after", 0.5, "l3agent")
+        force_setattr(self.host.service._settings, "stuck_after", 0.5)
         self.host.classic.routers_updated({}, routers=[self.router.id])
         wait_for(lambda: "WATCHDOG=1" not in heard(), "the watchdog to go unfed")
 

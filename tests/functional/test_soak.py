@@ -6,7 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
-from lab.waiting import wait_equal
+from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import CloudTestCase
 
 ROUTERS = int(os.environ.get("SOAK_ROUTERS", 24))
@@ -55,14 +55,26 @@ class SoakTest(CloudTestCase):
         self.host = self.cloud.host(DEFAULT={"enable_metadata_proxy": True})
         self.external = self.neutron.network("198.18.0.0/15")
         self.patch(self.cloud, "wire", lambda *networks: None)
+        # The first namespace has the sockets for events opened.
+        self.neutron.router(None, hosts=[self.host])
         self.host.start_agent()
+        gone = self.neutron.routers.pop()
+        self.cloud.notify(gone)
         start = self.levels()
         # The first round loads modules and starts thread pools.
         self.churn()
         blocks, megabytes, threads = self.memory()
         for _ in range(ROUTERS // AT_A_TIME - 1):
             self.churn()
-        wait_equal(start, self.levels, "the starting levels", 30)
+        # Some sockets of that first namespace may have been open at the start.
+        most = start.pop("descriptors")
+        wait_for(lambda: self.levels()["descriptors"] <= most, "the descriptors to be closed", 30)
+        wait_equal(
+            start,
+            lambda: {name: level for name, level in self.levels().items() if name in start},
+            "the starting levels",
+            30,
+        )
         now = self.memory()
         print(
             f"after {ROUTERS} routers: {now[0] - blocks:+} blocks, {now[1] - megabytes:+.1f} MB",
@@ -70,4 +82,5 @@ class SoakTest(CloudTestCase):
         )
         self.assertLess(now[0] - blocks, SPARE_BLOCKS)
         self.assertLess(now[1] - megabytes, SPARE_MEGABYTES)
-        self.assertLess(now[2] - threads, 8)
+        # The pools start their threads as they need them.
+        self.assertLess(now[2] - threads, 24)

@@ -8,7 +8,7 @@ from tests.functional.support.ha import FAST
 
 class RespawnTest(CloudTestCase):
     def start(self, action, ha=False):
-        checks = {"check_child_processes_interval": 1, "check_child_processes_action": action}
+        checks = {"check_child_processes_action": action}
         options = {"enable_metadata_proxy": True, "cleanup_on_shutdown": True}
         self.host = self.cloud.host(DEFAULT=options, agent=checks, **FAST)
         network = self.cloud.network("10.1.1.0/24", "2001:db8:1::/64")

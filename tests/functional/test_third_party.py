@@ -7,13 +7,14 @@ from pathlib import Path
 import fixtures
 from oslo_config import cfg
 
+from l3agent.agent import extensions
 from l3agent.errors import ConfigError
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import CloudTestCase
 from tests.functional.support.sites import PATIENT
 
 SOURCE = """
-    import os
+    import os, threading
     from neutron_lib.agent import l3_extension
 
     events = []
@@ -38,6 +39,12 @@ SOURCE = """
             raise RuntimeError("no luck")
         def ha_state_change(self, context, data): raise RuntimeError("no luck")
 
+    gate = threading.Event()
+
+    class Sluggard(Recorder):
+        def note(self, hook, context, router):
+            if hook == "delete": gate.wait(60)
+
     class Insider(Recorder):
         def initialize(self, connection, driver_type): self.api.register_router(["ha"], object)
 
@@ -53,7 +60,10 @@ class ThirdPartyTest(CloudTestCase):
         (site / "acme.py").write_text(textwrap.dedent(SOURCE))
         (site / "acme-1.dist-info").mkdir()
         (site / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
-        entries = [f"{name.lower()} = acme:{name}" for name in ("Recorder", "Vandal", "Insider", "Importer")]
+        entries = [
+            f"{name.lower()} = acme:{name}"
+            for name in ("Recorder", "Vandal", "Sluggard", "Insider", "Importer")
+        ]
         (site / "acme-1.dist-info/entry_points.txt").write_text(
             "\n".join(["[neutron.agent.l3.extensions]", *entries])
         )
@@ -84,6 +94,20 @@ class ThirdPartyTest(CloudTestCase):
         wait_equal(expected, lambda: [event for event in events if event[0] != "ha"], "the events", PATIENT)
         self.assertEqual(set(), host.namespaces())
         self.assertIn("Extension vandal failed in add_router", self.log.output)
+
+    def test_a_slow_one_delays_only_the_removal_that_it_is_told_of(self):
+        self.patch(extensions, "_PATIENCE", 600)
+        host = self.cloud.host(agent={"extensions": "sluggard"})
+        doomed = self.cloud.router(None, hosts=[host])
+        host.start_agent()
+        self.addCleanup((gate := sys.modules["acme"].gate).set)
+        self.neutron.routers.clear()
+        new = self.cloud.router(None, hosts=[host])
+        for router in (doomed, new):
+            self.cloud.notify(router)
+        self.assertEqual({doomed.qrouter, new.qrouter}, host.namespaces())
+        gate.set()
+        wait_equal({new.qrouter}, host.namespaces, "the removal", PATIENT)
 
     def test_one_that_cannot_work_stops_the_start(self):
         host = self.cloud.host()

@@ -41,9 +41,9 @@ class WithoutIpv6:
 
         @contextlib.contextmanager
         def disabled():
-            with scratch():
+            with scratch() as inside:
                 Path("/proc/sys/net/ipv6/conf/all/disable_ipv6").write_text("1")
-                yield
+                yield inside
 
         self.patch(netns, "scratch", disabled)
 

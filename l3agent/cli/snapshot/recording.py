@@ -56,7 +56,7 @@ class _Recorder:
             if arguments["network_id"] not in self.gateways:
                 raise NotSaved(
                     f"no reply has this host's fg- port on network {arguments['network_id']}: "
-                    "plan and apply will leave that uplink as it is"
+                    "plan and apply will leave the routers' links into it as they are"
                 )
             return self.gateways[arguments["network_id"]]
         reply = self._transport.call(method, arguments, timeout)

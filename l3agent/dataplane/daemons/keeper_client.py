@@ -14,6 +14,7 @@ from l3agent.dataplane.daemons.launcher import Launcher
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.errors import DataplaneError
+from l3agent.model.values import encode_text
 
 T = TypeVar("T")
 
@@ -56,7 +57,7 @@ class KeeperClient(Launcher):
                     raise DataplaneError(
                         "the keeper's processes are hidden", "give the agent the host's pids"
                     )
-                connection.sendall(msgspec.json.encode(request) + b"\n")
+                connection.sendall(msgspec.json.encode(request, enc_hook=encode_text) + b"\n")
                 reply = msgspec.json.decode(replies.readline(), type=protocol.KeeperReply)
         except (FileNotFoundError, ConnectionRefusedError):
             raise DataplaneError(

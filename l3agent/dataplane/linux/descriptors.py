@@ -22,4 +22,5 @@ def lifted(descriptor: int) -> int:
 
 
 def high_socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
-    return socket.socket(family, kind, protocol, lifted(socket.socket(family, kind, protocol).detach()))
+    with socket.socket(family, kind, protocol) as low:
+        return socket.socket(family, kind, protocol, lifted(low.detach()))

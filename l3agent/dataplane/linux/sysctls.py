@@ -73,7 +73,8 @@ class Sysctls:
             rounded = name.endswith("/proxy_delay") and found == value - 1
             if found != value and not rounded:
                 what = f"{name.replace('/', '.')} = {value}" + ("" if found is None else f" (was {found})")
-                changes.append(Change("change", "sysctl", what, functools.partial(self.write, name, value)))
+                run, device = functools.partial(self.write, name, value), DEVICE.search(name)
+                changes.append(Change("change", "sysctl", what, run, device[0] if device else None))
         return changes
 
     def close(self) -> None:

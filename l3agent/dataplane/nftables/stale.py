@@ -58,7 +58,7 @@ def mark(have: Table, want: Table, *, distributed: bool, repairing: bool) -> Non
 
 
 class Translations:
-    """What a firewall would do to a connection that began now."""
+    """What the NAT rules would do to a connection that began now."""
 
     def __init__(self, wanted: NatAndScopes) -> None:
         self._targets: dict[str, str] = {ip.address: ip.fixed for ip in reversed(wanted.floating)}

@@ -3,6 +3,14 @@
 from tests.functional.support.resources import Subnet, new_id
 
 
+def arp_updates(before, now):
+    """The methods and payloads that tell of the step between two results of `History.neighbours`."""
+    for method, entries in (("del_arp_entry", before - now), ("add_arp_entry", now - before)):
+        for router_id, subnet_id, ip, mac in sorted(entries):
+            table = {"subnet_id": subnet_id, "ip_address": ip, "mac_address": mac}
+            yield method, {"router_id": router_id, "arp_table": table}
+
+
 class History:
     """Each step changes the scripted server, and returns the routers that a real one would notify about."""
 
@@ -32,6 +40,15 @@ class History:
         self.change_interface_added(router)
         self.change_floating_ip_added(router)
         return [router]
+
+    def neighbours(self):
+        return {
+            (router.id, subnet.id, ip, port.mac)
+            for router in self.neutron.routers
+            for port in self._guests(router)
+            if port.host
+            for ip, subnet in port.fixed_ips.items()
+        }
 
     def _guests(self, router):
         return [port for port in self.neutron.ports if port.network in router.networks]

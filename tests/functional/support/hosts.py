@@ -8,6 +8,8 @@ from pathlib import Path
 
 from oslo_config import cfg
 
+# ovs imports eventlet. Done first on a host's thread, that would keep the thread from ever being joined.
+import l3agent.dataplane.ports.openvswitch  # noqa: F401
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.agent import offline
 from l3agent.agent.workers import saved_routers

@@ -5,12 +5,23 @@ import importlib
 import io
 import json
 
+import fixtures
+
+from l3agent.agent.core.host_events import HostEvents
+
 
 def operate(test, host, **keywords):
     """Start the host's agent with its control socket."""
     host.restart()
     host.start_agent(sockets=True, **keywords)
     return host.operations
+
+
+def hold_repairs(test):
+    """So that damage stays for a command to show."""
+    return test.useFixture(
+        fixtures.MonkeyPatch(f"{HostEvents.__module__}.HostEvents._disturbed", lambda *_: None)
+    )
 
 
 def run(host, name, *arguments):

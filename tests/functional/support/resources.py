@@ -5,6 +5,8 @@ import itertools
 import uuid
 from dataclasses import dataclass, field
 
+from l3agent.model.namespace_id import NamespaceId
+
 _macs = itertools.count(1)
 NEEDS_BINDING = "FLOATING_IP_HOST_NEEDS_BINDING"
 
@@ -176,7 +178,7 @@ class Router:
             else []
         )
 
-    qrouter = property(lambda self: f"qrouter-{self.id}")
-    snat = property(lambda self: f"snat-{self.id}")
+    qrouter = property(lambda self: NamespaceId.qrouter(self.id))
+    snat = property(lambda self: NamespaceId.snat(self.id))
     # The namespace that has the gateway port.
     edge = property(lambda self: self.snat if self.distributed else self.qrouter)

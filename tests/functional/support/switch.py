@@ -6,8 +6,6 @@ import subprocess
 
 import fixtures
 
-# ovs imports eventlet. Done first on a host's thread, that would keep the thread from ever being joined.
-import l3agent.dataplane.ports.openvswitch  # noqa: F401
 from lab.waiting import wait_for
 
 

@@ -187,6 +187,9 @@ class FakeHost:
 class SavedInMemory(dict):
     """Stands in for `SavedRouters`."""
 
+    def __bool__(self):
+        return True
+
     def save(self, name, component, info):
         self[name] = component, info
 

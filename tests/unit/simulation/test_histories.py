@@ -19,7 +19,7 @@ from l3agent.agent.reports.ha_states import HaReports
 from l3agent.agent.reports.status_sender import StatusSender
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from l3agent.state.outcome import Failure
-from tests.functional.support.histories import History
+from tests.functional.support.histories import History, arp_updates
 from tests.unit.simulation.fakes import FakeHost
 from tests.unit.simulation.world import HOST, SimulationTestCase, World
 
@@ -100,18 +100,9 @@ class Story:
             for _ in range(chance.choice([1, 1, 2])):
                 loop.after(chance.choice([0, 0.02, 0.5, 8]), message)
 
-    def neighbours(self):
-        return {
-            (router.id, subnet.id, ip, port.mac)
-            for router in self.neutron.routers
-            for port in self.neutron.ports
-            if port.host and port.network in router.networks
-            for ip, subnet in port.fixed_ips.items()
-        }
-
     def change(self):
         world, neutron, chance = self.world, self.neutron, self.chance
-        neighbours, forwardings = self.neighbours(), len(neutron.objects["PortForwarding"])
+        neighbours, forwardings = self.changes.neighbours(), len(neutron.objects["PortForwarding"])
         here, own = set(neutron.routers_on(HOST)), {router: self.own(router) for router in neutron.routers}
         concerned = self.changes.step()
         gone = here - set(neutron.routers_on(HOST))
@@ -134,14 +125,8 @@ class Story:
                 self.send(functools.partial(world.notify, router))
         for pushed in neutron.objects["PortForwarding"][forwardings:]:
             self.send(functools.partial(world.push, pushed))
-        now = self.neighbours()
-        for method, entries in (("del_arp_entry", neighbours - now), ("add_arp_entry", now - neighbours)):
-            for router_id, subnet_id, ip, mac in sorted(entries):
-                table = {"subnet_id": subnet_id, "ip_address": ip, "mac_address": mac}
-                payload = {"router_id": router_id, "arp_table": table}
-                self.send(
-                    functools.partial(getattr(world.classic, method), {}, payload=payload), in_order=True
-                )
+        for method, payload in arp_updates(neighbours, self.changes.neighbours()):
+            self.send(functools.partial(getattr(world.classic, method), {}, payload=payload), in_order=True)
 
     def own(self, router):
         """What a guest's arrival or move can change of its router, beside the neighbours."""
