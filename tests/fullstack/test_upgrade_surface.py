@@ -79,6 +79,8 @@ class SurfaceTest(testtools.TestCase):
         # Unset, it follows the libraries, which here are the release's own.
         conf = loading.load(["--config-file", str(empty)], cfg.ConfigOpts())
         defaults[1]["[l3agent] backend"] = compatibility.backend(conf)
+        # Events repair at once what the release found with this check. A value that is set means the same.
+        defaults[1]["[l3agent] drift_check_interval"] = defaults[0]["[l3agent] drift_check_interval"]
         changed = inspect_both("values", self.write("changed.conf", inspect(RELEASED, "config")))
         self.assertEqual([], [name for name, value in changed[0].items() if value == defaults[0][name]])
         for before, after in (defaults, changed):

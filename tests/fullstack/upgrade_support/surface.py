@@ -7,6 +7,7 @@ import importlib.metadata
 import inspect
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -106,13 +107,24 @@ def _methods(endpoint):
     }
 
 
-def rpc():
-    """The version and the methods of each endpoint."""
-    from l3agent.rpc import notifications
-    from l3agent.server.endpoint import ComponentRpcCallback
+def _class(*places):
+    """The first that exists. No module is an interface, so releases differ in where they have it."""
+    for place in places:
+        with contextlib.suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(f"l3agent.{place}")
+    raise LookupError(places)
 
-    targets = {f"agent {each.__name__}": (each, each) for each in notifications.Endpoint.__subclasses__()}
-    targets["plugin"] = (ComponentRpcCallback, ComponentRpcCallback.target)
+
+def rpc():
+    """The version and the methods of each endpoint. Pushes are Neutron's, and the lab's server sends them."""
+    from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint
+
+    plugin = _class("server.endpoint:ComponentRpcCallback", "server.endpoint:ComponentEndpoint")
+    targets = {
+        "agent": (ClassicEndpoint, ClassicEndpoint),
+        "agent, by component": (ComponentEndpoint, ComponentEndpoint),
+        "plugin": (plugin, plugin.target),
+    }
     return {
         name: {"namespace": target.namespace, "version": target.version, "methods": _methods(endpoint)}
         for name, (endpoint, target) in targets.items()
@@ -122,14 +134,14 @@ def rpc():
 def replies(path):
     """Call each of the plugin's methods as the host of this config file, about all its routers."""
     from l3agent.config import loading
-    from l3agent.rpc.client import RpcClient
-    from l3agent.rpc.plugin_api import PluginApi
     from l3agent.rpc.transport import Method
 
     plugin = rpc()["plugin"]
     conf = loading.load(["--config-file", path], cfg.ConfigOpts())
-    broker = RpcClient(conf)
-    ids = PluginApi(broker, conf.host).component_ids(schedule=False)
+    broker = _class("rpc.client:RpcClient", "rpc.broker:Broker")(conf)
+    ids = _class("rpc.plugin_api:PluginApi", "rpc.server:Server")(broker, conf.host).component_ids(
+        schedule=False
+    )
     known = {"host": conf.host, "router_ids": sorted(set().union(*ids.values())), "auto_schedule": False}
     return {
         name: broker.call(
