@@ -68,12 +68,16 @@ class Timer:
         return self.serial is not None
 
     def start(self, delay: float) -> None:
-        self._due = self._loop.now() + delay
-        self.serial = self._loop.schedule(self._due, self)
+        self.cancel()
+        self.no_later_than(delay)
 
     def no_later_than(self, delay: float) -> None:
-        if self._loop.now() + delay < self._due:
-            self.start(delay)
+        self.by(self._loop.now() + delay)
+
+    def by(self, due: float) -> None:
+        """Timers with one due time fire in one turn of the loop."""
+        if due < self._due:
+            self._due, self.serial = due, self._loop.schedule(due, self)
 
     def cancel(self) -> None:
         self._due, self.serial = math.inf, None

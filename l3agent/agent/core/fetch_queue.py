@@ -97,6 +97,9 @@ class FetchQueue:
 
     def put(self, keys: Iterable[ComponentKey], request: FetchRequest, delay: float = 0) -> None:
         """A burst of notifications for one component becomes one request."""
+        self._put(keys, request, self._loop.now() + delay if delay else None)
+
+    def _put(self, keys: Iterable[ComponentKey], request: FetchRequest, due: float | None) -> None:
         for key in filter(self._is_possible, keys):
             merged, earlier = request, self._waiting.get(key)
             was_ready = earlier is not None and key not in self._timers
@@ -110,11 +113,11 @@ class FetchQueue:
             self._waiting[key] = merged
             if merged.awaited:
                 self._awaited.add(key)
-            if was_ready or not delay:
+            if was_ready or due is None:
                 self._make_ready(key)
             else:
                 timer = Timer(self._loop, functools.partial(self._make_ready, key))
-                self._timers.setdefault(key, timer).no_later_than(delay)
+                self._timers.setdefault(key, timer).by(due)
 
     def _make_ready(self, key: ComponentKey) -> None:
         if timer := self._timers.pop(key, None):
@@ -172,11 +175,11 @@ class FetchQueue:
             self._size = min(self._size + max(self._size // 8, 1), self._ceiling)
         # One wait for all: those that failed together are tried together.
         attempts = 1 + max((fetch.requests[key].failures for key in failures), default=0)
-        wait = functools.cache(functools.partial(back_off, self._loop, attempts))
+        due = functools.cache(lambda longest: self._loop.now() + back_off(self._loop, attempts, longest))
         for key, error in failures.items():
             if key not in fetch.superseded:
                 again, longest = _retry(fetch.requests[key], error, count if whole else 1)
-                self.put([key], again, wait(longest))
+                self._put([key], again, due(longest))
 
 
 def _retry(request: FetchRequest, error: Exception, batch: int) -> tuple[FetchRequest, float]:
