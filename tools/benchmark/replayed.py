@@ -97,8 +97,8 @@ def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
             samples = _new_floating_ips(rig, first, sizes.samples)
             bench.record(f"{name}.floating_ip_ms", agent, count, samples)
             if label == "large":
-                # Drift checks reach their steady rate a tenth of their interval after a start.
-                time.sleep(sizes.rest_seconds / 5)
+                # Full checks reach their steady rate a tenth of their interval, 30 s, after a start.
+                time.sleep(sizes.rest_seconds * 1.5)
                 shares = [_cpu_percent(rig, sizes.rest_seconds / 2) for _ in range(2)]
                 bench.record(f"{name}.rest_cpu_percent", agent, count, shares)
 
