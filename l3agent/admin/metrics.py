@@ -1,7 +1,6 @@
 """Prometheus metrics. docs/monitoring.md lists them."""
 
 import collections
-import contextlib
 import itertools
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +15,9 @@ from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Retries
 from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.reports.ha_states import state_name
-from l3agent.host import neighbour_tables
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.diagnostics import ConntrackUse
+from l3agent.state.diagnostics import ConntrackUse, NeighbourTable
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 _SAMPLE_SECONDS = 15
@@ -37,6 +35,7 @@ class Metrics(Observer, Collector):
         self._view, self._read_status = view, read_status
         self._sampling = Retries(view.loop, "Sampling conntrack", self.sample)
         self._conntrack: ConntrackUse | None = None
+        self._neighbour_tables: list[NeighbourTable] = []
         self._registry = registry = CollectorRegistry(auto_describe=False)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -77,15 +76,20 @@ class Metrics(Observer, Collector):
 
     def sample(self) -> None:
         """It repeats on the loop, so that a scrape never waits for the dataplane."""
-        self._view.loop.submit(self._view.dataplane.conntrack_use, self._sampled, self._not_sampled)
+        dataplane = self._view.dataplane
+        self._view.loop.submit(
+            lambda: (dataplane.conntrack_use(), dataplane.neighbour_tables()),
+            self._sampled,
+            self._not_sampled,
+        )
 
-    def _sampled(self, use: ConntrackUse) -> None:
-        self._conntrack = use
+    def _sampled(self, sample: tuple[ConntrackUse, list[NeighbourTable]]) -> None:
+        self._conntrack, self._neighbour_tables = sample
         self._sampling.succeeded()
         self._sampling.timer.start(min(_SAMPLE_SECONDS, self._view.settings.drift_check_interval))
 
     def _not_sampled(self, error: Exception) -> None:
-        self._conntrack = None
+        self._conntrack, self._neighbour_tables = None, []
         self._sampling.failed(error)
 
     def render(self) -> bytes:
@@ -113,10 +117,9 @@ class Metrics(Observer, Collector):
             yield _gauge("conntrack_entries", "Tracked connections in all routers.", use.total)
             yield _gauge("conntrack_fullest_entries", "Those of the namespace that has most.", use.fullest)
             yield _gauge("conntrack_limit", "nf_conntrack_max, which holds for each namespace.", use.limit)
-        with contextlib.suppress(OSError):
-            yield from self._neighbours(neighbour_tables.read())
+        yield from self._neighbours(self._neighbour_tables)
 
-    def _neighbours(self, tables: list[neighbour_tables.NeighbourTable]) -> Iterator[Metric]:
+    def _neighbours(self, tables: list[NeighbourTable]) -> Iterator[Metric]:
         wanted = self._view.loop.ask(lambda: [s.wanted for s in self._view.agent.tracker.slots() if s.wanted])
         layouts = [*(w.layout for w in wanted), *(w.fip_link.layout for w in wanted if w.fip_link)]
         permanent = collections.Counter(n.ip.version for layout in layouts for n in layout.neighbours)

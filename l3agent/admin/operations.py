@@ -12,10 +12,10 @@ from l3agent.admin.status import Status
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.admin.view import AgentView
 from l3agent.agent.core.clock import Timer
-from l3agent.host import neighbour_tables, running
+from l3agent.host import running
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, PortNumber
-from l3agent.state.diagnostics import Protocol, Trace
+from l3agent.state.diagnostics import ADVISED_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
 
@@ -63,13 +63,13 @@ class Operations:
         self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample
 
     def start(self) -> None:
-        for table in neighbour_tables.read():
+        for table in self._view.dataplane.neighbour_tables():
             if table.is_small:
                 LOG.warning(
                     "All routers share room for %d neighbours: set %s to %d or more",
                     table.limit,
                     table.sysctl,
-                    neighbour_tables.ADVISED_LIMIT,
+                    ADVISED_NEIGHBOUR_LIMIT,
                 )
         loop = self._view.loop
         for step in self._on_the_loop:

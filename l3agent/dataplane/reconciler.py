@@ -8,7 +8,7 @@ from l3agent.dataplane import drain, fip_link, handback
 from l3agent.dataplane.batch import BatchOfPasses, Task
 from l3agent.dataplane.diagnostics import host_checks, walk
 from l3agent.dataplane.drivers import Drivers
-from l3agent.dataplane.linux import addresses, host_claim, links, netns
+from l3agent.dataplane.linux import addresses, host_claim, links, neighbour_tables, netns
 from l3agent.dataplane.linux.netlink import open_each
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.dataplane.ports.driver import PortOperation, PortStep
@@ -17,7 +17,7 @@ from l3agent.dataplane.scheduling import Turns
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.dataplane import Events, Maintenance, Survey
-from l3agent.state.diagnostics import CheckResult, ConntrackUse, Trace, TraceQuery, VrrpMember
+from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
 from l3agent.state.namespace import Job
 from l3agent.state.outcome import Outcome
 
@@ -146,6 +146,9 @@ class Reconciler:
     def conntrack_use(self) -> ConntrackUse:
         return host_checks.conntrack_use(our_namespaces())
 
+    def neighbour_tables(self) -> list[NeighbourTable]:
+        return neighbour_tables.read()
+
     def _set_drained(self, name: NamespaceId, drained: bool) -> None:
         self.claim_host()
         with self._turns.holding(name):
@@ -165,6 +168,9 @@ class Reconciler:
     def close(self) -> None:
         self._turns.wait_for_all()
         self._drivers.close()
-        if self._claim:
-            self._claim.close()
+        self.give_up_claim()
+
+    def give_up_claim(self) -> None:
+        if claim := self._claim:
             self._claim = None
+            claim.close()

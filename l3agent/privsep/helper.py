@@ -49,6 +49,8 @@ class _Daemon(daemon.Daemon):
         closer = threading.Thread(target=engine.close, daemon=True)
         closer.start()
         closer.join(_CLOSE_PATIENCE)
+        # The next agent need not wait until the kernel has closed all our other sockets.
+        engine.give_up_claim()
 
 
 def main() -> int:

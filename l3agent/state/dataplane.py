@@ -7,7 +7,7 @@ from typing import Protocol
 
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr, Value
-from l3agent.state.diagnostics import CheckResult, ConntrackUse, Trace, TraceQuery, VrrpMember
+from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
 from l3agent.state.names import DeviceName
 from l3agent.state.namespace import Job
 from l3agent.state.outcome import Outcome
@@ -80,6 +80,8 @@ class Dataplane(Protocol):
         """Try each thing that routers need of the host."""
 
     def conntrack_use(self) -> ConntrackUse: ...
+
+    def neighbour_tables(self) -> list[NeighbourTable]: ...
 
     def drain(self, members: list[VrrpMember]) -> dict[str, str]:
         """Take them out of their VRRP groups. Returns why each one that had to stay did."""

@@ -91,3 +91,24 @@ class ConntrackUse(Value, frozen=True):
     # The limit holds for each namespace on its own.
     fullest: int
     limit: int
+
+
+ADVISED_NEIGHBOUR_LIMIT = 4096
+
+
+class NeighbourTable(Value, frozen=True):
+    """The ARP or NDP table, which all namespaces of a host share."""
+
+    version: int
+    # Permanent entries count here, but not towards the limit.
+    entries: int
+    limit: int
+    overflows: int
+
+    @property
+    def sysctl(self) -> str:
+        return f"net.ipv{self.version}.neigh.default.gc_thresh3"
+
+    @property
+    def is_small(self) -> bool:
+        return self.limit < ADVISED_NEIGHBOUR_LIMIT

@@ -17,9 +17,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from l3agent.agent import offline
 from l3agent.cli.snapshot import recording
 from l3agent.config import derive
+from l3agent.dataplane.linux import neighbour_tables
 from l3agent.errors import L3AgentError
-from l3agent.host import neighbour_tables
 from l3agent.rpc.saved import SavedReplies
+from l3agent.state.diagnostics import NeighbourTable
 from lab.probes import tcp_source
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
@@ -176,7 +177,7 @@ class ServiceTest(Site):
         systemd.settimeout(30)
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", path))
         self.useFixture(fixtures.EnvironmentVariable("WATCHDOG_USEC", "300000"))
-        self.patch(neighbour_tables, "read", lambda: [neighbour_tables.NeighbourTable(4, 0, 1024, 0)])
+        self.patch(neighbour_tables, "read", lambda: [NeighbourTable(4, 0, 1024, 0)])
         answering = threading.Event()
         self.addCleanup(answering.set)
         self.neutron.before_call = lambda name, arguments: answering.wait(60)

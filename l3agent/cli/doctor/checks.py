@@ -19,15 +19,16 @@ from l3agent.cli.doctor import rehearsal
 from l3agent.config import derive, ini, journal, options
 from l3agent.config import flags as command_line
 from l3agent.config.conf import Conf
+from l3agent.dataplane.linux import neighbour_tables
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.features import registry
-from l3agent.host import compatibility, exclusion, neighbour_tables, running
+from l3agent.host import compatibility, exclusion, running
 from l3agent.model import agent_modes
 from l3agent.privsep import client
 from l3agent.rpc.command_client import CommandRpcClient
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method
-from l3agent.state.diagnostics import CheckResult, ConntrackUse, Level
+from l3agent.state.diagnostics import ADVISED_NEIGHBOUR_LIMIT, CheckResult, ConntrackUse, Level
 
 _ADVISED_CONNTRACK = 65536
 _CALL_SECONDS = 15
@@ -239,7 +240,7 @@ def _state(conf: Conf) -> Iterator[CheckResult]:
     for table in neighbour_tables.read():
         text = f"IPv{table.version}: room for {table.limit}, {table.overflows} overflows since boot"
         if table.is_small or table.overflows:
-            advised = max(neighbour_tables.ADVISED_LIMIT, 2 * table.limit)
+            advised = max(ADVISED_NEIGHBOUR_LIMIT, 2 * table.limit)
             yield CheckResult("neighbours", "warning", text, f"set {table.sysctl} to {advised}")
         else:
             yield CheckResult("neighbours", "ok", text)

@@ -1,33 +1,14 @@
 """The ARP and NDP tables, which all namespaces of a host share. Reading them needs no privilege."""
 
 import struct
-from typing import NamedTuple
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink import VERSION, Netlink
 from l3agent.dataplane.linux.netlink_socket import attributes, number
+from l3agent.state.diagnostics import NeighbourTable
 
 _RTM_GETNEIGHTBL = 66
 _THRESH3, _CONFIG, _STATS = 4, 5, 7
-
-
-class NeighbourTable(NamedTuple):
-    version: int
-    # Permanent entries count here, but not towards the limit.
-    entries: int
-    limit: int
-    overflows: int
-
-    @property
-    def sysctl(self) -> str:
-        return f"net.ipv{self.version}.neigh.default.gc_thresh3"
-
-    @property
-    def is_small(self) -> bool:
-        return self.limit < ADVISED_LIMIT
-
-
-ADVISED_LIMIT = 4096
 
 
 def read() -> list[NeighbourTable]:
