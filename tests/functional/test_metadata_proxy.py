@@ -9,7 +9,7 @@ import threading
 
 from l3agent import files
 from l3agent.config.dataplane_settings import RateLimitSettings
-from l3agent.dataplane.daemons import haproxy_config
+from l3agent.dataplane.daemons import haproxy_config, haproxy_start
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 from tests.functional import handmade
@@ -132,6 +132,20 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
             deleted.build()
             self.serve(deleted)
             self.assertEqual(deleted.id, deleted.served_as())
+
+    def test_a_namespace_that_goes_while_haproxy_starts_is_no_failure(self):
+        self.restart(metadata={"shards": 1})
+        leaving, new = self.serve(self.router()), self.router()
+        start = haproxy_start.start
+
+        def start_too_late(*arguments):
+            if netns.exists(leaving.name):
+                leaving.delete_by_hand()
+            return start(*arguments)
+
+        self.patch(haproxy_start, "start", start_too_late)
+        self.serve(new)
+        self.assertEqual(new.id, new.served_as())
 
     def test_a_namespace_made_anew_between_reloads_gets_a_new_listener(self):
         steady, rebuilt = self.router(), self.router()

@@ -12,6 +12,7 @@ from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.process import Signature
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
+from l3agent.errors import DataplaneError
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import decode_text, encode_text
 
@@ -88,7 +89,12 @@ class Shard:
                     for name in step:
                         keep_queued_connections(name)
                     self._start(step, inherit=False)
-            except haproxy_start.CannotListen as failure:
+            except DataplaneError as failure:
+                if any(netns.identity(name) != inode for name, inode in step.items()):
+                    # A router was removed meanwhile, and haproxy's complaint may be about that alone.
+                    continue
+                if not isinstance(failure, haproxy_start.CannotListen):
+                    raise
                 refused |= failure.reasons
             else:
                 if step == members:
