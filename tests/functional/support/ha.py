@@ -4,6 +4,7 @@ import contextlib
 import socket
 
 from l3agent.dataplane.linux.addresses import holds
+from l3agent.dataplane.ports.linuxbridge import LinuxBridge
 from l3agent.model.values import IP
 from lab.probes import ping
 from lab.waiting import wait_for
@@ -48,6 +49,17 @@ def tap(port):
 
 class HaTestCase(CloudTestCase):
     distributed = False
+
+    def setUp(self):
+        super().setUp()
+        # A cut link stands for a fault in the switch. Mended at once, it would race with the failover.
+        self._cut_ports, fault = set(), LinuxBridge.fault
+
+        def fault_unless_cut(driver, host, port, link):
+            found = fault(driver, host, port, link)
+            return None if port.device in self._cut_ports else found
+
+        self.patch(LinuxBridge, "fault", fault_unless_cut)
 
     def build(self, timers=FAST, **options):
         """`first` is active. `second` has nothing until `join`."""
@@ -94,7 +106,11 @@ class HaTestCase(CloudTestCase):
             wait_for(lambda: ping(self.outside, self.floating.address, 0.2), "the floating IP", 20)
 
     def set_ha_link(self, host, state):
-        host.netns.ip(f"link set {tap(self.router.ha_ports[host.name])} {state}")
+        port = self.router.ha_ports[host.name]
+        self._cut_ports.add(port.device("ha"))
+        host.netns.ip(f"link set {tap(port)} {state}")
+        if state == "up":
+            self._cut_ports.remove(port.device("ha"))
 
     def fail_over(self, old, new):
         self.set_ha_link(old, "down")
