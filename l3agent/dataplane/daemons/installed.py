@@ -20,6 +20,7 @@ LOWEST_VERSIONS: dict[ProgramName, str] = {
     "radvd": "2.17",
 }
 _VERSION = re.compile(r"(?:\bv|[Vv]ersion:? )(\d+(?:\.\d+)+)")
+_BFD = re.compile(r"^Config options:.* BFD\b", re.MULTILINE)
 
 
 class Program(Value, frozen=True):
@@ -29,6 +30,8 @@ class Program(Value, frozen=True):
     # The program itself. None if only a wrapper is here.
     binary: str | None = None
     version: str | None = None
+    # A keepalived that was built without BFD refuses the flag that turns it off.
+    has_bfd: bool = False
 
     @property
     def is_wrapped(self) -> bool:
@@ -54,9 +57,8 @@ def _is_script(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _version(binary: str, _changed_at: int) -> str | None:
-    found = _VERSION.search(programs.run([binary, "-v"]).output)
-    return found[1] if found else None
+def _version_text(binary: str, _changed_at: int) -> str:
+    return programs.run([binary, "-v"]).output
 
 
 def find(name: ProgramName) -> Program:
@@ -66,4 +68,8 @@ def find(name: ProgramName) -> Program:
     places = f"{programs.search_path()}:{programs.USUAL_PATH}".split(":")
     namesakes = filter(None, (shutil.which(name, path=place) for place in places))
     binary = next((file for file in namesakes if not _is_script(file)), None)
-    return Program(name, path, binary, binary and _version(binary, os.stat(binary).st_ctime_ns))
+    if binary is None:
+        return Program(name, path)
+    text = _version_text(binary, os.stat(binary).st_ctime_ns)
+    version = _VERSION.search(text)
+    return Program(name, path, binary, version[1] if version else None, bool(_BFD.search(text)))

@@ -56,6 +56,9 @@ class LocalLauncher(Launcher):
             # There is nothing here to check a config with. The daemon's start will tell.
             return ProgramResult(0, "")
         words = [command.program if command.starts_daemon else program.binary, *arguments]
+        if command.starts_daemon and program.has_bfd:
+            # Or it claims the host's one /run/bfd.pid, and gives up if another keepalived has that.
+            words.append("--no_bfd")
         if command.program == "haproxy":
             return programs.run(words)
         return _run_in(command.namespace, words)
