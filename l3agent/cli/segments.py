@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import ipaddress
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,20 @@ import msgspec
 from l3agent.cli import cloud, output
 from l3agent.errors import L3AgentError
 from l3agent.segments.audit import NEARLY_FULL_PERCENT, audit
-from l3agent.segments.explain import Explanation, explain_instance, explain_router
+from l3agent.segments.explain import Explanation, explain_by_wiring, explain_instance, explain_router
 from l3agent.segments.model import ROUTER_GATEWAY, Nic, compute_owner
 from l3agent.segments.repair import repair
-from l3agent.segments.snapshot import Cloud, Snapshot, read_published, read_snapshot, read_wiring
+from l3agent.segments.snapshot import (
+    Cloud,
+    Snapshot,
+    Unread,
+    Wiring,
+    read_snapshot,
+    read_wiring,
+    try_published,
+)
 
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _COLOURS = {
     "yes": "green",
     "no": "red",
@@ -111,6 +121,7 @@ def _network_id(connection: Any, name: str) -> str:
 
 def _explain(connection: Any, arguments: argparse.Namespace) -> int:
     apis = Cloud(connection)
+    unread = None
     if arguments.router:
         router = _find(connection.network.find_router, "router", arguments.router)
         ports = apis.neutron.ports(device_id=router.id, device_owner=ROUTER_GATEWAY)
@@ -121,8 +132,22 @@ def _explain(connection: Any, arguments: argparse.Namespace) -> int:
     else:
         nics, current = _instance_nics(connection, apis, arguments)
         wiring = read_wiring(apis.neutron, {nic.network_id for nic in nics})
-        explanation = explain_instance(nics, wiring, read_published(apis, wiring.segments))
-    _print_explanation(explanation, current, arguments.json)
+        published = try_published(apis, wiring.segments)
+        if isinstance(published, Unread):
+            explanation, unread = explain_by_wiring(nics, wiring), published.reason
+        else:
+            explanation = explain_instance(nics, wiring, published)
+    port_ids = (each.nic.port_id for each in explanation.decision.requirements)
+    names = _segment_names(wiring) | apis.neutron.names("networks", wiring.networks)
+    names |= apis.neutron.names("ports", filter(None, port_ids))
+    if arguments.json:
+        output.print_json(_as_json(explanation, current) | {"names": names, "not_checked": unread})
+    else:
+        _print_explanation(explanation, current, names)
+        if unread:
+            print(
+                output.printable(f"\nThese are Neutron's hosts. Nova and Placement were not read: {unread}")
+            )
     return 0 if any(not verdict.reasons for verdict in explanation.verdicts) else 1
 
 
@@ -133,7 +158,7 @@ def _instance_nics(
     owner = compute_owner(arguments.availability_zone)
     if name := arguments.server:
         server = _find(connection.compute.find_server, "server", name, all_projects=True)
-        ports = apis.neutron.ports(device_id=server.id)
+        ports = apis.neutron.ports(device_id=server.id, project_id=server.project_id)
         return [port.as_nic(owner) for port in ports], [server.compute_host] if server.compute_host else []
     ids = [_find(connection.network.find_port, "port", name).id for name in arguments.port]
     ports = apis.neutron.ports(id=ids) if ids else []
@@ -147,34 +172,49 @@ def _instance_nics(
     return [*nics, *(port.as_nic(owner) for port in ports)], [port.host for port in ports if port.host]
 
 
-def _print_explanation(explanation: Explanation, current: list[str], as_json: bool) -> None:
+def _segment_names(wiring: Wiring) -> dict[str, str]:
+    return {id: name for id, each in wiring.segments.items() if (name := each.name or each.physical_network)}
+
+
+def _named(text: str, names: dict[str, str]) -> str:
+    """Names are not unique, so the start of each id stays."""
+    return _UUID.sub(lambda id: f"{names[id[0]]} ({id[0][:8]})" if id[0] in names else id[0], text)
+
+
+def _as_json(explanation: Explanation, current: list[str]) -> dict[str, object]:
+    needs = [
+        {
+            "network_id": each.nic.network_id,
+            "port_id": each.nic.port_id,
+            "segments": each.segments,
+            "aggregates": each.aggregates,
+            "left_out": {entry.segment_id: entry.reason for entry in each.left_out},
+            "problem": each.problem or None,
+        }
+        for each in explanation.decision.requirements
+    ]
+    hosts = [
+        {"host": v.host, "eligible": not v.reasons, "current": v.host in current, "reasons": v.reasons}
+        for v in explanation.verdicts
+    ]
+    return {"requirements": needs, "hosts": hosts}
+
+
+def _print_explanation(explanation: Explanation, current: list[str], names: dict[str, str]) -> None:
     requirements = explanation.decision.requirements
-    if as_json:
-        needs = [
-            {
-                "network_id": each.nic.network_id,
-                "port_id": each.nic.port_id,
-                "segments": each.segments,
-                "aggregates": each.aggregates,
-                "left_out": {entry.segment_id: entry.reason for entry in each.left_out},
-                "problem": each.problem or None,
-            }
-            for each in requirements
-        ]
-        hosts = [
-            {"host": v.host, "eligible": not v.reasons, "current": v.host in current, "reasons": v.reasons}
-            for v in explanation.verdicts
-        ]
-        output.print_json({"requirements": needs, "hosts": hosts})
-        return
     for each in requirements:
         need = f"needs segment {' or '.join(each.segments)}" if each.segments else "has no segment to go to"
-        print(output.printable(f"{each.nic} {need}" + (f": {each.problem}" if each.problem else "")))
-        for entry in each.left_out:
-            print(output.printable(f"  {entry}"))
+        first = f"{each.nic} {need}" + (f": {each.problem}" if each.problem else "")
+        for line in (first, *(f"  {entry}" for entry in each.left_out)):
+            print(output.printable(_named(line, names)))
     print("" if requirements else "No routed network restricts the host.\n")
     rows = (
-        (v.host, "no" if v.reasons else "yes", "here" if v.host in current else "", "; ".join(v.reasons))
+        (
+            v.host,
+            "no" if v.reasons else "yes",
+            "here" if v.host in current else "",
+            _named("; ".join(v.reasons), names),
+        )
         for v in explanation.verdicts
     )
     output.print_table(["HOST", "ELIGIBLE", "NOW", "WHY NOT"], rows, _COLOURS)
@@ -194,7 +234,10 @@ def _audit(connection: Any, arguments: argparse.Namespace) -> int:
         )
     else:
         if findings:
-            rows = ((f.severity, f.kind, f.segment_id, f.subject, f.detail) for f in findings)
+            names = _segment_names(snapshot.wiring)
+            rows = (
+                (f.severity, f.kind, _named(f.segment_id or "", names), f.subject, f.detail) for f in findings
+            )
             output.print_table(["SEVERITY", "KIND", "SEGMENT", "SUBJECT", "DETAIL"], rows, _COLOURS)
         repairable = sum(bool(finding.repair) for finding in faults)
         print(
@@ -207,6 +250,8 @@ def _audit(connection: Any, arguments: argparse.Namespace) -> int:
 def _sync(connection: Any, arguments: argparse.Namespace) -> int:
     apis = Cloud(connection)
     snapshot = _snapshot(connection, apis, arguments.network)
+    if snapshot.unread:
+        raise L3AgentError(f"Nova and Placement cannot be read: {snapshot.unread.reason}")
     findings = [finding for finding in audit(snapshot) if finding.repair]
     if arguments.apply:
         results = [(f, "failed" if error else "done", error) for f, error in repair(apis, snapshot, findings)]

@@ -34,6 +34,7 @@ class FindingType(enum.StrEnum):
     MISPLACED_ROUTER = "misplaced-router"
     UNPLACED_ROUTER = "unplaced-router"
     LEFT_OVER = "left-over"
+    NOT_CHECKED = "not-checked"
 
 
 class SegmentFinding(Struct, frozen=True):
@@ -50,10 +51,21 @@ class SegmentFinding(Struct, frozen=True):
 def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) -> list[SegmentFinding]:
     """A segment's findings come in the order in which they can be repaired."""
     findings: list[SegmentFinding] = []
+    if unread := snapshot.unread:
+        detail = f"Nova and Placement were not compared: {unread.reason}"
+        findings.append(
+            SegmentFinding(
+                FindingType.NOT_CHECKED, "note" if unread.absent else "warning", None, None, detail
+            )
+        )
     for segment in sorted(snapshot.wiring.segments.values(), key=lambda each: (each.network_id, each.id)):
         network = snapshot.wiring.networks[segment.network_id]
         if segment.physical_network or network.subnets_by_segment().get(segment.id):
-            findings += _publication(snapshot, segment, network)
+            findings += (
+                _no_hosts(snapshot.wiring, segment, "error")
+                if unread
+                else _publication(snapshot, segment, network)
+            )
             findings += _fullness(segment, network, nearly_full_percent)
     for port in snapshot.ports:
         if port.device_owner == ROUTER_GATEWAY:
@@ -105,18 +117,21 @@ def _publication(snapshot: Snapshot, segment: Segment, network: RoutedNetwork) -
         )
 
 
+def _no_hosts(wiring: Wiring, segment: Segment, missing: Severity) -> Iterator[SegmentFinding]:
+    if not wiring.hosts_on(segment):
+        detail = f"no host's agent maps the physical network {segment.physical_network}"
+        yield SegmentFinding(
+            FindingType.NO_HOSTS, "note" if missing == "note" else "warning", segment.id, None, detail
+        )
+
+
 def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[SegmentFinding]:
     id, wiring, published = segment.id, snapshot.wiring, snapshot.published
     aggregate = published.own_aggregate(id)
     in_nova = aggregate.hosts if aggregate else frozenset()
     in_placement = published.members.get(aggregate.uuid, set()) if aggregate else set()
     mapped = wiring.hosts_on(segment)
-    if not mapped:
-        detail = f"no host's agent maps the physical network {segment.physical_network}"
-        yield SegmentFinding(
-            FindingType.NO_HOSTS, "note" if missing == "note" else "warning", id, None, detail
-        )
-
+    yield from _no_hosts(wiring, segment, missing)
     for host in sorted(mapped | in_nova | published.nodes.keys()):
         # A node that has not yet reported to Placement cannot be put in an aggregate there.
         nodes = {node for node in published.nodes.get(host, ()) if node in published.providers}

@@ -11,6 +11,7 @@ from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubne
 
 # A fault's text is stored with the instance, and a network can have hundreds of segments.
 _REASONS_IN_A_REFUSAL = 5
+_NOT_SET_UP = "is not set up for scheduling"
 
 
 class LeftOut(Struct, frozen=True):
@@ -40,6 +41,13 @@ class Requirement(Struct, frozen=True):
             reasons[_REASONS_IN_A_REFUSAL:] = [f"and {len(reasons) - _REASONS_IN_A_REFUSAL} more"]
         return f"no segment can take {self.nic}: {self.problem or '; '.join(reasons)}"
 
+    @property
+    def public_refusal(self) -> str:
+        """For the tenant, who may not see segments or how the cloud is set up."""
+        reasons = {_NOT_SET_UP if entry.unpublished else entry.reason for entry in self.left_out}
+        listed = "each " + ", or ".join(sorted(reasons)[:_REASONS_IN_A_REFUSAL])
+        return f"no segment can take {self.nic}: {self.problem or listed}"
+
 
 class SegmentDecision(Struct, frozen=True):
     """A host must meet every requirement. With none, any host will do."""
@@ -59,6 +67,10 @@ class SegmentDecision(Struct, frozen=True):
     def refusal(self) -> str | None:
         """Why no host can do, if that is so."""
         return next((each.refusal for each in self.requirements if not each.segments), None)
+
+    @property
+    def public_refusal(self) -> str | None:
+        return next((each.public_refusal for each in self.requirements if not each.segments), None)
 
     @property
     def unpublished(self) -> list[LeftOut]:
@@ -90,16 +102,12 @@ def choose_link(segment_id: str, linked: Collection[str] | None, names: Mapping[
     own = [uuid for uuid, name in names.items() if name == published_name(segment_id)]
     if own:
         if own[0] in linked:
-            return SegmentLink(own[0])
+            return SegmentLink((own[0],))
         return SegmentLink(problem="has a resource provider that is not in the segment's aggregate")
-    # Neutron takes a provider's only aggregate for the segment's, so renaming one must do no harm.
+    # Without one of Neutron's name, any aggregate of the provider counts, as it does for Nova.
     others = [uuid for uuid in linked if not names.get(uuid, "").startswith(published_name(""))]
-    if len(others) == 1:
-        return SegmentLink(others[0])
     if others:
-        return SegmentLink(
-            problem=f"is in several aggregates, and none is named '{published_name(segment_id)}'"
-        )
+        return SegmentLink(tuple(sorted(others)))
     return SegmentLink(problem="has no aggregate")
 
 
@@ -114,7 +122,9 @@ def _requirements(nic: Nic, network: RoutedNetwork) -> Iterator[Requirement]:
     elif not nic.allocates:
         yield Requirement(nic, tuple(sorted(segments)))
     else:
-        reasons = {id: _cannot_allocate(nic, subnets, network) for id, subnets in sorted(segments.items())}
+        # A subnet on no segment serves the hosts of all.
+        shared = [s for s in network.subnets if not s.segment_id and s.serves(nic.device_owner)]
+        reasons = {id: _cannot_allocate(nic, own + shared, network) for id, own in sorted(segments.items())}
         yield Requirement(
             nic,
             tuple(id for id, reason in reasons.items() if not reason),
@@ -169,12 +179,12 @@ def _service_types(subnets: Iterable[SegmentSubnet]) -> str:
 
 
 def _with_aggregates(requirement: Requirement, links: Mapping[str, SegmentLink]) -> Requirement:
-    aggregates = {id: aggregate for id in requirement.segments if (aggregate := links[id].aggregate)}
+    aggregates = {id: links[id].aggregates for id in requirement.segments if links[id].aggregates}
     lost = (LeftOut(id, links[id].problem, True) for id in requirement.segments if id not in aggregates)
     return Requirement(
         requirement.nic,
         tuple(aggregates),
         (*requirement.left_out, *lost),
-        tuple(sorted(set(aggregates.values()))),
+        tuple(sorted(set().union(*aggregates.values()))),
         requirement.problem,
     )

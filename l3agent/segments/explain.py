@@ -34,6 +34,15 @@ def explain_instance(nics: Sequence[Nic], wiring: Wiring, published: PublishedSe
     return Explanation(decision, tuple(verdicts))
 
 
+def explain_by_wiring(nics: Sequence[Nic], wiring: Wiring) -> Explanation:
+    """Without Nova: which of the hosts that Neutron knows reach the right segments."""
+    decision, verdicts = decide(nics, wiring.networks), []
+    for host in sorted(wiring.physical_networks):
+        reached = wiring.reached_by(host)
+        verdicts.append(Verdict(host, tuple(_why_unmet(each, reached) for each in decision.unmet(reached))))
+    return Explanation(decision, tuple(verdicts))
+
+
 def explain_router(gateways: Sequence[Nic], distributed: bool, wiring: Wiring) -> Explanation:
     decision = decide(gateways, wiring.networks)
     verdicts = (

@@ -141,7 +141,7 @@ class InstancePort(Struct, frozen=True, rename={"host": "binding:host_id"}):
 
 
 class SegmentLink(Struct, frozen=True):
-    """A segment's Placement aggregate, or why it has none that can be used."""
+    """A segment's Placement aggregates, or why it has none that can be used."""
 
-    aggregate: str | None = None
+    aggregates: tuple[str, ...] = ()
     problem: str = ""

@@ -20,6 +20,11 @@ class _Id(Struct):
     id: str
 
 
+class _Named(Struct):
+    id: str
+    name: str | None = None
+
+
 class _PoolUsage(Struct):
     total_ips_in_allocation_pool: int
     used_ips_in_allocation_pool: int
@@ -88,6 +93,10 @@ class Neutron:
 
     def ports(self, **filters: object) -> list[InstancePort]:
         return self._collect("ports", InstancePort, **filters)
+
+    def names(self, collection: str, ids: Iterable[str]) -> dict[str, str]:
+        found = self._collect(collection, _Named, id=wanted) if (wanted := sorted(set(ids))) else []
+        return {each.id: each.name for each in found if each.name}
 
     def agents(self) -> list[NetworkAgent]:
         return self._rest.collect("/agents", "agents", NetworkAgent)

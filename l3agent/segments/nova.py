@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import nova.conf
-from nova import exception, objects, utils
+from nova import exception, objects, service_auth, utils
 from nova.scheduler import filters, request_filter
 from oslo_config import cfg
 from oslo_log import log as logging
@@ -14,7 +14,7 @@ from l3agent.segments.model import Nic, compute_owner
 from l3agent.segments.neutron_api import Neutron
 from l3agent.segments.placement_api import PlacementApi
 from l3agent.segments.resolver import Resolver
-from l3agent.segments.rest import Rest
+from l3agent.segments.rest import ApiError, Rest
 
 __all__ = ["RoutedNetworkFilter"]
 
@@ -72,6 +72,23 @@ def _install(ours: "_PreFilter") -> None:
     )
 
 
+class _NoSuchPort(L3AgentError):
+    pass
+
+
+def _for_tenant(error: L3AgentError) -> str:
+    """The instance's fault is shown to its owner. The details are in the log."""
+    if isinstance(error, ApiError):
+        return error.summary
+    return one_line(error) if isinstance(error, _NoSuchPort) else "the network's segments could not be read"
+
+
+def _user_auth(context: Any) -> Any:
+    """With Nova's service token, if it sends one: the user's own may expire while the request waits."""
+    newer = getattr(service_auth, "get_service_user_token_auth_plugin", None)
+    return (newer or service_auth.get_auth_plugin)(context)
+
+
 class _PreFilter:
     def __init__(self) -> None:
         self._resolver = Resolver(CONF.l3agent_segments.cache_seconds)
@@ -99,11 +116,12 @@ class _PreFilter:
             LOG.error(
                 "Cannot tell which segments the instance needs: %s", error, instance_uuid=spec.instance_uuid
             )
-            raise exception.RequestFilterFailed(reason=one_line(error)) from error
+            raise exception.RequestFilterFailed(reason=_for_tenant(error)) from error
         for left_out in decision.unpublished:
             LOG.warning("Left out: %s. `l3agent segments sync` repairs that.", left_out)
         if decision.refusal:
-            raise exception.RequestFilterFailed(reason=decision.refusal)
+            LOG.info("Refused: %s", decision.refusal, instance_uuid=spec.instance_uuid)
+            raise exception.RequestFilterFailed(reason=decision.public_refusal)
         for aggregates in decision.member_of:
             if "requested_destination" not in spec or spec.requested_destination is None:
                 spec.requested_destination = objects.Destination()
@@ -114,7 +132,7 @@ class _PreFilter:
     def _neutron(self, context: Any, as_user: bool = False) -> Neutron:
         options = {"global_request_id": context.global_id, "connect_retries": CONF.neutron.http_retries}
         if as_user and context.auth_token:
-            options["auth"] = context.get_auth_plugin()
+            options["auth"] = _user_auth(context)
         return Neutron(Rest("Neutron", self._network_adapter, "/v2.0", **options))
 
     def _nics(self, context: Any, spec: Any) -> list[Nic]:
@@ -135,7 +153,7 @@ class _PreFilter:
         port_ids = [request.port_id for request in requests if request.port_id]
         ports = {port.id: port for port in self._neutron(context).ports(id=port_ids)} if port_ids else {}
         if missing := [id for id in port_ids if id not in ports]:
-            raise L3AgentError(f"Neutron has no port {', '.join(missing)}")
+            raise _NoSuchPort(f"Neutron has no port {', '.join(missing)}")
         return [
             ports[request.port_id].as_nic(owner)
             if request.port_id
@@ -146,7 +164,8 @@ class _PreFilter:
 
     def _nics_of_instance(self, context: Any, spec: Any, owner: str) -> list[Nic]:
         """A move's request comes from Nova's cache of ports, which can be empty or stale. Neutron knows."""
-        ports = self._neutron(context).ports(device_id=spec.instance_uuid)
+        # Any project can put the instance's id on a port of its own.
+        ports = self._neutron(context).ports(device_id=spec.instance_uuid, project_id=spec.project_id)
         if "requested_networks" in spec:
             # A later pre-filter fetches each of these, and would fail on one that has been deleted.
             ids = {port.id for port in ports}

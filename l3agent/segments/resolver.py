@@ -101,7 +101,7 @@ class Resolver:
         for id in sorted(set(segments) - links.keys()):
             link = links[id] = choose_link(id, placement.aggregates_of(id), names)
             seconds = (
-                self._cache_seconds if link.aggregate else min(self._cache_seconds, MISSING_LINK_SECONDS)
+                self._cache_seconds if link.aggregates else min(self._cache_seconds, MISSING_LINK_SECONDS)
             )
             self._links.put(id, link, started + seconds)
         return links

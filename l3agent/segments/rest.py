@@ -17,9 +17,11 @@ _DEFAULT_TIMEOUT = 60
 class ApiError(L3AgentError):
     """A REST call failed. `status` is None if there was no answer."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, service: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+        # Without a URL or the service's own words, so that a tenant may read it.
+        self.summary = f"{service} answered with status {status}" if status else f"{service} did not answer"
 
 
 class Rest:
@@ -44,11 +46,13 @@ class Rest:
                 **self._options,
             )
         except keystoneauth1.exceptions.ClientException as error:
-            raise ApiError(f"{self.name} did not answer {method} {path}: {one_line(error)}") from error
+            raise ApiError(
+                f"{self.name} did not answer {method} {path}: {one_line(error)}", self.name
+            ) from error
         if reply.status_code >= 300:
             detail = " ".join(reply.text.split())[:300]
             message = f"{self.name} answered {method} {path} with {reply.status_code}: {detail}"
-            raise ApiError(message, reply.status_code)
+            raise ApiError(message, self.name, reply.status_code)
         try:
             return reply.json()
         except ValueError:

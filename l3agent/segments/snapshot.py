@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from l3agent.errors import L3AgentError
+from keystoneauth1.exceptions import ClientException, EndpointNotFound
+from openstack.exceptions import SDKException, ServiceDisabledException, ServiceDiscoveryException
+
+from l3agent.errors import L3AgentError, one_line
 from l3agent.segments.compute_api import Aggregate, Compute, Hypervisor
 from l3agent.segments.decision import choose_link
 from l3agent.segments.model import (
@@ -100,6 +103,15 @@ class PublishedSegment:
 
 
 @dataclass(frozen=True)
+class Unread:
+    """Why Nova's and Placement's side is unknown."""
+
+    reason: str
+    # The cloud has no such service, so nothing is wrong.
+    absent: bool
+
+
+@dataclass(frozen=True)
 class Snapshot:
     wiring: Wiring
     published: PublishedSegment
@@ -109,6 +121,8 @@ class Snapshot:
     router_hosts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # The ids of all segments of all networks, unless only some networks were read.
     all_segments: Collection[str] | None = None
+    # With this, `published` is empty and says nothing.
+    unread: Unread | None = None
 
 
 def read_wiring(neutron: Neutron, network_ids: Collection[str] | None = None) -> Wiring:
@@ -152,9 +166,19 @@ def read_published(cloud: Cloud, segment_ids: Collection[str]) -> PublishedSegme
     return PublishedSegment(cloud.compute.hypervisors(), aggregates, providers, linked, members)
 
 
+def try_published(cloud: Cloud, segment_ids: Collection[str]) -> PublishedSegment | Unread:
+    try:
+        return read_published(cloud, segment_ids)
+    except (EndpointNotFound, ServiceDisabledException, ServiceDiscoveryException) as error:
+        return Unread(one_line(error), absent=True)
+    except (L3AgentError, ClientException, SDKException) as error:
+        return Unread(one_line(error), absent=isinstance(error.__cause__, EndpointNotFound))
+
+
 def read_snapshot(cloud: Cloud, network_ids: Collection[str] | None = None) -> Snapshot:
     wiring = read_wiring(cloud.neutron, network_ids)
-    published = read_published(cloud, wiring.segments)
+    found = try_published(cloud, wiring.segments)
+    published = PublishedSegment((), (), {}, {}, {}) if isinstance(found, Unread) else found
     routed = [id for id, network in wiring.networks.items() if network.routed]
     ports = [port for id in routed for port in cloud.neutron.ports(network_id=id)]
     router_ids = {port.device_id for port in ports if port.device_owner == ROUTER_GATEWAY}
@@ -169,4 +193,5 @@ def read_snapshot(cloud: Cloud, network_ids: Collection[str] | None = None) -> S
         ports,
         {id: cloud.neutron.router_hosts(id) for id in sorted(router_ids)},
         all_segments,
+        found if isinstance(found, Unread) else None,
     )

@@ -113,7 +113,7 @@ class SegmentsTestCase(LabTestCase):
 
     def plug(self, network, host, name="server"):
         """Start a server on `host` as a compute service does, and return its port."""
-        port = network.port(device_id=self.server(host, name))
+        port = network.port(device_id=self.server(host, name), project_id="project")
         return self.api.update("ports", port["id"], device_owner="compute:nova", **{"binding:host_id": host})
 
     def move(self, server, cache=(), **request):
@@ -174,6 +174,23 @@ class BootTest(SegmentsTestCase):
         )
         self.assertEqual(RACK2 + RACK3, self.boot(network))
         self.assertEqual(RACK3, self.boot(network, zone="nova"))
+
+    def test_a_subnet_on_no_segment_serves_the_hosts_of_all(self):
+        network = self.network(rack3={"service_types": ["network:router_gateway"]})
+        network.subnet(None, "10.3.9.0/24", service_types=["network:routed", "compute:nova"])
+        self.assertEqual(RACK3, self.boot(network))
+        port = network.port(host="c1", device_owner="compute:nova")
+        self.assertEqual("10.3.9", port["fixed_ips"][0]["ip_address"].rpartition(".")[0])
+
+    def test_the_users_token_goes_with_novas_service_token(self):
+        World.neutron_relay.requests.clear()
+        self.schedule(project="tenant")
+        tokens = {
+            (headers["X-Auth-Token"], headers["X-Service-Token"])
+            for path, headers in World.neutron_relay.requests
+            if path.startswith("/v2.0/networks")
+        }
+        self.assertEqual({("token", "service")}, tokens)
 
     def test_port_that_wants_no_address_can_use_a_segment_without_subnets(self):
         network = self.network(rack1={})
@@ -241,6 +258,11 @@ class MoveTest(SegmentsTestCase):
         moved = self.api.update("ports", port["id"], **{"binding:host_id": hosts[-1]})
         self.assertEqual("ovs", moved["binding:vif_type"])
 
+    def test_another_projects_port_with_the_instances_id_counts_for_nothing(self):
+        port = self.plug(self.main, "a1")
+        self.main.port("10.1.2.99", device_id=port["device_id"], project_id="another")
+        self.assertEqual(RACK1, self.move(port["device_id"], cache=[port]))
+
     def test_empty_network_cache(self):
         self.assertEqual(RACK2, self.move(self.plug(self.main, "b1")["device_id"]))
 
@@ -275,9 +297,9 @@ class BrokenCloudTest(SegmentsTestCase):
         network.subnet(segment_id, "2001:db8:3::/64")
         self.assertEqual(RACK1, self.boot(network))
         self.assertIn(f"segment {segment_id} has no resource provider", self.stack.nova_service.output())
-        self.assertIn(
-            f"segment {segment_id} has no resource provider", self.boot(network.port("2001:db8:3::9"))
-        )
+        refusal = self.boot(network.port("2001:db8:3::9"))
+        self.assertIn("is not set up for scheduling", refusal)
+        self.assertNotIn(segment_id, refusal)
 
         self.assertEqual(0, self.command("sync", "--apply", "--network", network.id)[0])
         wait_equal(RACK1 + RACK3, lambda: self.boot(network), "the scheduler to see the aggregate")
@@ -301,6 +323,18 @@ class BrokenCloudTest(SegmentsTestCase):
         self.assertEqual(RACK3, self.boot(network))
         self.assertEqual((0, {"changes": []}), self.command("sync", "--network", network.id))
 
+    def test_provider_in_two_aggregates_that_were_named_by_hand(self):
+        network = self.network(rack1={})
+        segment_id, uuids = network.segments["rack1"], []
+        own = self.stack.aggregate(segment_id)
+        self.stack.nova("PUT", f"/os-aggregates/{own['id']}", {"aggregate": {"name": "left"}})
+        right = self.stack.nova("POST", "/os-aggregates", {"aggregate": {"name": "right"}})["aggregate"]
+        for aggregate, action in ((own, "remove_host"), (right, "add_host")):
+            self.stack.nova("POST", f"/os-aggregates/{aggregate['id']}/action", {action: {"host": "a2"}})
+            uuids.append(aggregate["uuid"])
+        self.stack.set_aggregates(segment_id, uuids)
+        self.assertEqual(RACK1, self.boot(network))
+
     def test_failure_of_neutron_or_placement_is_the_reason_given(self):
         network = self.network(rack3={})
         port = network.port()
@@ -311,11 +345,14 @@ class BrokenCloudTest(SegmentsTestCase):
             ("Placement", World.placement_relay, "/aggregates"),
         ):
             for status, words in (
-                (503, f"{name} answered GET .* with 503"),
+                (503, f"{name} answered with status 503"),
                 (None, f"{name} did not answer"),
             ):
                 with relay.failing(path, status):
-                    self.assertRegex(str(self.boot(port)), f"^No valid host was found.*{words}")
+                    self.assertRegex(str(self.boot(port)), f"^No valid host was found[^/]*{words}$")
+            self.assertRegex(
+                self.stack.nova_service.output(), f"{name} did not answer GET [^ ]*{path}.*http://"
+            )
         self.assertEqual(RACK3, self.boot(port))
 
     def test_scheduler_stops_in_a_nova_without_the_hook(self):
@@ -456,6 +493,24 @@ class CommandsTest(SegmentsTestCase):
         self.assertEqual(0, status)
         self.assertRegex(text, r"\na2 +yes +here")
         self.assertRegex(text, r"\nb1 +no .*does not hold")
+
+    def test_without_nova_they_report_what_neutron_knows_with_names(self):
+        settings = json.loads(self.stack.clouds_yaml.read_text())
+        clouds = self.stack.clouds_yaml.with_name("no-nova.yaml")
+        for change, status, severity in (
+            ({"has_compute": False}, 0, "note"),
+            ({"compute_endpoint_override": "http://127.0.0.1:9/v2.1"}, 1, "warning"),
+        ):
+            clouds.write_text(json.dumps({"clouds": {"lab": settings["clouds"]["lab"] | change}}))
+            found, report = commands.run_json(clouds, "audit", "--network", "other")
+            findings = [(each["kind"], each["severity"]) for each in report["findings"]]
+            self.assertEqual((status, [("not-checked", severity)]), (found, findings))
+            found, text, _ = commands.run(clouds, "explain", "--network", "other")
+            self.assertEqual(0, found)
+            self.assertRegex(text, r"network other \(\w{8}\) needs segment rack. \(\w{8}\) or rack")
+            self.assertRegex(text, r"\nb1 +yes")
+            self.assertRegex(text, r"\na1 +no")
+            self.assertEqual(2, commands.run(clouds, "sync")[0])
 
     def test_unknown_name_is_one_clear_line(self):
         for flag in ("--network", "--port", "--router"):

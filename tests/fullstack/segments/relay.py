@@ -9,11 +9,14 @@ import threading
 class Relay:
     def __init__(self, target_port):
         self._fault = None
+        # The path and the headers of each.
+        self.requests = []
         relay = self
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def answer(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                relay.requests.append((self.path, self.headers))
                 path, status = relay._fault or ("", 0)
                 if relay._fault and path in self.path:
                     if status:

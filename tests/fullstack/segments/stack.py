@@ -149,6 +149,7 @@ class Stack:
             "oslo_messaging_notifications": {"driver": "noop"},
             "neutron": {**_client(neutron_url), "endpoint_override": neutron_url, "http_retries": 0},
             "placement": {**_client(placement_url), "endpoint_override": placement_url},
+            "service_user": {**_client(neutron_url), "token": "service", "send_service_user_token": True},
             "scheduler": {"query_placement_for_routed_network_aggregates": True, "max_attempts": 100},
             "l3agent_segments": {"cache_seconds": cache_seconds},
         }

@@ -11,7 +11,7 @@ from tests.unit.segments.builders import OWNER, networks, nic, subnet
 
 A4, A6 = subnet("a", "10.0.1.0/24"), subnet("a", "2001:db8:1::/64")
 B4, B6 = subnet("b", "10.0.2.0/24"), subnet("b", "2001:db8:2::/64")
-LINKS = {"a": SegmentLink("agg-a"), "b": SegmentLink("agg-b")}
+LINKS = {"a": SegmentLink(("agg-a",)), "b": SegmentLink(("agg-b",))}
 
 
 def left_out(decision):
@@ -38,7 +38,7 @@ class DecisionTest(testtools.TestCase):
             A4, A6, B4, B6, routers_only, *spare, segment_ids=("d",), free={A4.id: 0, B6.id: 0}
         )
         decision = decide(
-            [nic()], topology, {"e": SegmentLink(problem="has no aggregate"), "f": SegmentLink("agg-f")}
+            [nic()], topology, {"e": SegmentLink(problem="has no aggregate"), "f": SegmentLink(("agg-f",))}
         )
         reasons = {
             "a": "has no free IPv4 address",
@@ -110,17 +110,17 @@ class LinkTest(testtools.TestCase):
     def test_choice_of_aggregate(self):
         own = {"own": published_name("a"), "gpus": "gpus"}
         without = {"gpus": "gpus", "renamed": "rack 1", "of-b": published_name("b")}
-        for linked, names, aggregate in (
-            (None, own, None),
-            (set(), own, None),
-            ({"own", "gpus"}, own, "own"),
-            ({"gpus"}, own, None),
-            ({"renamed"}, without, "renamed"),
-            ({"renamed", "gpus"}, without, None),
-            ({"of-b"}, without, None),
+        for linked, names, aggregates in (
+            (None, own, ()),
+            (set(), own, ()),
+            ({"own", "gpus"}, own, ("own",)),
+            ({"gpus"}, own, ()),
+            ({"renamed"}, without, ("renamed",)),
+            ({"renamed", "gpus"}, without, ("gpus", "renamed")),
+            ({"of-b"}, without, ()),
         ):
             link = choose_link("a", linked, names)
-            self.assertEqual((aggregate, aggregate is None), (link.aggregate, bool(link.problem)), linked)
+            self.assertEqual((aggregates, not aggregates), (link.aggregates, bool(link.problem)), linked)
 
 
 class HaMembersTest(testtools.TestCase):
