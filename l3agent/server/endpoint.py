@@ -11,7 +11,6 @@ from neutron_lib.plugins import directory
 from oslo_config import cfg
 
 from l3agent.model import component_protocol
-from l3agent.model.components import ComponentType
 from l3agent.server import agents, placement, port_binding, replies
 from l3agent.server import tables as t
 from l3agent.server.notifier import AgentNotifier
@@ -94,10 +93,8 @@ class ComponentRpcCallback:
     @db_api.retry_db_errors
     def release_agent_gateway_ports(self, context: t.Context, host: str) -> list[str]:
         admin, agent = _admin_and_agent(host)
-        deleted = port_binding.delete_unused_gateway_ports(admin, agent)
+        deleted = port_binding.delete_duplicate_gateway_ports(admin, agent)
+        deleted |= port_binding.delete_unused_gateway_ports(admin, agent)
         if deleted:
-            # A component that arrived meanwhile may have been given a port that is now gone.
-            needs = port_binding.routers_needing_gateway_ports(admin, agent)
-            late = [router_id for router_id, network_id in needs.items() if network_id in deleted.values()]
-            self._notifier.send(admin, ComponentType.DISTRIBUTED, agent, late)
+            self._notifier.gateway_ports_deleted(admin, agent, deleted.values())
         return sorted(deleted)

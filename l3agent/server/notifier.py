@@ -8,18 +8,20 @@ import contextlib
 import contextvars
 import random
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from neutron.api.rpc.agentnotifiers import l3_rpc_agent_api
 from neutron.api.rpc.agentnotifiers import utils as notifier_utils
 from neutron.common import utils
+from neutron_lib.db import api as db_api
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import QUERIED_TYPES, ComponentType
-from l3agent.server import agents, placement
+from l3agent.server import agents, placement, port_binding
 from l3agent.server import tables as t
+from l3agent.server.after_commit import ClientAfterCommit
 from l3agent.server.agents import L3AgentRecord
 
 _classic_only = contextvars.ContextVar("classic_only", default=False)
@@ -37,6 +39,10 @@ def classic_agents_only() -> Iterator[None]:
 
 class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
     """For changes to routers, floating IPs and ports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.client: ClientAfterCommit = ClientAfterCommit(self.client)
 
     @utils.disable_notifications
     def send(
@@ -68,6 +74,20 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
             hosted = placement.hosted(context, component, agent, router_ids)
             self.send(context, component, agent, hosted)
             self.send(context, component, agent, set(router_ids) - hosted, "removed")
+
+    def gateway_ports_deleted(
+        self, context: t.Context, agent: L3AgentRecord, networks: Collection[str]
+    ) -> None:
+        """A component may have been given a port that is now gone."""
+        needs = port_binding.routers_needing_gateway_ports(context, agent)
+        self.send(context, ComponentType.DISTRIBUTED, agent, [id_ for id_ in needs if needs[id_] in networks])
+
+    def forwarding_deleted(self, resource: str, event: str, trigger: object, payload: Any) -> None:
+        """With its port, a forwarding is deleted inside a transaction, and Neutron's own push is early."""
+        if db_api.is_session_active(payload.context.session):
+            context, router_id = payload.context.elevated(), payload.latest_state.router_id
+            for agent in placement.bound_agents(context, [router_id]):
+                self.send(context, ComponentType.CENTRALIZED, agent, [router_id])
 
     def send_related(self, context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> None:
         """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""

@@ -156,11 +156,11 @@ def led_to_by_another(context: t.Context, router_ids: Ids) -> set[str]:
 
 
 def gateway_networks(context: t.Context, router_ids: Ids) -> dict[str, str]:
-    """The external network of each of these routers that has one and is enabled."""
+    """The external network of each of these routers that has one. BGP announces a disabled one's too."""
     query = (
         sa.select(t.routers.c.id, t.ports.c.network_id)
         .join(t.ports, t.ports.c.id == t.routers.c.gw_port_id)
-        .where(t.routers.c.id.in_(router_ids), t.routers.c.admin_state_up == sa.true())
+        .where(t.routers.c.id.in_(router_ids))
     )
     return {row.id: row.network_id for row in t.rows(context, query)}
 

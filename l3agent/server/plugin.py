@@ -11,6 +11,7 @@ from neutron.services.l3_router import l3_router_plugin
 from neutron_lib import constants, rpc
 from neutron_lib.agent import topics
 from neutron_lib.api.definitions import portbindings
+from neutron_lib.callbacks import events, registry
 from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log
@@ -64,6 +65,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         api_extensions.append_api_extensions_path(list(extensions.__path__))
         self._l3_rpc_notifier = AgentNotifier()
         self.agent_notifiers[constants.AGENT_TYPE_L3] = SchedulingNotifier()
+        registry.subscribe(self._l3_rpc_notifier.forwarding_deleted, "port_forwarding", events.AFTER_DELETE)
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
             l2population.send_tables_to_standbys(directory.get_plugin())
@@ -102,7 +104,14 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         if agent and network_id not in port_binding.routers_needing_gateway_ports(context, agent).values():
             LOG.debug("No distributed component on host %s needs a port on network %s", host, network_id)
             return None
-        return super().create_fip_agent_gw_port_if_not_exists(context, network_id, host)
+        port = super().create_fip_agent_gw_port_if_not_exists(context, network_id, host)
+        # Neutron lets two requests at once make a port each. Ports cannot be deleted inside a transaction.
+        if agent and not db_api.is_session_active(context.session):
+            admin = context.elevated()
+            if deleted := port_binding.delete_duplicate_gateway_ports(admin, agent):
+                self._l3_rpc_notifier.gateway_ports_deleted(admin, agent, deleted.values())
+                return super().create_fip_agent_gw_port_if_not_exists(context, network_id, host)
+        return port
 
     def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
         """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""

@@ -104,19 +104,40 @@ def routers_needing_gateway_ports(context: t.Context, agent: L3AgentRecord) -> d
     return placement.gateway_networks(context, placement.distributed_routers(context, agent))
 
 
-def delete_unused_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
-    """Delete the `fg-` ports that nothing on the host needs. Returns the network of each, by port id."""
+def _gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
+    """The network of each, by port id. The oldest comes first."""
     query = sa.select(t.ports.c.id, t.ports.c.network_id).where(
         t.ports.c.device_id == agent.id, t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW
     )
-    ports = t.rows(context, query)
+    return {row.id: row.network_id for row in t.rows(context, query.order_by(t.ports.c.standard_attr_id))}
+
+
+def _delete_gateway_port(context: t.Context, agent: L3AgentRecord, port_id: str, why: str) -> None:
+    with contextlib.suppress(exceptions.PortNotFound):
+        directory.get_plugin().delete_port(context, port_id, l3_port_check=False)
+    LOG.info("Deleted the %s agent gateway port %s of host %s", why, port_id, agent.host)
+
+
+def delete_duplicate_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
+    """Keep the host's oldest `fg-` port on each network. Returns the network of each other, by port id."""
+    ports = _gateway_ports(context, agent)
+    oldest = {network_id: port_id for port_id, network_id in reversed(ports.items())}
+    duplicates = {
+        port_id: network_id for port_id, network_id in ports.items() if oldest[network_id] != port_id
+    }
+    for port_id in duplicates:
+        _delete_gateway_port(context, agent, port_id, "duplicate")
+    return duplicates
+
+
+def delete_unused_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
+    """Delete the `fg-` ports that nothing on the host needs. Returns the network of each, by port id."""
+    ports = _gateway_ports(context, agent)
     needed = set(routers_needing_gateway_ports(context, agent).values()) if ports else set()
-    unused = {port.id: port.network_id for port in ports if port.network_id not in needed}
+    unused = {port_id: network_id for port_id, network_id in ports.items() if network_id not in needed}
     for port_id, network_id in unused.items():
-        with contextlib.suppress(exceptions.PortNotFound):
-            directory.get_plugin().delete_port(context, port_id, l3_port_check=False)
+        _delete_gateway_port(context, agent, port_id, "unused")
         router_objects.DvrFipGatewayPortAgentBinding.delete_objects(
             context, network_id=network_id, agent_id=agent.id
         )
-        LOG.info("Deleted the unused agent gateway port %s of host %s", port_id, agent.host)
     return unused

@@ -57,11 +57,12 @@ class PortEvents:
     def _on_event(self, resource: str, event: str, trigger: object, payload: Any) -> None:
         before = {} if event == events.AFTER_CREATE else payload.states[0]
         after = {} if event == events.AFTER_DELETE else payload.latest_state
+        # The stock handler makes a migration target's `fg-` port. An agent told first asks for one too.
         try:
-            self._port_changed(payload.context.elevated(), before or {}, after or {})
-        finally:
             with classic_agents_only():
                 _STOCK_HANDLERS[event](resource, event, trigger, payload)
+        finally:
+            self._port_changed(payload.context.elevated(), before or {}, after or {})
 
     def _port_changed(self, context: t.Context, before: Port, after: Port) -> None:
         hosts = _hosts(before) | _hosts(after)

@@ -1,13 +1,14 @@
 """The ports and neighbours in a sync reply."""
 
 import collections
-import ipaddress
 from collections.abc import Collection
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from neutron_lib import constants
 from neutron_lib.api.definitions import portbindings
 
+from l3agent.model.neighbours import single_host
 from l3agent.server import tables as t
 
 NOT_BOUND = (portbindings.VIF_TYPE_UNBOUND, portbindings.VIF_TYPE_BINDING_FAILED)
@@ -16,36 +17,48 @@ _PORT_FIELDS = ("id", "network_id", "mac_address", "admin_state_up", "status", "
 _SUBNET_FIELDS = ("id", "cidr", "gateway_ip", "ipv6_ra_mode", "subnetpool_id")
 
 
-def ports_of_devices(
-    context: t.Context, device_ids: Collection[str], owners: Collection[str]
-) -> list[t.Reply]:
-    """Port dicts with their addresses, subnets, scopes and MTU."""
+class HeldPort(NamedTuple):
+    # A router's id, or for an `fg-` port the agent's.
+    holder: str
+    port_type: str
+    reply: t.Reply
+
+
+def ports_held_by(context: t.Context, router_ids: Collection[str], agent_id: str) -> list[HeldPort]:
+    """Port dicts with their addresses, subnets, scopes and MTU.
+
+    A router's ports are those that Neutron has recorded for it, whatever their device_owner says.
+    """
+    gateways = sa.select(t.ports.c.id.label("port_id"), t.ports.c.device_id, t.ports.c.device_owner).where(
+        t.ports.c.device_id == agent_id, t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW
+    )
+    recorded = t.router_ports.c
+    routers = sa.select(recorded.port_id, recorded.router_id, recorded.port_type)
+    held = sa.union_all(routers.where(recorded.router_id.in_(router_ids)), gateways).subquery()
     query = (
         sa.select(
             *(t.ports.c[name] for name in _PORT_FIELDS),
+            held.c.router_id.label("holder"),
+            held.c.port_type,
             t.networks.c.mtu,
             t.port_bindings.c.host,
             t.port_bindings.c.vif_type,
             t.allocations.c.ip_address,
             t.allocations.c.subnet_id,
         )
-        .select_from(t.ports)
+        .select_from(held)
+        .join(t.ports, (t.ports.c.id == held.c.port_id) & (t.ports.c.device_id == held.c.router_id))
         .join(t.networks, t.networks.c.id == t.ports.c.network_id)
         .outerjoin(t.port_bindings, t.active_binding_of(t.ports.c.id))
         .outerjoin(t.allocations, t.allocations.c.port_id == t.ports.c.id)
-        .outerjoin(t.router_ports, t.router_ports.c.port_id == t.ports.c.id)
-        .where(t.ports.c.device_id.in_(device_ids), t.ports.c.device_owner.in_(owners))
-        # Until Neutron has recorded a port as a router's, the owner fields are only a claim.
-        .where(
-            (t.router_ports.c.router_id == t.ports.c.device_id)
-            | (t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW)
-        )
-        .order_by(t.ports.c.id, t.allocations.c.ip_address, t.allocations.c.subnet_id)
+        .order_by(t.ports.c.standard_attr_id, t.allocations.c.ip_address, t.allocations.c.subnet_id)
     )
     ports: dict[str, t.Reply] = {}
+    found = []
     for row in t.rows(context, query):
         if row.id not in ports:
             ports[row.id] = _port(row)
+            found.append(HeldPort(row.holder, row.port_type, ports[row.id]))
         if row.ip_address:
             ports[row.id]["fixed_ips"].append({"ip_address": row.ip_address, "subnet_id": row.subnet_id})
             ports[row.id]["mtu"] = row.mtu
@@ -53,7 +66,7 @@ def ports_of_devices(
     for port in ports.values():
         if port["fixed_ips"]:
             _add_subnets(port, subnets[port["network_id"]])
-    return list(ports.values())
+    return found
 
 
 def _port(row: t.Row) -> t.Reply:
@@ -134,12 +147,14 @@ def neighbours(context: t.Context, subnet_ids: Collection[str]) -> dict[str, lis
         )
     )
     found: dict[str, set[tuple[str, str]]] = {subnet_id: set() for subnet_id in subnet_ids}
-    for subnet_id, address, mac, pair_address, pair_mac in t.rows(context, query):
+    rows = t.rows(context, query)
+    fixed = {(row.subnet_id, row.ip_address) for row in rows}
+    for subnet_id, address, mac, pair_address, pair_mac in rows:
         found[subnet_id].add((address, mac))
-        if pair_address and (":" in pair_address) == (":" in address):
-            pair = ipaddress.ip_interface(pair_address)
-            if pair.network.num_addresses == 1:
-                found[subnet_id].add((str(pair.ip), pair_mac))
+        pair = pair_address and (":" in pair_address) == (":" in address) and single_host(pair_address)
+        # A port's own address wins over another's address pair.
+        if pair and (subnet_id, pair) not in fixed:
+            found[subnet_id].add((str(pair), pair_mac))
     return {
         subnet_id: [{"ip_address": address, "mac_address": mac} for address, mac in sorted(found[subnet_id])]
         for subnet_id in subnet_ids

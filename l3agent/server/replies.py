@@ -14,17 +14,11 @@ from l3agent.model.components import ComponentType
 from l3agent.server import floating_ip_replies, placement, port_replies
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
+from l3agent.server.port_replies import HeldPort
 
 NEIGHBOURS_KEY = "_neighbours"
 
 _ROUTER_FIELDS = ("id", "name", "project_id", "status", "admin_state_up", "gw_port_id", "revision_number")
-_OWNERS = (
-    *constants.ROUTER_INTERFACE_OWNERS,
-    constants.DEVICE_OWNER_ROUTER_GW,
-    constants.DEVICE_OWNER_ROUTER_SNAT,
-    constants.DEVICE_OWNER_ROUTER_HA_INTF,
-    constants.DEVICE_OWNER_AGENT_GW,
-)
 
 
 def centralized(context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> list[t.Reply]:
@@ -58,8 +52,8 @@ def _build(
         return []
     rows = {row.id: row for row in t.rows(context, _enabled_routers(router_ids))}
     ports = collections.defaultdict(list)
-    for port in port_replies.ports_of_devices(context, [*rows, agent.id], _OWNERS):
-        ports[port["device_id"]].append(port)
+    for port in port_replies.ports_held_by(context, rows, agent.id):
+        ports[port.holder].append(port)
     members = collections.defaultdict(list)
     for member in t.rows(context, _members(rows)):
         members[member.router_id].append(member)
@@ -69,7 +63,7 @@ def _build(
         router = routers[router_id] = _router(row, ports[router_id], members[router_id])
         _add_ha_port(router, ports[router_id], members[router_id], agent)
         if component is ComponentType.DISTRIBUTED and "gw_port" in router:
-            router[constants.FLOATINGIP_AGENT_INTF_KEY] = ports[agent.id]
+            router[constants.FLOATINGIP_AGENT_INTF_KEY] = [port.reply for port in ports[agent.id]]
     _add_lists(context, routers, "routes", t.routes, ("destination", "nexthop"))
     if directory.get_plugin(plugin_types.CONNTRACKHELPER):
         _add_lists(context, routers, "conntrack_helpers", t.conntrack_helpers, ("protocol", "port", "helper"))
@@ -115,17 +109,17 @@ def _members(router_ids: Collection[str]) -> sa.Executable:
     )
 
 
-def _owned(ports: list[t.Reply], *owners: str) -> list[t.Reply]:
-    return [port for port in ports if port["device_owner"] in owners]
+def _owned(ports: list[HeldPort], *types: str) -> list[t.Reply]:
+    return [port.reply for port in ports if port.port_type in types]
 
 
-def _router(row: t.Row, ports: list[t.Reply], members: list[t.Row]) -> t.Reply:
+def _router(row: t.Row, ports: list[HeldPort], members: list[t.Row]) -> t.Reply:
     router = {name: getattr(row, name) for name in _ROUTER_FIELDS}
     router.update(distributed=bool(row.distributed), ha=bool(row.ha), ha_vr_id=row.ha_vr_id)
     router.update(external_gateway_info=None, gw_port_host=None, enable_snat=row.enable_snat)
     if interfaces := _owned(ports, *constants.ROUTER_INTERFACE_OWNERS):
         router[constants.INTERFACE_KEY] = interfaces
-    gateway = next((port for port in ports if port["id"] == row.gw_port_id), None)
+    gateway = next((port.reply for port in ports if port.reply["id"] == row.gw_port_id), None)
     if gateway:
         router["gw_port"] = gateway
         router["gw_port_host"] = _gateway_host(row, gateway, members)
@@ -153,9 +147,9 @@ def _gateway_host(row: t.Row, gateway: t.Reply, members: list[t.Row]) -> str | N
     return str(members[0].host) if members else None
 
 
-def _add_ha_port(router: t.Reply, ports: list[t.Reply], members: list[t.Row], agent: L3AgentRecord) -> None:
+def _add_ha_port(router: t.Reply, ports: list[HeldPort], members: list[t.Row], agent: L3AgentRecord) -> None:
     for member in members:
-        for port in ports:
+        for _, _, port in ports:
             if member.id == agent.id and member.port_id == port["id"]:
                 router[constants.HA_INTERFACE_KEY] = port
                 router[constants.HA_ROUTER_STATE_KEY] = member.state

@@ -17,16 +17,21 @@ from pathlib import Path
 from lab.release import NEUTRON_VENV
 from tests.fullstack.base import shared_lab
 
-DATABASE = "plugin_checks"
+PLUGIN = "l3agent-router"
+
+
+def _database(plugin):
+    return f"checks_{plugin.replace('-', '_')}"
 
 
 @functools.cache
-def _child():
-    shared_lab().database.sql(f"drop database if exists {DATABASE}; create database {DATABASE}", "mysql")
+def _child(plugin):
+    database = _database(plugin)
+    shared_lab().database.sql(f"drop database if exists {database}; create database {database}", "mysql")
     ours, its = socket.socketpair()
     with its:
         process = subprocess.Popen(
-            [NEUTRON_VENV / "bin/python", "-c", f"import {__name__} as support; support.serve()"],
+            [NEUTRON_VENV / "bin/python", "-c", f"import {__name__} as support; support.serve({plugin!r})"],
             cwd=Path(__file__).parents[3],
             stdin=its,
             stdout=sys.__stderr__,
@@ -34,12 +39,12 @@ def _child():
     return process, Connection(ours.detach())
 
 
-def serve():
+def serve(plugin):
     """In the child: run the tests that are named, until the parent ends."""
     from tests.fullstack.plugin_support.server import Server
 
     try:
-        parent, server = Connection(0), Server(DATABASE)
+        parent, server = Connection(0), Server(_database(plugin), plugin)
         while True:
             parent.send(_run(server, *parent.recv()))
     except EOFError:
@@ -51,23 +56,25 @@ def serve():
 
 
 def _run(server, module, class_name, name):
+    """The failure and the result."""
     try:
         case = getattr(importlib.import_module(module), class_name)(name)
         server.reset()
-        getattr(type(case), name).__wrapped__(case, server)
+        method = getattr(type(case), name)
+        return None, getattr(method, "__wrapped__", method)(case, server)
     except Exception:
-        return "\n".join([*server.errors()[-30:], traceback.format_exc()])
-    return None
+        return "\n".join([*server.errors()[-30:], traceback.format_exc()]), None
+
+
+def call_in_server(case, name, plugin=PLUGIN):
+    """Run a test case's method, which is given a `Server` with this L3 plugin and an empty database."""
+    _, child = _child(plugin)
+    child.send((type(case).__module__, type(case).__name__, name))
+    failure, result = child.recv()
+    if failure:
+        case.fail(failure)
+    return result
 
 
 def in_server(test):
-    """The test is given a `Server` with an empty database."""
-
-    @functools.wraps(test)
-    def run_in_child(self):
-        _, child = _child()
-        child.send((test.__module__, type(self).__name__, test.__name__))
-        if failure := child.recv():
-            self.fail(failure)
-
-    return run_in_child
+    return functools.wraps(test)(lambda self: call_in_server(self, test.__name__))

@@ -35,7 +35,7 @@ _KEPT_TABLES = (
 )
 
 
-def configure_neutron(directory_path, database, **options):
+def configure_neutron(directory_path, database, plugin="l3agent-router", **options):
     """As in the lab."""
     warnings.simplefilter("ignore")
     overrides = {
@@ -52,7 +52,7 @@ def configure_neutron(directory_path, database, **options):
         "ml2_type_vxlan": {"vni_ranges": "1:500"},
         "ml2_type_vlan": {"network_vlan_ranges": "public:1:10"},
     }
-    path = config.write(Path(directory_path, "server.conf"), config.server(VENV, "l3agent-router"), overrides)
+    path = config.write(Path(directory_path, "server.conf"), config.server(VENV, plugin), overrides)
     neutron_config.register_common_config_options()
     neutron_config.init(["--config-file", str(path)], default_config_files=[])
     neutron_config.setup_logging()
@@ -101,10 +101,10 @@ class _Inbox:
 
 
 class Server:
-    def __init__(self, database):
+    def __init__(self, database, plugin="l3agent-router"):
         self._directory = tempfile.TemporaryDirectory()
         self.directory = Path(self._directory.name)
-        configure_neutron(self._directory.name, database)
+        configure_neutron(self._directory.name, database, plugin)
         self.engine = db_api.CONTEXT_WRITER.get_engine()
         head.get_metadata().create_all(self.engine)
         self.api = InProcessApi(neutron_config.load_paste_app("neutron"))
