@@ -37,6 +37,10 @@ class DataplaneError(L3AgentError):
     """The host could not be read or programmed."""
 
 
+class DataplaneEnded(DataplaneError):
+    """Its process died during the call."""
+
+
 class RefusedCall(DataplaneError):
     """The privileged process was handed something that it does not accept."""
 

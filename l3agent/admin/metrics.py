@@ -107,6 +107,9 @@ class Metrics(Observer, Collector):
         )
         counts |= collections.Counter((row.kind or "unknown", row.state) for row in now.components)
         yield _gauge("components", "Components on this host.", dict(counts.items()), "kind", "state")
+        left_out = {(r.router_id or "", i["kind"], i["id"]) for r in now.components for i in r.left_out}
+        by_router: dict[tuple[str, ...], float] = dict(collections.Counter(item[:2] for item in left_out))
+        yield _gauge("left_out", "Resources that a router does without.", by_router, "router_id", "kind")
         depths: dict[tuple[str, ...], float] = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
         yield _gauge("queue_depth", "Components that wait.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Container, Iterator
 from typing import Literal
 
+import msgspec
+
 import l3agent
 from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
@@ -29,6 +31,8 @@ class ComponentStatus:
     fetched_at: float | None = None
     synced_at: float | None = None
     error: str | None = None
+    # Each with `kind`, `id` and `reason`.
+    left_out: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -75,6 +79,7 @@ def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> Compon
         state = "stale"
     row = ComponentStatus(None, None, "floating", slot.name, state)
     row.synced_at, row.error = slot.applied_at, own_error or fetch_error
+    row.left_out = [msgspec.structs.asdict(item) for item in slot.left_out]
     if isinstance(slot, RouterSlot):
         row.router_id, row.kind = slot.name.owner_id, None
         if component:

@@ -14,6 +14,7 @@ from l3agent.agent.core.housekeeping import Housekeeping
 from l3agent.agent.core.inbox import NotificationInbox
 from l3agent.agent.core.observer import Observer
 from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.rechecks import Rechecks
 from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.restoring import Restoring
 from l3agent.agent.core.sync import Sync
@@ -78,13 +79,17 @@ class Agent:
             resync_interval=settings.resync_interval,
             rpc_timeout=timeouts.first,
         )
-        self.endpoints = notifications.endpoints(NotificationInbox(loop, tracker, queue, self.sync), topics)
+        rechecks = Rechecks(loop, tracker, queue)
+        self.endpoints = notifications.endpoints(
+            NotificationInbox(loop, tracker, queue, self.sync, rechecks), topics
+        )
         self._fetching = Fetching(
             loop,
             tracker,
             queue,
             Fetcher(api, host, features),
             self.sync,
+            rechecks,
             observers,
             rpc_timeout=timeouts.first,
             keep_raw=bool(third_party),
@@ -100,7 +105,7 @@ class Agent:
         self.housekeeping = Housekeeping(loop, dataplane, tracker, queue, interval)
         self._rewiring = HaPortRewiring(loop, api, queue)
         self._restoring = Restoring(loop, tracker, saved)
-        self._host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling.resume)
+        self._host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling)
 
         self.heartbeat = Heartbeat(
             loop,

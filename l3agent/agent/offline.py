@@ -27,6 +27,7 @@ from l3agent.errors import (
 from l3agent.features import registry
 from l3agent.model.components import both_components
 from l3agent.model.host import HostSettings
+from l3agent.model.left_out import LeftOut
 from l3agent.model.router import parse_router_id
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved, Transport
@@ -72,9 +73,12 @@ class Report(Observer):
     errors: list[str] = dataclasses.field(default_factory=list)
     # What the input does not say, and so was left as it is.
     unknown: list[str] = dataclasses.field(default_factory=list)
+    # By namespace.
+    left_out: list[tuple[str, LeftOut]] = dataclasses.field(default_factory=list)
 
     def reconciled(self, done: Reconciled) -> None:
         self.outcomes.append(done.outcome)
+        self.left_out += [(str(done.slot.name), item) for item in done.slot.left_out]
 
     @property
     def failed(self) -> bool:

@@ -25,6 +25,10 @@ def _print(report: "Report", command: str, as_json: bool) -> None:
                 ],
                 "errors": report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors],
                 "unknown": report.unknown,
+                "left_out": [
+                    {"namespace": name, "kind": item.kind, "id": item.id, "reason": item.reason}
+                    for name, item in report.left_out
+                ],
             }
         )
     else:
@@ -35,6 +39,8 @@ def _print(report: "Report", command: str, as_json: bool) -> None:
                 print(" ", output.paint(output.printable(f"{sign} {change.kind} {change.what}"), colour))
         for line in report.unknown:
             print(output.printable(f"left as it is: {line}"))
+        for name, item in report.left_out:
+            print(output.printable(f"left out of {name}: {item}"))
         count = sum(len(outcome.changes) for outcome in outcomes)
         print(f"{count or 'no'} change{'s' * (count != 1)} {'made' if command == 'apply' else 'to make'}")
     for line in report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors]:

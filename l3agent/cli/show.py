@@ -20,6 +20,8 @@ def _title(component: dict[str, Any]) -> str:
 def _print_troubles(component: dict[str, Any]) -> None:
     if component["error"]:
         print(output.paint("error", "red"), output.printable(component["error"]))
+    for item in component.get("left_out", ()):
+        print(output.paint("left out", "yellow"), output.printable("{kind} {id}: {reason}".format(**item)))
     for line in component["drift"]:
         print(output.paint("drift", "yellow"), output.printable(f"would {line}"))
 

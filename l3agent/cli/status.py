@@ -8,6 +8,7 @@ from l3agent.cli import output
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 
 Exit status: 0 ready, 1 not ready, 2 no agent is running or other trouble."""
+_LEFT_OUT_SHOWN = 5
 COLOURS = {
     "programmed": "green",
     "active": "green",
@@ -50,6 +51,23 @@ def _print(status: dict[str, Any]) -> None:
         output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows, COLOURS)
     else:
         print("no routers")
+    _print_left_out(status["components"])
+
+
+def _print_left_out(components: list[dict[str, Any]]) -> None:
+    """Both components of a router may leave the same thing out."""
+    by_router: dict[str, dict[tuple[str, ...], None]] = {}
+    for row in components:
+        for item in row.get("left_out", ()):
+            by_router.setdefault(row["router_id"][:8], {})[item["kind"], item["id"], item["reason"]] = None
+    rows = []
+    for router, items in by_router.items():
+        rows += [(router, *item) for item in list(items)[:_LEFT_OUT_SHOWN]]
+        if len(items) > _LEFT_OUT_SHOWN:
+            rows.append((router, "", f"and {len(items) - _LEFT_OUT_SHOWN} more", "see `l3agent show`"))
+    if rows:
+        print()
+        output.print_table(("ROUTER", "LEFT OUT", "ID", "REASON"), rows)
 
 
 def main(argv: list[str]) -> int:

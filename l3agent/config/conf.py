@@ -20,6 +20,7 @@ class AgentGroup(Protocol):
 
 
 class OwnGroup(Protocol):
+    max_forwarded_ports: int
     backend: str | None
     ha_vrrp_fast_advert_int: float | None
     keeper_path: str | None

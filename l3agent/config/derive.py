@@ -63,6 +63,7 @@ def host(conf: Conf) -> HostSettings:
         external_ingress_mark=_mark(conf, "external_ingress_mark"),
         random_fully=conf.agent.use_random_fully,
         internal_only_routers=conf.handle_internal_only_routers,
+        max_forwarded_ports=conf.l3agent.max_forwarded_ports,
     )
 
 

@@ -181,6 +181,13 @@ _OURS = [
         help="Mean seconds between fetches of all routers, which heal missed notifications. 0 is off.",
     ),
     cfg.IntOpt("sync_batch_size", default=64, min=1, help="Most routers in one call to the server."),
+    cfg.IntOpt(
+        "max_forwarded_ports",
+        default=8192,
+        min=1,
+        help="How much port forwarding one router may have. A single port counts as 1, a range as 16, and a "
+        "range that leads to other port numbers as its length. What does not fit is left out.",
+    ),
     cfg.FloatOpt(
         "agent_gateway_port_grace",
         default=600,

@@ -11,6 +11,7 @@ from l3agent.dataplane.ports.driver import PortStep
 from l3agent.dataplane.ports.plugger import Plugger
 from l3agent.dataplane.scheduling import Steps
 from l3agent.errors import DataplaneError, L3AgentError, one_line
+from l3agent.model.left_out import LeftOut
 from l3agent.state.outcome import Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class NamespacePass:
         self.primary: bool | None = None
         self.broken = False
         self.in_use = False
+        self.refused: tuple[LeftOut, ...] = ()
         # None while the namespace is not one that events are to be watched in.
         self.expected: Expected | None = None
 
@@ -98,5 +100,11 @@ class NamespacePass:
 
     def outcome(self) -> Outcome:
         return Outcome(
-            self.namespace, tuple(self.changes), tuple(self.failures), self.broken, self.in_use, self.primary
+            self.namespace,
+            tuple(self.changes),
+            tuple(self.failures),
+            self.broken,
+            self.in_use,
+            self.primary,
+            refused=self.refused,
         )

@@ -130,6 +130,7 @@ class NamespaceUpdate:
                         )
                     )
                     attempt.run(drivers.netfilter.plan_late(inside))
+                attempt.refused = drivers.netfilter.left_out(name)
                 self._expected.nftables_generation = drivers.netfilter.generation(name)
 
     def _expect(self, place: str, devices: Iterable[Link], layout: Layout) -> None:

@@ -108,7 +108,7 @@ class FipBaseOwnership(Ownership):
         return Links((name, link) for name, link in self.links.items() if name.startswith("fg-"))
 
     def _is_live(self, rule: rules.KernelRule) -> bool:
-        return rule.is_ours and rule.incoming in self.links
+        return rule.is_ours and rule.incoming != "lo" and rule.incoming in self.links
 
     def read_routes(self) -> list[routes.KernelRoute]:
         live_tables = {rule.table for rule in super().read_rules() if self._is_live(rule)}

@@ -1,13 +1,15 @@
 """Conntrack helpers: the kernel follows protocols such as FTP through a router's NAT."""
 
+import re
 from typing import ClassVar
 
 from l3agent.errors import L3AgentError, ServerUnreachable
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
+from l3agent.model.left_out import Resource
 from l3agent.model.objects import VersionedObject
 from l3agent.model.router import Router
-from l3agent.model.values import PortNumber, Text, Word
+from l3agent.model.values import Label, PortNumber, Text
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
@@ -16,6 +18,7 @@ from l3agent.state.feature_table import CtHelper, FilterChain, NamedSet, TablePa
 from l3agent.state.namespace import Namespace
 
 _AFTER_CONNTRACK = -155
+_HELPER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,15}")
 
 
 class ConntrackHelper(VersionedObject, frozen=True):
@@ -24,24 +27,34 @@ class ConntrackHelper(VersionedObject, frozen=True):
 
     id: Text
     router_id: Text
-    protocol: Word
+    protocol: Label
     port: PortNumber
-    helper: Word
+    helper: Label
+
+    @property
+    def resource(self) -> Resource:
+        return Resource("conntrack helper", self.id)
+
+    @property
+    def objection(self) -> str | None:
+        if self.protocol.lower() not in ("tcp", "udp"):
+            return "helpers exist only for tcp and udp"
+        # The operator chooses the names that Neutron accepts.
+        return None if _HELPER_NAME.fullmatch(self.helper) else f"Linux has no helper {self.helper!r}"
 
 
 ConntrackHelpers = tuple[ConntrackHelper, ...]
 
 
-def table_part(helper: str, protocol: str, port: int) -> TablePart:
+def table_part(helper: str, protocol: str, port: int, resource: Resource | None = None) -> TablePart:
     label, name = f"conntrack helper {helper} on {protocol} {port}", f"helper_{protocol}_{helper}"
-    if protocol not in ("tcp", "udp"):
-        return TablePart(label, impossible="helpers exist only for tcp and udp")
     rule = f'{protocol} dport @{name} ct helper set "{name}"'
     return TablePart(
         label,
         (FilterChain("assign_helpers", (rule,), "prerouting", _AFTER_CONNTRACK),),
         (NamedSet(name, "inet_service", ((str(port), ""),)),),
         (CtHelper(name, helper, "tcp" if protocol == "tcp" else "udp"),),
+        resource,
     )
 
 
@@ -70,7 +83,16 @@ class ConntrackHelperFeature(Feature[ConntrackHelpers]):
     def extend(
         self, wanted: Namespace, component: RouterComponent, data: ConntrackHelpers | None
     ) -> Namespace:
-        found = sorted({(item.helper, item.protocol.lower(), item.port) for item in data or ()})
-        return wanted.with_table(
-            self.name, (table_part(*fields) for fields in found), provisional=data is None
+        helpers = sorted(data or (), key=lambda item: (item.helper, item.protocol, item.port))
+        parts = (
+            table_part(str(item.helper), item.protocol.lower(), item.port, item.resource)
+            for item in helpers
+            if not item.objection
         )
+        wanted = wanted.leaving_out(
+            item.resource.left_out(why) for item in helpers if (why := item.objection)
+        )
+        return wanted.with_table(self.name, parts, provisional=data is None)
+
+    def size(self, data: ConntrackHelpers) -> int:
+        return len(data)

@@ -44,8 +44,12 @@ class Feature(Generic[Data]):
         """The ids, beside the router's and its networks', whose messages have the router fetched again."""
         return ()
 
+    def size(self, data: Data) -> int:
+        """About how many rules or set elements it makes. A large router gives way to small ones."""
+        return 0
+
     def extend(self, wanted: Namespace, component: RouterComponent, data: Data | None) -> Namespace:
-        """Add to a component's wanted state."""
+        """Add to a component's wanted state. Whatever Neutron accepts either works, or is left out there."""
         raise NotImplementedError
 
     def extend_fip_namespace(self, wanted: Namespace) -> Namespace:

@@ -129,6 +129,9 @@ class NdpProxyFeature(Feature[PublishedAddresses]):
             for proxy in proxies
         )
 
+    def size(self, data: PublishedAddresses) -> int:
+        return len(data)
+
     def extend(
         self, wanted: Namespace, component: RouterComponent, data: PublishedAddresses | None
     ) -> Namespace:

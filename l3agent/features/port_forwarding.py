@@ -1,25 +1,29 @@
 """Port forwarding: single ports, or ranges, of a floating IP lead to fixed IPs."""
 
+import bisect
 import re
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, cast, get_args
 
 from msgspec.structs import replace
 
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
+from l3agent.model.left_out import LeftOut, Resource
 from l3agent.model.objects import VersionedObject
 from l3agent.model.router import FloatingIP, Router
-from l3agent.model.values import IP, Text, Word
+from l3agent.model.values import IP, Label, Text
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
 from l3agent.state.names import device_name
 from l3agent.state.namespace import Namespace
-from l3agent.state.nat import Forwarding
+from l3agent.state.nat import Forwarding, Protocol
 from l3agent.state.network import Address
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
+# A map of ranges gets slower to load with each one that it has.
+_COST_OF_A_RANGE = 16
 
 
 def _port_range(text: str | int | None, single: int | None, name: str) -> tuple[int, int]:
@@ -38,7 +42,7 @@ class PortForwarding(VersionedObject, frozen=True):
 
     id: Text
     floatingip_id: Text
-    protocol: Word
+    protocol: Label
     internal_ip_address: IP
     external_port_range: Text | int | None = None
     internal_port_range: Text | int | None = None
@@ -46,11 +50,7 @@ class PortForwarding(VersionedObject, frozen=True):
     internal_port: int | None = None
 
     def __post_init__(self) -> None:
-        (first, last), (inner_first, inner_last) = self.external_ports, self.internal_ports
-        if inner_last - inner_first not in (0, last - first):
-            raise ValueError("internal_port_range must be one port, or as long as external_port_range")
-        if self.internal_ip_address.version != 4:
-            raise ValueError(f"internal_ip_address {self.internal_ip_address} is not an IPv4 address")
+        _ = self.external_ports, self.internal_ports
 
     @property
     def external_ports(self) -> tuple[int, int]:
@@ -60,19 +60,71 @@ class PortForwarding(VersionedObject, frozen=True):
     def internal_ports(self) -> tuple[int, int]:
         return _port_range(self.internal_port_range, self.internal_port, "internal_port_range")
 
-    def on(self, address: IP) -> Forwarding:
+    @property
+    def resource(self) -> Resource:
+        return Resource("port forwarding", self.id)
+
+    @property
+    def objection(self) -> str | None:
+        """An update is checked less than a creation, and can leave any of these."""
         (first, last), (inner_first, inner_last) = self.external_ports, self.internal_ports
-        target, protocol = self.internal_ip_address, self.protocol.lower()
-        return Forwarding(address, protocol, first, last, target, inner_first, inner_first != inner_last)
+        if self.protocol.lower() not in get_args(Protocol):
+            return f"{self.protocol} has no ports"
+        if self.internal_ip_address.version != 4:
+            return f"{self.internal_ip_address} is not an IPv4 address"
+        if 0 < inner_last - inner_first < last - first:
+            return "it has more external ports than internal ones"
+        return None
+
+    def on(self, address: IP) -> Forwarding:
+        """Internal ports beyond the number of external ones go unused."""
+        (first, last), (inner_first, inner_last) = self.external_ports, self.internal_ports
+        target, protocol = self.internal_ip_address, cast(Protocol, self.protocol.lower())
+        one_to_one = first != last and inner_first != inner_last
+        return Forwarding(address, protocol, first, last, target, inner_first, one_to_one, self.resource)
 
 
 PortForwardings = tuple[PortForwarding, ...]
 
 
+def _cost(item: Forwarding) -> int:
+    if item.is_shifted:
+        return item.last - item.first + 1
+    return 1 if item.first == item.last else _COST_OF_A_RANGE
+
+
+def _choose(
+    rules: Iterable[PortForwarding], addresses: Mapping[str, IP], budget: int
+) -> tuple[tuple[Forwarding, ...], list[LeftOut]]:
+    """The cheapest go first, so that one huge range pushes no other forwarding out."""
+    left_out, candidates = [], []
+    for rule in sorted((rule for rule in rules if rule.floatingip_id in addresses), key=lambda rule: rule.id):
+        if objection := rule.objection:
+            left_out.append(rule.resource.left_out(objection))
+        else:
+            candidates.append((rule.resource, rule.on(addresses[rule.floatingip_id])))
+    chosen: dict[tuple[IP, str], list[Forwarding]] = {}
+    room = budget
+    for resource, item in sorted(candidates, key=lambda candidate: _cost(candidate[1])):
+        same = chosen.setdefault((item.address, item.protocol), [])
+        place = bisect.bisect(same, item.last, key=lambda other: other.first)
+        if place and same[place - 1].last >= item.first:
+            left_out.append(resource.left_out(f"it overlaps the {same[place - 1]}"))
+        elif _cost(item) > room:
+            reason = f"it counts as {_cost(item)} ports, and the router has room for {budget} in all"
+            hint = ": use the same ports inside and outside" if item.is_shifted else ""
+            left_out.append(resource.left_out(reason + hint))
+        else:
+            same.insert(place, item)
+            room -= _cost(item)
+    return tuple(item for key in sorted(chosen) for item in chosen[key]), left_out
+
+
 class PortForwardingFeature(Feature[PortForwardings]):
     name = "port_forwarding"
     extensions = ("port_forwarding",)
-    topics = (pushes_of(PortForwarding),)
+    # A port's deletion pushes that of its forwardings from inside its transaction.
+    topics = (pushes_of(PortForwarding, may_be_early=True),)
     saved_as = PortForwardings
 
     def fetch(
@@ -84,6 +136,10 @@ class PortForwardingFeature(Feature[PortForwardings]):
 
     def refers_to(self, router: Router, data: PortForwardings | None) -> Iterable[str]:
         return (ip.id for ip in router.forwarding_ips)
+
+    def size(self, data: PortForwardings) -> int:
+        costs = (_cost(rule.on(rule.internal_ip_address)) for rule in data if not rule.objection)
+        return min(sum(costs), self.host.max_forwarded_ports)
 
     def floating_ips(self, component: RouterComponent) -> list[FloatingIP]:
         router = component.info.router
@@ -100,8 +156,8 @@ class PortForwardingFeature(Feature[PortForwardings]):
             return wanted
         forwardings = None
         if data is not None:
-            rules = sorted((rule for rule in data if rule.floatingip_id in addresses), key=lambda r: r.id)
-            forwardings = tuple(rule.on(addresses[rule.floatingip_id]) for rule in rules)
+            forwardings, left_out = _choose(data, addresses, self.host.max_forwarded_ports)
+            wanted = wanted.leaving_out(left_out)
         device = device_name("qg", gateway.id)
         wanted = wanted.with_addresses(Address(device, ip.with_length()) for ip in addresses.values())
         return replace(wanted, nat=replace(wanted.nat, forwardings=forwardings))

@@ -8,6 +8,7 @@ from neutron_lib import constants
 
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
+from l3agent.model.left_out import Resource
 from l3agent.model.objects import VersionedObject
 from l3agent.model.parsing import MAX_PER_ROUTER
 from l3agent.model.router import FloatingIP, Router
@@ -33,10 +34,24 @@ _DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
 
 
 class QosRule(Value, frozen=True):
+    id: Text = ""
     kind: Text = field(default="", name="_kind")
     direction: Text | None = None
     max_kbps: _Rate | None = None
     max_burst_kbps: _Rate | None = None
+
+    @property
+    def objection(self) -> str | None:
+        if self.kind != "QosBandwidthLimitRule":
+            return f"a router enforces only bandwidth limits, and this is a {self.kind}"
+        if not self.max_kbps or self.max_kbps * _BYTES_PER_KILOBIT > MAX_BYTES_PER_SECOND:
+            # The kernel cannot count that much, and people give such a rate to mean this.
+            return f"a rate of {self.max_kbps or 0} kbit/s is taken as no limit"
+        return None
+
+    @property
+    def resource(self) -> Resource:
+        return Resource("QoS rule", self.id)
 
 
 class QosPolicy(VersionedObject, frozen=True):
@@ -46,15 +61,15 @@ class QosPolicy(VersionedObject, frozen=True):
     id: Text
     rules: Annotated[tuple[QosRule, ...], Meta(max_length=MAX_PER_ROUTER)] = ()
 
+    def rule_for(self, direction: Direction) -> QosRule | None:
+        usable = (rule for rule in self.rules if not rule.objection)
+        return next((r for r in usable if (r.direction or constants.EGRESS_DIRECTION) == direction), None)
+
     def limit(self, address: IP, direction: Direction) -> RateLimit | None:
-        limits = (rule for rule in self.rules if rule.kind == "QosBandwidthLimitRule")
-        rule = next((r for r in limits if (r.direction or constants.EGRESS_DIRECTION) == direction), None)
+        rule = self.rule_for(direction)
         if rule is None or not rule.max_kbps:
             return None
         rate = rule.max_kbps * _BYTES_PER_KILOBIT
-        if rate > MAX_BYTES_PER_SECOND:
-            # More than the kernel can count: people give such a rate to mean "no limit".
-            return None
         burst = min(max((rule.max_burst_kbps or 0) * _BYTES_PER_KILOBIT - rate, 0), MAX_BURST_BYTES)
         # The kernel cannot change a limit, so another rate needs another name.
         return RateLimit(f"{direction}_{address}_{rate}_{burst}", rate, burst)
@@ -63,7 +78,9 @@ class QosPolicy(VersionedObject, frozen=True):
 QosPolicies = tuple[QosPolicy, ...]
 
 
-def table_part(limit: RateLimit, address: IP, direction: Direction, external: str) -> TablePart:
+def table_part(
+    limit: RateLimit, address: IP, direction: Direction, external: str, resource: Resource | None = None
+) -> TablePart:
     """The limit sees the public address: before the destination is translated, and after the source is."""
     label, limits = f"{direction} limit of {address}", f"{direction}_limits"
     if direction == "ingress":
@@ -77,6 +94,7 @@ def table_part(limit: RateLimit, address: IP, direction: Direction, external: st
         (chain,),
         (NamedSet(limits, "ipv4_addr : limit", ((str(address), f'"{limit.name}"'),)),),
         (limit,),
+        resource,
     )
 
 
@@ -114,10 +132,15 @@ class QosFeature(Feature[QosPolicies]):
             return wanted
         policies = {policy.id: policy for policy in data or ()}
         parts = (
-            table_part(limit, address, direction, external)
+            table_part(limit, address, direction, external, rule.resource)
             for address, policy_id in policy_ids.items()
             if policy_id in policies
             for direction in _DIRECTIONS
-            if (limit := policies[policy_id].limit(address, direction))
+            if (rule := policies[policy_id].rule_for(direction))
+            and (limit := policies[policy_id].limit(address, direction))
         )
+        rules = (
+            rule for id_, policy in policies.items() if id_ in policy_ids.values() for rule in policy.rules
+        )
+        wanted = wanted.leaving_out(rule.resource.left_out(why) for rule in rules if (why := rule.objection))
         return wanted.with_table(self.name, parts, provisional=data is None)

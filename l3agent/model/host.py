@@ -23,3 +23,4 @@ class HostSettings(Value, frozen=True):
     external_ingress_mark: int = 0x2
     random_fully: bool = True
     internal_only_routers: bool = True
+    max_forwarded_ports: int = 8192

@@ -51,6 +51,17 @@ def _unwrap(raw: object, depth: int = 0) -> object:
     return raw
 
 
+def _title(fields: object, kind: type) -> str:
+    """What an error calls the object."""
+    known = fields if isinstance(fields, dict) else {}
+    names = (
+        f" {words}{known[key]!a:.40}"
+        for words, key in (("", "id"), ("of router ", "router_id"))
+        if known.get(key)
+    )
+    return kind.__name__ + "".join(names).replace("'", "")
+
+
 def parse_objects(raw: object, kind: type[T]) -> tuple[T, ...]:
     items = parse_list(raw, kind.__name__, MAX_PER_ROUTER)
-    return tuple(parse(_unwrap(item), kind, kind.__name__) for item in items)
+    return tuple(parse(fields, kind, _title(fields, kind)) for fields in map(_unwrap, items))

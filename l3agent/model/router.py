@@ -6,7 +6,7 @@ from msgspec import Meta, field
 from neutron_lib import constants
 
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse
-from l3agent.model.values import IP, Cidr, Mac, Text, Uuid, Value, Version
+from l3agent.model.values import IP, Cidr, Label, Mac, Text, Uuid, Value, Version
 
 _PER_PORT = Meta(max_length=MAX_PER_PORT)
 _PER_ROUTER = Meta(max_length=MAX_PER_ROUTER)
@@ -100,12 +100,13 @@ class FloatingIP(Value, frozen=True):
 
 
 class ExtraRoute(Value, frozen=True):
-    destination: Cidr
+    # In the tenant's notation, until `routers.screening` has been through it.
+    destination: Label
     nexthop: IP
 
-    def __post_init__(self) -> None:
-        if self.destination.version != self.nexthop.version:
-            raise ValueError(f"nexthop {self.nexthop} is not of the family of {self.destination}")
+    @property
+    def network(self) -> Cidr:
+        return Cidr(self.destination)
 
 
 class GatewayInfo(Value, frozen=True):
@@ -124,7 +125,7 @@ Neighbours = Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
 
 class Router(Value, frozen=True):
     id: Uuid
-    name: Text | None = None
+    name: Label | None = None
     project_id: Text | None = None
     revision_number: int | None = None
     admin_state_up: bool = True

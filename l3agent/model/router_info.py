@@ -15,3 +15,11 @@ class RouterInfo(Value, frozen=True):
     neighbours: dict[str, tuple[Neighbour, ...]] = {}  # noqa: RUF012 (msgspec copies it)
     # By the name of the feature that fetched it.
     features: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def size(self) -> int:
+        """About how many kernel objects it takes, without its features."""
+        router, neighbours = self.router, sum(map(len, self.neighbours.values()))
+        return (
+            10 * len(router.all_interfaces) + len(router.floating_ips) + len(router.routes) + neighbours // 4
+        )

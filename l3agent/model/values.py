@@ -1,10 +1,12 @@
 """Text that has been checked: it is safe in rules, paths and configs, and equal values are equal strings."""
 
+import functools
 import re
 import socket
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
+import netaddr
 
 Version = Literal[4, 6]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\Z")]
@@ -22,6 +24,15 @@ class Value(msgspec.Struct, frozen=True, gc=False):
 
 def _family(text: str) -> int:
     return socket.AF_INET6 if ":" in text else socket.AF_INET
+
+
+class Label(str):
+    """Whatever a tenant has typed, in a form that can be encoded. Show it, or check it before use."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str) -> Self:
+        return str.__new__(cls, text[:1024].encode(errors="backslashreplace").decode())
 
 
 class IP(str):
@@ -98,8 +109,26 @@ class Cidr(str):
         first = int.from_bytes(packed) >> shift << shift
         return IP.from_bytes(first.to_bytes(len(packed))).with_length(self.length)
 
+    @property
+    def last(self) -> IP:
+        packed = self.ip.packed
+        return IP.from_bytes((int.from_bytes(packed) | (1 << self.host_bits) - 1).to_bytes(len(packed)))
+
+    def covers(self, other: "Cidr") -> bool:
+        return self.length <= other.length and self.holds(other.ip)
+
     def holds(self, address: IP) -> bool:
         return address.version == self.version and not (address.number ^ self.ip.number) >> self.host_bits
+
+
+@functools.lru_cache(4096)
+def read_cidr(text: str) -> Cidr | None:
+    """Neutron stores a tenant's own notation, which is any that netaddr reads: with a netmask, for one."""
+    try:
+        network = netaddr.IPNetwork(text)
+    except (netaddr.AddrFormatError, ValueError, TypeError):
+        return None
+    return IP.from_bytes(network.ip.packed).with_length(network.prefixlen)
 
 
 class Mac(str):
@@ -108,10 +137,11 @@ class Mac(str):
     __slots__ = ()
 
     def __new__(cls, text: str) -> Self:
-        plain = text.lower().replace("-", ":")
-        if not _MAC.fullmatch(plain):
+        if _MAC.fullmatch(text):
+            return str.__new__(cls, text)
+        if not netaddr.valid_mac(text):
             raise ValueError(f"{text[:60]!r} is not a MAC address")
-        return str.__new__(cls, plain)
+        return str.__new__(cls, netaddr.EUI(text, version=48).packed.hex(":"))
 
     @property
     def packed(self) -> bytes:

@@ -20,7 +20,7 @@ from oslo_privsep import comm, daemon
 from l3agent.config import derive
 from l3agent.config import flags as command_line
 from l3agent.config.conf import Conf
-from l3agent.errors import ConfigError, DataplaneError, one_line
+from l3agent.errors import ConfigError, DataplaneEnded, DataplaneError, one_line
 from l3agent.privsep import context, helper_command, wire
 from l3agent.state.dataplane import Dataplane
 
@@ -124,7 +124,7 @@ class PrivilegedDataplane:
         try:
             reply = self._connected().remote_call(_ENTRY_POINT, (method, wire.encode(arguments)), {}, None)
         except OSError as error:
-            raise DataplaneError(f"the dataplane process ended: {one_line(error)}") from error
+            raise DataplaneEnded(f"the dataplane process ended: {one_line(error)}") from error
         return wire.decode_result(method, reply)
 
     def __getattr__(self, method: str) -> Any:

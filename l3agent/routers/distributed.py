@@ -8,7 +8,7 @@ from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port, Router
-from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr
+from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Mac
 from l3agent.routers import gateway, interfaces, nat
 from l3agent.routers.component import RouterComponent
 from l3agent.state.names import device_name
@@ -92,7 +92,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
                     routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
                     rules.append(Rule(cidr.version, index, index, cidr))
                     # A network behind another router on this subnet takes the same way out.
-                    behind = {r.destination.network for r in self._router.routes if cidr.holds(r.nexthop)}
+                    behind = {r.network for r in self._router.routes if cidr.holds(r.nexthop)}
                     rules += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
         return routes, rules
 
@@ -100,17 +100,22 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         snat = self._snat_neighbours()
         found, incomplete = [], []
         for device, port in ports.items():
-            macs = {}
+            macs: dict[IP, tuple[Mac, ...]] = {}
             for subnet, cidr in port.addresses_by_subnet():
                 if cidr.version == 6 and not interfaces.carries_ipv6(port):
                     continue
                 if subnet not in self.info.neighbours:
                     incomplete.append(device)
-                macs.update({n.ip_address: n.mac_address for n in self.info.neighbours.get(subnet, ())})
+                for entry in self.info.neighbours.get(subnet, ()):
+                    macs[entry.ip_address] = (entry.mac_address, *macs.get(entry.ip_address, ()))
                 if subnet in snat:
-                    macs[snat[subnet][0]] = snat[subnet][1].mac_address
+                    macs[snat[subnet][0]] = (snat[subnet][1].mac_address,)
             ipv6 = interfaces.carries_ipv6(port)
-            found += [NeighbourEntry(device, ip, mac) for ip, mac in macs.items() if ipv6 or ip.version == 4]
+            found += [
+                NeighbourEntry(device, ip, all_[0], all_[1:])
+                for ip, all_ in macs.items()
+                if ipv6 or ip.version == 4
+            ]
         return found, incomplete
 
     def _fip_link(self, ports: dict[str, Port], agent_gateway: Port, link: Cidr) -> tuple[Layout, FipLink]:
@@ -122,14 +127,18 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         (external,) = outer
         table = table_index(far_ip.with_length(31))
         translated = self.translated_floating_ips()
-        fast = [c.network for port in ports.values() if self._exits_fast(port) for c in port.addresses]
+        routable = [cidr for port in ports.values() if self._exits_fast(port) for cidr in port.addresses]
+        fast = [cidr.network for cidr in routable]
         fixed = {ip.fixed_ip_address.with_length() for ip in translated if ip.fixed_ip_address}
         # Without an IPv6 gateway here, IPv6 takes the SNAT redirect, where one may have been learnt.
         ipv6 = 6 in interfaces.gateways(agent_gateway, host)
 
-        near_routes = [Route(DEFAULT_ROUTE[4], (Hop(near, far_ip),), EXIT_TABLE)]
+        # NAT gives an ICMP error the floating IP. Without NAT, it must not leave from the link's address.
+        source = routable[0].ip if routable else None
+        near_routes = [Route(DEFAULT_ROUTE[4], (Hop(near, far_ip),), EXIT_TABLE, source)]
         near_rules = [Rule(4, EXIT_TABLE, source=source) for source in sorted(fixed)]
         near_rules += [Rule(4, EXIT_TABLE, FAST_EXIT_PRIORITY, subnet) for subnet in fast]
+        near_rules += interfaces.own_exit_rules([4])
         far_rules = [Rule(4, table, table, incoming=far)]
         if ipv6:
             near_routes.append(Route(DEFAULT_ROUTE[6], (Hop(near, to_peer=True),)))

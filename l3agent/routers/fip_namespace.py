@@ -5,7 +5,7 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import Port
 from l3agent.routers import interfaces, nat
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import Layout
+from l3agent.state.network import EXIT_TABLE, Layout
 
 
 def namespace(agent_gateway: Port, host: HostSettings) -> Namespace:
@@ -26,7 +26,12 @@ def namespace(agent_gateway: Port, host: HostSettings) -> Namespace:
         sysctls=tuple(sysctls.items()),
         layout=Layout(
             tuple(interfaces.addresses(ports)),
-            interfaces.merge_routes(ports, interfaces.on_link_routes(device, agent_gateway, host)),
+            interfaces.merge_routes(
+                ports,
+                interfaces.on_link_routes(device, agent_gateway, host),
+                interfaces.default_routes(device, agent_gateway, host, EXIT_TABLE),
+            ),
+            tuple(interfaces.own_exit_rules(interfaces.gateways(agent_gateway, host))),
         ),
         nat=nat.for_floating(),
     )

@@ -10,7 +10,7 @@ from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Version
 from l3agent.state import network
 from l3agent.state.daemons import Prefix, RouterAdvertisement
 from l3agent.state.names import device_name
-from l3agent.state.network import MAIN_TABLE, Address, Hop, Route
+from l3agent.state.network import EXIT_TABLE, LAST_PRIORITY, MAIN_TABLE, Address, Hop, Route, Rule
 
 Devices = Mapping[str, Port]
 
@@ -76,6 +76,11 @@ def default_routes(device: str, port: Port, host: HostSettings, table: int = MAI
     ]
 
 
+def own_exit_rules(versions: Iterable[Version]) -> list[Rule]:
+    """The way out for what a DVR namespace sends itself, such as "fragmentation needed", if no other fits."""
+    return [Rule(version, EXIT_TABLE, LAST_PRIORITY, incoming="lo") for version in versions]
+
+
 def on_link_routes(device: str, port: Port, host: HostSettings, *, ipv6: bool = True) -> list[Route]:
     """Routes to the network's other subnets, and to a gateway that lies outside its own."""
     ipv6 = ipv6 and carries_ipv6(port)
@@ -100,7 +105,7 @@ def extra_routes(
     for route in extra:
         device = next((device for cidr, device in reachable if cidr.holds(route.nexthop)), None)
         if device and route.nexthop not in local:
-            hops.setdefault(route.destination.network, {})[route.nexthop] = Hop(device, route.nexthop)
+            hops.setdefault(route.network, {})[route.nexthop] = Hop(device, route.nexthop)
     return [Route(cidr, tuple(by_ip[ip] for ip in sorted(by_ip)), table) for cidr, by_ip in hops.items()]
 
 

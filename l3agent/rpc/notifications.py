@@ -33,7 +33,7 @@ class Inbox(Protocol):
         self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None
     ) -> None: ...
 
-    def touched(self, resource_id: str, request_id: str | None) -> None:
+    def touched(self, resource_id: str, request_id: str | None, may_be_early: bool = False) -> None:
         """Something that routers refer to has changed, such as a network."""
 
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None: ...
@@ -156,7 +156,7 @@ class TopicEndpoint(Endpoint):
 
     def __init__(self, inbox: Inbox, topic: Topic) -> None:
         super().__init__(inbox)
-        self.version = topic.version
+        self.version, self._may_be_early = topic.version, topic.may_be_early
         for name, changed_ids in topic.methods.items():
             setattr(self, name, functools.partial(self._touch, name, changed_ids))
 
@@ -170,7 +170,7 @@ class TopicEndpoint(Endpoint):
     ) -> None:
         with _ignoring_malformed(name):
             for resource_id in changed_ids(arguments):
-                self._inbox.touched(resource_id, _request_id(context))
+                self._inbox.touched(resource_id, _request_id(context), self._may_be_early)
 
 
 def endpoints(inbox: Inbox, topics: Iterable[Topic]) -> dict[str, list[Endpoint]]:

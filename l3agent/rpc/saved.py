@@ -19,7 +19,7 @@ class _Manifest(Value, frozen=True):
 
 def _check_nesting(value: object, path: Path) -> None:
     level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
+    for _ in range(MAX_NESTING + 1):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         level = [child for child in children if isinstance(child, dict | list)]
         if not level:

@@ -18,6 +18,8 @@ class Topic:
     methods: Mapping[str, Callable[[dict[str, Any]], Iterable[str]]]
     # The server pushes a type of object only if some agent's heartbeat lists it.
     resource_versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The server sends some of its messages before it has committed the change.
+    may_be_early: bool = False
 
 
 class _Pushed(Value, frozen=True):
@@ -31,7 +33,7 @@ def _pushed_ids(arguments: dict[str, Any]) -> list[str]:
     return [item.router_id or item.floatingip_id or item.id for item in pushed]
 
 
-def pushes_of(kind: type[VersionedObject]) -> Topic:
+def pushes_of(kind: type[VersionedObject], *, may_be_early: bool = False) -> Topic:
     """A pushed object stands for its router, or else its floating IP, or else itself."""
     name, version = kind.resource_type, kind.resource_version
-    return Topic(f"neutron-vo-{name}-{version}", "1.1", {"push": _pushed_ids}, {name: version})
+    return Topic(f"neutron-vo-{name}-{version}", "1.1", {"push": _pushed_ids}, {name: version}, may_be_early)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from l3agent.model.left_out import Resource
 from l3agent.model.values import Value, Word
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
@@ -62,8 +63,8 @@ class TablePart(Value, frozen=True):
     chains: tuple[FilterChain, ...] = ()
     sets: tuple[NamedSet, ...] = ()
     objects: tuple[RateLimit | CtHelper, ...] = ()
-    # Why no kernel could take it. Then it is only reported.
-    impossible: str = ""
+    # What is left out if the kernel refuses it. Without that, a refusal fails the pass.
+    resource: Resource | None = None
 
     def __str__(self) -> str:
         return self.label

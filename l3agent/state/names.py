@@ -15,6 +15,8 @@ TRIAL_PREFIX = "doctor00-0000-0000-0000-"
 TRIAL_ID = rf"{TRIAL_PREFIX}[0-9]{{12}}"
 TRIAL_NAMESPACE = re.compile(rf"qrouter-{TRIAL_ID}")
 DeviceName = Annotated[str, Meta(pattern=rf"^{_DEVICE}\Z")]
+# In a routing rule, `lo` stands for what the namespace sends itself.
+RuleDevice = Annotated[str, Meta(pattern=rf"^(?:{_DEVICE}|lo)\Z")]
 SysctlName = Annotated[
     str,
     Meta(

@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from l3agent.model.components import ComponentType
+from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Value
 from l3agent.state.daemons import RouterAdvertisement, Vrrp
@@ -42,6 +43,8 @@ class Namespace(Value, frozen=True, tag=True):
     adverts: tuple[RouterAdvertisement, ...] = ()
     metadata_proxy: bool = False
     tables: tuple[FeatureTable, ...] = ()
+    # For operators. The dataplane does nothing with it.
+    left_out: tuple[LeftOut, ...] = ()
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -51,6 +54,9 @@ class Namespace(Value, frozen=True, tag=True):
     def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
         table = FeatureTable(feature, tuple(parts), provisional)
         return replace(self, tables=(*self.tables, table)) if table.parts or provisional else self
+
+    def leaving_out(self, more: Iterable[LeftOut]) -> "Namespace":
+        return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, *more))))
 
     def with_addresses(self, more: Iterable[Address]) -> "Namespace":
         """Add addresses that, in an HA router, only the active member has."""

@@ -1,14 +1,17 @@
 """NAT, address scopes and the metadata redirect of one namespace."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from l3agent.model.values import IP, Cidr, PortNumber, Value, Version, Word
+from l3agent.model.left_out import Resource
+from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
 from l3agent.state.names import DeviceName
 
 GATEWAY_DEVICES = '"qg-*"'
 
+# Those that have ports.
+Protocol = Literal["tcp", "udp", "dccp", "sctp", "udplite"]
 Mark = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 
 
@@ -31,17 +34,24 @@ class Forwarding(Value, frozen=True):
     """Ports `first` to `last` go one to one to those from `target_port` up, or all to that one."""
 
     address: IP
-    protocol: Word
+    protocol: Protocol
     first: PortNumber
     last: PortNumber
     target: IP
     target_port: PortNumber
     one_to_one: bool = False
+    # None if it was read back from the kernel.
+    resource: Resource | None = None
 
     def __post_init__(self) -> None:
         _require(4, self.address, self.target)
         if self.first > self.last or self.port_for(self.last) > 65535:
             raise ValueError(f"{self} is not a range of ports")
+
+    @property
+    def is_shifted(self) -> bool:
+        """nftables cannot add to a port, so such a range takes a map element for each."""
+        return self.one_to_one and self.first != self.target_port
 
     def port_for(self, port: int) -> int:
         return self.target_port + (port - self.first if self.one_to_one else 0)

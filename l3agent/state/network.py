@@ -5,13 +5,15 @@ from typing import Annotated
 from msgspec import Meta
 
 from l3agent.model.values import IP, Cidr, Mac, Uuid, Value, Version
-from l3agent.state.names import DeviceName
+from l3agent.state.names import DeviceName, RuleDevice
 
 MAIN_TABLE = 254
 EXIT_TABLE = 16
 # Our other tables and all our rules lie from here up, after the rule for the main table.
 FIRST_PRIORITY = 32768
 FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
+
+LAST_PRIORITY = 2**32 - 1
 
 U32 = Annotated[int, Meta(ge=1, le=2**32 - 1)]
 Mtu = Annotated[int, Meta(ge=1, le=65535)]
@@ -51,10 +53,13 @@ class Route(Value, frozen=True):
     destination: Cidr
     hops: Annotated[tuple[Hop, ...], Meta(min_length=1)]
     table: U32 = MAIN_TABLE
+    # What the router's own packets come from, if not the device's address.
+    source: IP | None = None
 
     def __str__(self) -> str:
         table = "" if self.table == MAIN_TABLE else f" table {self.table}"
-        return f"{self.destination} {', '.join(map(str, self.hops))}{table}"
+        source = f" src {self.source}" if self.source else ""
+        return f"{self.destination} {', '.join(map(str, self.hops))}{source}{table}"
 
 
 class Rule(Value, frozen=True):
@@ -64,7 +69,7 @@ class Rule(Value, frozen=True):
     table: U32
     priority: U32 | None = None
     source: Cidr | None = None
-    incoming: DeviceName | None = None
+    incoming: RuleDevice | None = None
 
     def __str__(self) -> str:
         incoming = f" iif {self.incoming}" if self.incoming else ""
@@ -78,6 +83,8 @@ class NeighbourEntry(Value, frozen=True):
     device: DeviceName
     ip: IP
     mac: Mac | None = None
+    # Other ports that may have this virtual IP. An entry that leads to one of them stays.
+    alternatives: tuple[Mac, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.ip} lladdr {self.mac or 'peer'} dev {self.device}"

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from l3agent.model.left_out import LeftOut
 from l3agent.model.values import Cidr, Value
 
 _SUMMARIZED = 12
@@ -70,6 +71,8 @@ class Outcome(Value, frozen=True):
     # It waits for the switch or a daemon, and goes on in the background. `Events.finished` tells its end, and
     # the next pass its outcome.
     pending: bool = False
+    # What this kernel does not take.
+    refused: tuple[LeftOut, ...] = ()
 
     @property
     def summary(self) -> str:

@@ -19,6 +19,7 @@ from tests.fullstack.tenants import (
     wait_paths,
     wait_working,
 )
+from tests.fullstack.tenants_input import TenantsInput
 
 AGENT_GATEWAY = "network:floatingip_agent_gateway"
 
@@ -162,11 +163,11 @@ class Routing:
         wait_equal([], lambda: self.api.find("ports", device_owner=AGENT_GATEWAY), "the fg- ports to go")
 
 
-class StockServerTest(Routing, Extensions, base.ScenarioTestCase):
+class StockServerTest(Routing, Extensions, TenantsInput, base.ScenarioTestCase):
     plugin = "router"
 
 
 if HAS_PLUGIN:
 
-    class PluginTest(Routing, Extensions, base.ScenarioTestCase):
+    class PluginTest(Routing, Extensions, TenantsInput, base.ScenarioTestCase):
         plugin = "l3agent-router"

@@ -42,6 +42,10 @@ class CaptureTest(CloudTestCase):
                 # The stock agent leaves a rule there for a floating IP that it does not serve.
                 expected["rules"] = {rule for rule in expected["rules"] if rule[2] != "16"}
             ours = read_layout(host.namespace(name), versions=[4])
+            # The stock agent has no way out for a DVR namespace's own ICMP errors.
+            ours["rules"] = {rule for rule in ours["rules"] if rule[1] != "lo"}
+            if name.startswith("fip-"):
+                ours["routes"] = {route for route in ours["routes"] if route[0] != "16"}
             self.assertEqual(without_free_numbers(expected), without_free_numbers(ours), (directory, name))
         interfaces = {row["name"]: (row["type"], row["external_ids"]) for row in stock["ovs_interface"]}
         self.assertEqual(interfaces, switch.rows("Interface", "type", "external_ids"))

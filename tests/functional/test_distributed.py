@@ -46,7 +46,7 @@ class DistributedTestCase(CloudTestCase):
 
     def exits(self, host):
         rules = host.namespace(self.router.qrouter).show("rule")
-        return {rule["src"] for rule in rules if rule["table"] == "16"}
+        return {rule["src"] for rule in rules if rule["table"] == "16" and rule.get("iif") != "lo"}
 
 
 class FloatingTest(DistributedTestCase):
@@ -132,8 +132,8 @@ class FloatingTest(DistributedTestCase):
         self.assertEqual({"local", "main", "default"}, {rule[2] for rule in inside["rules"]})
         self.assertEqual([("main", "10.1.1.0/24")], [route[:2] for route in inside["routes"]])
         shared = read_layout(self.compute.namespace(self.fip), [4])
-        self.assertEqual([f"fpr-{kept[0].id[:10]}"], [rule[1] for rule in shared["rules"] if rule[1]])
-        self.assertEqual(1, sum(route[1] == "default" for route in shared["routes"]))
+        self.assertEqual({None, "lo", f"fpr-{kept[0].id[:10]}"}, {rule[1] for rule in shared["rules"]})
+        self.assertEqual(1, sum(route[1] == "default" for route in shared["routes"] if route[0] != "16"))
         self.assert_floats(*kept[1:])
         self.assertNotIn(self.router.snat, self.net.namespaces())
 

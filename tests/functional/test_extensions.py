@@ -163,7 +163,7 @@ class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
             arrived = self.burst(floating.address)
             self.assertTrue(least <= arrived <= most, f"{arrived} arrived, not {least} to {most}")
 
-    def test_a_limit_that_cannot_be_installed_is_shown_and_retried_and_stops_nothing_else(self):
+    def test_a_limit_that_cannot_be_installed_is_left_out_until_it_can_and_stops_nothing_else(self):
         apply = library.Context.apply
 
         def without_limits(context, commands):
@@ -175,8 +175,9 @@ class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
         floating.qos_policy_id = self.neutron.qos_policy(ingress=1)
         self.forward("tcp", 22, self.b, 22)
         self.patch(library.Context, "apply", without_limits)
-        (error,) = (error for outcome in self.net.converge().outcomes for error in outcome.errors)
-        self.assertIn(f"cannot install the ingress limit of {floating.address}", error)
+        (refused,) = (item for outcome in self.net.converge().outcomes for item in outcome.refused)
+        self.assertEqual("QoS rule", refused.kind)
+        self.assertIn("No such file or directory", refused.reason)
         self.assertEqual(self.outside.ipv4, seen_as(self.outside, self.b, self.shared.address, 22))
         self.assertEqual(self.outside.ipv4, seen_as(self.outside, self.a, floating.address))
         self.patch(library.Context, "apply", apply)

@@ -40,7 +40,7 @@ class NatTests:
         to_x, from_x = Flow(self, outside, x, self.x_ip.address).open(), Flow(self, x, outside, FAR[4]).open()
         others = [Flow(self, outside, y, self.y_ip.address), Flow(self, y, outside, FAR[4])]
         shared = Flow(self, self.plain, outside, FAR[4]).open()
-        others = [*(flow.open() for flow in others), shared]
+        others = [flow.open() for flow in others]
 
         self.x_ip.port = self.plain.port
         self.cloud.apply()
@@ -48,12 +48,13 @@ class NatTests:
         self.assertIsNone(to_x.ask(BRIEF))
         self.assertFalse(from_x.answer(BRIEF))
         self.assertEqual(self.gateway, from_x.ask())
+        self.assertEqual(self.x_ip.address, shared.ask())
         self.assertEqual(outside.ipv4, seen_as(outside, self.plain, self.x_ip.address))
 
         self.router.floating_ips.remove(self.x_ip)
         self.cloud.apply()
         self.assertEqual([], [line for line in tracked(place) if f"={self.x_ip.address} " in line])
-        self.assertTrue(all(flow.answer() for flow in others))
+        self.assertTrue(all(flow.answer() for flow in (*others, from_x)))
 
         self.router.set_gateway(None)
         self.cloud.apply()

@@ -17,13 +17,11 @@ from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.errors import DataplaneError
 from l3agent.features import conntrack_helper
-from l3agent.state.nat import Forwarding
+from l3agent.model.left_out import Resource
 from l3agent.threads import WatchedThreads
 from tests.unit.nftables import samples
 from tests.unit.nftables.samples import (
     HELPERS,
-    SERVER,
-    SHARED,
     arbitrary,
     floating,
     tables,
@@ -221,18 +219,19 @@ class NftablesTest(testtools.TestCase):
         self.assertEqual(self.fresh(with_features(replace(samples.FULL, floating=()))), ruleset(self.name))
 
     def test_what_cannot_be_installed_is_named_and_the_rest_is_applied(self):
-        bad = Forwarding(SHARED, "icmp", 1, 1, SERVER, 1)
-        wanted = with_features(
-            replace(samples.FULL, forwardings=(*samples.FULL.forwardings, bad)),
-            (*HELPERS, conntrack_helper.table_part("no-such", "tcp", 7)),
-        )
+        missing = conntrack_helper.table_part("no-such", "tcp", 7, Resource("conntrack helper", "seventh"))
         for _ in range(2):
-            error = str(self.assertRaises(DataplaneError, self.apply, wanted))
-            self.assertIn("conntrack helper no-such on tcp 7", error)
-            self.assertIn("icmp has no ports", error)
+            self.apply(with_features(samples.FULL, (*HELPERS, missing)))
+            self.assertEqual(["seventh"], [item.id for item in self.netfilter.left_out(self.name)])
             self.assertEqual(self.fresh(FULL), ruleset(self.name))
             self.restart()
         self.assertEqual([], self.apply(FULL))
+
+    def test_a_refused_part_that_is_no_tenants_resource_fails_the_pass(self):
+        wanted = with_features(samples.FULL, (*HELPERS, conntrack_helper.table_part("no-such", "tcp", 7)))
+        error = str(self.assertRaises(DataplaneError, self.apply, wanted))
+        self.assertIn("conntrack helper no-such on tcp 7", error)
+        self.assertEqual(self.fresh(FULL), ruleset(self.name))
 
     def test_a_filter_whose_data_is_unknown_starts_closed(self):
         self.apply(unknown(samples.PLAIN))

@@ -141,6 +141,11 @@ class ServiceTest(Site):
         host.namespace(self.router.qrouter).run("nft", "flush ruleset")
         wait_for(lambda: self.metric("drift_repairs_total") > repairs, "the repair to be counted")
 
+        self.router.routes = [("198.18.0.0/24", "192.0.2.77")]
+        host.classic.routers_updated({}, routers=[self.router.id])
+        wait_equal(1, lambda: self.metric("left_out", kind="route"), "the route to be left out")
+        self.assertEqual(200, self.get("/ready")[0])
+
         served = {
             sample.name.removesuffix("_count")
             for family in text_string_to_metric_families(self.get("/metrics")[1])

@@ -201,7 +201,7 @@ class SavedFileTest(testtools.TestCase):
             (b"", "is not JSON"),
             (b'[{"id": "\xff"}]', "is not JSON"),
             (b"{}", "expected a list"),
-            (b"[" * 100 + b"]" * 100, "nested deeper"),
+            (b"[" * 33 + b"]" * 33, "nested deeper than 32"),
             (b"[" * 100_000, "nested deeper"),
         ):
             self.path.write_bytes(content)
@@ -209,6 +209,10 @@ class SavedFileTest(testtools.TestCase):
         with self.path.open("wb") as sparse:
             sparse.truncate(parsing.MAX_FILE_BYTES + 1)
         self.assertIn("at most 256 MiB", str(self.assertRaises(MalformedInput, read_json, self.path)))
+
+    def test_nesting_up_to_the_limit_is_read(self):
+        self.path.write_text(text := "[" * 32 + "]" * 32)
+        self.assertEqual(json.loads(text), read_json(self.path))
 
     def test_a_later_format_is_refused(self):
         self.path.write_text("[]")

@@ -1,7 +1,9 @@
 """Which of the namespaces that are due go to the dataplane together, and when."""
 
 import dataclasses
-from collections.abc import Iterable
+import enum
+import itertools
+from collections.abc import Collection, Iterable
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.due_slots import DueSlots
@@ -14,11 +16,24 @@ _BATCH_WEIGHT, _PLUGGING_WEIGHT, _ITEMS_PER_WEIGHT = 40, 5, 50
 # Batches share one interpreter, so a second is begun only for more urgent work, or when the first is slow.
 _PATIENCE = 0.25
 _MOST_BATCHES, _MOST_UNHURRIED = 6, 3
+# The size from which a router counts as large.
+_LARGE = 100
+
+
+class Lane(enum.Enum):
+    """No batch waits for one in another lane."""
+
+    SMALL = enum.auto()
+    # These go one in a batch, and the smallest first.
+    LARGE = enum.auto()
+    # The dataplane died in their last pass. They go one at a time, to find the cause.
+    SUSPECT = enum.auto()
 
 
 @dataclasses.dataclass(eq=False)
 class Batch:
     priority: Priority
+    lane: Lane
     slots: list[Slot]
     began: float
     # It runs until the batch counts as slow.
@@ -26,27 +41,38 @@ class Batch:
 
 
 def _size(slot: Slot) -> int:
-    if not isinstance(slot, RouterSlot) or not slot.component:
-        return 0
-    info, router = slot.component.info, slot.component.info.router
-    neighbours = sum(map(len, info.neighbours.values()))
-    return 10 * len(router.all_interfaces) + len(router.floating_ips) + len(router.routes) + neighbours // 4
+    return slot.component.size if isinstance(slot, RouterSlot) and slot.component else 0
+
+
+def _lane(slot: Slot) -> Lane:
+    return Lane.SUSPECT if slot.crashes else Lane.LARGE if _size(slot) >= _LARGE else Lane.SMALL
+
+
+def _is_free(slot: Slot) -> bool:
+    fip = slot.fip if isinstance(slot, RouterSlot) else None
+    return not slot.in_pass and not (fip and fip.in_pass)
+
+
+def _changed_fip(slot: Slot) -> FipSlot | None:
+    """The shared namespace is read whole, so it comes along only if it has changed."""
+    fip = slot.fip if isinstance(slot, RouterSlot) else None
+    return fip if fip and fip.due is not None and fip.due < Priority.BACKGROUND else None
 
 
 class Batches:
-    def __init__(self, loop: Loop, due: DueSlots) -> None:
-        self._loop, self._due = loop, due
+    def __init__(self, loop: Loop, due: DueSlots, pending: Collection[Slot]) -> None:
+        self._loop, self._due, self._pending = loop, due, pending
         self.in_flight: list[Batch] = []
         # Namespaces that were there at the start, and so are quick to program.
         self.inherited: set[NamespaceId] = set()
 
     def take(self) -> Batch | None:
-        for priority, slots in self._due.by_priority.items():
-            if slots and self._has_room(priority) and (chosen := self._choose(slots)):
+        for (priority, slots), lane in itertools.product(self._due.by_priority.items(), Lane):
+            if slots and self._has_room(priority, lane) and (chosen := self._choose(slots, lane)):
                 for slot in chosen:
                     self._due.remove(slot)
                     slot.in_pass = True
-                self.in_flight.append(Batch(priority, chosen, self._loop.now(), Timer(self._loop)))
+                self.in_flight.append(Batch(priority, lane, chosen, self._loop.now(), Timer(self._loop)))
                 self.in_flight[-1].patience.start(_PATIENCE)
                 return self.in_flight[-1]
         return None
@@ -57,10 +83,11 @@ class Batches:
         for slot in batch.slots:
             slot.in_pass = False
 
-    def _has_room(self, priority: Priority) -> bool:
+    def _has_room(self, priority: Priority, lane: Lane) -> bool:
+        ahead = [batch for batch in self.in_flight if batch.lane is lane]
         most = _MOST_BATCHES if priority < Priority.SYNC else _MOST_UNHURRIED
-        return len(self.in_flight) < most and not any(
-            batch.patience.is_running and batch.priority <= priority for batch in self.in_flight
+        return len(ahead) < {Lane.SMALL: most, Lane.LARGE: 2, Lane.SUSPECT: 1}[lane] and not any(
+            batch.patience.is_running and batch.priority <= priority for batch in ahead
         )
 
     def _weight(self, slot: Slot) -> int:
@@ -68,25 +95,28 @@ class Batches:
         quick = staying and (slot.applied is not None or slot.name in self.inherited)
         return (1 if quick else _PLUGGING_WEIGHT) + _size(slot) // _ITEMS_PER_WEIGHT
 
-    def _choose(self, due: Iterable[Slot]) -> list[Slot]:
+    def _choose(self, due: Iterable[Slot], lane: Lane) -> list[Slot]:
+        free = (slot for slot in due if _lane(slot) is lane and _is_free(slot))
+        if lane is Lane.SMALL:
+            return self._fill(free)
+        if lane is Lane.SUSPECT and any(slot.crashes for slot in self._pending):
+            free = (slot for slot in free if slot in self._pending)
+        slot = min(free, key=_size, default=None)
+        # Small routers would wait for a `fip-` namespace that is in this batch, so it goes first, alone.
+        return [_changed_fip(slot) or slot] if slot else []
+
+    def _fill(self, due: Iterable[Slot]) -> list[Slot]:
         chosen: dict[Slot, None] = {}
         unused_fips, weight = [], 0
         for slot in due:
-            fip = slot.fip if isinstance(slot, RouterSlot) else None
             if weight >= _BATCH_WEIGHT:
                 return list(chosen)
-            if slot.in_pass or (fip and fip.in_pass):
-                continue
             if isinstance(slot, FipSlot) and not slot.members:
                 # It goes after the routers that are leaving it.
                 unused_fips.append(slot)
                 continue
-            huge = self._weight(slot) >= _BATCH_WEIGHT
-            # The shared namespace is read whole, so it comes along only if it has changed or is suspect.
-            changed = fip and fip.due is not None and fip.due < Priority.BACKGROUND
-            if fip and (changed or (slot.failed_passes and not huge)):
-                chosen[fip] = None
-            if not (huge and chosen):
-                chosen[slot] = None
-                weight += self._weight(slot)
+            if isinstance(slot, RouterSlot) and slot.fip and (_changed_fip(slot) or slot.failed_passes):
+                chosen[slot.fip] = None
+            chosen[slot] = None
+            weight += self._weight(slot)
         return [*chosen, *(unused_fips if weight < _BATCH_WEIGHT else ())]

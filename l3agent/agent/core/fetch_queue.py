@@ -83,7 +83,10 @@ class FetchQueue:
         return waiting + sum(len(fetch.requests) for fetch in self.in_flight)
 
     def __contains__(self, key: ComponentKey) -> bool:
-        return key in self._waiting or any(key in fetch.requests for fetch in self.in_flight)
+        return key in self._waiting or self.is_fetching(key)
+
+    def is_fetching(self, key: ComponentKey) -> bool:
+        return any(key in fetch.requests for fetch in self.in_flight)
 
     def awaits_answers(self) -> bool:
         flying = (request for fetch in self.in_flight for request in fetch.requests.values())

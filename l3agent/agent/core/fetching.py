@@ -8,6 +8,7 @@ from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
 from l3agent.agent.core.observer import Observer
 from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.rechecks import Rechecks
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker, with_neighbour
@@ -32,6 +33,7 @@ class Fetching:
         queue: FetchQueue,
         fetcher: Fetcher,
         sync: Sync,
+        rechecks: Rechecks,
         observers: Sequence[Observer],
         *,
         rpc_timeout: float,
@@ -44,6 +46,7 @@ class Fetching:
             rpc_timeout,
             keep_raw,
         )
+        self._rechecks = rechecks
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
 
@@ -159,8 +162,9 @@ class Fetching:
         for update, present in fetch.arp_updates:
             info = with_neighbour(info, update, present)
         component = TrackedComponent(
-            answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time()
+            answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time(), answer.size
         )
+        self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)
         if displaced := self._tracker.update(component, fetch.priority, fetch.requests[key].request_id):
             self._queue.put([displaced], FetchRequest(fetch.priority))
         if not answer.references.isdisjoint(fetch.touched):

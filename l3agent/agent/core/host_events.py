@@ -4,14 +4,16 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Priority, Retries
-from l3agent.agent.core.slots import RouterSlot, Slot
+from l3agent.agent.core.reconciling import Reconciling
+from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.core.tracker import Tracker
+from l3agent.errors import DataplaneEnded
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Dataplane, Events
 from l3agent.state.namespace import Namespace
@@ -46,10 +48,10 @@ class HostEvents(Observer):
         tracker: Tracker,
         due: DueSlots,
         observers: Sequence[Observer],
-        resume: Callable[[Slot], None],
+        reconciling: Reconciling,
     ) -> None:
         self._loop, self._dataplane, self._tracker, self._due = loop, dataplane, tracker, due
-        self._observers, self._resume = observers, resume
+        self._observers, self._reconciling = observers, reconciling
         self._cursor = 0
         self._retries = Retries(loop, "Watching the host", self.listen)
         self._disturbances: dict[NamespaceId, _Disturbance] = {}
@@ -62,6 +64,8 @@ class HostEvents(Observer):
         """A new dataplane process watches nothing, and has no delayed work, until it is shown everything."""
         self._cursor = 0
         self._retries.failed(error)
+        if isinstance(error, DataplaneEnded):
+            self._reconciling.lose_pending()
         for slot in self._tracker.slots():
             if slot.wanted:
                 self._due.wake(slot, Priority.SYNC)
@@ -76,7 +80,7 @@ class HostEvents(Observer):
         for name, program in events.dirty.items():
             self._disturbed(name, program)
         for finished in filter(None, map(self._tracker.slot, events.finished)):
-            self._resume(finished)
+            self._reconciling.resume(finished)
 
     def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
         """The role is the namespace's: it holds whatever the server says of the router meanwhile."""

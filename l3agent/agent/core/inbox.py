@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.rechecks import AFTER_PUSH, AFTER_ROUTER_UPDATE, Rechecks
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
 from l3agent.model.components import ComponentKey, ComponentType
@@ -28,7 +29,10 @@ def _posted(
 class NotificationInbox:
     """Implements `notifications.Inbox`. The listener's thread calls each method, and it runs on the loop."""
 
-    def __init__(self, loop: Loop, tracker: Tracker, queue: FetchQueue, sync: Sync) -> None:
+    def __init__(
+        self, loop: Loop, tracker: Tracker, queue: FetchQueue, sync: Sync, rechecks: Rechecks
+    ) -> None:
+        self._rechecks = rechecks
         self.loop, self._tracker, self._queue, self._sync = loop, tracker, queue, sync
 
     def _keys(self, types: Sequence[ComponentType], router_ids: list[str]) -> list[ComponentKey]:
@@ -38,7 +42,11 @@ class NotificationInbox:
 
     @_posted
     def updated(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
-        self._queue.put(self._keys(types, router_ids), FetchRequest(Priority.NOTIFIED, request_id=request_id))
+        keys = self._keys(types, router_ids)
+        self._queue.put(keys, FetchRequest(Priority.NOTIFIED, request_id=request_id))
+        # The plugin's messages name one component, and follow the commit.
+        if len(types) > 1:
+            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False)
 
     @_posted
     def removed(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
@@ -51,8 +59,10 @@ class NotificationInbox:
             self._queue.supersede(key)
 
     @_posted
-    def touched(self, resource_id: str, request_id: str | None) -> None:
+    def touched(self, resource_id: str, request_id: str | None, may_be_early: bool = False) -> None:
         self._queue.touch(resource_id, request_id)
+        if may_be_early:
+            self._rechecks.expect_change(self._tracker.referring_to(resource_id), AFTER_PUSH, deep=True)
 
     @_posted
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None:

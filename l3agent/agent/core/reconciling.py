@@ -33,6 +33,11 @@ _LONGEST_RETRY = 30
 _PENDING_POLL = 5
 # Checks that fall due within this time share a batch.
 _CHECK_SLACK = 0.25
+# After the first, a namespace is tried apart from the others that were in that crash.
+_CRASHES_TO_SET_ASIDE = 3
+_SET_ASIDE = (
+    "the dataplane died each time that it programmed this, so it is set aside until the router changes"
+)
 _SCHEDULED_COMPONENTS = {
     ComponentType.LEGACY: LegacyRouter,
     ComponentType.CENTRALIZED: CentralizedDvrComponent,
@@ -52,9 +57,9 @@ class Reconciling:
         """Without a `check_interval`, each namespace is tried once."""
         self._loop, self._tracker, self._due, self._programming = loop, tracker, due, programming
         self._observers, self.check_interval = observers, check_interval
-        self.batches = Batches(loop, due)
         # The namespaces whose pass goes on in the dataplane, each with the priority that it had.
         self.pending: dict[Slot, Priority] = {}
+        self.batches = Batches(loop, due, self.pending)
         # In a dry run, the `fpr-` devices that the real one would have removed by now.
         self.presumed_gone: tuple[str, ...] = ()
 
@@ -73,9 +78,26 @@ class Reconciling:
         if slot in self.pending or slot.in_pass:
             self._due.wake(slot, min(self.pending.get(slot, Priority.SYNC), Priority.SYNC))
 
+    def lose_pending(self) -> None:
+        """The dataplane's process has ended, and any pass that was going on in it may be the cause."""
+        for slot in [slot for slot in self.pending if not slot.in_pass]:
+            del self.pending[slot]
+            self._count_crash(slot, slot.wanted or Absent(slot.name))
+            self._due.wake(slot, Priority.SYNC)
+
+    def _count_crash(self, slot: Slot, job: Job) -> None:
+        slot.crashes += 1
+        if slot.crashes >= _CRASHES_TO_SET_ASIDE:
+            slot.set_aside, slot.applied, slot.errors = job, None, (_SET_ASIDE,)
+            slot.failed_passes += 1
+            LOG.error("%s: %s", slot.name, _SET_ASIDE)
+
     def advance(self) -> None:
         while batch := self.batches.take():
-            orders = [PassOrder(slot.name, self._source(slot), slot.decision) for slot in batch.slots]
+            orders = [
+                PassOrder(slot.name, self._source(slot), slot.decision, slot.set_aside)
+                for slot in batch.slots
+            ]
             causes = [(s.component if isinstance(s, RouterSlot) else None, s.request_id) for s in batch.slots]
             for slot in batch.slots:
                 slot.request_id = None
@@ -135,6 +157,14 @@ class Reconciling:
             elif order.source is not None:
                 slot.decision_error = None
             priority = min(self.pending.pop(slot, batch.priority), batch.priority)
+            if result.job and result.crashed:
+                self._count_crash(slot, result.job)
+                if slot.set_aside is result.job:
+                    result.outcome = Outcome(
+                        slot.name, failures=(Failure(_SET_ASIDE, retry=False),), broken=True
+                    )
+            elif result.outcome and not result.outcome.pending:
+                slot.crashes, slot.set_aside, slot.refused = 0, None, result.outcome.refused
             if result.outcome and result.outcome.pending:
                 self.pending[slot], slot.request_id = priority, slot.request_id or request_id
                 slot.applied = slot.applied if result.job == slot.applied else None

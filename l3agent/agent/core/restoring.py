@@ -43,7 +43,7 @@ class Restoring(Observer):
     def _loaded(self, saved: list[tuple[ComponentType, RouterInfo]]) -> None:
         restored = 0
         for component_type, info in saved:
-            component = TrackedComponent(component_type, info)
+            component = TrackedComponent(component_type, info, size=info.size)
             slot = self._tracker.routers.get(NamespaceId.of(component.router_id, component_type))
             if slot and component.key.type in slot.unanswered and not self._tracker.slot_of(component.key):
                 self._tracker.restore(slot, component)

@@ -7,10 +7,11 @@ from l3agent.agent.core.link_pairs import LinkPairs
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.workers.programming import Decision
 from l3agent.model.components import ComponentKey, ComponentType
+from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import Port
 from l3agent.model.router_info import RouterInfo
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Job, Namespace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class TrackedComponent:
     # Of the fetch that brought it. 0 if it was restored from a file.
     serial: int = 0
     fetched_at: float | None = None
+    # About how many objects the host needs for it.
+    size: int = 0
 
     @property
     def router_id(self) -> str:
@@ -55,10 +58,19 @@ class Slot:
     applied_at: float | None = None
     errors: tuple[str, ...] = ()
     failed_passes: int = 0
+    # What the kernel did not take in the last pass.
+    refused: tuple[LeftOut, ...] = ()
+    # In how many passes in a row the dataplane's process has ended, and the job that is blamed for it.
+    crashes: int = 0
+    set_aside: Job | None = None
 
     @property
     def wanted(self) -> Namespace | None:
         return self.decision.wanted if self.decision else None
+
+    @property
+    def left_out(self) -> tuple[LeftOut, ...]:
+        return (*(self.wanted.left_out if self.wanted else ()), *self.refused)
 
 
 @dataclasses.dataclass(eq=False)

@@ -21,15 +21,17 @@ def with_neighbour(info: RouterInfo, update: ArpUpdate, present: bool) -> Router
     """An address may have a new owner by the time that its old one's removal arrives."""
     subnet, neighbour = update.arp_table.subnet_id, update.neighbour
     known = info.neighbours.get(subnet)
-    if (
-        known is None
-        or neighbour is None
-        or update.router_id != info.router.id
-        or (neighbour in known) == present
-    ):
+    if known is None or neighbour is None or update.router_id != info.router.id:
         return info
-    others = tuple(entry for entry in known if entry.ip_address != neighbour.ip_address)
-    return replace(info, neighbours=info.neighbours | {subnet: (*others, neighbour) if present else others})
+    if present:
+        if [entry for entry in known if entry.ip_address == neighbour.ip_address] == [neighbour]:
+            return info
+        now = (*(entry for entry in known if entry.ip_address != neighbour.ip_address), neighbour)
+    elif neighbour in known:
+        now = tuple(entry for entry in known if entry != neighbour)
+    else:
+        return info
+    return replace(info, neighbours=info.neighbours | {subnet: now})
 
 
 class Tracker:

@@ -43,6 +43,7 @@ class _Damage:
             or (change.device in way_out and (change.prefix == DEFAULT_ROUTE[4] or change.kind == "rule"))
             for change in changes
         )
+        self._left_out = {item.id for item in wanted.left_out}
         self._prefixes = {change.prefix for change in changes}
         self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
         # A step that ended early, or a refused nftables transaction, has left things as they were.
@@ -52,7 +53,7 @@ class _Damage:
 
     def status(self, ip: FloatingIP, before: str | None) -> str:
         fixed = ip.fixed_ip_address
-        if self._to_all or ip.floating_ip_address.with_length() in self._prefixes:
+        if self._to_all or ip.id in self._left_out or ip.floating_ip_address.with_length() in self._prefixes:
             return ERROR
         if fixed and (
             fixed.with_length() in self._prefixes or any(net.holds(fixed) for net in self._subnets)

@@ -12,6 +12,7 @@ from l3agent.errors import L3AgentError, ServerError
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
+from l3agent.model.neighbours import keeping_owners
 from l3agent.model.router import Neighbour, Port, Router
 from l3agent.model.router_info import RouterInfo
 from l3agent.routers.distributed import external_network
@@ -86,7 +87,7 @@ class RouterDetails:
                 elif deep or known is None or snat_ports_changed:
                     known = attempt(functools.partial(self._neighbours, subnet), known)
                 if known is not None:
-                    neighbours[subnet] = known
+                    neighbours[subnet] = keeping_owners(known, before.neighbours.get(subnet, ()))
         for feature in self._features:
             last = before.features.get(feature.name)
             fetch = functools.partial(feature.fetch, self._calls, router, component, None if deep else last)

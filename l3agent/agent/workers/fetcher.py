@@ -48,6 +48,7 @@ class FetchedComponent:
     info: RouterInfo
     references: frozenset[str]
     raw: Any
+    size: int
 
 
 @dataclasses.dataclass
@@ -200,6 +201,9 @@ class Fetcher:
         info, errors = details.gather(router, component, order.known.get(key), key in order.deep)
         for feature in self._features:
             references.update(feature.refers_to(router, info.features.get(feature.name)))
-        result.answers[key] = FetchedComponent(component, info, frozenset(references), raw)
+        size = info.size + sum(
+            f.size(info.features[f.name]) for f in self._features if f.name in info.features
+        )
+        result.answers[key] = FetchedComponent(component, info, frozenset(references), raw, size)
         if errors:
             result.failures[key] = errors

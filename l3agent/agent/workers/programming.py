@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from l3agent.agent.workers.saved_routers import SavedRouters
-from l3agent.errors import RefusedCall, one_line
+from l3agent.errors import DataplaneEnded, RefusedCall, one_line
 from l3agent.features.feature import Feature
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port
-from l3agent.routers import fip_namespace
+from l3agent.routers import fip_namespace, screening
 from l3agent.routers.component import RouterComponent
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.namespace import Absent, Job, Namespace
@@ -32,6 +34,8 @@ class PassOrder:
     # What to decide from. None keeps `last` up.
     source: RouterComponent | Port | Absent | None
     last: Decision | None
+    # A job that is not to be tried again.
+    set_aside: Job | None = None
 
 
 @dataclasses.dataclass
@@ -42,6 +46,8 @@ class PassResult:
     # None if there was nothing to do.
     job: Job | None = None
     outcome: Outcome | None = None
+    # The dataplane's process ended while it had the job.
+    crashed: bool = False
 
 
 def decide(source: RouterComponent | Port, host: HostSettings, features: Sequence[Feature[Any]]) -> Decision:
@@ -50,10 +56,12 @@ def decide(source: RouterComponent | Port, host: HostSettings, features: Sequenc
         for feature in features:
             wanted = feature.extend_fip_namespace(wanted)
         return Decision(source, wanted)
-    wanted, floating_ips = source.namespace(), source.reported_floating_ips()
+    info, left_out = screening.screen(source.info)
+    screened = replace(source, info=info)
+    wanted, floating_ips = screened.namespace().leaving_out(left_out), source.reported_floating_ips()
     for feature in features:
-        wanted = feature.extend(wanted, source, source.info.features.get(feature.name))
-        floating_ips += feature.floating_ips(source)
+        wanted = feature.extend(wanted, screened, info.features.get(feature.name))
+        floating_ips += feature.floating_ips(screened)
     return Decision(source, wanted, tuple(floating_ips))
 
 
@@ -73,9 +81,10 @@ class Programming:
 
     def run(self, orders: Sequence[PassOrder]) -> list[PassResult]:
         results = [self._prepare(order) for order in orders]
-        outcomes = iter(self._reconcile([result.job for result in results if result.job]))
-        for result in results:
-            result.outcome = next(outcomes) if result.job else None
+        for order, result in zip(orders, results, strict=True):
+            if order.set_aside and result.job == order.set_aside:
+                result.job = None
+        self._reconcile([(result, result.job) for result in results if result.job])
         return results
 
     def _prepare(self, order: PassOrder) -> PassResult:
@@ -95,13 +104,20 @@ class Programming:
         result.job = result.decision.wanted if result.decision else None
         return result
 
-    def _reconcile(self, jobs: list[Job]) -> list[Outcome]:
+    def _reconcile(self, work: list[tuple[PassResult, Job]]) -> None:
+        jobs = [job for _, job in work]
         try:
-            return self._dataplane.reconcile(jobs, self._dry_run, self._patience) if jobs else []
+            outcomes = self._dataplane.reconcile(jobs, self._dry_run, self._patience) if jobs else []
         except Exception as error:
             refused = isinstance(error, RefusedCall)
-            if refused and len(jobs) > 1:
-                # The dataplane checks a call whole, and one bad job must not take the others with it.
-                return [outcome for job in jobs for outcome in self._reconcile([job])]
-            failure = Failure(one_line(error), retry=not refused)
-            return [Outcome(job.name, failures=(failure,), broken=True) for job in jobs]
+            for result, job in work:
+                if refused and len(work) > 1:
+                    # The dataplane checks a call whole, and one bad job must not take the others with it.
+                    self._reconcile([(result, job)])
+                else:
+                    failure = Failure(one_line(error), retry=not refused)
+                    result.outcome = Outcome(job.name, failures=(failure,), broken=True)
+                    result.crashed = isinstance(error, DataplaneEnded)
+        else:
+            for (result, _), outcome in zip(work, outcomes, strict=True):
+                result.outcome = outcome

@@ -51,7 +51,7 @@ def _add(netlink: Netlink, links: Links, wanted: Address, virtual: bool) -> None
     if cidr.version == 6:
         options["flags"] = _NODAD
     elif cidr.length != 31 and not virtual:
-        options["broadcast"] = str(IP.from_bytes((cidr.ip.number | (1 << cidr.host_bits) - 1).to_bytes(4)))
+        options["broadcast"] = str(cidr.last)
     index = links[wanted.device].ifindex
     netlink.write.addr("replace", index=index, address=str(cidr.ip), prefixlen=cidr.length, **options)
 

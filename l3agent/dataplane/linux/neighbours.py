@@ -67,7 +67,7 @@ def plan(
     indexes = {name: link.ifindex for name, link in links.items()}
     for entry in wanted:
         mac = unwanted.pop((indexes.get(entry.device, 0), entry.ip), None)
-        if mac is None or mac != entry.mac:
+        if mac is None or (mac != entry.mac and mac not in entry.alternatives):
             run = functools.partial(_set, netlink, links, entry.device, entry.ip, lladdr=str(entry.mac))
             additions.append(
                 Change(

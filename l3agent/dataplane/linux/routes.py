@@ -15,7 +15,7 @@ from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, MAIN_TABLE, Addres
 _RTM_GETROUTE = 26
 _RTMSG = struct.Struct("=BBBBBBBBI")
 _NEXT_HOP = struct.Struct("=HBBi")
-_DST, _OIF, _GATEWAY, _PRIORITY, _MULTIPATH, _TABLE = 1, 4, 5, 6, 9, 15
+_DST, _OIF, _GATEWAY, _PRIORITY, _SOURCE, _MULTIPATH, _TABLE = 1, 4, 5, 6, 7, 9, 15
 _KERNEL, _BOOT, _STATIC = 2, 3, 4
 _UNICAST = 1
 _SCOPE_UNIVERSE, _SCOPE_LINK, _SCOPE_ANY = 0, 253, 255
@@ -30,6 +30,7 @@ class KernelRoute(NamedTuple):
     type: int
     # Device index, and gateway or "".
     hops: frozenset[tuple[int, str]]
+    source: str | None = None
 
     @property
     def is_ours(self) -> bool:
@@ -69,9 +70,16 @@ def read(netlink: Netlink, *, table: int = 0, ifindex: int = 0) -> list[KernelRo
             several = values.get(_MULTIPATH)
             hops = _multipath(several) if several else [_hop(number(values.get(_OIF)), values)]
             metric = number(values.get(_PRIORITY))
+            source = address(values[_SOURCE]) if _SOURCE in values else None
             found.append(
                 KernelRoute(
-                    number(values[_TABLE]), f"{first}/{length}", metric, protocol, kind, frozenset(hops)
+                    number(values[_TABLE]),
+                    f"{first}/{length}",
+                    metric,
+                    protocol,
+                    kind,
+                    frozenset(hops),
+                    source,
                 )
             )
     return found
@@ -88,6 +96,7 @@ def _replace(netlink: Netlink, links: Links, route: Route) -> None:
         table=route.table,
         proto=_STATIC,
         scope=_SCOPE_UNIVERSE if route.hops[0].via else _SCOPE_LINK,
+        **({"prefsrc": str(route.source)} if route.source else {}),
         **({"multipath": hops} if len(hops) > 1 else hops[0]),
     )
 
@@ -148,14 +157,25 @@ def plan(
     netlink: Netlink, links: Links, present: Iterable[KernelRoute], wanted: Iterable[Route]
 ) -> tuple[list[Change], list[Change]]:
     """Additions, and removals. Whatever sits in a wanted route's place is replaced, whoever put it there."""
-    unwanted = {(r.table, r.destination, r.metric): r for r in present if r.protocol != _KERNEL}
-    additions = []
+    unwanted: dict[tuple[int, str, int], KernelRoute] = {}
+    names, additions = links.names(), []
+    for each in (each for each in present if each.protocol != _KERNEL):
+        # keepalived can add a second route in one place. The first is in force, and goes so that one is left.
+        if (twin := unwanted.get(place := (each.table, each.destination, each.metric))) and twin.is_ours:
+            additions.append(removal(netlink, names, twin))
+        unwanted[place] = each
     # A gateway must be on-link before a route can go through it.
     for route in sorted(wanted, key=lambda route: route.hops[0].via is not None):
         key = (route.table, str(route.destination), _DEFAULT_METRIC[route.destination.version])
         found = unwanted.pop(key, None)
-        hops = {(links[h.device].ifindex if h.device in links else 0, h.via or "") for h in route.hops}
-        if found is None or found.hops != hops or found.type != _UNICAST or not found.is_ours:
+        hops = frozenset(
+            (links[h.device].ifindex if h.device in links else 0, str(h.via or "")) for h in route.hops
+        )
+        if (
+            found is None
+            or (found.hops, found.type, found.source) != (hops, _UNICAST, route.source)
+            or not found.is_ours
+        ):
             run = functools.partial(_replace, netlink, links, route)
             additions.append(
                 Change(
@@ -167,5 +187,4 @@ def plan(
                     route.destination,
                 )
             )
-    names = links.names()
     return additions, [removal(netlink, names, route) for route in unwanted.values() if route.is_ours]

@@ -8,6 +8,7 @@ from l3agent.state.outcome import Action, ObjectType
 
 # A set with more changes than this gets one line for the rest.
 _NAMED_ELEMENTS = 50
+_FEW = 500
 
 _OBJECT_TYPES: dict[str, ObjectType] = {"limit": "nft limit", "ct helper": "nft ct helper"}
 Note = tuple[Action, ObjectType, str]
@@ -72,6 +73,16 @@ def _beyond_mending(have: Table, want: Table) -> list[str]:
     return reasons
 
 
+def _filling(want: Table, name: str, old: Elements, new: Elements) -> list[str]:
+    """nftables takes a kilobyte or more for each element that is named, so the shorter way is taken."""
+    where, declared, commands = f"inet {want.name} {name}", want.sets[name], []
+    if len(old) + len(new) > len(want.elements[name]) + _FEW and "interval" not in declared.declaration:
+        commands, new = [f"flush {declared.kind} {where}"], want.elements[name]
+    elif old:
+        commands = [f"delete element {where} {{ {', '.join(old)} }}"]
+    return [*commands, want.adding(name, new)] if new else commands
+
+
 def between(have: Table | None, want: Table) -> Transaction:
     if have is None:
         return creation(want)
@@ -95,10 +106,7 @@ def between(have: Table | None, want: Table) -> Transaction:
         old, new = differing(have.elements.get(name, {}), want.elements[name])
         if not all(map(is_plain, old)):
             return replacement(want, [f"has a foreign element in set {name}"])
-        if old:
-            fill.append(f"delete element {table} {name} {{ {', '.join(old)} }}")
-        if new:
-            fill.append(want.adding(name, new))
+        fill += _filling(want, name, old, new)
         notes += _element_notes(name, old, new)
     for name, chain in want.chains.items():
         if have.chains.get(name) == chain:

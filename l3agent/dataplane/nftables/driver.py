@@ -8,17 +8,25 @@ from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import difference, listing, stale
-from l3agent.dataplane.nftables.goal import Goal, Refused, WantedTables, goal_for, refused_on_trial
+from l3agent.dataplane.nftables.goal import (
+    Goal,
+    Refused,
+    WantedTables,
+    goal_for,
+    missing_helpers,
+    refused_on_trial,
+)
 from l3agent.dataplane.nftables.library import Rejected
 from l3agent.dataplane.nftables.session import Session, Sessions
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, TABLE, Table
 from l3agent.errors import DataplaneError
+from l3agent.model.left_out import LeftOut
 from l3agent.state.nat import Forwarding
 from l3agent.threads import WatchedThreads
 
 _NAMED_REFUSALS = 3
 # So many elements take long enough to list that other routers would notice.
-_LARGE = 5000
+_LARGE = 2000
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,7 +45,7 @@ class _Known:
 def _steps(have: Mapping[str, Table], goal: Goal, *, repairing: bool) -> dict[str, difference.Transaction]:
     """By table."""
     if NAME in have and NAME in goal.tables:
-        stale.mark(have[NAME], goal.tables[NAME], distributed=goal.nat.fip_link, repairing=repairing)
+        stale.mark(have[NAME], goal.tables[NAME], repairing=repairing)
     steps = {name: difference.between(have.get(name), table) for name, table in goal.tables.items()}
     return steps | {name: difference.deletion(name) for name in have if name not in {*steps, *goal.kept}}
 
@@ -93,14 +101,14 @@ class Netfilter:
             written = known.goal.tables if known.goal and not known.goal.kept else None
             listed = {} if written else listing.read_all(session, large=wanted.size > _LARGE)
         have = written or {name: found.table for name, found in listed.items()}
-        goal = goal_for(wanted, have)
+        goal = goal_for(wanted, have, missing_helpers(wanted, have, self._objection))
         try:
             self._translate(listed, goal)
         except Rejected:
             self._translate(listed, goal_for(wanted, have, refused_on_trial(goal, self._objection)))
         steps = _steps(have, goal, repairing=not written)
         if not (changes := _changes(steps)):
-            known.goal, known.retry = goal, False
+            known.goal, known.retry = goal, bool(goal.refused)
             return []
         commit = functools.partial(self._commit, inside, known, have, goal, _commands(steps))
         return [dataclasses.replace(changes[0], run=commit), *changes[1:]]
@@ -130,7 +138,7 @@ class Netfilter:
     def _commit(
         self, inside: Entered, known: _Known, have: dict[str, Table], goal: Goal, commands: list[str]
     ) -> None:
-        known.goal, known.retry = None, False
+        known.goal, known.retry = None, bool(goal.refused)
         with self.sessions.open(inside) as session:
             try:
                 self._write(session, known, commands)
@@ -142,7 +150,7 @@ class Netfilter:
         """Leave out what the kernel refuses. If that is not the trouble, start from empty tables."""
         if refused := refused_on_trial(goal, self._objection):
             known.retry = True
-            goal = goal_for(goal.wanted, have, refused)
+            goal = goal_for(goal.wanted, have, refused | goal.refused)
             try:
                 if commands := _commands(_steps(have, goal, repairing=False)):
                     self._write(session, known, commands)
@@ -165,10 +173,10 @@ class Netfilter:
             changes.append(
                 Change("remove", "stale connections", what, lambda: self._sweep(inside, known, goal))
             )
-        if goal.refused:
+        if failed := {item: reason for item, reason in goal.refused.items() if not item.resource}:
             features: dict[object, str] = {part: t.feature for t in goal.wanted.features for part in t.parts}
             by_feature: dict[str | None, Refused] = {}
-            for item, reason in goal.refused.items():
+            for item, reason in failed.items():
                 feature = "port_forwarding" if isinstance(item, Forwarding) else features.get(item)
                 by_feature.setdefault(feature, {})[item] = reason
             changes += (_refusal(feature, refused) for feature, refused in by_feature.items())
@@ -183,6 +191,10 @@ class Netfilter:
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:
             del table.sets[marker], table.elements[marker]
+
+    def left_out(self, name: str) -> tuple[LeftOut, ...]:
+        refused = goal.refused if (goal := self._known[name].goal) else {}
+        return tuple(item.resource.left_out(reason) for item, reason in refused.items() if item.resource)
 
     def in_force(self, name: str) -> Goal | None:
         return self._known[name].goal

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,7 +11,6 @@ from l3agent.dataplane.nftables.table import Elements, Table
 from l3agent.model.values import decode_text
 from l3agent.state.nat import Forwarding, NatAndScopes
 
-# The protocols that have ports.
 PROTOCOLS = {"tcp": 6, "udp": 17, "dccp": 33, "sctp": 132, "udplite": 136}
 # Single ports, and shifted ranges port by port; ranges that keep their ports; ranges to one port.
 _PORTS, _RANGES, _FUNNELS = FORWARDING_MAPS = "forwarded_ports", "forwarded_ranges", "funnelled_ranges"
@@ -24,7 +23,7 @@ def forwarding_rules(table: Table, wanted: NatAndScopes) -> list[str]:
     maps: dict[str, Elements] = {name: {} for name in FORWARDING_MAPS}
     for item in wanted.forwardings or ():
         service = f"{item.address} . {PROTOCOLS[item.protocol]}"
-        if item.first == item.last or (item.one_to_one and item.first != item.target_port):
+        if item.first == item.last or item.is_shifted:
             for port in range(item.first, item.last + 1):
                 maps[_PORTS][f"{service} . {port}"] = f"{item.target} . {item.port_for(port)}"
         elif item.one_to_one:
@@ -66,20 +65,3 @@ def read_back(table: Table) -> tuple[Forwarding, ...]:
         with contextlib.suppress(msgspec.ValidationError):
             found.append(msgspec.convert(candidate, Forwarding, strict=False, dec_hook=decode_text))
     return tuple(found)
-
-
-def impossible(forwardings: Iterable[Forwarding]) -> Iterator[tuple[Forwarding, str]]:
-    """Those that no kernel would take, each with the reason."""
-    previous = None
-    for item in sorted(forwardings, key=lambda item: (item.address, item.protocol, item.first)):
-        if item.protocol not in PROTOCOLS:
-            yield item, f"{item.protocol} has no ports"
-        elif (
-            previous
-            and previous != item
-            and (previous.address, previous.protocol) == (item.address, item.protocol)
-            and previous.last >= item.first
-        ):
-            yield item, f"it overlaps the {previous}"
-        else:
-            previous = item

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from l3agent.dataplane.nftables import forwardings, rules
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, Table, of_feature
-from l3agent.state.feature_table import FeatureTable, TablePart
+from l3agent.state.feature_table import CtHelper, FeatureTable, TablePart
 from l3agent.state.nat import Forwarding, NatAndScopes
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class WantedTables(NamedTuple):
     @property
     def size(self) -> int:
         """About how many elements it takes."""
-        ports = (item.last - item.first + 1 if item.one_to_one else 1 for item in self.nat.forwardings or ())
+        ports = (item.last - item.first + 1 if item.is_shifted else 1 for item in self.nat.forwardings or ())
         return 2 * len(self.nat.floating) + sum(ports) + sum(len(table.parts) for table in self.features)
 
 
@@ -54,7 +54,6 @@ def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refuse
     main = present.get(NAME, Table())
     complete = forwardings.read_back(main) if wanted.nat.forwardings is None else wanted.nat.forwardings
     refused = dict(refused or {})
-    refused.update(forwardings.impossible(complete))
     nat = replace(wanted.nat, forwardings=tuple(item for item in complete if item not in refused))
     for feature, prefixes in _IN_FORMAT_1.items():
         if wanted.is_unknown(feature) and any(name.startswith(prefixes) for name in main.elements):
@@ -65,12 +64,28 @@ def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refuse
     goal = Goal(wanted, nat, {NAME: rules.render(nat)}, set(), refused)
     for table in wanted.features:
         name = FEATURE_PREFIX + table.feature
-        refused.update((part, part.impossible) for part in table.parts if part.impossible)
         if table.provisional and name in present:
             goal.kept.add(name)
         elif parts := [part for part in table.parts if not refused or part not in refused]:
             goal.tables[name] = of_feature(table.feature, parts)
     return goal
+
+
+def missing_helpers(
+    wanted: WantedTables, present: Mapping[str, Table], objection: Callable[[Table], str | None]
+) -> Refused:
+    """The parts whose conntrack helper this kernel lacks. That is known before any write is planned."""
+    reasons: dict[CtHelper, str | None] = {}
+    refused: Refused = {}
+    for table in wanted.features:
+        installed = present.get(FEATURE_PREFIX + table.feature, Table()).objects
+        for part in table.parts:
+            for item in (i for i in part.objects if isinstance(i, CtHelper) and i.name not in installed):
+                if item not in reasons:
+                    reasons[item] = objection(of_feature("trial", [TablePart("", objects=(item,))]))
+                if reasons[item]:
+                    refused[part] = f"the kernel has no helper {item.helper} for {item.protocol}"
+    return refused
 
 
 def refused_on_trial(goal: Goal, objection: Callable[[Table], str | None]) -> Refused:

@@ -14,7 +14,9 @@ _JSON, _NUMERIC_PROTOCOL, _NUMERIC_PRIORITY, _NUMERIC_SYMBOL = 1 << 4, 1 << 7, 1
 
 # The library has global state, so its calls take turns. A long one is made in a process of its own.
 _lock = threading.Lock()
-_LONG_SCRIPT, _LONG_PATIENCE, _REJECTED = 200_000, 600, 3
+# Such a process takes tens of megabytes, and a core that small routers need.
+_one_apart = threading.Lock()
+_LONG_SCRIPT, _LONG_PATIENCE, _REJECTED = 100_000, 600, 3
 
 
 class Rejected(DataplaneError):
@@ -46,7 +48,10 @@ def _library() -> ctypes.CDLL:
 def _run_apart(commands: str, flags: int) -> bytes:
     command = [sys.executable, "-P", "-m", __name__, str(flags)]
     try:
-        done = subprocess.run(command, input=commands.encode(), capture_output=True, timeout=_LONG_PATIENCE)
+        with _one_apart:
+            done = subprocess.run(
+                command, input=commands.encode(), capture_output=True, timeout=_LONG_PATIENCE
+            )
     except subprocess.TimeoutExpired:
         raise DataplaneError(f"nftables did not finish within {_LONG_PATIENCE} s") from None
     if done.returncode == _REJECTED:

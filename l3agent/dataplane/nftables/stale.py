@@ -24,14 +24,16 @@ _IPV4 = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
 _NAT_CHAINS = ("source_nat", "destination_nat")
 # Each filtered dump walks the host's whole table, so one plain dump is better for many addresses.
 _MAX_FILTERED = 4
-_PROGRESS = ANSWERED | SOURCE_NAT | DESTINATION_NAT
+_NAT = SOURCE_NAT | DESTINATION_NAT
+# These break if their addresses change. So they keep any translation that still works.
+_STREAMS = {PROTOCOLS[name] for name in ("tcp", "sctp", "dccp")}
 
 
 def _changed(have: Table, want: Table, name: str) -> tuple[dict[str, str], dict[str, str]]:
     return differing(have.elements.get(name, {}), want.elements.get(name, {}))
 
 
-def mark(have: Table, want: Table, *, distributed: bool, repairing: bool) -> None:
+def mark(have: Table, want: Table, *, repairing: bool) -> None:
     """Add to `want` the markers that `have` still holds, and those for the step between the two."""
     addresses, sources = set(have.elements.get(ADDRESSES, ())), set(have.elements.get(SOURCES, ()))
     old_targets, new_targets = _changed(have, want, rules.FLOATING_TARGETS)
@@ -44,10 +46,8 @@ def mark(have: Table, want: Table, *, distributed: bool, repairing: bool) -> Non
 
     # Connections that began while a translation was missing would stay without it.
     if conntrack.any_tracked():
-        if distributed or repairing:
-            sources.update(new_sources)
-        if repairing:
-            addresses.update(new_targets)
+        sources.update(new_sources)
+        addresses.update(new_targets)
         rules_differ = any(have.chains.get(name) != want.chains.get(name) for name in _NAT_CHAINS)
         if (repairing and rules_differ) or _changed(have, want, rules.DEFAULT_SOURCE)[1]:
             sources.add(ANY_SOURCE)
@@ -62,13 +62,20 @@ class Translations:
 
     def __init__(self, wanted: NatAndScopes) -> None:
         self._targets: dict[str, str] = {ip.address: ip.fixed for ip in reversed(wanted.floating)}
-        self._gateway = wanted.gateway
+        self._gateway, self._fixed = wanted.gateway, set(self._targets.values())
         self._forwardings: dict[tuple[str, int], list[Forwarding]] = {}
         for item in wanted.forwardings or ():
             self._forwardings.setdefault((item.address, PROTOCOLS[item.protocol]), []).append(item)
 
     def _is_default_source(self, address: str) -> bool:
         return self._gateway is not None and self._gateway.snat and self._gateway.address == address
+
+    def has_better_source(self, connection: Connection) -> bool:
+        """It has the default SNAT, and its sender has since got a floating IP."""
+        is_default = connection.status & _NAT == SOURCE_NAT and self._is_default_source(
+            connection.reply.destination
+        )
+        return is_default and connection.original.source in self._fixed
 
     def keep_destination(self, connection: Connection) -> bool:
         asked, answering = connection.original, connection.reply
@@ -95,16 +102,16 @@ class Translations:
 def _candidates(
     netlink: NetfilterSocket, addresses: Collection[str], sources: Collection[str]
 ) -> Iterable[Connection]:
-    if len(addresses) > _MAX_FILTERED:
+    if len(addresses) > _MAX_FILTERED or len(sources) > _MAX_FILTERED:
         yield from conntrack.everything(netlink)
         return
     for address in addresses:
         yield from conntrack.with_address(netlink, "destination", address)
         yield from conntrack.with_address(netlink, "reply destination", address)
-    if ANY_SOURCE in sources or len(sources) > _MAX_FILTERED:
-        yield from conntrack.without_status(netlink, _PROGRESS)
-    else:
-        for address in sources:
+    for address in sources:
+        if address == ANY_SOURCE:
+            yield from conntrack.without_status(netlink, _NAT)
+        else:
             yield from conntrack.with_address(netlink, "source", address)
 
 
@@ -120,9 +127,12 @@ def sweep(
             return True
         if connection.reply.destination in addresses and not now.keep_source(connection):
             return True
-        # An entry without NAT or an answer holds nothing: the next packet makes it anew.
-        marked = ANY_SOURCE in sources or connection.original.source in sources
-        return marked and not connection.status & _PROGRESS
+        if ANY_SOURCE not in sources and connection.original.source not in sources:
+            return False
+        if connection.original.protocol in _STREAMS:
+            return not connection.status & (_NAT | ANSWERED)
+        # An entry without NAT holds nothing: the next packet makes it anew.
+        return not connection.status & _NAT or now.has_better_source(connection)
 
     for connection in list(filter(is_stale, _candidates(netlink, addresses, sources))):
         conntrack.delete(netlink, connection)

@@ -10,6 +10,7 @@ from pathlib import Path
 import fixtures
 import testtools
 
+from l3agent.agent.core.rechecks import Rechecks
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from lab.namespaces import Netns
@@ -160,5 +161,7 @@ class CloudTestCase(testtools.TestCase):
         super().setUp()
         self.log = self.useFixture(fixtures.FakeLogger("l3agent", format="%(levelname)s %(message)s"))
         self.patch(logging.getLogger("l3agent"), "propagate", False)
+        # This server never notifies early, and a fetch on a timer would race with tests that count passes.
+        self.patch(Rechecks, "expect_change", lambda *arguments, **options: None)
         self.cloud = self.useFixture(Cloud(self.plugin))
         self.neutron = self.cloud.neutron

@@ -78,7 +78,9 @@ class Neutron:
     def qos_policy(self, burst=0, **kbps_by_direction):
         """Returns its id."""
         rules = [
-            wire_object("QosBandwidthLimitRule", direction=direction, max_kbps=kbps, max_burst_kbps=burst)
+            wire_object(
+                "QosBandwidthLimitRule", id=new_id(), direction=direction, max_kbps=kbps, max_burst_kbps=burst
+            )
             for direction, kbps in kbps_by_direction.items()
         ]
         return self.add_object("QosPolicy", rules=rules)["versioned_object.data"]["id"]
@@ -278,9 +280,12 @@ class Neutron:
         found = []
         for port in self.rpc_get_ports_by_subnet(host, subnet_id):
             own = [ip["ip_address"] for ip in port["fixed_ips"] if ip["subnet_id"] == subnet_id]
-            pairs = [pair["ip_address"] for pair in port["allowed_address_pairs"]]
-            pairs = [ip for ip in pairs if "/" not in ip and (":" in ip) == (":" in own[0])]
-            found += [{"ip_address": ip, "mac_address": port["mac_address"]} for ip in pairs + own]
+            found += [
+                pair
+                for pair in port["allowed_address_pairs"]
+                if "/" not in pair["ip_address"] and (":" in pair["ip_address"]) == (":" in own[0])
+            ]
+            found += [{"ip_address": ip, "mac_address": port["mac_address"]} for ip in own]
         return found
 
     def rpc_release_agent_gateway_ports(self, host):

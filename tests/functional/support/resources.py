@@ -95,7 +95,8 @@ class Port:
             "extra_subnets": [subnet.describe() for subnet in self.network.subnets if subnet not in own],
             "address_scopes": {str(version): self.network.scopes.get(version) for version in (4, 6)},
             "allowed_address_pairs": [
-                {"ip_address": ip, "mac_address": self.mac} for ip in self.address_pairs
+                pair if isinstance(pair, dict) else {"ip_address": pair, "mac_address": self.mac}
+                for pair in self.address_pairs
             ],
         }
 

@@ -80,7 +80,7 @@ class DecisionTest(testtools.TestCase):
             (0, 100, []),
             (2**31 - 1, 0, []),
         ):
-            policy = QosPolicy("policy", (QosRule("QosBandwidthLimitRule", "egress", kbps, burst),))
+            policy = QosPolicy("policy", (QosRule("rule", "QosBandwidthLimitRule", "egress", kbps, burst),))
             tables = self.namespaces(qos=(policy,))[0].tables
             limits = [part.objects[0] for table in tables if table.feature == "qos" for part in table.parts]
             self.assertEqual(expected, [(limit.bytes_per_second, limit.extra_burst) for limit in limits])

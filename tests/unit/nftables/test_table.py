@@ -110,13 +110,6 @@ class TableTest(testtools.TestCase):
 
 
 class RefusalTest(testtools.TestCase):
-    def test_of_overlapping_forwardings_the_first_stays(self):
-        inside = Forwarding(SHARED, "tcp", 350, 350, SERVER, 1)
-        other_protocol = replace(inside, protocol="udp")
-        refused = dict(forwardings.impossible((inside, other_protocol, *FULL.forwardings)))
-        self.assertEqual([inside], list(refused))
-        self.assertIn("overlaps the forwarding of 203.0.113.9 tcp 300-400", refused[inside])
-
     def test_trials_find_the_one_at_fault_and_are_bounded(self):
         helpers = [conntrack_helper.table_part("ftp", "tcp", port) for port in range(1, 1001)]
         wanted = goal.goal_for(tables(PLAIN, conntrack_helper=helpers), {})

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from l3agent.errors import ServerTimeout
+from l3agent.errors import DataplaneEnded, ServerTimeout
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Events, Maintenance, Survey
 from l3agent.state.namespace import Absent
@@ -67,6 +67,13 @@ class FakeHost:
         self._role_news, self._dirty, self._in_pass = {}, {}, {}
         # By namespace: the job, and its outcome once it has one.
         self._pending, self._finished = {}, []
+        self._died = False
+
+    def die(self):
+        """The process ends, and the next call starts another."""
+        self.restart(self.loop)
+        self._died = True
+        self.loop.wake_polls()
 
     def _take(self, seconds):
         if self.loop:
@@ -91,7 +98,11 @@ class FakeHost:
         return [outcomes[job.name] for job in jobs]
 
     def _begin(self, job, patience):
+        process = self._pending
+
         def finish():
+            if process is not self._pending:
+                return
             self._pending[job.name] = job, self._pass(job)
             self._finished.append(job.name)
             self.loop.wake_polls()
@@ -167,6 +178,9 @@ class FakeHost:
 
     def events(self, cursor, timeout):
         self._take(0.001)
+        if self._died:
+            self._died = False
+            raise DataplaneEnded("the dataplane process ended")
         if not (self._role_news or self._dirty or self._finished):
             raise NothingYet
         news = Events(cursor + 1, self._role_news, self._dirty, tuple(self._finished))
