@@ -35,7 +35,14 @@ class BenchmarkTest(testtools.TestCase):
     def test_a_tiny_run_merges_and_publishes(self):
         page = self.directory / "performance.md"
         page.write_text((ROOT / "docs/performance.md").read_text())
-        ours = ("distributed", "floating-ips", "subnet-ports", "failover-fast", "scale-legacy")
+        ours = (
+            "distributed",
+            "floating-ips",
+            "subnet-ports",
+            "greedy-tenant",
+            "failover-fast",
+            "scale-legacy",
+        )
         self.benchmark("--size", "tiny", *ours, "--agent", "l3agent")
         printed = self.benchmark("--size", "tiny", "legacy-veth", "--publish", self.directory)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from lab.hosts import Agent
 from lab.waiting import LabError
-from tools.benchmark import failover, real_server, replayed, report
+from tools.benchmark import failover, real_server, replayed, report, tenant
 from tools.benchmark.bench import SIZES, Bench
 from tools.benchmark.replay import HOST_OF
 from tools.benchmark.results import Results
@@ -28,6 +28,7 @@ SCENARIOS: dict[str, tuple[Callable[[Bench, Agent], None], tuple[Agent, ...]]] =
     **{f"{kind}-veth": (partial(replayed.build, kind=kind, veth=True), BOTH) for kind in HOST_OF},
     "floating-ips": (replayed.floating_ips, BOTH),
     "subnet-ports": (replayed.subnet_ports, OURS),
+    "greedy-tenant": (tenant.greedy_tenant, OURS),
     "failover": (partial(failover.failover, fast=False), BOTH),
     "failover-fast": (partial(failover.failover, fast=True), OURS),
     "real-server": (real_server.real_server, BOTH),

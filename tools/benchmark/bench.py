@@ -28,6 +28,8 @@ class Sizes:
     real_routers: int
     rest_seconds: float
     packets: int
+    greedy_routers: int = 10
+    forwarded_ports: int = 8192
 
 
 SIZES = {
@@ -35,7 +37,9 @@ SIZES = {
         3, {"l3agent": 50, "stock": 4}, {"l3agent": 3, "stock": 2}, 7, 1000, 1000, 5000, 50, 20, 20_000
     ),
     "small": Sizes(2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000),
-    "tiny": Sizes(1, {"l3agent": 2, "stock": 1}, {"l3agent": 1, "stock": 1}, 1, 10, 20, 20, 2, 0.5, 200),
+    "tiny": Sizes(
+        1, {"l3agent": 2, "stock": 1}, {"l3agent": 1, "stock": 1}, 1, 10, 20, 20, 2, 0.5, 200, 1, 100
+    ),
 }
 
 

@@ -131,6 +131,10 @@ class BenchHost(Host):
 
         return self._poll(last, f"{len(router_ids)} routers to be programmed")
 
+    def has_programmed(self, router_ids: list[str], since: float) -> bool:
+        self._follow_log()
+        return all(self._finished.get(router_id, 0) >= since for router_id in router_ids)
+
     def wait_synced(self, router_ids: list[str]) -> float:
         """When the agent had been through all its routers after a start."""
         if self.kind == "stock":

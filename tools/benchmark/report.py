@@ -34,6 +34,8 @@ _SIDE_BY_SIDE = [
     ("floating_ips.one.new_flows_kpps", "Forwarding new flows, one floating IP"),
     ("floating_ips.large.new_flows_kpps", "Forwarding new flows, many floating IPs"),
     ("floating_ips.large.cold_s", "Building a router with many floating IPs"),
+    ("greedy.update_ms", "Another router's update, beside a tenant's costliest routers"),
+    ("greedy.growth_mb", "The most that memory grows by, for those routers"),
 ]
 _GROWN = {
     "scale.legacy": "legacy routers",

@@ -41,10 +41,12 @@ def _source_address(namespace: Netns, destination: str) -> str | None:
 
 
 class Rig:
-    def __init__(self, bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> None:
+    def __init__(self, bench: Bench, agent: Agent, kind: Kind, *, veth: bool, extensions: str = "") -> None:
         self.kind, self.script = kind, Script(kind)
         self.replay = bench.serve(self.script)
-        self.host = bench.host(HOST_OF[kind], agent, {"DEFAULT": {"ovs_use_veth": veth}})
+        self.host = bench.host(
+            HOST_OF[kind], agent, {"DEFAULT": {"ovs_use_veth": veth}, "agent": {"extensions": extensions}}
+        )
         self._guests: dict[Router, Netns] = {}
 
     def __enter__(self) -> Self:
@@ -154,6 +156,14 @@ class Rig:
         # Its announcements and its status report are not to fall into the next sample.
         time.sleep(0.2)
         return (answered - replied) * 1000
+
+    def new_route(self, router: Router) -> float:
+        """Milliseconds from the notification of a changed route until the router has it."""
+        with self.replay.lock:
+            router.routes = [] if router.routes else [("172.31.0.0/24", self.script.vms[router][0].ipv4)]
+        began = time.time()
+        self.replay.notify([router])
+        return (self.host.wait_programmed([router.id], began) - began) * 1000
 
     def new_neighbour(self, router: Router) -> float:
         """Milliseconds from the notification of a new port until the router has its neighbour entry."""
