@@ -16,9 +16,10 @@ def namespace(agent_gateway: Port, host: HostSettings) -> Namespace:
         "net/ipv4/ip_nonlocal_bind": 1,
         f"net/ipv4/conf/{device}/proxy_arp": 1,
         f"net/ipv4/neigh/{device}/proxy_delay": 1,
+        "net/ipv6/conf/all/proxy_ndp": 0,
     }
     if interfaces.carries_ipv6(agent_gateway):
-        sysctls |= {"net/ipv6/conf/all/proxy_ndp": 0, f"net/ipv6/conf/{device}/proxy_ndp": 0}
+        sysctls[f"net/ipv6/conf/{device}/proxy_ndp"] = 0
     return Namespace(
         name=NamespaceId.fip(agent_gateway.network_id),
         component=None,

@@ -27,14 +27,17 @@ class ClassicTest(CloudTestCase):
 
     def notify(self, host, chance, router_id):
         endpoint, typed = host.classic, host.components
-        if self.plugin:
-            kind = chance.choice(["updated", "removed"])
-            for side in chance.sample(["centralized", "distributed"], 2):
-                getattr(typed, f"{side}_routers_{kind}")({}, router_ids=[router_id])
-        elif chance.random() < 0.8:
-            endpoint.routers_updated({}, routers=[router_id])
-        else:
-            endpoint.router_deleted({}, router_id=router_id)
+        # A removal may be stale. It is never the only word of a router that is here.
+        is_here = any(router.id == router_id for router in self.neutron.routers_on(host.name))
+        kinds = ["updated"] if chance.random() < 0.7 else ["removed", "updated"] if is_here else ["removed"]
+        for kind in chance.sample(kinds, len(kinds)):
+            if self.plugin:
+                for side in chance.sample(["centralized", "distributed"], 2):
+                    getattr(typed, f"{side}_routers_{kind}")({}, router_ids=[router_id])
+            elif kind == "updated":
+                endpoint.routers_updated({}, routers=[router_id])
+            else:
+                endpoint.router_deleted({}, router_id=router_id)
 
     def live_through(self, host, seed):
         chance = random.Random(seed)
