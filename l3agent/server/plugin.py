@@ -18,7 +18,7 @@ from oslo_log import log
 
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import ComponentType
-from l3agent.server import agents, extensions, l2population, loading, placement, port_binding
+from l3agent.server import agents, extensions, ha_binding, l2population, loading, placement, port_binding
 from l3agent.server import tables as t
 from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
 from l3agent.server.notifier import AgentNotifier, SchedulingNotifier
@@ -112,6 +112,9 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
                 self._l3_rpc_notifier.gateway_ports_deleted(admin, agent, deleted.values())
                 return super().create_fip_agent_gw_port_if_not_exists(context, network_id, host)
         return port
+
+    def _update_router_port_bindings(self, context: t.Context, states: dict[str, str], host: str) -> None:
+        ha_binding.follow_report(self, context.elevated(), states, host)
 
     def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
         """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
