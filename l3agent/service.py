@@ -60,7 +60,9 @@ class Service:
         """Returns at once."""
 
         def connect() -> None:
-            opening = functools.partial(listen, self.agent.endpoints)
+            opening = functools.partial(
+                listen, self.agent.endpoints | (self._operations.endpoints if self._operations else {})
+            )
             self.loop.submit(opening, lambda _: self.agent.heartbeat.beat(), retries.failed)
 
         survey, retries = self._dataplane.survey(), Retries(self.loop, "Connecting", connect)

@@ -94,8 +94,8 @@ class Lab:
     def wait_settled(self) -> None:
         """Wait until no port changes during a whole idle round of the OVS agents.
 
-        Traffic can flow before that and stop again: after a failover the server binds the router's ports
-        anew, and an OVS agent that catches one unbound cuts it off until its next round.
+        Traffic can flow before that and stop again: after a failover a stock server binds the router's
+        ports anew, and an OVS agent that catches one unbound cuts it off until its next round.
         """
 
         def revisions() -> dict[str, int]:

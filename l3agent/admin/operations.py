@@ -6,15 +6,17 @@ from typing import Any
 
 from l3agent.admin import show, status, tracing
 from l3agent.admin.control import ControlSocket
-from l3agent.admin.drain import Drain
+from l3agent.admin.handovers import HandoverEndpoint, Handovers
 from l3agent.admin.server_thread import ServerThread
 from l3agent.admin.status import Status
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.admin.view import AgentView
 from l3agent.agent.core.clock import Timer
 from l3agent.host import running
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model import agent_modes
 from l3agent.model.values import IP, PortNumber
+from l3agent.rpc import ha_members
+from l3agent.rpc.notifications import Endpoint
 from l3agent.state.diagnostics import ADVISED_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
@@ -27,16 +29,26 @@ class Operations:
 
     def __init__(self, view: AgentView, notifier: SystemdNotifier) -> None:
         self._view, self._notifier = view, notifier
-        self._drain = Drain(view)
+        self._handovers = Handovers(view)
+        self.endpoints: dict[str, list[Endpoint]] = {}
+        if agent_modes.takes_scheduled(view.settings.host.mode):
+            self.endpoints[ha_members.TOPIC] = [HandoverEndpoint(self._handovers)]
         self._next_notice, self._announced = Timer(view.loop, self._notify), False
         self._servers: dict[str, ServerThread] = {}
         self._on_the_loop: list[Callable[[], object]] = [
-            lambda: view.agent.observers.append(self._drain),
-            self._drain.load,
+            lambda: view.agent.observers.append(self._handovers),
+            self._handovers.load,
         ]
         if view.settings.metrics_port:
             self._open_web(view.settings.metrics_address, view.settings.metrics_port)
-        commands = (self.status, self.show, self.trace, self.drain, self.undrain)
+        commands = (
+            self.status,
+            self.show,
+            self.trace,
+            self._handovers.drain_members,
+            self._handovers.undrain,
+            self._handovers.without_live_peer,
+        )
         self._servers["The control socket"] = ControlSocket(
             view.settings.state_path, {c.__name__: c for c in commands}
         )
@@ -92,7 +104,7 @@ class Operations:
         def sent(arrived: object) -> None:
             self._announced |= arrived is True and now.synced
 
-        notifier, now = self._notifier, status.read(self._view, self._drain.drained)
+        notifier, now = self._notifier, status.read(self._view, self._handovers.drained)
         lines = [f"STATUS={'; '.join(now.reasons) or f'ready, {len(now.components)} components'}"]
         lines += ["READY=1"] if now.synced and not self._announced else []
         lines += ["WATCHDOG=1"] if now.live and notifier.watchdog_interval else []
@@ -100,7 +112,7 @@ class Operations:
         self._next_notice.start(min(notifier.watchdog_interval or _STATUS_LINE_SECONDS, _STATUS_LINE_SECONDS))
 
     def status(self, router: str | None) -> Status:
-        answer = self._view.loop.ask(lambda: status.read(self._view, self._drain.drained))
+        answer = self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
         if router is not None:
             router_id = status.find_router(answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
@@ -121,15 +133,3 @@ class Operations:
     ) -> Trace:
         router_id = status.find_router(self.status(None).components, router)
         return tracing.trace(self._view, router_id, source, destination, protocol, port, device)
-
-    def drain(self, namespaces: list[NamespaceId]) -> dict[str, str]:
-        staying = self._drain.drain(namespaces)
-        for name in namespaces:
-            LOG.info("%s %s", name, f"is not drained: {staying[name]}" if name in staying else "is drained")
-        return staying
-
-    def undrain(self, namespaces: list[NamespaceId]) -> dict[str, str]:
-        failures = self._drain.undrain(namespaces)
-        for name in (name for name in namespaces if name not in failures):
-            LOG.info("%s is no longer drained", name)
-        return failures

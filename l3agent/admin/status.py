@@ -14,7 +14,7 @@ from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
 from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot
 from l3agent.agent.reports.ha_states import state_name
-from l3agent.errors import L3AgentError
+from l3agent.model import router_names
 
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
 
@@ -67,6 +67,14 @@ def stuck(view: AgentView) -> str | None:
     return None
 
 
+def ha_state(slot: RouterSlot, drained: Container[str]) -> str:
+    if not slot.primary and slot.name in drained:
+        return "drained"
+    if not slot.primary and slot.unwired:
+        return "unwired"
+    return "unknown" if slot.primary is None else state_name(slot.primary)
+
+
 def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> ComponentStatus:
     own_error = slot.decision_error or next(iter(slot.errors), None)
     component = slot.component if isinstance(slot, RouterSlot) else None
@@ -86,9 +94,7 @@ def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> Compon
             router = component.info.router
             row.name, row.kind, row.fetched_at = router.name, component.type.value, component.fetched_at
             if slot.wanted and slot.wanted.vrrp:
-                row.ha_state = "unknown" if slot.primary is None else state_name(slot.primary)
-                if slot.name in drained and not slot.primary:
-                    row.ha_state = "drained"
+                row.ha_state = ha_state(slot, drained)
     return row
 
 
@@ -150,15 +156,5 @@ def read(view: AgentView, drained: Container[str]) -> Status:
 
 
 def find_router(rows: list[ComponentStatus], text: str) -> str:
-    """The id of the one router that has this id, this name or this start of an id."""
-    routers = {row.router_id: row.name for row in rows if row.router_id}
-    if text in routers:
-        return text
-    # Tenants choose names, so a name must not hide the router whose id it resembles.
-    found = sorted(id_ for id_, name in routers.items() if text and (name == text or id_.startswith(text)))
-    if not found:
-        raise L3AgentError(f"this host has no router {text!r}: `l3agent status` lists them")
-    if len(found) > 1:
-        shown = ", ".join(found[:5]) + (", ..." if len(found) > 5 else "")
-        raise L3AgentError(f"{text!r} fits {len(found)} routers ({shown})", "give an id")
-    return found[0]
+    names = {row.router_id: row.name for row in rows if row.router_id}
+    return router_names.find_router(names, text, "this host has no router", "`l3agent status` lists them")

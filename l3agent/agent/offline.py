@@ -28,14 +28,18 @@ from l3agent.features import registry
 from l3agent.model.components import both_components
 from l3agent.model.host import HostSettings
 from l3agent.model.left_out import LeftOut
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import parse_router_id
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved, Transport
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.names import device_name
+from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
 
 T = TypeVar("T")
+
+_STILL_UNWIRED = "keepalived is not started, because the L2 agent has not wired the HA port"
 
 
 class _InlineLoop(Loop):
@@ -75,10 +79,18 @@ class Report(Observer):
     unknown: list[str] = dataclasses.field(default_factory=list)
     # By namespace.
     left_out: list[tuple[str, LeftOut]] = dataclasses.field(default_factory=list)
+    _unwired: dict[NamespaceId, bool] = dataclasses.field(default_factory=dict)
 
     def reconciled(self, done: Reconciled) -> None:
         self.outcomes.append(done.outcome)
-        self.left_out += [(str(done.slot.name), item) for item in done.slot.left_out]
+        name, vrrp = done.slot.name, done.job.vrrp if isinstance(done.job, Namespace) else None
+        if name not in self._unwired:
+            self.left_out += [(str(name), item) for item in done.slot.left_out]
+        self._unwired[name] = bool(vrrp and vrrp.may_start and done.outcome.unwired)
+
+    def unwired(self) -> set[NamespaceId]:
+        """The members that only the switch keeps from starting."""
+        return {name for name, unwired in self._unwired.items() if unwired}
 
     @property
     def failed(self) -> bool:
@@ -120,6 +132,8 @@ def converge(
     prune: bool,
     dry_run: bool,
     known_features: registry.FeatureTypes = registry.BUILT_IN,
+    wiring_patience: float | None = None,
+    on_waiting: Callable[[int], None] = lambda count: None,
 ) -> Report:
     """`routers` are those that the replies list. Others on the host are removed only with `prune`."""
     report, loop, api = Report(), _InlineLoop(), PluginApi(transport, host.name)
@@ -148,6 +162,16 @@ def converge(
     if prune:
         tracker.wake_unused_fips()
     loop.run(reconciling.advance)
+    if wiring_patience is not None and (unwired := report.unwired()):
+        on_waiting(len(unwired))
+        cursor, deadline = 0, time.monotonic() + wiring_patience
+        while (unwired := report.unwired()) and (left := deadline - time.monotonic()) > 0:
+            events = dataplane.events(cursor, left)
+            cursor = events.cursor
+            for name in unwired.intersection(events.dirty):
+                due.wake(tracker.routers[name], Priority.SYNC)
+            loop.run(reconciling.advance)
+        report.errors += [f"{name}: {_STILL_UNWIRED}" for name in sorted(report.unwired())]
     report.errors += [slot.decision_error for slot in tracker.slots() if slot.decision_error]
     if prune and not report.errors:
         report.outcomes.append(dataplane.sweep_ports(tracker.wanted_devices(), dry_run))

@@ -47,6 +47,10 @@ def _print(report: "Report", command: str, as_json: bool) -> None:
         print(output.printable(f"l3agent {command}: {line}"), file=sys.stderr)
 
 
+def _say_waiting(count: int) -> None:
+    print(f"waiting for the L2 agent to wire the HA ports of {count} routers", file=sys.stderr, flush=True)
+
+
 def converge(command: str, description: str, argv: list[str]) -> "Report":
     parser = output.parser(
         command, description, f"l3agent {command} --config-file /etc/neutron/l3_agent.ini saved/"
@@ -55,6 +59,14 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     parser.add_argument("directory", metavar="DIR", type=Path, help="saved replies, with sync_routers.json")
     parser.add_argument("--prune", action="store_true", help="also remove the routers that DIR does not list")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    if command == "apply":
+        parser.add_argument(
+            "--wait",
+            type=int,
+            default=120,
+            metavar="SECONDS",
+            help="for the L2 agent to wire new HA ports (default: 120)",
+        )
     arguments = parser.parse_args(argv)
 
     from l3agent.agent import extensions, offline
@@ -82,7 +94,14 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
             saved_routers.discard(conf.state_path)
         dataplane.check()
         report = offline.converge(
-            replies, replies.routers, host, dataplane, prune=arguments.prune, dry_run=dry_run
+            replies,
+            replies.routers,
+            host,
+            dataplane,
+            prune=arguments.prune,
+            dry_run=dry_run,
+            wiring_patience=None if dry_run else arguments.wait,
+            on_waiting=_say_waiting,
         )
     _print(report, command, arguments.json)
     return report

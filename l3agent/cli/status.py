@@ -13,7 +13,9 @@ COLOURS = {
     "programmed": "green",
     "active": "green",
     "failed": "red",
-    **dict.fromkeys(("pending", "stale", "unconfirmed", "removing", "drained", "unknown"), "yellow"),
+    **dict.fromkeys(
+        ("pending", "stale", "unconfirmed", "removing", "drained", "unwired", "unknown"), "yellow"
+    ),
 }
 
 

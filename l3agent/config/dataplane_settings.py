@@ -38,6 +38,11 @@ class VrrpSettings(Value, frozen=True):
     health_check_interval: int = 0
     conntrackd: ConntrackdSettings | None = None
 
+    @property
+    def interval(self) -> float:
+        """Seconds between adverts. Version 3 counts in hundredths."""
+        return max(round(self.fast_advert_int, 2), 0.01) if self.fast_advert_int else self.advert_int
+
 
 class RadvdSettings(Value, frozen=True):
     confs_path: str

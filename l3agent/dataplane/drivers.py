@@ -21,7 +21,10 @@ from l3agent.dataplane.ports.linuxbridge import LinuxBridge
 from l3agent.dataplane.ports.plugger import Plugger
 from l3agent.dataplane.scheduling import SharedLock
 from l3agent.dataplane.stock.nat_takeover import NatTakeover
+from l3agent.dataplane.vrrp.beacons import Beacons
+from l3agent.dataplane.vrrp.watchdog import Watchdog
 from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.daemons import Vrrp
 from l3agent.state.network import ProxiedAddress
 from l3agent.threads import WatchedThreads
 
@@ -41,7 +44,7 @@ class Drivers:
     def __init__(self, settings: DataplaneSettings) -> None:
         self._threads = threads = WatchedThreads()
         self.watcher = EventWatcher(threads)
-        self.ha_roles = HaRoles(self.watcher)
+        self._ha_roles = HaRoles(self.watcher)
         self._suspicions = Suspicions(self.watcher)
         self._sources: tuple[KernelEvents, PortEvents] | None = None
         self.interfaces = _interface_driver(settings)
@@ -51,6 +54,9 @@ class Drivers:
         self.daemons = Supervisor(settings, self.watcher.on_exit, self.watcher.mark_dirty)
         self.daemon_pool = concurrent.futures.ThreadPoolExecutor(_DAEMON_THREADS, "Daemons")
         self.announcer = Announcer(self.interfaces.is_wired, threads)
+        self.vrrp_settings = settings.vrrp
+        self.watchdog = Watchdog(self.watcher, self._ha_roles, self.daemons.ha, settings.vrrp)
+        self._beacons = Beacons(self.watcher, self._ha_roles, self.announcer)
         # A `fip-` namespace's own pass would take a router's half-built share for a leftover.
         self.fip_lock = SharedLock()
         self._sysctls = KeptSysctls()
@@ -84,10 +90,17 @@ class Drivers:
             with self.watcher.lock:
                 self._suspicions.pass_ended(name, attempt.expected, failed=attempt.broken)
 
+    def watch_member(self, name: NamespaceId, vrrp: Vrrp) -> None:
+        self._beacons.watch(name, vrrp)
+        self._ha_roles.watch(name, vrrp)
+        self.watchdog.watch(name, vrrp.primary_address.ip)
+
     def forget(self, namespace: NamespaceId) -> None:
         self._sysctls.forget(namespace)
         self.announcer.retain(namespace, ())
-        self.ha_roles.forget(namespace)
+        self._ha_roles.forget(namespace)
+        self._beacons.forget(namespace)
+        self.watchdog.forget(namespace)
         self.netfilter.forget(namespace)
         self.nat_takeover.forget(namespace)
         self.plugged.pop(namespace, None)
@@ -101,12 +114,13 @@ class Drivers:
         self.daemons.close()
         self.watcher.stop()
         for part in (
+            self.watchdog,
             self.plugger,
             self.announcer,
             self.netfilter,
             self.interfaces,
             self._sysctls,
-            self.ha_roles,
+            self._ha_roles,
         ):
             part.close()
         for source in self._sources or ():

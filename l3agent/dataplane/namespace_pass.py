@@ -32,6 +32,7 @@ class NamespacePass:
         self.primary: bool | None = None
         self.broken = False
         self.in_use = False
+        self.unwired = False
         self.refused: tuple[LeftOut, ...] = ()
         # None while the namespace is not one that events are to be watched in.
         self.expected: Expected | None = None
@@ -106,5 +107,6 @@ class NamespacePass:
             self.broken,
             self.in_use,
             self.primary,
+            self.unwired,
             refused=self.refused,
         )

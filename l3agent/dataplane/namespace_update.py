@@ -14,13 +14,13 @@ from l3agent.dataplane.change import Change
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.events.suspicions import Expected
 from l3agent.dataplane.linux import addresses, links, netns, sysctls, without_ipv6
-from l3agent.dataplane.linux.announcer import ROUNDS
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.dataplane.nftables.goal import WantedTables
 from l3agent.dataplane.ownership import Added, FipBaseOwnership, Ownership, OwnershipWithoutFipLink
 from l3agent.dataplane.scheduling import Steps, waiting_for
+from l3agent.dataplane.vrrp import fence
 from l3agent.errors import DataplaneError
 from l3agent.state.daemons import Vrrp
 from l3agent.state.names import device_name, is_port
@@ -81,6 +81,7 @@ class NamespaceUpdate:
 
     def run(self, host: Netlink, fip_pass: Future[None] | None) -> Steps:
         drivers, attempt, name = self._drivers, self.attempt, self._wanted.name
+        self._fence()
         self._prepare()
         known = {*filter(is_port, self._links), *drivers.plugged.get(name, ())}
         steps = drivers.interfaces.review(host, name, self._wanted.ports, self._links, known)
@@ -91,6 +92,7 @@ class NamespaceUpdate:
             drivers.plugged[name] = frozenset(port.device for port in self._wanted.ports)
         yield from waiting_for([fip_pass])
         self._settle()
+        self._hold_vrrp_until_wired()
         with attempt.going_on():
             changes = drivers.daemons.plan(self._wanted, attempt.primary)
             yield from attempt.aside(drivers.daemon_pool, attempt.run, changes)
@@ -98,8 +100,30 @@ class NamespaceUpdate:
             attempt.run(lo_alias.plan(self._netlink, self._links, self._wanted))
         if not attempt.dry_run:
             self._expected.pids = drivers.daemons.pids(self._wanted)
-            if self._wanted.vrrp:
-                drivers.ha_roles.watch(name, self._wanted.vrrp)
+            if vrrp := self._wanted.vrrp:
+                drivers.watch_member(name, vrrp)
+                member = drivers.daemons.ha.member(name)
+                attempt.unwired = not (
+                    vrrp.may_start or member.is_drained() or member.keepalived.speaker(name)
+                )
+
+    def _fence(self) -> None:
+        """It comes first, because plugging may wait for the switch."""
+        name, vrrp = self._wanted.name, self._wanted.vrrp
+        if vrrp and self._exists:
+            keepalived = self._drivers.daemons.ha.member(name).keepalived
+            self.attempt.run(
+                fence.plan(
+                    self._netlink, name, keepalived, self._drivers.vrrp_settings, vrrp.primary_address.ip
+                )
+            )
+
+    def _hold_vrrp_until_wired(self) -> None:
+        """The server may call a port active that was plugged only now."""
+        if vrrp := self._wanted.vrrp:
+            wired = self._expected.wired[vrrp.device] = self._drivers.interfaces.is_wired(vrrp.device)
+            if not wired:
+                self._wanted = replace(self._wanted, vrrp=replace(vrrp, may_start=False, on_dead_vlan=True))
 
     def _prepare(self) -> None:
         """What a namespace must have before it gets ports."""
@@ -253,11 +277,14 @@ class NamespaceUpdate:
                 present = ownership.read_addresses()
             # keepalived may have changed the role meanwhile.
             if _holds(present, vrrp) == primary:
-                # It repeats the announcements itself, and unlike us it knows when to stop.
-                return self._announce(layout if primary else Layout(), added, rounds=1)
+                return self._announce(layout if primary else Layout(), added, vrrp=vrrp)
 
     def _announce(
-        self, layout: Layout, added: Added, share: tuple[FipLink, Added] | None = None, rounds: int = ROUNDS
+        self,
+        layout: Layout,
+        added: Added,
+        share: tuple[FipLink, Added] | None = None,
+        vrrp: Vrrp | None = None,
     ) -> None:
         if self.attempt.dry_run:
             return
@@ -266,7 +293,12 @@ class NamespaceUpdate:
         if added.addresses or announcer.is_busy(name):
             own = _announceable(layout)
             held.update(own.values())
-            announcer.announce(name, name, [own[what] for what in added.addresses if what in own], rounds)
+            new = [own[what] for what in added.addresses if what in own]
+            if vrrp:
+                # keepalived repeats them itself.
+                announcer.announce(name, name, new, 1, vrrp.primary_address.ip)
+            else:
+                announcer.announce(name, name, new)
         if share:
             held.update(self._announce_share(*share))
         announcer.retain(name, held)

@@ -1,25 +1,33 @@
 """The dataplane itself. It runs in the privileged process, or in a command that is root already."""
 
+import concurrent.futures
+import contextlib
 import socket
 import threading
+from collections.abc import Iterator
 
 from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane import drain, fip_link, handback
+from l3agent.dataplane import fip_link, handback
 from l3agent.dataplane.batch import BatchOfPasses, Task
 from l3agent.dataplane.diagnostics import host_checks, walk
 from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.handover import MemberHandover
 from l3agent.dataplane.linux import addresses, host_claim, links, neighbour_tables, netns
 from l3agent.dataplane.linux.netlink import open_each
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.dataplane.ports.driver import PortOperation, PortStep
 from l3agent.dataplane.requirements import check_kernel
 from l3agent.dataplane.scheduling import Turns
+from l3agent.dataplane.vrrp import peers
+from l3agent.errors import one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.dataplane import Events, Maintenance, Survey
 from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
+from l3agent.state.handover import Handover
 from l3agent.state.namespace import Job
 from l3agent.state.outcome import Outcome
+from l3agent.state.refusal import Refusal
 
 
 def our_namespaces() -> list[NamespaceId]:
@@ -31,7 +39,7 @@ class Reconciler:
 
     def __init__(self, settings: DataplaneSettings) -> None:
         self._drivers, self._settings = Drivers(settings), settings
-        self._advert_interval = settings.vrrp.fast_advert_int or settings.vrrp.advert_int
+        self._has_adopted = False
         self._turns = Turns()
         # The passes that outlasted their call, until the next call for their namespace.
         self._pending: dict[NamespaceId, Task] = {}
@@ -127,6 +135,9 @@ class Reconciler:
 
     def maintain(self) -> Maintenance:
         self.claim_host()
+        if not self._has_adopted:
+            self._has_adopted = True
+            self._drivers.watchdog.adopt()
         return Maintenance(tuple(self._drivers.daemons.maintain()), tuple(self._drivers.ended_threads()))
 
     def flush(self) -> None:
@@ -149,18 +160,35 @@ class Reconciler:
     def neighbour_tables(self) -> list[NeighbourTable]:
         return neighbour_tables.read()
 
-    def _set_drained(self, name: NamespaceId, drained: bool) -> None:
+    def with_live_peer(self, members: list[VrrpMember]) -> list[NamespaceId]:
+        return [member.place.namespace for member in peers.with_live_peer(members)]
+
+    def hand_over(self, orders: list[Handover]) -> dict[NamespaceId, Refusal]:
+        def carry_out(order: Handover) -> Refusal | None:
+            try:
+                with self._changing_member(order.name):
+                    return MemberHandover(self._drivers, self._settings.vrrp, order).run()
+            except Exception as error:
+                return Refusal(one_line(error))
+
+        with concurrent.futures.ThreadPoolExecutor(len(orders) or 1, "Handover") as pool:
+            refusals = zip(orders, pool.map(carry_out, orders), strict=True)
+            return {order.name: refusal for order, refusal in refusals if refusal}
+
+    def undrain(self, name: NamespaceId) -> bool:
+        with self._changing_member(name):
+            self._drivers.daemons.ha.set_drained(name, False)
+            return self._drivers.daemons.ha.member(name).keepalived.speaker(name) is not None
+
+    @contextlib.contextmanager
+    def _changing_member(self, name: NamespaceId) -> Iterator[None]:
         self.claim_host()
-        with self._turns.holding(name):
-            self._drivers.daemons.ha.set_drained(name, drained)
-        # So that the keepalived that it has started is watched.
-        self._drivers.watcher.mark_dirty(name)
-
-    def drain(self, members: list[VrrpMember]) -> dict[str, str]:
-        return drain.drain(members, self._set_drained, self._advert_interval)
-
-    def undrain(self, name: NamespaceId) -> None:
-        self._set_drained(name, False)
+        try:
+            with self._turns.holding(name):
+                yield
+        finally:
+            # So that its keepalived is watched again.
+            self._drivers.watcher.mark_dirty(name)
 
     def drained(self) -> list[NamespaceId]:
         return sorted(self._drivers.daemons.ha.drained())

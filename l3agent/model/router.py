@@ -53,6 +53,7 @@ class Port(Value, frozen=True):
     subnets: Annotated[tuple[Subnet, ...], _PER_PORT] = ()
     extra_subnets: Annotated[tuple[Subnet, ...], _PER_PORT] = ()
     address_scopes: Scopes = Scopes()
+    host: Text | None = field(default=None, name="binding:host_id")
 
     def __post_init__(self) -> None:
         versions = {subnet.id: subnet.cidr.version for subnet in self.subnets}
@@ -154,6 +155,12 @@ class Router(Value, frozen=True):
     @property
     def interfaces(self) -> list[Port]:
         return [port for port in self.all_interfaces if port.admin_state_up]
+
+    @property
+    def replicated_ports(self) -> list[Port]:
+        """Those that every member of an HA router has, and that the server binds to the active one."""
+        inner = self.snat_interfaces if self.distributed else self.interfaces
+        return [*filter(None, [self.gw_port]), *inner]
 
     @property
     def agent_gateway(self) -> Port | None:

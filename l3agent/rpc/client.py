@@ -96,7 +96,11 @@ class RpcClient:
             is_admin=True, overwrite=False, request_id=current.request_id if current else None
         )
         prepared = self._client.prepare(
-            topic=method.topic, namespace=method.namespace, version=method.version, timeout=timeout
+            topic=method.topic,
+            server=method.server,
+            namespace=method.namespace,
+            version=method.version,
+            timeout=timeout,
         )
         try:
             return prepared.call(caller, method.name, **arguments)

@@ -85,11 +85,13 @@ class Endpoint:
     namespace: str | None = None
     version: str
 
+
+class _InboxEndpoint(Endpoint):
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
 
 
-class ComponentEndpoint(Endpoint):
+class ComponentEndpoint(_InboxEndpoint):
     namespace, version = RPC_NAMESPACE, RPC_VERSION
 
     @_handler
@@ -109,7 +111,7 @@ class ComponentEndpoint(Endpoint):
         self._inbox.removed([ComponentType.DISTRIBUTED], _router_ids(router_ids), request_id)
 
 
-class ClassicEndpoint(Endpoint):
+class ClassicEndpoint(_InboxEndpoint):
     """A classic message does not say which component it means, so it stands for both."""
 
     version = "1.4"
@@ -151,7 +153,7 @@ class ClassicEndpoint(Endpoint):
         self._inbox.touched(parse(network, _Network, "network").id, request_id)
 
 
-class TopicEndpoint(Endpoint):
+class TopicEndpoint(_InboxEndpoint):
     """For one of a feature's topics."""
 
     def __init__(self, inbox: Inbox, topic: Topic) -> None:

@@ -10,6 +10,8 @@ class Method(NamedTuple):
     version: str = "1.0"
     topic: str = "q-l3-plugin"
     namespace: str | None = None
+    # One host among those that listen on the topic.
+    server: str | None = None
 
 
 class RpcTimeouts(NamedTuple):

@@ -23,6 +23,8 @@ class Vrrp(Value, frozen=True):
     routes: tuple[Route, ...] = ()
     # The next hops that the health check pings.
     gateways: tuple[Address, ...] = ()
+    # The switch itself shows that the port is not wired. The dataplane sets this.
+    on_dead_vlan: bool = False
 
 
 class Prefix(Value, frozen=True):

@@ -8,9 +8,11 @@ from typing import Protocol
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr, Value
 from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
+from l3agent.state.handover import Handover
 from l3agent.state.names import DeviceName
 from l3agent.state.namespace import Job
 from l3agent.state.outcome import Outcome
+from l3agent.state.refusal import Refusal
 
 
 class Survey(Value, frozen=True):
@@ -83,9 +85,12 @@ class Dataplane(Protocol):
 
     def neighbour_tables(self) -> list[NeighbourTable]: ...
 
-    def drain(self, members: list[VrrpMember]) -> dict[str, str]:
-        """Take them out of their VRRP groups. Returns why each one that had to stay did."""
+    def with_live_peer(self, members: list[VrrpMember]) -> list[NamespaceId]: ...
 
-    def undrain(self, name: NamespaceId) -> None: ...
+    def hand_over(self, orders: list[Handover]) -> dict[NamespaceId, Refusal]:
+        """All at once. It returns when the peers forward."""
+
+    def undrain(self, name: NamespaceId) -> bool:
+        """Returns whether its keepalived runs now."""
 
     def drained(self) -> list[NamespaceId]: ...

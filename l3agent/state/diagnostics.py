@@ -1,8 +1,6 @@
 """The operators' questions to the dataplane, and its answers."""
 
-from typing import Annotated, Literal, Self
-
-from msgspec import Meta
+from typing import Literal, Self
 
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.namespace_id import NamespaceId
@@ -68,7 +66,6 @@ class VrrpMember(Value, frozen=True):
     """An HA namespace, and the addresses of its router's other members on the HA network."""
 
     place: Interface
-    vr_id: Annotated[int, Meta(ge=1, le=255)]
     peers: tuple[IP, ...]
 
 

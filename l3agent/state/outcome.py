@@ -68,6 +68,8 @@ class Outcome(Value, frozen=True):
     in_use: bool = False
     # For an HA router, whether this member is the active one.
     primary: bool | None = None
+    # Its keepalived waits for the L2 agent to wire the HA port.
+    unwired: bool = False
     # It waits for the switch or a daemon, and goes on in the background. `Events.finished` tells its end, and
     # the next pass its outcome.
     pending: bool = False

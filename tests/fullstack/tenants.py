@@ -136,6 +136,14 @@ class Tenant:
         """The names of the hosts that have the gateway address."""
         return [host.name for host in self.members() if self.gateway in host.namespace(self.edge).addresses()]
 
+    def bound_hosts(self):
+        """Those of the ports that every member has."""
+        owners = ("router_gateway", "router_centralized_snat", "ha_router_replicated_interface")
+        ports = self.api.find(
+            "ports", device_id=self.id, device_owner=[f"network:{owner}" for owner in owners]
+        )
+        return {port["binding:host_id"] for port in ports}
+
     def wait_active(self, expected=None):
         """Wait until one host has the addresses and the API calls it active and the other standby."""
 

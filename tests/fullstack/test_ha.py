@@ -1,10 +1,16 @@
 """Failover of legacy HA and DVR HA routers."""
 
+import contextlib
 import functools
+import json
+import sys
+import time
 
 from lab import probes
+from lab.fabric import OUTSIDE_IPV4
 from lab.release import HAS_PLUGIN
-from lab.waiting import wait_equal
+from lab.traffic import Pinger, Stream
+from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
 from tests.fullstack.base import together
 from tests.fullstack.tenants import (
@@ -52,7 +58,49 @@ class HaTest(base.ScenarioTestCase):
             tenant.wait_active(successor)
 
     def test_cut_ha_link_moves_the_router_and_its_connections(self):
-        fail_over_under_streams(*self.tenants)
+        with self.gaps(*self.tenants) as gaps:
+            fail_over_under_streams(*self.tenants)
+        # A stock server leaves a second gap, when it binds the ports anew.
+        for name, seconds in gaps.items() if HAS_PLUGIN else ():
+            self.assertEqual(1, len(seconds), f"{name}: {seconds}")
+
+    @contextlib.contextmanager
+    def gaps(self, *tenants):
+        """By tenant: the lengths of the gaps in SNAT, until the ports are bound anew and rest."""
+        gaps = {}
+        with contextlib.ExitStack() as stack:
+            pingers = {
+                each.name: stack.enter_context(Pinger(each.inner, OUTSIDE_IPV4, 0.02)) for each in tenants
+            }
+            yield gaps
+            for tenant in tenants:
+                wait_equal({tenant.wait_active()}, tenant.bound_hosts, "the ports to be bound")
+            self.lab.wait_settled()
+        gaps |= {
+            name: [round(seconds, 2) for _, seconds in pinger.gaps()] for name, pinger in pingers.items()
+        }
+        print(f"{self.id()}: gaps {gaps}", file=sys.stderr)
+
+    def test_a_drain_and_a_rebalance_cost_one_short_gap_each(self):
+        tenant = self.tenants[1]
+        host = self.lab.host(tenant.wait_active())
+        (peer,) = (self.lab.host(name) for name in NETWORK_HOSTS if name != host.name)
+        self.addCleanup(host.l3agent, "drain", "--undo")
+        with Stream(tenant.inner, self.lab.outside, OUTSIDE_IPV4) as stream:
+            with self.gaps(tenant) as drained:
+                host.l3agent("drain")
+                watched_until = time.monotonic() + 30
+                self.assertEqual([[peer.name]] * 2, [each.holders() for each in self.tenants])
+                host.l3agent("drain", "--undo")
+                wait_for(lambda: stream.check() or time.monotonic() > watched_until, "30 s of traffic")
+            with self.gaps(tenant) as rebalanced:
+                peer.l3agent("rebalance", tenant.name, "--to", host.name, "--apply")
+                self.assertEqual([host.name], tenant.holders())
+            stream.check()
+        for (seconds,) in (drained.values(), rebalanced.values()):
+            self.assertTrue(len(seconds) <= 1 and sum(seconds) < 1, seconds)
+        evened = json.loads(self.lab.host("cmp1").l3agent("rebalance", "--json"))
+        self.assertEqual(([1, 1], []), ([each["before"] for each in evened["hosts"]], evened["moves"]))
 
     def test_restarting_the_agents_disturbs_nothing(self):
         hosts = [self.lab.host(name) for name in NETWORK_HOSTS]

@@ -27,6 +27,19 @@ class Failover:
         self.second.restart()
         self.assertEqual([], self.first.plan() + self.second.plan())
 
+    def test_a_solicitation_on_the_external_network_makes_no_neighbour_entry(self):
+        """With hundreds of routers there, those entries would swamp the host at a mass failover."""
+        self.build()
+        self.wait_for_traffic()
+        self.outside.ip("address add fe80::bad/64 dev eth0 nodad")
+        link = self.outside.show("link show eth0")[0]["ifindex"]
+        with self.outside.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as solicitor:
+            solicitor.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
+            solicitor.bind(("fe80::bad", 0, 0, link))
+            solicitor.sendto(b"\x85" + bytes(7) + b"\1\1\2\0\0\0\x0b\xad", ("ff02::2", 0, 0, link))
+        self.wait_for_traffic()
+        self.assertNotIn("02:00:00:00:0b:ad", self.edge(self.first).run("ip", "neighbour"))
+
     def test_a_member_that_steps_down_keeps_no_route(self):
         self.build()
         port = (self.router.active_snat_ports if self.distributed else self.router.interfaces)[0]
@@ -48,7 +61,7 @@ class Failover:
         wait_equal({"2001:db8:ff::/64"}, lambda: self.virtual_routes(self.first), "a standby's routes", 20)
         wait_equal(routes, lambda: self.virtual_routes(self.second), "the primary's routes", 20)
 
-        self.second.call(self.second.engine._set_drained, self.router.edge, True)
+        self.drain(self.second)
         wait_equal(set(), lambda: self.virtual_routes(self.second), "a drained member's routes", 20)
 
     def test_a_standby_sends_nothing_on_its_router_ports(self):

@@ -1,5 +1,7 @@
 """What the server is told of HA states, by whole agents."""
 
+import json
+import socket
 import threading
 
 from l3agent.errors import ServerUnreachable
@@ -79,6 +81,26 @@ class HaReportsTest(HaTestCase):
         self.edge(self.second).ip(f"address delete 169.254.0.1/24 dev {device}")
         wait_equal(["standby", "standby"], lambda: self.reported(self.second), "the reports", 20)
         wait_equal(set(), lambda: self.virtual_addresses(self.second), "a standby's addresses", 20)
+
+    def test_switches_that_learnt_the_loser_last_are_set_right(self):
+        self.build()
+        self.start_agents()
+        self.fail_over(self.first, self.second)
+        self.wait_for_traffic()
+        # A late frame of the old member's. The floating IP's VM is silent, so nothing else corrects it.
+        gateway = self.router.gateway
+        with self.edge(self.first).socket(socket.AF_PACKET, socket.SOCK_RAW) as late:
+            late.bind((gateway.device("qg"), 0))
+            late.send(b"\xff" * 6 + late.getsockname()[4] + b"\x88\xb5" + bytes(46))
+        right = self.cloud.trunk(self.second, self.external)
+
+        def learnt():
+            entries = json.loads(self.cloud.fabric.run("bridge", "-json", "fdb", "show"))
+            return [entry["ifname"] for entry in entries if entry["mac"] == gateway.mac]
+
+        with Capture(self.outside) as capture:
+            wait_for(lambda: gateway.ipv4 in capture.announced(), "the active member to speak again", 20)
+        self.assertEqual([right], learnt())
 
     def test_the_survivor_of_a_split_brain_announces_itself_and_is_reported_again(self):
         self.build()

@@ -99,7 +99,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
             {"type": "StartRadvd", "namespace": self.one.name, "uid": "0 -d"},
             start | {"shard": "../other"},
             {"type": "Send", "program": "haproxy", "pid": -1, "signal": "SIGKILL"},
-            {"type": "Send", "program": "haproxy", "pid": 2, "signal": "SIGSTOP"},
+            {"type": "Send", "program": "haproxy", "pid": 2, "signal": "SIGSEGV"},
             "start",
         ):
             self.assertIn("refuses this", self.ask(question).get("error", ""), question)

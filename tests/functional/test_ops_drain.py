@@ -1,17 +1,10 @@
 """Draining hands routers to live peers, and never takes a router's last member away."""
 
-import sys
-
-from l3agent.dataplane import vrrp_peers
 from lab.traffic import Pinger
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import HaTestCase
-from tests.functional.support.operations import ask, operate
-
-
-def ha_state(host):
-    return next(row["ha_state"] for row in ask(host, "status")["components"] if row["ha_state"])
+from tests.functional.support.operations import ask, ha_state, operate, run, server_down
 
 
 def outcomes(host, *arguments):
@@ -19,55 +12,106 @@ def outcomes(host, *arguments):
 
 
 class DrainTest(HaTestCase):
-    def test_at_default_timers(self):
-        self.build(timers={})
-        self.cloud.router(self.external, hosts=[self.first], name="single")
-        operations = operate(self, self.first)
-        operate(self, self.second)
+    def start(self, **options):
+        self.build(**options)
+        for host in self.members:
+            operate(self, host)
         self.wait_for_traffic()
         wait_equal("active", lambda: ha_state(self.first), "the state")
-        with Pinger(self.vm, FAR[4]) as pinger:
-            results = outcomes(self.first)
-            self.assertTrue(self.is_active(self.second))
+
+    def test_at_default_timers_with_a_password_and_no_server(self):
+        self.start(timers={}, ha_vrrp_auth_password="longer-than-eight")
+        single = self.cloud.router(self.external, hosts=[self.first], name="single")
+        self.cloud.notify(single)
+        not_ha = {"single": ("stays", "it is not an HA router")}
+        self.assertEqual({"router": ("would drain", None)} | not_ha, outcomes(self.first, "--dry-run"))
+        self.assertTrue(self.is_active(self.first))
+
+        self.neutron.before_call = server_down
+        self.assertEqual("would try", outcomes(self.first, "--dry-run")["router"][0])
+        with Pinger(self.vm, FAR[4]) as ipv4, Pinger(self.vm, FAR[6]) as ipv6:
+            self.assertEqual({"router": ("drained", None)} | not_ha, outcomes(self.first))
+            self.assertEqual((False, True), (self.is_active(self.first), self.is_active(self.second)))
+            self.assertIn(self.router.gateway.ipv4, self.virtual_addresses(self.second))
             self.wait_for_traffic()
+        # To resign first would cost the skew time, which is 80 pings. A lost solicitation costs 100.
+        self.assertLess(ipv4.lost, 60, ipv4.gaps())
+        self.assertLess(ipv6.longest_gap, 3)
         self.assertEqual(
-            {"router": ("drained", None), "single": ("stays", "it is not an HA router")}, results
+            (set(), set()), (self.virtual_addresses(self.first), self.virtual_routes(self.first))
         )
-        print(f"drain lost {pinger.longest_gap:.2f} s", file=sys.stderr)
-        # A peer that had to wait for a timeout would take 6.8 s.
-        self.assertLess(pinger.longest_gap, 4)
         self.assertIn("standby", ask(self.first, "trace", "router", self.vm.ipv4, FAR[4])["reason"])
 
         # The peer is there and answers ARP, but is drained.
         wait_equal("active", lambda: ha_state(self.second), "the state")
+        keepalived = self.keepalived(self.second)
         with Pinger(self.vm, FAR[4]) as pinger:
             self.assertEqual({"router": ("stays", "no live peer")}, outcomes(self.second))
-        self.assertEqual(0, pinger.lost)
+        self.assertEqual((0, keepalived), (pinger.lost, self.keepalived(self.second)))
 
-        operations.close()
-        operate(self, self.first)
+        self.first.restart()
+        self.first.start_agent(wait=False, sockets=True)
         wait_equal("drained", lambda: ha_state(self.first), "the drain to outlast the restart")
         self.assertEqual({"router": ("rejoined", None)}, outcomes(self.first, "--undo"))
+        self.assertNotIn(None, self.keepalived(self.first))
+        self.assertTrue(self.is_active(self.second))
         self.assertEqual({"router": ("drained", None)}, outcomes(self.second))
         self.assertTrue(self.is_active(self.first))
+
+    def test_undo_takes_nothing_back_and_a_dry_run_sees_a_drained_peer(self):
+        self.start()
+        self.assertEqual({"router": ("drained", None)}, outcomes(self.second))
+        self.assertEqual({"router": ("stays", "no live peer")}, outcomes(self.first, "--dry-run"))
+        self.assertEqual({"router": ("would rejoin", None)}, outcomes(self.second, "--undo", "--dry-run"))
+        self.assertEqual((None, None), self.keepalived(self.second))
+        # It has the higher address, with which it would win an election.
+        with self.no_transition():
+            self.assertEqual(0, run(self.second, "drain", "--undo")[0])
+            self.wait_for_adverts(10)
+
+    def test_undo_says_so_if_keepalived_cannot_start(self):
+        self.start()
+        outcomes(self.second)
+        self.router.ha_ports["second"].status = "DOWN"
+        self.cloud.notify(self.router)
+        result, reason = outcomes(self.second, "--undo")["router"]
+        self.assertEqual("failed", result)
+        self.assertIn("when its HA port is wired", reason)
+        wait_equal("unwired", lambda: ha_state(self.second), "the state")
+        self.router.ha_ports["second"].status = "ACTIVE"
+        self.cloud.notify(self.router)
+        self.assertEqual("standby", ha_state(self.second))
+
+    def test_under_ah_the_peer_takes_over_by_its_timeout(self):
+        self.start(timers={}, ha_vrrp_advert_int=1, ha_vrrp_auth_type="AH", ha_vrrp_auth_password="secret")
+        self.assertEqual({"router": ("drained", None)}, outcomes(self.first))
+        self.assertTrue(self.is_active(self.second))
+        self.wait_for_traffic()
 
 
 class FailedTakeoverTest(HaTestCase):
     distributed = True
 
-    def test_it_rejoins_if_no_peer_takes_over(self):
+    def test_it_stops_at_a_peer_that_does_not_forward(self):
+        self.build()
+        other = self.cloud.router(self.external, hosts=self.members, ha=True, name="second in line")
+        operate(self, self.first)
+        wait_equal(
+            True, lambda: other.gateway.ipv4 in self.first.namespace(other.edge).addresses(), "the other"
+        )
+        operate(self, self.second)
+        self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.second, self.external)} down")
+        results = outcomes(self.first, "--batch", "1")
+        self.assertEqual("failed", results["router"][0])
+        self.assertIn(f"does not answer on {self.router.gateway.device('qg')}", results["router"][1])
+        self.assertEqual("stays", results["second in line"][0])
+        self.assertIn(other.gateway.ipv4, self.first.namespace(other.edge).addresses())
+        self.assertNotIn(None, self.keepalived(self.first))
+
+    def test_a_host_that_has_lost_its_own_uplink_can_be_drained(self):
         self.build()
         self.join()
         operate(self, self.first)
-        find = vrrp_peers.with_live_peer
-
-        def peer_fails_after_answering(members, seconds):
-            found = find(members, seconds)
-            self.set_ha_link(self.second, "down")
-            return found
-
-        self.patch(vrrp_peers, "with_live_peer", peer_fails_after_answering)
-        reason = "no peer took over, so it has rejoined its group"
-        self.assertEqual({"router": ("stays", reason)}, outcomes(self.first))
-        self.wait_until_active(self.first)
+        self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.first, self.external)} down")
+        self.assertEqual({"router": ("drained", None)}, outcomes(self.first))
         self.wait_for_traffic()

@@ -114,7 +114,7 @@ class DaemonTest(WaitingTestCase):
         self.host.engine._drivers.daemons.drivers.append(Follower())
         self.host.start_agent()
         wait_equal([None, False, True], lambda: roles, "the promotion", PATIENT)
-        self.host.call(self.host.engine._set_drained, self.stuck.qrouter, True)
+        self.host.call(self.host.engine._drivers.daemons.ha.set_drained, self.stuck.qrouter, True)
         wait_equal([None, False, True, False], lambda: roles, "the demotion", PATIENT)
 
 

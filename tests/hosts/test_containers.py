@@ -31,6 +31,7 @@ class ContainersTest(HostsTestCase, HaTestCase):
         super().setUp()
         self.net1 = self.node("first", DEFAULT=OPTIONS)
         self.first, self.second = self.net1.host, self.cloud.host("second", DEFAULT=OPTIONS)
+        self.members = [self.first, self.second]
         self.external = self.cloud.network("203.0.113.0/24")
         self.network = self.cloud.network("10.1.1.0/24", Subnet("2001:db8:1::/64", ipv6_ra_mode="slaac"))
         self.router = self.cloud.router(self.external, self.network, hosts=[self.first, self.second], ha=True)

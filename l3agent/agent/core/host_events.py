@@ -122,6 +122,7 @@ class HostEvents(Observer):
     def reconciled(self, done: Reconciled) -> None:
         slot = done.slot
         if isinstance(slot, RouterSlot):
+            slot.unwired = done.outcome.unwired
             if not (isinstance(done.job, Namespace) and done.job.vrrp):
                 slot.primary = slot.primary if done.outcome.failures else None
             elif slot.primary is None and done.outcome.primary is not None:

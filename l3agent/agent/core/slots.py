@@ -81,6 +81,8 @@ class RouterSlot(Slot):
     fip: "FipSlot | None" = None
     # Whether the namespace is an HA router's active member. None until known.
     primary: bool | None = None
+    # Its keepalived waits for the L2 agent to wire the HA port.
+    unwired: bool = False
 
 
 @dataclasses.dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 
 from neutron_lib import constants
 
@@ -14,6 +15,7 @@ from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import ServerError, ServerTimeout
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.router import Router
 from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ LOG = logging.getLogger(__name__)
 # Transitions come in crowds, and those this close share a report.
 _GATHERING = 0.1
 _SHORTEST_HOLD, _AFTER_REFUSAL, _LONGEST_DOUBT = 0.5, 10.0, 60.0
+# A rival's report can reach the server after ours. Seconds until each look at what the server has.
+_VERIFY_AFTER, _VERIFY_TOGETHER = (5.0, 30.0), 2.0
 
 
 def state_name(primary: bool) -> str:
@@ -55,6 +59,8 @@ class HaReports(Observer):
         self._timeouts = 0
         # The serial of the last fetch whose `_ha_state` was compared with the role.
         self._compared: dict[NamespaceId, int] = {}
+        self._verifications: dict[NamespaceId, Timer] = {}
+        self._first_heard: dict[NamespaceId, float] = {}
 
     def _state(self, name: NamespaceId) -> str | None:
         slot = self._tracker.routers.get(name)
@@ -79,16 +85,42 @@ class HaReports(Observer):
     def ha_role_heard(self, slot: RouterSlot, changed: bool) -> None:
         """News without a change is a rival that was heard, and the server may believe the rival."""
         self._report_after(slot.name, self.hold_time if slot.primary else 0)
+        if earlier := self._verifications.pop(slot.name, None):
+            earlier.cancel()
+        # At a start the role is merely learnt, from the first pass and from the first event.
+        now = self._loop.now()
+        if now - self._first_heard.setdefault(slot.name, now) > _SHORTEST_HOLD and slot.primary:
+            self._verify_after(slot.name, _VERIFY_AFTER)
+
+    def _verify_after(self, name: NamespaceId, delays: Sequence[float]) -> None:
+        def verify() -> None:
+            del self._verifications[name]
+            if self._state(name):
+                key = ComponentKey(name.owner_id, ComponentType.CENTRALIZED)
+                self._queue.put([key], FetchRequest(Priority.SYNC))
+                if delays[1:]:
+                    self._verify_after(name, delays[1:])
+
+        delay = self.hold_time + delays[0]
+        self._verifications[name] = Timer(self._loop, verify)
+        self._verifications[name].start(delay + -(self._loop.now() + delay) % _VERIFY_TOGETHER)
 
     def reconciled(self, done: Reconciled) -> None:
         """Each fetch shows what the server believes."""
         name, component, state = done.job.name, done.component, self._state(done.job.name)
+        if component is None:
+            self._first_heard.pop(name, None)
         if component is None or component.is_restored or state is None:
             self._compared.pop(name, None)
         elif self._compared.get(name) != component.serial:
             self._compared[name] = component.serial
-            if component.info.router.ha_state != state and name not in self._sending:
+            if not self._is_believed(component.info.router, state) and name not in self._sending:
                 self._report_soon(name)
+
+    def _is_believed(self, router: Router, state: str) -> bool:
+        """The server binds the ports to whoever last said `active`."""
+        is_bound_here = all(port.host in (None, self._api.host) for port in router.replicated_ports)
+        return router.ha_state == state and (is_bound_here or state != constants.HA_ROUTER_STATE_ACTIVE)
 
     def report_all(self) -> None:
         for name in filter(self._state, self._tracker.routers):

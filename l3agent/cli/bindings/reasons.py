@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from l3agent.cli.schedule import Resource, l3_agents
 from l3agent.errors import L3AgentError
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import ComponentType
-
-Resource = Any
 
 _DVR_INTERFACE = "network:router_interface_distributed"
 _ROUTER_OWNERS = (
@@ -39,13 +38,6 @@ class RouterPlacement:
     plugin: bool
     components: list[HostedComponent]
     notes: list[str]
-
-
-def l3_agents(network: Any) -> list[Resource]:
-    found = sorted(network.agents(agent_type="L3 agent"), key=lambda agent: agent.host)
-    if not found:
-        raise L3AgentError("Neutron lists no L3 agents: this takes an administrator's credentials")
-    return found
 
 
 def has_plugin(network: Any) -> bool:

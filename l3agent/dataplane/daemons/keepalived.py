@@ -1,20 +1,23 @@
 """One router's keepalived, at the stock agent's paths and with its command line."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import signal
 import time
+from typing import NamedTuple
 
 from l3agent import files
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import commands, keepalived_config, programs, state_files
-from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
 from l3agent.dataplane.daemons.paths import RouterPaths
-from l3agent.dataplane.daemons.process import Signature, is_asleep, runs_in
+from l3agent.dataplane.daemons.process import Signature, is_asleep, is_stopped, parent_of, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.addresses import holds
+from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
 from l3agent.state.daemons import Vrrp
 
@@ -24,6 +27,13 @@ _RELOAD_SPACING = 1.5
 _MIN_RELOAD_SPACING = 0.5
 _RELOAD_TIME = 0.5
 _RESIGN_TIMEOUT = 5
+
+
+class Speaker(NamedTuple):
+    """keepalived's child, which speaks VRRP."""
+
+    pid: int
+    parent: int
 
 
 class Keepalived:
@@ -73,6 +83,13 @@ class Keepalived:
             return (
                 [Change("remove", "daemon", "keepalived (drained)", lambda: self.resign(name))] if pid else []
             )
+        speaker = self.speaker(name) if running else None
+        if running and (speaker is None or is_stopped(speaker.pid)):
+            return [Change("remove", "daemon", "keepalived (it does not speak)", self.kill)] + (
+                [Change("add", "daemon", "keepalived", start)] if vrrp.may_start else []
+            )
+        if running and vrrp.on_dead_vlan and not self.is_primary(name):
+            return [Change("remove", "daemon", "keepalived (its port is not wired)", self.kill)]
         if not running:
             # A lost pid file must not leave a running keepalived with an old config.
             if vrrp.may_start or any(runs_in(one, name) for one in self.daemon.processes()):
@@ -86,6 +103,27 @@ class Keepalived:
         ):
             return []
         return [Change("change", "daemon", "keepalived", update)]
+
+    def speaker(self, name: str) -> Speaker | None:
+        recorded = dataclasses.replace(self.daemon, pid_file=self._vrrp_pid_file).pid()
+        for pid in [recorded] if recorded else self.daemon.processes():
+            parent = parent_of(pid)
+            if parent and self.daemon.signature.fits(parent) and runs_in(pid, name):
+                return Speaker(pid, parent)
+        return None
+
+    def pause(self, speaker: Speaker) -> None:
+        self.daemon.send(speaker.pid, signal.SIGSTOP)
+        if not programs.until(lambda: is_stopped(speaker.pid), _RESIGN_TIMEOUT):
+            raise DataplaneError("keepalived cannot be paused")
+
+    def resume(self, speaker: Speaker) -> None:
+        self.daemon.send(speaker.pid, signal.SIGCONT)
+
+    def kill_family(self, speaker: Speaker) -> None:
+        """Unlike `kill`, this spares a keepalived that a pass has started meanwhile."""
+        for pid in (speaker.pid, speaker.parent):
+            self.daemon.send(pid, signal.SIGKILL)
 
     def primary_address(self) -> IP | None:
         """From the config on disk, which may be the stock agent's."""
@@ -155,11 +193,14 @@ class Keepalived:
         self.kill()
         state_files.write(f"{self.directory}/state", "backup")
         self.daemon.start(commands.StartKeepalived(name))
+        if not programs.until(
+            lambda: files.read(self._vrrp_pid_file) or not self.daemon.pid(), START_TIMEOUT
+        ):
+            raise DataplaneError("keepalived did not start its VRRP process; see the system log")
         state_files.write(self._loaded, state_files.digest(files.read(self._config) or ""))
 
     def _reload_soon(self, name: str) -> None:
-        interval = self._settings.fast_advert_int or self._settings.advert_int
-        spacing = max(_RELOAD_SPACING * interval, _MIN_RELOAD_SPACING)
+        spacing = max(_RELOAD_SPACING * self._settings.interval, _MIN_RELOAD_SPACING)
         with self._signalling:
             delay = 0.0
             with contextlib.suppress(FileNotFoundError):

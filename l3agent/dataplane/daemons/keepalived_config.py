@@ -4,6 +4,7 @@ The instance, its primary address and the check have the stock agent's names, so
 its state when it is reloaded from one agent's config to the other's.
 """
 
+import sys
 from collections.abc import Iterable
 
 from l3agent.config.dataplane_settings import VrrpSettings
@@ -60,17 +61,22 @@ def _route(route: Route) -> str:
     return f"{route.destination} via {hop.via}{device} {options}"
 
 
+def password(settings: VrrpSettings) -> str:
+    """What keepalived makes of the password in a stock member's config."""
+    words = (settings.auth_password or "").split()
+    found = words[0].encode()[:_PASSWORD_LENGTH].decode(errors="replace") if words else ""
+    if not found.isprintable() or "\ufffd" in found:
+        raise DataplaneError("keepalived cannot use ha_vrrp_auth_password", "use printable ASCII")
+    return found
+
+
 def _timing_and_authentication(settings: VrrpSettings) -> list[str]:
     if settings.fast_advert_int:
-        # Version 3 counts in hundredths of a second, and has no authentication.
-        return ["version 3", f"advert_int {max(settings.fast_advert_int, 0.01):.2f}"]
+        # Version 3 has no authentication.
+        return ["version 3", f"advert_int {settings.interval:.2f}"]
     lines = [f"advert_int {settings.advert_int}"]
-    if words := (settings.auth_password or "").split():
-        # What keepalived makes of the password in a stock member's config.
-        password = words[0].encode()[:_PASSWORD_LENGTH].decode(errors="replace")
-        if not password.isprintable() or "\ufffd" in password:
-            raise DataplaneError("keepalived cannot use ha_vrrp_auth_password", "use printable ASCII")
-        lines += _block("authentication", [f"auth_type {settings.auth_type}", f"auth_pass {password}"])
+    if secret := password(settings):
+        lines += _block("authentication", [f"auth_type {settings.auth_type}", f"auth_pass {secret}"])
     return lines
 
 
@@ -85,6 +91,9 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
         f"priority {vrrp.priority}",
         "nopreempt",
         "garp_master_delay 60",
+        # The default is five of each. Every router on the network gets each, and the agent repeats them.
+        "garp_master_repeat 1",
+        "garp_lower_prio_repeat 1",
         # The loser of a split brain speaks once more, so that the survivor announces its addresses again.
         "higher_prio_send_advert true",
         *_timing_and_authentication(settings),
@@ -103,9 +112,8 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
     ]
     # Without dynamic_interfaces, a reload that names a device which has just gone ends keepalived.
     general = ["router_id neutron", "script_user root", "enable_script_security", "dynamic_interfaces"]
-    if settings.fast_advert_int:
-        # A busy host must not make the primary miss three short intervals.
-        general.append("vrrp_priority -20")
+    # A busy host must not make a primary miss three intervals.
+    general.append("vrrp_priority -20")
     lines = [
         HEADER,
         *_block("global_defs", general),
@@ -115,12 +123,19 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _is_primary(vrrp: Vrrp) -> str:
-    return f'[ -n "$(ip -o -4 address show dev {vrrp.device} to {vrrp.primary_address.ip})" ]'
+def _role_function(vrrp: Vrrp) -> str:
+    """Sets `role`. It looks for the primary address's route, which takes no other process."""
+    network = int.from_bytes(vrrp.primary_address.network.ip.packed, sys.byteorder)
+    return f"""read_role() {{
+    role=backup
+    while read -r device network gateway _; do
+        case "$device $network $gateway" in "{vrrp.device} {network:08X} 00000000") role=primary; break; esac
+    done </proc/net/route
+}}"""
 
 
 def check_script(vrrp: Vrrp) -> str:
-    lines = ["#!/bin/sh", HEADER, f"{_is_primary(vrrp)} || exit 0"]
+    lines = ["#!/bin/sh", HEADER, _role_function(vrrp), "read_role", "[ $role = primary ] || exit 0"]
     for gateway in vrrp.gateways:
         zone = f"%{gateway.device}" if gateway.cidr.ip.is_link_local_v6 else ""
         lines.append(f"ping -n -c 1 -w 1 {gateway.cidr.ip}{zone} >/dev/null || exit 1")
@@ -156,36 +171,35 @@ def notify_script(vrrp: Vrrp, directory: str) -> str:
     return f"""#!/bin/sh
 {HEADER}
 cd {directory} || exit 0
-role() {{ if {_is_primary(vrrp)}; then echo primary; else echo backup; fi; }}
+{_role_function(vrrp)}
 set_routes() {{
 {_batch(map(_route_command, routes))}
 }}
 become_primary() {{
-{_batch(additions)}
-set_routes
+{_batch([*additions, *map(_route_command, routes)])}
 }}
 become_backup() {{
 {_batch(removals)}
 }}
-if [ "$1" = routes ] && [ $(role) = primary ]; then
+if [ "$1" = routes ] && read_role && [ $role = primary ]; then
     set_routes
-    [ $(role) = backup ] || exit 0
+    read_role
+    [ $role = backup ] || exit 0
 fi
 # Runs may overtake each other and the next transition, so ask the kernel, before and after.
 state=
-while now=$(role); [ $now != "$state" ]; do
-    state=$now
+while read_role; [ $role != "$state" ]; do
+    state=$role
     become_$state
 done
 [ "$1" != routes ] || exit 0
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
 [ -S conntrackd.ctl ] || exit 0
-if grep -q DisableExternalCache conntrackd.conf; then
-    primary="-R -B" backup="-n"
-else
-    primary="-c -f -R -B" backup="-t -n"
-fi
+primary="-c -f -R -B" backup="-t -n"
+while read -r option _; do
+    [ "$option" != DisableExternalCache ] || primary="-R -B" backup="-n"
+done <conntrackd.conf
 if [ $state = primary ]; then steps=$primary; else steps=$backup; fi
 for step in $steps; do conntrackd -C {directory}/conntrackd.conf $step; done
 """

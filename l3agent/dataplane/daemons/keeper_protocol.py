@@ -16,7 +16,7 @@ from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.model.values import Value
 
 VERSION = 1
-SignalName = Literal["SIGHUP", "SIGTERM", "SIGKILL", "SIGUSR1"]
+SignalName = Literal["SIGHUP", "SIGTERM", "SIGKILL", "SIGUSR1", "SIGSTOP", "SIGCONT"]
 
 
 class Hello(Value, frozen=True, tag=True):

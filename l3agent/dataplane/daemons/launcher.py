@@ -17,6 +17,8 @@ from l3agent.errors import DataplaneError
 
 # A container keeps its name for a moment after its process has ended.
 _NAME_IN_USE, _NAME_PATIENCE = "already in use", 10
+# Kill scripts do not know these, and a pause is none of a container engine's business.
+_UNSCRIPTED = (signal.SIGSTOP, signal.SIGCONT)
 
 
 class Launcher(abc.ABC):
@@ -73,7 +75,7 @@ class LocalLauncher(Launcher):
             if not signature.fits(pid):
                 return
             script = f"{self._settings.kill_scripts_path}/{signature.service}-kill"
-            if self._settings.kill_scripts_path and os.path.isfile(script):
+            if number not in _UNSCRIPTED and self._settings.kill_scripts_path and os.path.isfile(script):
                 word = "HUP" if number == signal.SIGHUP else str(int(number))
                 result = programs.run([script, word, str(pid)])
                 if result.status and signature.fits(pid):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ _PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")
 _SERVICES = {"conntrackd": "default-service", STATE_MONITOR: f"{STATE_MONITOR}-monitor"}
 # For this many seconds a process may still be a container's way to a daemon: it keeps its pid at exec.
 _YOUTH = 30
+_PULSE = re.compile(r"\nState:\s(.).*\nvoluntary_ctxt_switches:\s(\d+)", re.DOTALL)
 
 
 def _describe(pid: int | str) -> tuple[str, str] | None:
@@ -60,6 +62,37 @@ def _status(pid: int) -> list[str]:
 
 def is_asleep(pid: int) -> bool:
     return _status(pid)[:1] == ["S"]
+
+
+def is_stopped(pid: int) -> bool:
+    return _status(pid)[:1] == ["T"]
+
+
+def parent_of(pid: int) -> int | None:
+    status = _status(pid)
+    return int(status[1]) if status else None
+
+
+class Pulse(NamedTuple):
+    # How often it has gone to sleep.
+    sleeps: int
+    # It computes, or waits for a processor or for the kernel.
+    is_busy: bool
+
+
+def pulse(pid: int) -> Pulse | None:
+    with contextlib.suppress(OSError):
+        if found := _PULSE.search(files.read(f"/proc/{pid}/status") or ""):
+            return Pulse(int(found[2]), found[1] in "RD")
+    return None
+
+
+def has_unread_adverts(pid: int) -> bool:
+    """In any VRRP socket of its namespace."""
+    with contextlib.suppress(OSError):
+        rows = (line.split() for line in (files.read(f"/proc/{pid}/net/raw") or "").splitlines()[1:])
+        return any(row[1].endswith((":0070", ":0033")) and not row[4].endswith(":00000000") for row in rows)
+    return False
 
 
 def has_ended(pid: int) -> bool:

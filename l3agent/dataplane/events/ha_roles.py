@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import socket
+from collections.abc import Callable
 
 from pyroute2.netlink import rtnl
 
@@ -51,6 +52,9 @@ class HaRoles:
     def __init__(self, watcher: EventWatcher) -> None:
         self._watcher = watcher
         self._members: dict[NamespaceId, _Member] = {}
+        self.on_rival: Callable[[NamespaceId], None] = lambda name: None
+        # It gets the role, and whether that is more than the first look at it.
+        self.on_news: Callable[[NamespaceId, bool, bool], None] = lambda name, primary, is_transition: None
 
     def watch(self, name: NamespaceId, vrrp: Vrrp) -> None:
         # Our sockets keep the old namespace alive, so a new one cannot have its inode.
@@ -73,7 +77,7 @@ class HaRoles:
             self._watcher.add_reader(events.fileno(), functools.partial(self._addresses_changed, member))
             for receiver in adverts:
                 self._watcher.add_reader(receiver.fileno(), functools.partial(self._heard, member, receiver))
-            self._publish(member)
+            self._publish(member, is_transition=False)
 
     def forget(self, name: NamespaceId) -> None:
         with self._watcher.lock:
@@ -102,9 +106,11 @@ class HaRoles:
         senders = {advert[0][12:16] for advert in queued(receiver) if advert}
         if member.primary and not member.hears_rival and senders - {member.vrrp.own_address.packed}:
             member.hears_rival = True
+            self.on_rival(member.name)
             self._watcher.later(_RIVAL_DELAY, lambda: self._publish(member))
 
-    def _publish(self, member: _Member) -> None:
+    def _publish(self, member: _Member, *, is_transition: bool = True) -> None:
         member.hears_rival = False
         if self._members.get(member.name) is member:
             self._watcher.ha_roles[member.name] = self._watcher.stamp(), member.primary
+            self.on_news(member.name, member.primary, is_transition)

@@ -31,6 +31,8 @@ class PortEvents:
 
         def is_faulty(expected: Expected) -> bool:
             devices = {link.name: link for link in expected.links.values()}
+            if any(self._driver.is_wired(device) != was for device, was in expected.wired.items()):
+                return True
             return any(
                 port.device not in devices or self._driver.fault(self._host, port, devices[port.device])
                 for port in expected.ports

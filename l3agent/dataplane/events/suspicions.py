@@ -26,6 +26,8 @@ class Expected:
     # Device and address.
     ipv6_addresses: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     ports: tuple[PluggedPort, ...] = ()
+    # The ports whose wiring matters, and whether each was wired.
+    wired: dict[str, bool] = dataclasses.field(default_factory=dict)
     nftables_generation: int | None = None
     pids: tuple[int, ...] = ()
     identity: int | None = None

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection
 
 from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.addresses import holds
 from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.model.values import IP
 from l3agent.state.network import ProxiedAddress
@@ -53,6 +54,7 @@ class _Turn:
     namespace: str
     due: float
     rounds_left: int
+    while_holding: IP | None
 
 
 class Announcer:
@@ -72,11 +74,17 @@ class Announcer:
         self._thread = threads.start("The announcer", self._run)
 
     def announce(
-        self, owner: str, namespace: str, new: Collection[ProxiedAddress], rounds: int = ROUNDS
+        self,
+        owner: str,
+        namespace: str,
+        new: Collection[ProxiedAddress],
+        rounds: int = ROUNDS,
+        while_holding: IP | None = None,
     ) -> None:
+        """Nothing is sent once the namespace has lost `while_holding`: a standby must be silent."""
         if new:
             with self._changed:
-                turns = {address: _Turn(namespace, 0, rounds) for address in new}
+                turns = {address: _Turn(namespace, 0, rounds, while_holding) for address in new}
                 self._pending.setdefault(owner, {}).update(turns)
                 self._changed.notify_all()
 
@@ -116,7 +124,7 @@ class Announcer:
 
     def _send_due(self, owner: str) -> None:
         now, turns = time.monotonic(), self._pending.get(owner, {})
-        due: dict[str, list[ProxiedAddress]] = {}
+        due: dict[tuple[str, IP | None], list[ProxiedAddress]] = {}
         for address, turn in list(turns.items()):
             if turn.due > now:
                 continue
@@ -124,20 +132,22 @@ class Announcer:
                 # All that wait are looked at together, however many they are.
                 turn.due, turn.rounds_left = (now // INTERVAL + 1) * INTERVAL, ROUNDS
                 continue
-            due.setdefault(turn.namespace, []).append(address)
+            due.setdefault((turn.namespace, turn.while_holding), []).append(address)
             turn.due, turn.rounds_left = now + INTERVAL, turn.rounds_left - 1
             if not turn.rounds_left:
                 del turns[address]
         if not turns:
             self._pending.pop(owner, None)
-        for namespace, addresses in due.items():
+        for (namespace, while_holding), addresses in due.items():
             try:
-                self._send(namespace, addresses)
+                self._send(namespace, addresses, while_holding)
             except OSError as error:
                 LOG.debug("Announcements in %s were not sent: %s", namespace, error)
 
-    def _send(self, namespace: str, addresses: list[ProxiedAddress]) -> None:
+    def _send(self, namespace: str, addresses: list[ProxiedAddress], while_holding: IP | None) -> None:
         with netns.entered(namespace):
+            if while_holding and not holds(while_holding):
+                return
             sender = high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         try:
             for address in addresses:

@@ -128,6 +128,10 @@ def _forward(table: Table, wanted: NatAndScopes, external: str | None) -> None:
 
 
 def _local(table: Table, wanted: NatAndScopes) -> None:
+    if wanted.gateway:
+        # Every router on the external network would make a neighbour entry for each router that solicits.
+        solicitations = f"iifname {GATEWAY_DEVICES} icmpv6 type 133 drop"
+        table.add_chain("from_routers", "filter hook input priority -10", [solicitations])
     if wanted.metadata and wanted.metadata.redirect:
         unmarked = f"tcp dport {wanted.metadata.port} {_has_mark('!=', wanted.metadata.mark)} drop"
         table.add_chain("input", "filter hook input priority -10", [unmarked])

@@ -71,7 +71,8 @@ class _Replica(idl.Idl):
             self.index_create(table, "name").add_column("name")
 
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
-        if hasattr(row, "external_ids"):
+        # `updates` has the columns that changed.
+        if hasattr(row, "external_ids") or hasattr(updates, "tag"):
             self._changed(row.name)
         elif hasattr(row, "ports") and event == idl.ROW_CREATE:
             # After a lost connection all rows come anew, with no word of those that have gone.

@@ -3,6 +3,8 @@
 import contextlib
 import socket
 
+from l3agent import files
+from l3agent.dataplane.daemons.process import has_ended
 from l3agent.dataplane.linux.addresses import holds
 from l3agent.dataplane.ports.linuxbridge import LinuxBridge
 from l3agent.model.values import IP
@@ -61,16 +63,17 @@ class HaTestCase(CloudTestCase):
 
         self.patch(LinuxBridge, "fault", fault_unless_cut)
 
-    def build(self, timers=FAST, **options):
-        """`first` is active. `second` has nothing until `join`."""
+    def build(self, timers=FAST, members=2, **options):
+        """`first` is active. The others have nothing until `join`."""
         cloud = self.cloud
         config = timers | {"DEFAULT": timers.get("DEFAULT", {}) | options}
-        self.first, self.second = cloud.host("first", **config), cloud.host("second", **config)
+        self.members = [cloud.host(name, **config) for name in ("first", "second", "third")[:members]]
+        self.first, self.second = self.members[:2]
         self.compute = cloud.host("cmp", "dvr") if self.distributed else None
         self.external = cloud.network("203.0.113.0/24", "2001:db8:e::/64")
         self.red = cloud.network("10.1.1.0/24", Subnet("2001:db8:1::/64", ipv6_ra_mode="slaac"))
         self.router = cloud.router(
-            self.external, self.red, hosts=[self.first, self.second], ha=True, distributed=self.distributed
+            self.external, self.red, hosts=self.members, ha=True, distributed=self.distributed
         )
         self.outside, self.vm = cloud.outside(self.external), cloud.vm(self.red, self.compute)
         self.outside.ip(f"route add 2001:db8:1::/64 via {self.router.gateway.ipv6}")
@@ -83,7 +86,18 @@ class HaTestCase(CloudTestCase):
         self.wait_until_active(self.first)
 
     def join(self):
-        self.second.apply()
+        for host in self.members[1:]:
+            host.apply()
+
+    def keepalived(self, host):
+        """The pids of its parent, and of the child that speaks VRRP. Each is None if it does not run."""
+        stem = f"{host.state_path}/ha_confs/{self.router.id}.pid.keepalived"
+        pids = (int(files.read(path) or 0) for path in (stem, f"{stem}-vrrp"))
+        return tuple(pid if pid and not has_ended(pid) else None for pid in pids)
+
+    def drain(self, host):
+        """Without an agent."""
+        host.call(host.engine._drivers.daemons.ha.set_drained, self.router.edge, True)
 
     def edge(self, host):
         return host.namespace(self.router.edge)
@@ -94,7 +108,7 @@ class HaTestCase(CloudTestCase):
 
     def wait_until_active(self, host):
         def is_alone():
-            members = [one for one in (self.first, self.second) if self.router.edge in one.namespaces()]
+            members = [one for one in self.members if self.router.edge in one.namespaces()]
             return [one for one in members if self.is_active(one)] == [host]
 
         wait_for(is_alone, f"{host.name} alone to be active", 30)

@@ -152,6 +152,8 @@ class Neutron:
                 router.ha_ports[host] = self.ha_network.port("network:router_ha_interface", host)
             reply["_ha_interface"] = router.ha_ports[host].describe()
             reply["_ha_state"] = router.ha_states.get(host, "standby")
+            if router.gateway and router.bound_to:
+                reply["gw_port"]["binding:host_id"] = router.bound_to
         return reply | router.overrides
 
     def _describe_all(self, routers, host, router_ids):
@@ -212,7 +214,12 @@ class Neutron:
     def rpc_bulk_pull(self, resource_type, version, filter_kwargs):
         if resource_type == "Port" and "device_owner" in filter_kwargs:
             found = [
-                wire_object("Port", device_id=router.id, **port.describe())
+                wire_object(
+                    "Port",
+                    device_id=router.id,
+                    bindings=[wire_object("PortBinding", host=port.host)],
+                    **port.describe(),
+                )
                 for router in self.routers
                 for port in filter(None, (*router.ha_ports.values(), router.gateway))
             ]
@@ -250,6 +257,7 @@ class Neutron:
         for router in self.routers:
             if router.id in states:
                 router.ha_states[host] = states[router.id]
+                router.bound_to = host if states[router.id] == "active" else router.bound_to
 
     def rpc_get_host_ha_router_count(self, host):
         return sum(router.ha for router in self.centralized_on(host))

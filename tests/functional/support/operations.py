@@ -6,8 +6,12 @@ import io
 import json
 
 import fixtures
+from oslo_config import cfg
 
 from l3agent.agent.core.host_events import HostEvents
+from l3agent.config import loading
+from l3agent.errors import ServerUnreachable
+from l3agent.rpc import command_client
 
 
 def operate(test, host, **keywords):
@@ -34,3 +38,39 @@ def run(host, name, *arguments):
 
 def ask(host, name, *arguments):
     return json.loads(run(host, name, "--json", *arguments)[1])
+
+
+def ha_state(host):
+    return next((row["ha_state"] for row in ask(host, "status")["components"] if row["ha_state"]), None)
+
+
+def server_down(name, arguments):
+    """For `Neutron.before_call`."""
+    raise ServerUnreachable(f"{name}: no server listens")
+
+
+class Broker:
+    """Stands in for a command's RPC client. It reaches the scripted server, and the agents' endpoints."""
+
+    def __init__(self, cloud):
+        self._cloud = cloud
+
+    def reach_broker(self):
+        return "the test"
+
+    def call(self, method, arguments, timeout=None):
+        if method.server is None:
+            return self._cloud.neutron.call(method, arguments)
+        host = self._cloud.hosts[method.server]
+        if not host.agent:
+            raise ServerUnreachable(f"{method.name}: no server listens on {method.topic}")
+        (endpoint,) = host.operations.endpoints[method.topic]
+        reply = host.call(getattr(endpoint, method.name), {}, **json.loads(json.dumps(arguments)))
+        return json.loads(json.dumps(reply))
+
+
+def use_broker(test):
+    # A process parses its global config only once.
+    load = loading.load
+    test.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))
+    test.patch(command_client, "CommandRpcClient", lambda conf: Broker(test.cloud))

@@ -140,6 +140,8 @@ class Router:
     # By host name.
     ha_ports: dict = field(default_factory=dict)
     ha_states: dict = field(default_factory=dict)
+    # The host that last reported itself active.
+    bound_to: str | None = None
     vr_id: int = 1
     floating_ips: list = field(default_factory=list)
     # Pairs of destination and next hop.

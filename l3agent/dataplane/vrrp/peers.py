@@ -1,4 +1,4 @@
-"""What the HA network shows of a router's other members.
+"""Whether a router has another live member.
 
 A standby sends no adverts. But its keepalived has joined the VRRP multicast group, so its kernel answers an
 IGMP query for that group exactly while keepalived runs. That holds for a stock agent's member too.
@@ -9,19 +9,18 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.announcer import internet_checksum
 from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.dataplane.vrrp.adverts import ETH_P_IP, GROUP, payload
 from l3agent.state.diagnostics import VrrpMember
 
-_VRRP_GROUP = socket.inet_aton("224.0.0.18")
-_ETH_P_IP = 0x0800
-_IGMP, _AH, _VRRP = 2, 51, 112
-_QUERY, _REPORTS = 0x11, (0x12, 0x16, 0x22)
-_AH_LENGTH = 24
-_ASKING_INTERVAL = 0.3
+_IGMP, _QUERY, _OLD_REPORTS, _REPORT = 2, 0x11, (0x12, 0x16), 0x22
+# Version 3 reports a leave too, with a record of another type.
+_IS_MEMBER = b"\2\0\0\0" + GROUP.packed
+_ASKING_INTERVAL, _PATIENCE = 0.3, 2.0
 
 Listeners = dict[socket.socket, VrrpMember]
 
@@ -30,42 +29,32 @@ def _query() -> bytes:
     """Version 3, which leaves the peer's IGMP version as it is. It is answered within 0.1 s."""
 
     def build(checksum: int) -> bytes:
-        return struct.pack("!BBH4sBBH", _QUERY, 1, checksum, _VRRP_GROUP, 0, 0, 0)
+        return struct.pack("!BBH4sBBH", _QUERY, 1, checksum, GROUP.packed, 0, 0, 0)
 
     return build(internet_checksum(build(0)))
 
 
-def _payload(packet: bytes) -> bytes:
-    return packet[(packet[0] & 0xF) * 4 :]
-
-
-def _is_report(packet: bytes, _: VrrpMember) -> bool:
-    igmp = _payload(packet)
-    return packet[9] == _IGMP and _VRRP_GROUP in igmp and igmp[0] in _REPORTS
-
-
-def _is_advert(packet: bytes, member: VrrpMember) -> bool:
-    """Priority 0 is a member that resigns."""
-    vrrp = _payload(packet)[_AH_LENGTH if packet[9] == _AH else 0 :]
-    return packet[9] in (_VRRP, _AH) and len(vrrp) > 2 and vrrp[1] == member.vr_id and vrrp[2] > 0
+def _is_report(packet: bytes) -> bool:
+    igmp = payload(packet)
+    if packet[9] != _IGMP or GROUP.packed not in igmp:
+        return False
+    return igmp[0] in _OLD_REPORTS or (igmp[0] == _REPORT and _IS_MEMBER in igmp)
 
 
 @contextlib.contextmanager
-def listening(members: Sequence[VrrpMember]) -> Iterator[Listeners]:
+def _listening(members: Sequence[VrrpMember]) -> Iterator[Listeners]:
     """A member whose namespace or device is missing hears nothing."""
     with contextlib.ExitStack() as stack:
         listeners = {}
         for member in members:
             with contextlib.suppress(OSError), netns.entered(member.place.namespace):
                 listener = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-                listener.bind((member.place.device, _ETH_P_IP))
+                listener.bind((member.place.device, ETH_P_IP))
                 listeners[listener] = member
         yield listeners
 
 
-def _hear(
-    listeners: Listeners, wanted: Callable[[bytes, VrrpMember], bool], seconds: float
-) -> list[VrrpMember]:
+def _hear(listeners: Listeners, seconds: float) -> list[VrrpMember]:
     waiting, deadline = {listener.fileno(): listener for listener in listeners}, time.monotonic() + seconds
     heard = []
     with select.epoll() as poller:
@@ -76,7 +65,7 @@ def _hear(
                 member, packet = listeners[waiting[descriptor]], b""
                 with contextlib.suppress(OSError):
                     packet = waiting[descriptor].recv(2048, socket.MSG_DONTWAIT)
-                if any(packet[12:16] == peer.packed for peer in member.peers) and wanted(packet, member):
+                if any(packet[12:16] == peer.packed for peer in member.peers) and _is_report(packet):
                     heard.append(member)
                     poller.unregister(waiting.pop(descriptor))
     return heard
@@ -94,19 +83,14 @@ def _ask(member: VrrpMember) -> None:
             sender.sendto(_query(), socket.MSG_DONTWAIT, (str(peer), 0))
 
 
-def with_live_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
+def with_live_peer(members: Sequence[VrrpMember]) -> list[VrrpMember]:
     found: list[VrrpMember] = []
-    deadline = time.monotonic() + seconds
-    with listening([member for member in members if member.peers]) as listeners:
+    deadline = time.monotonic() + _PATIENCE
+    with _listening([member for member in members if member.peers]) as listeners:
         while time.monotonic() < deadline and (
             silent := {e: m for e, m in listeners.items() if m not in found}
         ):
             for member in silent.values():
                 _ask(member)
-            found += _hear(silent, _is_report, _ASKING_INTERVAL)
+            found += _hear(silent, _ASKING_INTERVAL)
     return found
-
-
-def with_active_peer(members: Sequence[VrrpMember], seconds: float) -> list[VrrpMember]:
-    with listening(members) as listeners:
-        return _hear(listeners, _is_advert, seconds)

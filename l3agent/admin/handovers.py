@@ -1,0 +1,153 @@
+"""Draining and rebalancing: the service says which routers these are, and the dataplane hands them over."""
+
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Iterable
+
+from neutron_lib import constants
+
+from l3agent.admin import status
+from l3agent.admin.view import AgentView
+from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.agent.core.pacing import Retries
+from l3agent.errors import L3AgentError, one_line
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.objects import PortObject
+from l3agent.model.parsing import parse
+from l3agent.model.values import Uuid
+from l3agent.rpc import ha_members
+from l3agent.rpc.ha_members import HaMemberInfo
+from l3agent.rpc.notifications import Endpoint
+from l3agent.state.daemons import Vrrp
+from l3agent.state.diagnostics import Interface, VrrpMember
+from l3agent.state.handover import Handover, Peer
+from l3agent.state.namespace import Namespace
+from l3agent.state.refusal import Refusal
+
+LOG = logging.getLogger(__name__)
+
+_GONE = Refusal("it is no longer an HA router here")
+_SERVER_PATIENCE = 10
+
+
+class Handovers(Observer):
+    """`load` and `reconciled` run on the loop, and the other public methods on a command's thread."""
+
+    def __init__(self, view: AgentView) -> None:
+        self._view = view
+        self._one_at_a_time = threading.Lock()
+        self._retries = Retries(view.loop, "Reading what is drained", self.load)
+        # A copy of the dataplane's marks, so that `status` never waits for it.
+        self.drained: set[NamespaceId] = set()
+
+    def load(self) -> None:
+        self._view.loop.submit(self._view.dataplane.drained, self.drained.update, self._retries.failed)
+
+    def reconciled(self, done: Reconciled) -> None:
+        if not (isinstance(done.job, Namespace) and done.job.vrrp):
+            self.drained.discard(done.job.name)
+
+    def _groups(self, names: Iterable[NamespaceId]) -> dict[NamespaceId, Vrrp]:
+        def read() -> dict[NamespaceId, Vrrp]:
+            slots = filter(None, map(self._view.agent.tracker.routers.get, names))
+            return {slot.name: slot.wanted.vrrp for slot in slots if slot.wanted and slot.wanted.vrrp}
+
+        return self._view.loop.ask(read)
+
+    def _carry_out(self, orders: list[Handover], done: str) -> dict[NamespaceId, Refusal]:
+        with self._one_at_a_time:
+            refusals = self._view.dataplane.hand_over(orders)
+            drained = [order.name for order in orders if order.drain and order.name not in refusals]
+            self._view.loop.ask(lambda: self.drained.update(drained))
+        for name in (order.name for order in orders):
+            LOG.info("%s is %s", name, f"not {done}: {refusals[name].reason}" if name in refusals else done)
+        return refusals
+
+    def drain_members(self, namespaces: list[NamespaceId]) -> dict[NamespaceId, Refusal]:
+        groups = self._groups(namespaces)
+        refusals = self._carry_out(
+            [Handover(name, vrrp, drain=True) for name, vrrp in groups.items()], "drained"
+        )
+        return refusals | {name: _GONE for name in namespaces if name not in groups}
+
+    def hand_over(self, successors: dict[Uuid, Peer]) -> dict[str, Refusal]:
+        """Both are by router id."""
+        groups = self._groups(
+            [kind(id_) for id_ in successors for kind in (NamespaceId.qrouter, NamespaceId.snat)]
+        )
+        orders = [
+            Handover(name, vrrp, False, successors[Uuid(name.owner_id)]) for name, vrrp in groups.items()
+        ]
+        refusals = {
+            name.owner_id: refusal for name, refusal in self._carry_out(orders, "handed over").items()
+        }
+        here = {name.owner_id for name in groups}
+        return refusals | {str(router_id): _GONE for router_id in successors if router_id not in here}
+
+    def undrain(self, namespaces: list[NamespaceId]) -> dict[str, str]:
+        """Returns why each one that is not in its group now is not."""
+        failures: dict[str, str] = {}
+        undrained = []
+        with self._one_at_a_time:
+            for name in namespaces:
+                try:
+                    if not self._view.dataplane.undrain(name):
+                        failures[name] = "it is no longer drained, and rejoins when its HA port is wired"
+                except L3AgentError as error:
+                    failures[name] = one_line(error)
+                else:
+                    undrained.append(name)
+                    LOG.info("%s is no longer drained", name)
+            self._view.loop.ask(lambda: self.drained.difference_update(undrained))
+        return failures
+
+    def without_live_peer(self, namespaces: list[NamespaceId]) -> list[NamespaceId] | None:
+        """A standby is silent, and only the server knows its address. None if the server does not say."""
+        groups, loop = self._groups(namespaces), self._view.loop
+        answer: concurrent.futures.Future[tuple[PortObject, ...]] = concurrent.futures.Future()
+
+        def pull() -> tuple[PortObject, ...]:
+            ids, owner = [name.owner_id for name in namespaces], constants.DEVICE_OWNER_ROUTER_HA_INTF
+            return self._view.agent.api.pull_all(PortObject, device_id=ids, device_owner=[owner])
+
+        loop.post(lambda: loop.submit(pull, answer.set_result, answer.set_exception))
+        try:
+            ports = answer.result(_SERVER_PATIENCE)
+        except (L3AgentError, TimeoutError):
+            return None
+        members = []
+        for name, vrrp in groups.items():
+            own = (port for port in ports if port.device_id == name.owner_id)
+            addresses = {ip.ip_address for port in own for ip in port.fixed_ips or ()} - {vrrp.own_address}
+            members.append(VrrpMember(Interface(name, vrrp.device), tuple(sorted(addresses))))
+        return sorted(set(namespaces).difference(self._view.dataplane.with_live_peer(members)))
+
+    def members(self) -> list[HaMemberInfo]:
+        def read() -> list[HaMemberInfo]:
+            found = []
+            for slot in self._view.agent.tracker.routers.values():
+                router = slot.component.info.router if slot.component else None
+                vrrp = slot.wanted.vrrp if slot.wanted else None
+                if router and router.ha_interface and vrrp:
+                    state = (
+                        "failed" if slot.errors and not slot.primary else status.ha_state(slot, self.drained)
+                    )
+                    port = Peer(vrrp.own_address, router.ha_interface.mac_address)
+                    found.append(HaMemberInfo(router.id, router.name, state, port))
+            return found
+
+        return self._view.loop.ask(read)
+
+
+class HandoverEndpoint(Endpoint):
+    version = ha_members.VERSION
+
+    def __init__(self, handovers: Handovers) -> None:
+        self._handovers = handovers
+
+    def list_members(self, context: object) -> object:
+        return ha_members.plain(self._handovers.members())
+
+    def hand_over(self, context: object, successors: object) -> object:
+        return ha_members.plain(self._handovers.hand_over(parse(successors, dict[Uuid, Peer], "successors")))

@@ -1,0 +1,54 @@
+"""keepalived does not run on a port that the switch has not wired, whatever the server says of it."""
+
+import concurrent.futures
+
+from l3agent.agent import offline
+from l3agent.config import derive
+from lab.namespaces import run
+from lab.waiting import wait_equal, wait_for
+from tests.functional.support.ha import HaTestCase
+from tests.functional.support.operations import ha_state, operate
+from tests.functional.support.switch import Switch
+
+
+class WiringTest(HaTestCase):
+    def setUp(self):
+        super().setUp()
+        # Slow enough that a standby stays one for the whole test.
+        self.host = self.cloud.host("net1", DEFAULT={"ha_vrrp_advert_int": 60})
+        self.switch = self.useFixture(Switch(self.host))
+        self.addCleanup(self.host.stop)
+        self.router = self.cloud.router(self.cloud.network("203.0.113.0/24"), hosts=[self.host], ha=True)
+        self.neutron.describe(self.router, "net1")
+        self.device = self.router.ha_ports["net1"].device("ha")
+
+    def set_vlan(self, number):
+        self.switch.vsctl(f"set Port {self.device} tag={number}")
+
+    def apply(self, patience, on_waiting):
+        listed, host = [{"id": self.router.id}], derive.host(self.host.conf)
+        options = {"prune": False, "dry_run": False, "wiring_patience": patience, "on_waiting": on_waiting}
+        return self.host.call(offline.converge, self.neutron, listed, host, self.host.engine, **options)
+
+    def test_apply_waits_for_the_wiring(self):
+        report = self.apply(0, lambda count: None)
+        self.assertIn("has not wired the HA port", report.errors[0])
+        self.assertEqual((None, None), self.keepalived(self.host))
+        waiting = concurrent.futures.Future()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            applied = pool.submit(self.apply, 60, waiting.set_result)
+            self.assertEqual(1, waiting.result(60))
+            run("ovs-vsctl", f"--db={self.switch.connection}", "set", "Port", self.device, "tag=7")
+            self.assertFalse(applied.result().failed)
+        self.assertNotIn(None, self.keepalived(self.host))
+
+    def test_the_agent_follows_the_switch(self):
+        operate(self, self.host)
+        self.assertEqual(("unwired", (None, None)), (ha_state(self.host), self.keepalived(self.host)))
+        self.set_vlan(7)
+        wait_equal("standby", lambda: ha_state(self.host), "the start", 20)
+        self.assertNotIn(None, self.keepalived(self.host))
+        # It would hear nobody there, and take over.
+        self.set_vlan(4095)
+        wait_for(lambda: ha_state(self.host) == "unwired", "the stop", 20)
+        self.assertEqual((None, None), self.keepalived(self.host))
