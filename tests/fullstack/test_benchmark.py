@@ -41,6 +41,7 @@ class BenchmarkTest(testtools.TestCase):
             "subnet-ports",
             "greedy-tenant",
             "failover-fast",
+            "ha-hosts",
             "scale-legacy",
         )
         self.benchmark("--size", "tiny", *ours, "--agent", "l3agent")

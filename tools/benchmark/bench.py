@@ -30,6 +30,8 @@ class Sizes:
     packets: int
     greedy_routers: int = 10
     forwarded_ports: int = 8192
+    # On each of two hosts. l3agent also runs five times as many.
+    ha_routers: dict[Agent, int] = dataclasses.field(default_factory=lambda: {"l3agent": 50, "stock": 20})
 
 
 SIZES = {
@@ -38,7 +40,19 @@ SIZES = {
     ),
     "small": Sizes(2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000),
     "tiny": Sizes(
-        1, {"l3agent": 2, "stock": 1}, {"l3agent": 1, "stock": 1}, 1, 10, 20, 20, 2, 0.5, 200, 1, 100
+        1,
+        {"l3agent": 2, "stock": 1},
+        {"l3agent": 1, "stock": 1},
+        1,
+        10,
+        20,
+        20,
+        2,
+        0.5,
+        200,
+        1,
+        100,
+        {"l3agent": 2, "stock": 1},
     ),
 }
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
+from l3agent import files
 from lab import config, fabric
 from lab.config import Config
 from lab.hosts import Agent, Host
@@ -105,7 +106,7 @@ class BenchHost(Host):
         log = self.service(self.kind).log
         return log.stat().st_size if log.exists() else 0
 
-    def _follow_log(self) -> None:
+    def check_log(self) -> None:
         service = self.service(self.kind)
         service.check()
         with service.log.open("rb") as log:
@@ -124,7 +125,7 @@ class BenchHost(Host):
         """When the agent, by its log, finished the last of these routers."""
 
         def last() -> float:
-            self._follow_log()
+            self.check_log()
             times = [self._finished.get(router_id, 0) for router_id in router_ids]
             # The log has whole milliseconds.
             return max(times) if min(times) >= since - 0.001 else 0
@@ -132,14 +133,14 @@ class BenchHost(Host):
         return self._poll(last, f"{len(router_ids)} routers to be programmed")
 
     def has_programmed(self, router_ids: list[str], since: float) -> bool:
-        self._follow_log()
+        self.check_log()
         return all(self._finished.get(router_id, 0) >= since for router_id in router_ids)
 
     def wait_synced(self, router_ids: list[str]) -> float:
         """When the agent had been through all its routers after a start."""
         if self.kind == "stock":
             return self.wait_programmed(router_ids, self.started_at)
-        return self._poll(lambda: self._follow_log() or self._synced, "the first sync")
+        return self._poll(lambda: self.check_log() or self._synced, "the first sync")
 
     def wait_proxies(self, router_ids: list[str]) -> float:
         """When the last of these routers had a metadata proxy, or 0 if they all had already."""
@@ -183,9 +184,9 @@ class BenchHost(Host):
         self.vsctl(f"add-port br-int {tap} tag={vlan}")
         return guest
 
-    def _agent_processes(self) -> list[list[str]]:
+    def _agent_processes(self) -> dict[Path, list[str]]:
         """The fields of /proc/PID/stat after the name, for the agent, its helpers and its daemons."""
-        found = []
+        found = {}
         for path in self.path("/proc").glob("[0-9]*/stat"):
             try:
                 head, _, tail = path.read_text().rpartition(") ")
@@ -193,15 +194,19 @@ class BenchHost(Host):
                 continue
             name = head.partition("(")[2]
             if name not in _NOT_THE_AGENTS and not name.startswith("ovs"):
-                found.append(tail.split())
+                found[path.parent] = tail.split()
         return found
 
-    def megabytes(self) -> float:
-        """Resident memory. What processes share counts for each."""
-        return sum(int(fields[21]) for fields in self._agent_processes()) * os.sysconf("SC_PAGESIZE") / 1e6
+    def megabytes(self, *, proportional: bool = False) -> float:
+        """Resident memory. What processes share counts for each, unless it is `proportional`."""
+        processes = self._agent_processes()
+        if proportional:
+            rollups = "".join(files.read(f"{path}/smaps_rollup") or "" for path in processes)
+            return sum(map(int, re.findall(r"\nPss: +(\d+)", rollups))) * 1024 / 1e6
+        return sum(int(fields[21]) for fields in processes.values()) * os.sysconf("SC_PAGESIZE") / 1e6
 
     def cpu_seconds(self) -> float:
-        ticks = sum(int(field) for fields in self._agent_processes() for field in fields[11:15])
+        ticks = sum(int(field) for fields in self._agent_processes().values() for field in fields[11:15])
         return ticks / os.sysconf("SC_CLK_TCK")
 
     def wait_switch(self) -> float:

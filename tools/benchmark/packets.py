@@ -15,7 +15,7 @@ from tools.benchmark.replay import UPSTREAM
 
 _ALL_PROTOCOLS, _ARP, _IPV4 = 3, b"\x08\x06", b"\x08\x00"
 _PROBE_INTERVAL = 0.001
-_FIRST_PORT = 10_000
+_FIRST_PORT, _SO_RCVBUFFORCE = 10_000, 33
 _identifiers = itertools.count(1)
 
 
@@ -56,6 +56,36 @@ def first_answer(address: str, trigger: Callable[[], object], patience: float = 
                 elif frame[12:14] == _IPV4 and frame[26:30] == target and frame[34] == 0:
                     return time.time()
     raise LabError(f"{address} did not answer within {patience:g} s")
+
+
+def first_answers(addresses: list[str], patience: float) -> list[float]:
+    answered = answers_within(addresses, patience)
+    if silent := [address for address in addresses if address not in answered]:
+        raise LabError(f"{len(silent)} addresses did not answer within {patience:g} s, such as {silent[0]}")
+    return list(answered.values())
+
+
+def answers_within(addresses: list[str], patience: float) -> dict[str, float]:
+    """The Unix time at which each first answers a ping from outside. Each is asked five times a second."""
+    answered: dict[str, float] = {}
+    deadline = time.monotonic() + patience
+    with OUTSIDE.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as pinger:
+        pinger.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 22)
+        while silent := [address for address in addresses if address not in answered]:
+            if time.monotonic() > deadline:
+                break
+            for address in silent:
+                with contextlib.suppress(OSError):
+                    echo = _checked(struct.pack("!B3xH2x", 8, next(_identifiers) & 0xFFFF), 2)
+                    pinger.sendto(echo, socket.MSG_DONTWAIT, (address, 0))
+            again = time.monotonic() + 0.2
+            with contextlib.suppress(TimeoutError):
+                while (left := again - time.monotonic()) > 0:
+                    pinger.settimeout(left)
+                    packet, (source, _) = pinger.recvfrom(128)
+                    if packet[20] == 0:
+                        answered.setdefault(source, time.time())
+    return {address: answered[address] for address in addresses if address in answered}
 
 
 def _received(guest: Netns) -> int:

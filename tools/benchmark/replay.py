@@ -35,10 +35,10 @@ class Script(Neutron):
         self.described: dict[str, float] = {}
         self.rpc_get_agent_gateway_port(self.hosts[0], self.external.id)
 
-    def add_routers(self, count: int, ha: bool = False) -> list[Router]:
+    def add_routers(self, count: int, ha: bool = False, inner: str = "10.1.0.0/16") -> list[Router]:
         added = []
         for _ in range(count):
-            networks = self.network("10.1.0.0/16"), self.network("10.2.0.0/16")
+            networks = self.network(inner), self.network("10.2.0.0/16")
             hosts = ["net1"] if self.kind == "distributed" else self.hosts
             router = Router(hosts, distributed=self.kind != "legacy", ha=ha)
             router.set_gateway(self.external)

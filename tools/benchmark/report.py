@@ -54,6 +54,17 @@ _GROWING = {
     "notified_s": "A router notified during the cold start",
     "rest_cpu_percent": "CPU at rest, of one core",
 }
+_HA_COLUMNS = {("small", "stock"): "Stock", ("small", "l3agent"): "l3agent", ("large", "l3agent"): "l3agent"}
+_HA_HOSTS = {
+    "cold_s": "Cold start",
+    "memory_mb": "Memory, proportional",
+    "rest_cpu_percent": "CPU at rest, of one core",
+    "loss_last_s": "Loss of a host, until the last router carries packets",
+    "loss_spread_s": "The same, from the first router",
+    "heal_s": "A healed split, until the last transition",
+    "heal_promotions": "Promotions in that",
+    "heal_silent": "Routers that carry nothing after that",
+}
 
 
 def _number(value: float) -> str:
@@ -118,6 +129,16 @@ def _growth(results: Results) -> Iterator[list[str]]:
                     yield [title, *cells]
 
 
+def _ha_hosts(results: Results) -> str:
+    sizes = {key: results.rows.get(f"ha.{key[0]}.cold_s", {}).get(key[1]) for key in _HA_COLUMNS}
+    columns = {key: f"{_HA_COLUMNS[key]}, {row['size']}" for key, row in sizes.items() if row}
+    rows = (
+        [title, *(_cell(results, f"ha.{label}.{name}", agent) for label, agent in columns)]
+        for name, title in _HA_HOSTS.items()
+    )
+    return _table(["A host of HA routers", *columns.values()], rows) if columns else ""
+
+
 def tables(results: Results) -> str:
     beside = ([title, *_both(results, name)] for name, title in _SIDE_BY_SIDE if name in results.rows)
     parts = [
@@ -125,6 +146,7 @@ def tables(results: Results) -> str:
         _table(["Measure", "Size", "Stock", "l3agent", "Times faster", "Target"], _compared(results)),
         _table(["Measure", "Size", "Stock", "l3agent"], beside),
         _table(["l3agent as it grows", "Small", "Large"], _growth(results)),
+        _ha_hosts(results),
     ]
     return "\n\n".join(filter(None, parts))
 
