@@ -11,14 +11,14 @@ from neutron.services.l3_router import l3_router_plugin
 from neutron_lib import constants, rpc
 from neutron_lib.agent import topics
 from neutron_lib.api.definitions import portbindings
-from neutron_lib.callbacks import events, registry
+from neutron_lib.callbacks import events, registry, resources
 from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log
 
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import ComponentType
-from l3agent.server import agents, extensions, ha_binding, l2population, loading, placement, port_binding
+from l3agent.server import agents, extensions, ha_binding, l2population, loading, placement, port_binding, vpn
 from l3agent.server import tables as t
 from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
 from l3agent.server.notifier import AgentNotifier, SchedulingNotifier
@@ -69,6 +69,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
             l2population.send_tables_to_standbys(directory.get_plugin())
+            registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
+
+    def _all_plugins_loaded(self, *_: object, payload: object = None) -> None:
+        vpn.notify_distributed_components(self._l3_rpc_notifier)
 
     def get_plugin_description(self) -> str:
         return "L3 routing, with the centralized and distributed components of DVR routers bound separately"

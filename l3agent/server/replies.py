@@ -11,7 +11,7 @@ from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
 
 from l3agent.model.components import ComponentType
-from l3agent.server import floating_ip_replies, placement, port_replies
+from l3agent.server import floating_ip_replies, placement, port_replies, vpn
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
 from l3agent.server.port_replies import HeldPort
@@ -37,6 +37,7 @@ def distributed(context: t.Context, agent: L3AgentRecord, router_ids: Collection
         neighbours = port_replies.neighbours(context, set().union(*subnets.values()))
     for router in routers:
         router[NEIGHBOURS_KEY] = {subnet_id: neighbours[subnet_id] for subnet_id in subnets[router["id"]]}
+    vpn.add_prefixes(context, {router["id"]: router for router in routers if "gw_port" in router})
     return routers
 
 
