@@ -157,7 +157,16 @@ class Api:
                 self.remove_interface(router, port_id=port["id"])
         self.delete("routers", router["id"])
 
+    def _delete_services(self) -> None:
+        extensions = {extension["alias"] for extension in self.find("extensions")}
+        kinds = ("ipsec-site-connections", "vpnservices", "endpoint-groups", "ikepolicies", "ipsecpolicies")
+        collections = [f"vpn/{kind}" for kind in kinds if "vpnaas" in extensions]
+        for collection in collections + (["log/logs"] if "logging" in extensions else []):
+            for resource in self.find(collection):
+                self.delete(collection, resource["id"])
+
     def delete_everything(self) -> None:
+        self._delete_services()
         for router in self.find("routers"):
             self.delete_router(router)
         for floating_ip in self.find("floatingips"):

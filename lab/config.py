@@ -19,7 +19,7 @@ OTHER_PLUGINS = "port_forwarding,qos,segments,conntrack_helper,ndp_proxy,network
 
 
 def write(path: Path, *layers: Config | None) -> Path:
-    """Write an INI file. Later layers override earlier ones."""
+    """Write an INI file. Later layers override earlier ones. A list repeats its key."""
     merged: dict[str, dict[str, object]] = {}
     for layer in layers:
         for section, options in (layer or {}).items():
@@ -27,7 +27,10 @@ def write(path: Path, *layers: Config | None) -> Path:
     with path.open("w") as file:
         for section, options in merged.items():
             file.write(f"[{section}]\n")
-            file.writelines(f"{key} = {value}\n" for key, value in options.items())
+            for key, value in options.items():
+                file.writelines(
+                    f"{key} = {each}\n" for each in (value if isinstance(value, list) else [value])
+                )
     return path
 
 

@@ -11,7 +11,7 @@ from kombu.connection import Connection
 
 from lab import config
 from lab.config import Config
-from lab.namespaces import FAVOURED, Machine, run
+from lab.namespaces import FAVOURED, Machine
 from lab.release import NEUTRON_VENV
 from lab.release import VENV as VENV
 from lab.waiting import wait_for
@@ -43,11 +43,10 @@ class Database:
 
     def migrate(self, venv: Path, config_file: Path) -> None:
         """Bring the schema up to this Neutron's. A new database is loaded from a cached dump."""
-        version = run(
-            venv / "bin/python", "-c", "import importlib.metadata as m; print(m.version('neutron'))"
-        )
+        # The other projects of the stadium have tables too.
+        packages = sorted(path.stem for path in venv.glob("lib/*/site-packages/neutron*.dist-info"))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "l3agent-lab")
-        dump = cache / f"schema-neutron-{version.strip()}.sql"
+        dump = cache / f"schema-{'-'.join(packages)}.sql"
         empty = not self.sql("show tables")
         if empty and dump.exists():
             self.sql(dump.read_text())

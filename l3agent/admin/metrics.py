@@ -110,6 +110,16 @@ class Metrics(Observer, Collector):
         left_out = {(r.router_id or "", i["kind"], i["id"]) for r in now.components for i in r.left_out}
         by_router: dict[tuple[str, ...], float] = dict(collections.Counter(item[:2] for item in left_out))
         yield _gauge("left_out", "Resources that a router does without.", by_router, "router_id", "kind")
+        services = {
+            (r.router_id, i["id"]): (i["kind"], i["status"]) for r in now.components for i in r.services
+        }
+        by_status: dict[tuple[str, ...], float] = dict(collections.Counter(services.values()).items())
+        yield _gauge("services", "Firewall groups and VPN connections.", by_status, "kind", "status")
+        log = self._view.agent.packet_log
+        lines = CounterMetricFamily("l3agent_network_log_lines", "Logged packets.", labels=["fate"])
+        lines.add_metric(["written"], log.written if log else 0)
+        lines.add_metric(["lost"], log.lost if log else 0)
+        yield lines
         depths: dict[tuple[str, ...], float] = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
         yield _gauge("queue_depth", "Components that wait.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]

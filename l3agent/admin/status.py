@@ -33,6 +33,8 @@ class ComponentStatus:
     error: str | None = None
     # Each with `kind`, `id` and `reason`.
     left_out: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    # Firewall groups and VPN connections, each with `kind`, `id`, `name`, `status` and `detail`.
+    services: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -113,6 +115,8 @@ def components(agent: Agent, drained: Container[str]) -> list[ComponentStatus]:
         if not isinstance(slot, FipSlot) or slot.members or slot.errors
     ]
     for row in rows:
+        described = (item for reports in agent.feature_reports for item in reports.rows(row.namespace or ""))
+        row.services = [msgspec.structs.asdict(item) for item in described]
         if row.state == "unconfirmed":
             row.error = row.error or never_fetched.get(row.router_id or "")
     listed = {row.router_id for row in rows if row.error}

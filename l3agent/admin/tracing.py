@@ -58,10 +58,17 @@ def trace(
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
     tracker = view.agent.tracker
-    namespaces, active = view.loop.ask(
+    namespaces, active, up = view.loop.ask(
         lambda: (
             show.namespaces(tracker, router_id),
             {s.name for s in tracker.slots_of(router_id) if s.primary},
+            {
+                row.id
+                for slot in tracker.slots_of(router_id)
+                for reports in view.agent.feature_reports
+                for row in reports.rows(slot.name)
+                if row.status == "ACTIVE"
+            },
         )
     )
     standby = {wanted.name for wanted in namespaces if wanted.vrrp} - active
@@ -82,6 +89,9 @@ def trace(
             if wanted.name not in standby
             for address in wanted.addresses
             if address.device.startswith("sg-")
+        ),
+        any(
+            t.id in up and t.joins(source, destination) for wanted in namespaces for t in wanted.tunnels or ()
         ),
     )
     return view.dataplane.trace(question)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.daemon_exit import DaemonExit
 from l3agent.agent.core.due_slots import DueSlots
@@ -21,15 +22,18 @@ from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.extensions import Extensions
 from l3agent.agent.reports.change_log import ChangeLog
+from l3agent.agent.reports.feature_chores import FeatureChores
 from l3agent.agent.reports.feature_statuses import FeatureReports
 from l3agent.agent.reports.floating_ips import FloatingIpReports
 from l3agent.agent.reports.gateway_release import GatewayRelease
 from l3agent.agent.reports.ha_states import HaReports
 from l3agent.agent.reports.heartbeat import Heartbeat
+from l3agent.agent.reports.packet_log import PacketLog
 from l3agent.agent.workers.fetcher import Fetcher
 from l3agent.agent.workers.programming import Programming
 from l3agent.agent.workers.saved_routers import SavedRouters
 from l3agent.config.agent_settings import AgentSettings
+from l3agent.config.network_log import NetworkLog
 from l3agent.features import registry
 from l3agent.model import agent_modes
 from l3agent.rpc import notifications
@@ -80,8 +84,9 @@ class Agent:
             rpc_timeout=timeouts.first,
         )
         rechecks = Rechecks(loop, tracker, queue)
+        announcements = Announcements(loop, tracker, queue, features)
         self.endpoints = notifications.endpoints(
-            NotificationInbox(loop, tracker, queue, self.sync, rechecks), topics
+            NotificationInbox(loop, tracker, queue, self.sync, rechecks, announcements), topics
         )
         self._fetching = Fetching(
             loop,
@@ -90,6 +95,7 @@ class Agent:
             Fetcher(api, host, features),
             self.sync,
             rechecks,
+            announcements,
             observers,
             rpc_timeout=timeouts.first,
             keep_raw=bool(third_party),
@@ -118,10 +124,18 @@ class Agent:
             on_reconnected=self._reconnected,
         )
         self.ha_reports = HaReports(loop, api, tracker, queue, settings.vrrp_advert_interval)
+        self.feature_reports = [FeatureReports(loop, api, feature) for feature in features]
         self.status_reports: list[FloatingIpReports | FeatureReports] = [
             FloatingIpReports(loop, api),
-            *(FeatureReports(loop, api, feature) for feature in features),
+            *self.feature_reports,
         ]
+        tended = features if agent_modes.takes_scheduled(host.mode) else ()
+        self._chores = [FeatureChores(loop, api, feature, settings.resync_interval) for feature in tended]
+        self.packet_log = (
+            PacketLog(loop, dataplane, tracker, features, NetworkLog(settings.network_log))
+            if settings.network_log
+            else None
+        )
         self._gateway_release = GatewayRelease(loop, api, self.sync, queue, settings.agent_gateway_port_grace)
         self._extensions = Extensions(loop, due, third_party, host, api)
         observers += (
@@ -149,6 +163,8 @@ class Agent:
         self._restoring.start()
         self._host_events.listen()
         self.housekeeping.maintain()
+        if self.packet_log:
+            self.packet_log.listen()
 
     def _registered(self) -> None:
         """Not before, as an agent that the server does not know is told that it has no routers."""
@@ -188,6 +204,8 @@ class Agent:
             self.synced = True
             self.housekeeping.take_census()
             self._gateway_release.start()
+            for chores in self._chores:
+                chores.start()
 
     def stop(self, *, remove_routers: bool) -> None:
         """Begin nothing more, but the removals. `has_stopped` tells when the host is left alone."""

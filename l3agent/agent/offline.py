@@ -79,6 +79,8 @@ class Report(Observer):
     unknown: list[str] = dataclasses.field(default_factory=list)
     # By namespace.
     left_out: list[tuple[str, LeftOut]] = dataclasses.field(default_factory=list)
+    # What an operator should know before a takeover, by router id.
+    advice: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     _unwired: dict[NamespaceId, bool] = dataclasses.field(default_factory=dict)
 
     def reconciled(self, done: Reconciled) -> None:
@@ -150,6 +152,11 @@ def converge(
             covered,
             report,
         )
+
+    for info in (component.info for component in tracker.confirmed()):
+        known = (feature for feature in features if feature.name in info.features)
+        if lines := [line for f in known for line in f.advice(info.router, info.features[f.name])]:
+            report.advice[info.router.id] = lines
 
     programming = Programming(dataplane, host, features, None, dry_run=dry_run)
     reconciling = Reconciling(loop, tracker, due, programming, [report], None)

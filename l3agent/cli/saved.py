@@ -29,6 +29,9 @@ def _print(report: "Report", command: str, as_json: bool) -> None:
                     {"namespace": name, "kind": item.kind, "id": item.id, "reason": item.reason}
                     for name, item in report.left_out
                 ],
+                "advice": [
+                    {"router_id": id_, "text": text} for id_, lines in report.advice.items() for text in lines
+                ],
             }
         )
     else:
@@ -41,6 +44,8 @@ def _print(report: "Report", command: str, as_json: bool) -> None:
             print(output.printable(f"left as it is: {line}"))
         for name, item in report.left_out:
             print(output.printable(f"left out of {name}: {item}"))
+        for router_id, lines in report.advice.items():
+            print(*(f"router {router_id}: {line}" for line in lines), sep="\n")
         count = sum(len(outcome.changes) for outcome in outcomes)
         print(f"{count or 'no'} change{'s' * (count != 1)} {'made' if command == 'apply' else 'to make'}")
     for line in report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors]:
@@ -72,7 +77,7 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
     from l3agent.agent import extensions, offline
     from l3agent.agent.workers import saved_routers
     from l3agent.cli import invocation
-    from l3agent.config import derive, loading
+    from l3agent.config import derive, loading, services
     from l3agent.features import registry
     from l3agent.host import exclusion
     from l3agent.privsep import client
@@ -85,6 +90,8 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
         extensions.find(name)
     replies = SavedReplies(arguments.directory)
     dry_run = command == "plan"
+    if not dry_run:
+        services.check(conf)
     with contextlib.ExitStack() as stack:
         if not dry_run:
             stack.enter_context(exclusion.claim(conf.state_path))

@@ -17,6 +17,13 @@ def _title(component: dict[str, Any]) -> str:
     return ", ".join([component["kind"] or "unknown kind", *states, f"synced {ago(component['synced_at'])}"])
 
 
+def _print_services(component: dict[str, Any]) -> None:
+    if services := component.get("services"):
+        output.print_table(
+            ("SERVICE", "ID", "NAME", "STATUS", "DETAIL"), (row.values() for row in services), COLOURS
+        )
+
+
 def _print_troubles(component: dict[str, Any]) -> None:
     if component["error"]:
         print(output.paint("error", "red"), output.printable(component["error"]))
@@ -35,6 +42,7 @@ def _print_tables(component: dict[str, Any]) -> None:
         output.print_table(("DEVICE", "MAC", "PORT", "ADDRESSES"), rows)
     if nat := component["nat"]:
         output.print_table(("NAT", "OUTSIDE", "INSIDE"), (row.values() for row in nat))
+    _print_services(component)
     _print_troubles(component)
 
 
@@ -52,6 +60,7 @@ def _print_box(component: dict[str, Any]) -> None:
     edge = f"+{'-' * (width + 2)}+"
     lines = [f"| {text:<{width}} {'+' if far else '|'}{far}" for text, far in rows]
     print("\n".join(["", edge, *lines[:2], edge, *lines[2:], edge]))
+    _print_services(component)
     _print_troubles(component)
 
 

@@ -12,7 +12,10 @@ _LEFT_OUT_SHOWN = 5
 COLOURS = {
     "programmed": "green",
     "active": "green",
+    "ACTIVE": "green",
     "failed": "red",
+    "ERROR": "red",
+    "DOWN": "yellow",
     **dict.fromkeys(
         ("pending", "stale", "unconfirmed", "removing", "drained", "unwired", "unknown"), "yellow"
     ),
@@ -53,7 +56,19 @@ def _print(status: dict[str, Any]) -> None:
         output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows, COLOURS)
     else:
         print("no routers")
+    _print_services(status["components"])
     _print_left_out(status["components"])
+
+
+def _print_services(components: list[dict[str, Any]]) -> None:
+    rows = dict.fromkeys(
+        (row["router_id"][:8], item["kind"], item["id"][:8], item["name"][:40], item["status"])
+        for row in components
+        for item in row.get("services", ())
+    )
+    if rows:
+        print()
+        output.print_table(("ROUTER", "SERVICE", "ID", "NAME", "STATUS"), rows, COLOURS)
 
 
 def _print_left_out(components: list[dict[str, Any]]) -> None:

@@ -12,6 +12,12 @@ class HeartbeatSettings(Value, frozen=True):
     log_agent_heartbeats: bool
 
 
+class NetworkLogSettings(Value, frozen=True):
+    # None for the journal or syslog.
+    path: str | None
+    use_journal: bool
+
+
 class AgentSettings(Value, frozen=True):
     host: HostSettings
     heartbeat: HeartbeatSettings
@@ -27,3 +33,5 @@ class AgentSettings(Value, frozen=True):
     cleanup_on_shutdown: bool
     metrics_address: str
     metrics_port: int | None
+    # None if no extension logs packets.
+    network_log: NetworkLogSettings | None = None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 from l3agent.model.agent_modes import AgentMode
+from l3agent.model.host import FirewallVerdicts
 
 
 class AgentGroup(Protocol):
@@ -22,6 +23,7 @@ class AgentGroup(Protocol):
 class OwnGroup(Protocol):
     max_forwarded_ports: int
     backend: str | None
+    firewall_verdicts: FirewallVerdicts | None
     ha_vrrp_fast_advert_int: float | None
     keeper_path: str | None
     metadata_ipv4_address: str
@@ -29,6 +31,23 @@ class OwnGroup(Protocol):
     metadata_shards: int
     metrics_address: str
     metrics_port: int | None
+    vpn_replace_libreswan: bool
+    vpn_strict_proposals: bool
+
+
+class FwaasGroup(Protocol):
+    driver: str
+    enabled: bool
+
+
+class NetworkLogGroup(Protocol):
+    burst_limit: int
+    local_output_log_base: str | None
+    rate_limit: int
+
+
+class VpnAgentGroup(Protocol):
+    vpn_device_driver: list[str]
 
 
 class OvsGroup(Protocol):
@@ -41,6 +60,9 @@ class Conf(Protocol):
     agent: AgentGroup
     l3agent: OwnGroup
     ovs: OvsGroup
+    fwaas: FwaasGroup
+    network_log: NetworkLogGroup
+    vpnagent: VpnAgentGroup
 
     agent_mode: AgentMode
     cleanup_on_shutdown: bool

@@ -76,6 +76,15 @@ class MetadataSettings(Value, frozen=True):
     timeout_server: int = 32
 
 
+class IpsecSettings(Value, frozen=True):
+    confs_path: str
+    # strongSwan's own settings, which each router gets a copy of.
+    default_config_area: str = "/etc/strongswan.d"
+    in_use: bool = False
+    # The stock agent ran that, and would again.
+    replaces_libreswan: bool = False
+
+
 class DataplaneSettings(Value, frozen=True):
     """Users and groups are names or numbers."""
 
@@ -86,6 +95,7 @@ class DataplaneSettings(Value, frozen=True):
     vrrp: VrrpSettings
     adverts: RadvdSettings
     metadata: MetadataSettings
+    ipsec: IpsecSettings
     kill_scripts_path: str | None = None
     keeper_path: str | None = None
 
@@ -105,4 +115,5 @@ def under(state_path: str, *, user: str = "root", group: str = "root") -> Datapl
         vrrp=VrrpSettings(f"{state_path}/ha_confs"),
         adverts=RadvdSettings(f"{state_path}/ra", user),
         metadata=MetadataSettings(f"{state_path}/metadata_proxy", user, group, IP("fe80::a9fe:a9fe")),
+        ipsec=IpsecSettings(f"{state_path}/ipsec"),
     )

@@ -7,10 +7,11 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from l3agent.config import dataplane_settings
-from l3agent.config.agent_settings import AgentSettings, HeartbeatSettings
+from l3agent.config import dataplane_settings, services
+from l3agent.config.agent_settings import AgentSettings, HeartbeatSettings, NetworkLogSettings
 from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
+from l3agent.model import agent_modes
 from l3agent.model.host import HostSettings, MetadataRedirect
 from l3agent.model.values import IP
 
@@ -55,7 +56,7 @@ def host(conf: Conf) -> HostSettings:
     return HostSettings(
         name=conf.host,
         mode=conf.agent_mode,
-        extensions=tuple(dict.fromkeys(name for name in conf.agent.extensions if name)),
+        extensions=services.extensions(conf),
         ipv6_gateway=_ipv6_gateway(conf.ipv6_gateway),
         # Without the proxy, requests are routed like any packet, as some clouds serve metadata upstream.
         metadata=redirect if conf.enable_metadata_proxy else None,
@@ -64,6 +65,10 @@ def host(conf: Conf) -> HostSettings:
         random_fully=conf.agent.use_random_fully,
         internal_only_routers=conf.handle_internal_only_routers,
         max_forwarded_ports=conf.l3agent.max_forwarded_ports,
+        firewall_verdicts=conf.l3agent.firewall_verdicts or "stock",
+        log_rate=max(conf.network_log.rate_limit, 100),
+        log_burst=max(conf.network_log.burst_limit, 25),
+        vpn_strict_proposals=conf.l3agent.vpn_strict_proposals,
     )
 
 
@@ -71,6 +76,12 @@ def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) ->
     """Fill each field that is not given from the option of its name."""
     names = (field for field in kind.__struct_fields__ if field not in given)
     return kind(**{name: group[prefix + name] for name in names}, **given)
+
+
+def network_log(conf: Conf) -> NetworkLogSettings | None:
+    if services.FIREWALL_LOG not in services.extensions(conf):
+        return None
+    return NetworkLogSettings(conf.network_log.local_output_log_base, conf.use_journal)
 
 
 def agent(conf: Conf) -> AgentSettings:
@@ -89,6 +100,7 @@ def agent(conf: Conf) -> AgentSettings:
         vrrp_advert_interval=conf.l3agent.ha_vrrp_fast_advert_int or conf.ha_vrrp_advert_int,
         exit_if_a_daemon_dies=bool(checks) and conf.agent.check_child_processes_action == "exit",
         cleanup_on_shutdown=conf.cleanup_on_shutdown,
+        network_log=network_log(conf),
     )
 
 
@@ -112,9 +124,9 @@ def _keeper_path(conf: Conf) -> str | None:
     return _path(conf, "keeper_path", "l3agent") if conf.l3agent.keeper_path else None
 
 
-def _daemons_path(conf: Conf, name: str) -> str:
+def _daemons_path(conf: Conf, name: str, group: str = "DEFAULT") -> str:
     """With a keeper, the daemons' files move out of `state_path`, which may go with the agent's container."""
-    path, state, keeper = Path(_path(conf, name)), _path(conf, "state_path"), _keeper_path(conf)
+    path, state, keeper = Path(_path(conf, name, group)), _path(conf, "state_path"), _keeper_path(conf)
     return str(keeper / path.relative_to(state) if keeper and path.is_relative_to(state) else path)
 
 
@@ -165,6 +177,12 @@ def dataplane(conf: Conf, uid: int, gid: int) -> dataplane_settings.DataplaneSet
             shards=conf.l3agent.metadata_shards,
             respawn_at_once=conf.agent.check_child_processes_action != "exit",
             rate_limit=_rate_limit(conf["metadata_rate_limiting"]),
+        ),
+        ipsec=dataplane_settings.IpsecSettings(
+            _daemons_path(conf, "config_base_dir", "ipsec"),
+            _path(conf, "default_config_area", "strongswan"),
+            in_use=services.VPN in conf.agent.extensions and agent_modes.takes_scheduled(conf.agent_mode),
+            replaces_libreswan=services.names_libreswan(conf),
         ),
         kill_scripts_path=conf.agent.kill_scripts_path,
         keeper_path=_keeper_path(conf),

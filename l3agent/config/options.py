@@ -100,8 +100,8 @@ _AGENT = [
     cfg.ListOpt(
         "extensions",
         default=[],
-        help="Any of port_forwarding, fip_qos, gateway_ip_qos, conntrack_helper and ndp_proxy, and "
-        "third-party extensions that use only neutron-lib.",
+        help="Any of port_forwarding, fip_qos, gateway_ip_qos, conntrack_helper, ndp_proxy, fwaas_v2, "
+        "fwaas_v2_log and vpnaas, and third-party extensions that use only neutron-lib.",
     ),
     cfg.BoolOpt("use_random_fully", default=True, help="Choose SNAT source ports at random."),
     cfg.IntOpt(
@@ -161,6 +161,31 @@ _HAPROXY = [
     )
 ]
 
+_FWAAS = [
+    cfg.BoolOpt("enabled", default=False, help="Unless this is on, the extension fwaas_v2 does nothing."),
+    cfg.StrOpt("driver", default="", help="iptables_v2, whose work we do. Any other is refused."),
+]
+
+_NETWORK_LOG = [
+    cfg.IntOpt("rate_limit", default=100, help="Most packets a second that each rule logs. At least 100."),
+    cfg.IntOpt("burst_limit", default=25, help="Most packets at once that each rule logs. At least 25."),
+    cfg.StrOpt("local_output_log_base", help="The file for logged packets. If unset, the journal or syslog."),
+]
+
+_VPN_DRIVER = cfg.MultiStrOpt(
+    "vpn_device_driver",
+    default=["neutron_vpnaas.services.vpn.device_drivers.libreswan_ipsec.LibreSwanDriver"],
+    help="What the stock agent ran. Unless it ends in StrongSwanDriver, see [l3agent] vpn_replace_libreswan.",
+)
+_IPSEC_DIRECTORY = cfg.StrOpt(
+    "config_base_dir", default="$state_path/ipsec", help="Where strongSwan's files are."
+)
+_STRONGSWAN_AREA = cfg.StrOpt(
+    "default_config_area",
+    default="/etc/strongswan.d",
+    help="The settings that each router's strongSwan gets.",
+)
+
 _OURS = [
     cfg.StrOpt(
         "backend",
@@ -187,6 +212,24 @@ _OURS = [
         min=1,
         help="How much port forwarding one router may have. A single port counts as 1, a range as 16, and a "
         "range that leads to other port numbers as its length. What does not fit is left out.",
+    ),
+    cfg.StrOpt(
+        "firewall_verdicts",
+        choices=[
+            ("stock", "DVR routers are not filtered, and between two filtered ports one allow is enough."),
+            ("full", "DVR routers are filtered north-south, and both ports must allow."),
+        ],
+        help="How far fwaas_v2 goes. In legacy mode the default is stock. The DVR modes have none.",
+    ),
+    cfg.BoolOpt(
+        "vpn_replace_libreswan",
+        default=False,
+        help="Run the tunnels on strongSwan though the config names libreswan. Each is negotiated anew once.",
+    ),
+    cfg.BoolOpt(
+        "vpn_strict_proposals",
+        default=False,
+        help="Accept only a policy's own algorithms. If off, strongSwan's defaults are accepted too.",
     ),
     cfg.FloatOpt(
         "agent_gateway_port_grace",
@@ -229,6 +272,11 @@ GROUPS: dict[str, Sequence[cfg.Opt]] = {
     "ovs": _OVS,
     "metadata_rate_limiting": _RATE_LIMITING,
     "metadata_haproxy": _HAPROXY,
+    "fwaas": _FWAAS,
+    "network_log": _NETWORK_LOG,
+    "vpnagent": [_VPN_DRIVER],
+    "ipsec": [_IPSEC_DIRECTORY],
+    "strongswan": [_STRONGSWAN_AREA],
     "l3agent": _OURS,
 }
 

@@ -8,9 +8,11 @@ from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons.supervisor import Supervisor
 from l3agent.dataplane.events.ha_roles import HaRoles
 from l3agent.dataplane.events.kernel import KernelEvents
+from l3agent.dataplane.events.packet_logs import PacketLogs
 from l3agent.dataplane.events.ports import PortEvents
 from l3agent.dataplane.events.suspicions import Suspicions
 from l3agent.dataplane.events.watcher import EventWatcher
+from l3agent.dataplane.ipsec.tunnels import Tunnels
 from l3agent.dataplane.linux.announcer import Announcer
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.sysctls import KeptSysctls
@@ -53,6 +55,8 @@ class Drivers:
         self.nat_takeover = NatTakeover(self.netfilter)
         self.daemons = Supervisor(settings, self.watcher.on_exit, self.watcher.mark_dirty)
         self.daemon_pool = concurrent.futures.ThreadPoolExecutor(_DAEMON_THREADS, "Daemons")
+        self.tunnels = Tunnels(self.watcher, self.daemons.strongswan, settings.ipsec)
+        self.packet_logs = PacketLogs(self.watcher)
         self.announcer = Announcer(self.interfaces.is_wired, threads)
         self.vrrp_settings = settings.vrrp
         self.watchdog = Watchdog(self.watcher, self._ha_roles, self.daemons.ha, settings.vrrp)
@@ -101,6 +105,8 @@ class Drivers:
         self._ha_roles.forget(namespace)
         self._beacons.forget(namespace)
         self.watchdog.forget(namespace)
+        self.tunnels.forget(namespace)
+        self.packet_logs.forget(namespace)
         self.netfilter.forget(namespace)
         self.nat_takeover.forget(namespace)
         self.plugged.pop(namespace, None)
@@ -115,6 +121,8 @@ class Drivers:
         self.watcher.stop()
         for part in (
             self.watchdog,
+            self.tunnels,
+            self.packet_logs,
             self.plugger,
             self.announcer,
             self.netfilter,

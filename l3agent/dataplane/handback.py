@@ -11,6 +11,7 @@ from l3agent.dataplane.linux import addresses, links, netns, rules
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
+from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
@@ -24,6 +25,11 @@ def _opened(drivers: Drivers, name: str) -> Iterator[tuple[Netlink, Session]]:
         drivers.netfilter.sessions.open(inside) as session,
     ):
         yield netlink, session
+
+
+def _is_dvr(netlink: Netlink) -> bool:
+    purpose = lo_alias.read(links.read_some(netlink, ["lo"])) or ""
+    return purpose.startswith((ComponentType.CENTRALIZED, ComponentType.DISTRIBUTED))
 
 
 def _link_pairs(netlink: Netlink) -> list[Cidr]:
@@ -57,7 +63,7 @@ def release(
     drivers: Drivers, state_path: str, names: list[NamespaceId]
 ) -> tuple[list[NamespaceId], list[str]]:
     """Without its allocation files, the stock agent would renumber links and rules under live traffic."""
-    ours, warnings = [], drivers.daemons.release()
+    ours, warnings = [], drivers.daemons.release() + drivers.tunnels.release()
     pairs: dict[str, object] = {}
     priorities: dict[str, object] = {}
     for name in names:
@@ -69,6 +75,10 @@ def release(
             if name.is_qrouter:
                 pairs.update((name.owner_id, pair) for pair in _link_pairs(netlink))
                 priorities.update(_priorities(netlink, nat_handback.floating_ips(session)))
+            if _is_dvr(netlink) and nat_handback.has_firewall(session):
+                warnings.append(
+                    f"{name}: the stock agent does not filter DVR routers, so its ports will be open"
+                )
             nat_handback.prepare(session)
     if pairs:
         _write_allocations(state_path, "fip-linklocal-networks", pairs)
@@ -80,10 +90,16 @@ def leave(drivers: Drivers, name: NamespaceId, *, force: bool) -> bool:
     """Our rules go only once the stock agent's are loaded, so NAT has no gap."""
     if netns.exists(name):
         with _opened(drivers, name) as (netlink, session):
-            if not force and not (nat_handback.stock_is_ready(session) and drivers.daemons.released(name)):
+            filters = not _is_dvr(netlink)
+            if not force and not (
+                nat_handback.stock_is_ready(session, filters=filters) and drivers.daemons.released(name)
+            ):
                 return False
             nat_handback.finish(session)
+            for rule in (rule for rule in rules.read(netlink) if rule.leads_to_vpn):
+                rules.removal(netlink, rule).run()
             lo_alias.write(netlink, "")
+    drivers.tunnels.finish_release(name)
     drivers.daemons.finish_release(name)
     drivers.forget(name)
     return True

@@ -21,7 +21,7 @@ from l3agent.dataplane.daemons import keeper_protocol as protocol
 from l3agent.dataplane.daemons import paths, programs
 from l3agent.dataplane.daemons.keeper_protocol import KeeperReply
 from l3agent.dataplane.daemons.launcher import LocalLauncher
-from l3agent.dataplane.daemons.process import ProcessTable, Signature
+from l3agent.dataplane.daemons.process import OF_ROUTER, ProcessTable, Signature
 from l3agent.dataplane.linux import netns
 from l3agent.errors import ConfigError, L3AgentError, RefusedCall, one_line
 
@@ -64,6 +64,8 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
             "conntrackd": f"-C {settings.vrrp.confs_path}/",
             "radvd": f"-C {settings.adverts.confs_path}/",
             "haproxy": f"-f {paths.shards(settings)}/",
+            "charon": OF_ROUTER,
+            "starter": OF_ROUTER,
         }
         super().__init__(self._path, _KeeperHandler)
 

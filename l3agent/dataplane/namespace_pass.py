@@ -13,6 +13,7 @@ from l3agent.dataplane.scheduling import Steps
 from l3agent.errors import DataplaneError, L3AgentError, one_line
 from l3agent.model.left_out import LeftOut
 from l3agent.state.outcome import Difference, Failure, Outcome
+from l3agent.state.tunnels import TunnelStatus
 
 LOG = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class NamespacePass:
         self.in_use = False
         self.unwired = False
         self.refused: tuple[LeftOut, ...] = ()
+        self.tunnels: dict[str, TunnelStatus] | None = None
         # None while the namespace is not one that events are to be watched in.
         self.expected: Expected | None = None
 
@@ -109,4 +111,5 @@ class NamespacePass:
             self.primary,
             self.unwired,
             refused=self.refused,
+            tunnels=self.tunnels,
         )

@@ -81,6 +81,7 @@ class NamespaceUpdate:
 
     def run(self, host: Netlink, fip_pass: Future[None] | None) -> Steps:
         drivers, attempt, name = self._drivers, self.attempt, self._wanted.name
+        self._hold_takeover()
         self._fence()
         self._prepare()
         known = {*filter(is_port, self._links), *drivers.plugged.get(name, ())}
@@ -96,6 +97,8 @@ class NamespaceUpdate:
         with attempt.going_on():
             changes = drivers.daemons.plan(self._wanted, attempt.primary)
             yield from attempt.aside(drivers.daemon_pool, attempt.run, changes)
+        with attempt.going_on():
+            yield from self._settle_tunnels()
         if self._adopting and not attempt.failures:
             attempt.run(lo_alias.plan(self._netlink, self._links, self._wanted))
         if not attempt.dry_run:
@@ -106,6 +109,35 @@ class NamespaceUpdate:
                 attempt.unwired = not (
                     vrrp.may_start or member.is_drained() or member.keepalived.speaker(name)
                 )
+
+    def _hold_takeover(self) -> None:
+        for table in self._wanted.tables:
+            if self._adopting and table.provisional and table.holds_takeover:
+                raise DataplaneError(
+                    f"it stays as the stock agent left it until its {table.feature} is known"
+                )
+
+    def _settle_tunnels(self) -> Steps:
+        name, tunnels, driver = self._wanted.name, self._wanted.tunnels, self._drivers.tunnels
+        if tunnels:
+            is_ha = self._wanted.vrrp is not None
+            yield (
+                future := self._drivers.daemon_pool.submit(
+                    driver.settle, self.attempt, name, tunnels, is_ha=is_ha
+                )
+            )
+            future.result()
+        elif tunnels is not None:
+            self.attempt.tunnels = {}
+            if not self.attempt.dry_run:
+                driver.forget(name)
+
+    def _listen_to_logs(self) -> None:
+        if self._wanted.logs_packets:
+            with self.attempt.going_on():
+                self._drivers.packet_logs.watch(self._wanted.name)
+        else:
+            self._drivers.packet_logs.forget(self._wanted.name)
 
     def _fence(self) -> None:
         """It comes first, because plugging may wait for the switch."""
@@ -132,6 +164,8 @@ class NamespaceUpdate:
             attempt.require([Change("add", "namespace", self._wanted.name, self._create)])
         elif not self._adopting:
             attempt.require(lo_alias.plan(self._netlink, self._links, self._wanted))
+        if not attempt.dry_run:
+            self._listen_to_logs()
         with self._netlink.entered() as inside:
             attempt.require(
                 netfilter.plan(inside, self._tables) if self._exists else netfilter.plan_fresh(self._tables)

@@ -22,7 +22,7 @@ from l3agent.dataplane.vrrp import peers
 from l3agent.errors import one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
-from l3agent.state.dataplane import Events, Maintenance, Survey
+from l3agent.state.dataplane import Events, LoggedPackets, Maintenance, Survey
 from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
 from l3agent.state.handover import Handover
 from l3agent.state.namespace import Job
@@ -147,6 +147,9 @@ class Reconciler:
 
     def events(self, cursor: int, timeout: float) -> Events:
         return self._drivers.watcher.poll(cursor, timeout)
+
+    def logged_packets(self, timeout: float) -> LoggedPackets:
+        return self._drivers.packet_logs.take(timeout)
 
     def trace(self, question: TraceQuery) -> Trace:
         return walk.follow(question)

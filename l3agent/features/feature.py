@@ -1,25 +1,37 @@
 """All that the agent knows of a feature. docs/architecture.md shows how to add one."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.router import FloatingIP, Router
+from l3agent.model.router_info import RouterInfo
+from l3agent.model.values import Value
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.topics import Topic
+from l3agent.state.dataplane import LoggedPacket
 from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
 
 Data = TypeVar("Data")
 
 
+class ServiceRow(Value, frozen=True):
+    # Such as "firewall group".
+    kind: str
+    id: str
+    name: str
+    status: str
+    detail: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Feature(Generic[Data]):
-    """It holds no state, as its methods run on any thread. Only `fetch` and `report` may do I/O.
+    """It holds no state, as its methods run on any thread. Only `fetch`, `report` and `tend` may do I/O.
 
     `Data` is a frozen value: what the feature fetches for one component. None stands for it while no fetch
     has succeeded, and then the feature leaves what it has on the host as it is.
@@ -31,14 +43,23 @@ class Feature(Generic[Data]):
     # Any of these in `[agent] extensions` turns it on.
     extensions: ClassVar[tuple[str, ...]]
     topics: ClassVar[tuple[Topic, ...]] = ()
-    # The type of `Data`, which is then saved for a restart during an outage. None if it holds a secret.
+    # The type of `Data`, which is then saved for a restart during an outage.
     saved_as: ClassVar[Any] = None
+    # What is reported once for a resource that has left `statuses_on_server`.
+    status_when_gone: ClassVar[Hashable] = None
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None
     ) -> Data:
         """`current` is the last answer, if no message on the topics has outdated it."""
         raise NotImplementedError
+
+    def revise(self, data: Data, content: Any) -> Data:
+        """Take in the content of an `Announcement`."""
+        raise NotImplementedError
+
+    def without_secrets(self, data: Data) -> Data:
+        return data
 
     def refers_to(self, router: Router, data: Data | None) -> Iterable[str]:
         """The ids, beside the router's and its networks', whose messages have the router fetched again."""
@@ -60,9 +81,28 @@ class Feature(Generic[Data]):
         """Further floating IPs whose status the component reports."""
         return ()
 
-    def statuses(self, data: Data, outcome: Outcome) -> dict[str, str]:
+    def statuses(self, data: Data, outcome: Outcome) -> Mapping[str, Any]:
         """The status of each of its resources after a pass, by id. Changes go to `report`."""
         return {}
 
-    def report(self, api: PluginApi, router_id: str, statuses: dict[str, str]) -> None:
+    def statuses_on_server(self, data: Data) -> Mapping[str, Any]:
+        """As they were fetched. One that the server has changed by itself is reported again."""
+        return {}
+
+    def report(self, api: PluginApi, router_id: str, statuses: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def tend(self, api: PluginApi) -> None:
+        """On a network host, once in each resync interval: what concerns no router in particular."""
+
+    def describe(self, data: Data, outcome: Outcome) -> Iterable[ServiceRow]:
+        """For `status`, `show` and the metrics."""
+        return ()
+
+    def advice(self, router: Router, data: Data) -> Iterable[str]:
+        """What `plan` is to tell an operator who thinks of a takeover."""
+        return ()
+
+    def log_line(self, info: RouterInfo, packet: LoggedPacket) -> str | None:
+        """None if the packet is not one that its rules have logged."""
+        return None

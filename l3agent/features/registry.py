@@ -5,14 +5,25 @@ from typing import Any
 
 from l3agent.features.conntrack_helper import ConntrackHelperFeature
 from l3agent.features.feature import Feature
+from l3agent.features.firewall.feature import FirewallFeature
+from l3agent.features.firewall.log import FirewallLogFeature
 from l3agent.features.ndp_proxy import NdpProxyFeature
 from l3agent.features.port_forwarding import PortForwardingFeature
 from l3agent.features.qos import QosFeature
+from l3agent.features.vpn.feature import VpnFeature
 from l3agent.model.host import HostSettings
 
 FeatureTypes = Iterable[type[Feature[Any]]]
 
-BUILT_IN: FeatureTypes = (PortForwardingFeature, QosFeature, ConntrackHelperFeature, NdpProxyFeature)
+BUILT_IN: FeatureTypes = (
+    PortForwardingFeature,
+    QosFeature,
+    ConntrackHelperFeature,
+    NdpProxyFeature,
+    FirewallFeature,
+    FirewallLogFeature,
+    VpnFeature,
+)
 
 
 def enabled(host: HostSettings, known: FeatureTypes = BUILT_IN) -> tuple[Feature[Any], ...]:

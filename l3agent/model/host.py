@@ -1,7 +1,11 @@
 """The host's settings that routers are decided from."""
 
+from typing import Literal
+
 from l3agent.model.agent_modes import AgentMode
 from l3agent.model.values import IP, Value
+
+FirewallVerdicts = Literal["stock", "full"]
 
 
 class MetadataRedirect(Value, frozen=True):
@@ -24,3 +28,8 @@ class HostSettings(Value, frozen=True):
     random_fully: bool = True
     internal_only_routers: bool = True
     max_forwarded_ports: int = 8192
+    firewall_verdicts: FirewallVerdicts = "stock"
+    # Packets a second, and at once, that are logged for each port, direction, family and verdict.
+    log_rate: int = 100
+    log_burst: int = 25
+    vpn_strict_proposals: bool = False

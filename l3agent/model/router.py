@@ -119,6 +119,17 @@ class Neighbour(Value, frozen=True):
     mac_address: Mac
 
 
+class PrefixPair(Value, frozen=True, order=True):
+    """Traffic between these belongs in a VPN tunnel."""
+
+    local: Cidr
+    peer: Cidr
+
+    def __post_init__(self) -> None:
+        if self.local.version != self.peer.version:
+            raise ValueError(f"{self.local} and {self.peer} are not of one family")
+
+
 Ports = Annotated[tuple[Port, ...], Meta(max_length=MAX_PORTS)]
 FloatingIPs = Annotated[tuple[FloatingIP, ...], _PER_ROUTER]
 Neighbours = Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
@@ -151,6 +162,8 @@ class Router(Value, frozen=True):
     neighbours: Annotated[dict[Text, Neighbours], _PER_ROUTER] | None = field(
         default=None, name="_neighbours"
     )
+    # Likewise, and only for a distributed component.
+    vpn_prefixes: Annotated[tuple[PrefixPair, ...], _PER_ROUTER] = field(default=(), name="_vpn_prefixes")
 
     @property
     def interfaces(self) -> list[Port]:

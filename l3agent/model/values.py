@@ -35,6 +35,15 @@ class Label(str):
         return str.__new__(cls, text[:1024].encode(errors="backslashreplace").decode())
 
 
+class Secret(str):
+    """A key. The `repr` of a value that holds one does not show it."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
 class IP(str):
     """An IPv4 or IPv6 address."""
 

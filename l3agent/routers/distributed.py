@@ -3,19 +3,22 @@
 import zlib
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port, Router
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Mac
-from l3agent.routers import gateway, interfaces, nat
+from l3agent.routers import gateway, interfaces, nat, vpn_prefixes
 from l3agent.routers.component import RouterComponent
 from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import (
     EXIT_TABLE,
     FIRST_PRIORITY,
+    VPN_PRIORITY,
     Address,
     Hop,
     Layout,
@@ -41,6 +44,12 @@ def table_index(address: Cidr) -> int:
 def external_network(router: Router, host: HostSettings) -> str | None:
     """The network whose `fip-` namespace the router uses on this host."""
     return router.gw_port.network_id if router.gw_port and agent_modes.has_fip_namespaces(host.mode) else None
+
+
+def with_ipv6_through_snat(wanted: Namespace) -> Namespace:
+    """Without the default route into `fip-`, IPv6 takes the SNAT redirect."""
+    routes = tuple(route for route in wanted.layout.routes if not route.hops[0].to_peer)
+    return replace(wanted, layout=replace(wanted.layout, routes=routes))
 
 
 class DistributedDvrComponent(RouterComponent, frozen=True):
@@ -84,16 +93,30 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         snat = self._snat_neighbours()
         routes, rules = [], []
         for device, port in ports.items():
-            if self._exits_fast(port):
-                continue
             for subnet, cidr in port.addresses_by_subnet():
-                if subnet in snat and (cidr.version == 4 or interfaces.carries_ipv6(port)):
-                    index = table_index(cidr)
-                    routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
-                    rules.append(Rule(cidr.version, index, index, cidr))
+                if subnet not in snat or (cidr.version == 6 and not interfaces.carries_ipv6(port)):
+                    continue
+                index = table_index(cidr)
+                own = [
+                    Rule(
+                        cidr.version,
+                        index,
+                        VPN_PRIORITY,
+                        pair.local,
+                        None,
+                        pair.peer if pair.peer.length else None,
+                    )
+                    for pair in self._router.vpn_prefixes
+                    if pair.local.holds(cidr.ip)
+                ]
+                if not self._exits_fast(port):
+                    own.append(Rule(cidr.version, index, index, cidr))
                     # A network behind another router on this subnet takes the same way out.
                     behind = {r.network for r in self._router.routes if cidr.holds(r.nexthop)}
-                    rules += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
+                    own += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
+                if own:
+                    routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
+                    rules += own
         return routes, rules
 
     def _neighbours(self, ports: dict[str, Port]) -> tuple[list[NeighbourEntry], list[str]]:
@@ -188,7 +211,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         sysctls = interfaces.sysctls(ports)
         # The redirect sends a packet back out of its own port, which would draw an ICMP redirect.
         sysctls |= {f"net/ipv4/conf/{device}/send_redirects": 0 for device in ("all", *ports)}
-        return Namespace(
+        wanted = Namespace(
             name=NamespaceId.qrouter(router.id),
             component=self.type,
             ports=interfaces.plugs(ports),
@@ -214,3 +237,6 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
             adverts=interfaces.adverts(ports),
             metadata_proxy=host.metadata_proxy,
         )
+        if any(pair.local.version == 6 for pair in router.vpn_prefixes):
+            wanted = with_ipv6_through_snat(wanted)
+        return wanted.having(vpn_prefixes.at_distributed(router.vpn_prefixes))

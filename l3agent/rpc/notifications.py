@@ -13,7 +13,7 @@ from l3agent.model.neighbours import ArpUpdate, parse_arp_update
 from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
 from l3agent.model.router import parse_router_id
 from l3agent.model.values import Uuid, Value
-from l3agent.rpc.topics import Topic
+from l3agent.rpc.topics import Announcement, Reading, Topic
 
 LOG = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ class Inbox(Protocol):
 
     def touched(self, resource_id: str, request_id: str | None, may_be_early: bool = False) -> None:
         """Something that routers refer to has changed, such as a network."""
+
+    def announced(self, announcement: Announcement, request_id: str | None) -> None: ...
 
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None: ...
 
@@ -159,19 +161,14 @@ class TopicEndpoint(_InboxEndpoint):
     def __init__(self, inbox: Inbox, topic: Topic) -> None:
         super().__init__(inbox)
         self.version, self._may_be_early = topic.version, topic.may_be_early
-        for name, changed_ids in topic.methods.items():
-            setattr(self, name, functools.partial(self._touch, name, changed_ids))
+        for name, read in topic.methods.items():
+            setattr(self, name, functools.partial(self._hear, name, read))
 
-    def _touch(
-        self,
-        name: str,
-        changed_ids: Callable[[dict[str, Any]], Iterable[str]],
-        context: Any,
-        /,
-        **arguments: Any,
-    ) -> None:
+    def _hear(self, name: str, read: Reading, context: Any, /, **arguments: Any) -> None:
         with _ignoring_malformed(name):
-            for resource_id in changed_ids(arguments):
+            if isinstance(news := read(arguments), Announcement):
+                return self._inbox.announced(news, _request_id(context))
+            for resource_id in news:
                 self._inbox.touched(resource_id, _request_id(context), self._may_be_early)
 
 

@@ -57,12 +57,13 @@ def _matches(wire_object: Any, filters: dict[str, Any]) -> bool:
 class SavedReplies:
     """Each file is named after its method. All are read at once, so that a bad one stops before any write."""
 
-    _BY_KEY = ("get_agent_gateway_port", "get_ports_by_subnet", "bulk_pull")
+    _BY_KEY = ("get_agent_gateway_port", "get_ports_by_subnet", "bulk_pull", "get_firewall_group_for_port")
     _LISTS = (
         "sync_routers",
         "sync_routers_by_id",
         "get_centralized_router_ids",
         "get_distributed_router_ids",
+        "get_vpn_services_on_host",
     )
 
     def __init__(self, directory: Path) -> None:
@@ -113,6 +114,12 @@ class SavedReplies:
                 return self._by_key(method.name, arguments["network_id"])
             case "get_ports_by_subnet":
                 return self._by_key(method.name, arguments["subnet_id"])
+            case "get_firewall_group_for_port":
+                return self._by_key(method.name, arguments["port_id"])
+            case "get_vpn_services_on_host" if method.name in self._files:
+                return self._files[method.name]
+            case "get_vpn_services_on_host":
+                raise NotSaved(f"there is no {method.name}.json")
             case "bulk_pull":
                 return self._objects(arguments["resource_type"], arguments["filter_kwargs"])
             case "pull":

@@ -9,13 +9,27 @@ from l3agent.model.values import Text, Value
 
 
 @dataclasses.dataclass(frozen=True)
+class Announcement:
+    """A message that has a resource's whole new state, which a fetch might not find yet."""
+
+    feature: str
+    resource_id: str
+    # It goes to the routers that refer to any of these.
+    concerns: tuple[str, ...]
+    content: Any
+
+
+Reading = Callable[[dict[str, Any]], Iterable[str] | Announcement]
+
+
+@dataclasses.dataclass(frozen=True)
 class Topic:
-    """A message only says which routers to fetch again, so its order and its loss do not matter."""
+    """Most messages only say which routers to fetch again, so their order and their loss do not matter."""
 
     name: str
     version: str
-    # By method: from a message's arguments to the ids of what has changed.
-    methods: Mapping[str, Callable[[dict[str, Any]], Iterable[str]]]
+    # By method: from a message's arguments to the ids of what has changed, or to its new state.
+    methods: Mapping[str, Reading]
     # The server pushes a type of object only if some agent's heartbeat lists it.
     resource_versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The server sends some of its messages before it has committed the change.

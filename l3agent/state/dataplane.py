@@ -36,6 +36,21 @@ class Events(Value, frozen=True):
     finished: tuple[NamespaceId, ...] = ()
 
 
+class LoggedPacket(Value, frozen=True):
+    namespace: NamespaceId
+    # The rule's.
+    prefix: str
+    # From the IP header on.
+    head: bytes
+    time: float
+
+
+class LoggedPackets(Value, frozen=True):
+    packets: tuple[LoggedPacket, ...] = ()
+    # For lack of room, in the kernel or the dataplane.
+    lost: int = 0
+
+
 class Maintenance(Value, frozen=True):
     # What had to be done, for the log.
     notes: tuple[str, ...] = ()
@@ -75,6 +90,9 @@ class Dataplane(Protocol):
 
     def events(self, cursor: int, timeout: float) -> Events:
         """Wait for news after `cursor`, which is 0 at first."""
+
+    def logged_packets(self, timeout: float) -> LoggedPackets:
+        """Wait for some. Each is returned once."""
 
     def trace(self, question: TraceQuery) -> Trace: ...
 

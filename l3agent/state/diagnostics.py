@@ -35,6 +35,8 @@ class TraceQuery(Value, frozen=True):
     # The `fip-` namespace that the router's `rfp-` leads to.
     floating: NamespaceId | None = None
     neighbours: tuple[LocalNextHop, ...] = ()
+    # A VPN tunnel between the two ends is up.
+    tunnelled: bool = False
 
     def __post_init__(self) -> None:
         if self.source.version != self.destination.version:

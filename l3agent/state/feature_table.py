@@ -5,11 +5,17 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from l3agent.model.left_out import Resource
+from l3agent.model.router import PrefixPair
 from l3agent.model.values import Value, Word
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
 MAX_BYTES_PER_SECOND = 14_000_000_000
 MAX_BURST_BYTES = 2**32 - 1
+
+# In a rule, this word stands for a number from 1 to 65535 that changes with the table's `digest`.
+REVISION = "REVISION"
+# The NFLOG group that the dataplane reads. A reader of the stock agent's may still have 0.
+LOG_GROUP = 1303
 
 FeatureName = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}\Z")]
 # No word of nft's language has an underscore after its first letters.
@@ -27,6 +33,7 @@ class FilterChain(Value, frozen=True):
     # None for a chain that is only jumped to.
     hook: Literal["prerouting", "input", "forward", "output", "postrouting"] | None = None
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    type: Literal["filter", "nat"] = "filter"
 
 
 class NamedSet(Value, frozen=True):
@@ -75,3 +82,9 @@ class FeatureTable(Value, frozen=True):
     parts: tuple[TablePart, ...]
     # The feature's data is unknown. A table that is there stays as it is. A missing one gets these parts.
     provisional: bool = False
+    # Of what its verdicts depend on, if its rules use REVISION.
+    digest: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    # Its rules keep these from NAT. When a pair comes or goes, the connections that it contradicts are ended.
+    untranslated: tuple[PrefixPair, ...] = ()
+    # While it is provisional, a namespace of the stock agent's is left alone, with the rules that it has.
+    holds_takeover: bool = False

@@ -15,6 +15,7 @@ from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
 from l3agent.state.network import Address, Layout, Mtu, PluggedPort, ProxiedAddress
+from l3agent.state.tunnels import Tunnel
 
 
 class FipLink(Value, frozen=True):
@@ -43,6 +44,10 @@ class Namespace(Value, frozen=True, tag=True):
     adverts: tuple[RouterAdvertisement, ...] = ()
     metadata_proxy: bool = False
     tables: tuple[FeatureTable, ...] = ()
+    # Rules in those tables log to LOG_GROUP.
+    logs_packets: bool = False
+    # None: unknown, so strongSwan is left as it is.
+    tunnels: tuple[Tunnel, ...] | None = ()
     # For operators. The dataplane does nothing with it.
     left_out: tuple[LeftOut, ...] = ()
 
@@ -52,8 +57,10 @@ class Namespace(Value, frozen=True, tag=True):
         return (*self.layout.addresses, *(self.vrrp.addresses if self.vrrp else ()))
 
     def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
-        table = FeatureTable(feature, tuple(parts), provisional)
-        return replace(self, tables=(*self.tables, table)) if table.parts or provisional else self
+        return self.having(FeatureTable(feature, tuple(parts), provisional))
+
+    def having(self, table: FeatureTable) -> "Namespace":
+        return replace(self, tables=(*self.tables, table)) if table.parts or table.provisional else self
 
     def leaving_out(self, more: Iterable[LeftOut]) -> "Namespace":
         return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, *more))))

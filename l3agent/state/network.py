@@ -13,6 +13,8 @@ EXIT_TABLE = 16
 FIRST_PRIORITY = 32768
 FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
 
+# After the main table, and ahead of the floating IPs.
+VPN_PRIORITY = FIRST_PRIORITY - 1
 LAST_PRIORITY = 2**32 - 1
 
 U32 = Annotated[int, Meta(ge=1, le=2**32 - 1)]
@@ -70,11 +72,13 @@ class Rule(Value, frozen=True):
     priority: U32 | None = None
     source: Cidr | None = None
     incoming: RuleDevice | None = None
+    destination: Cidr | None = None
 
     def __str__(self) -> str:
-        incoming = f" iif {self.incoming}" if self.incoming else ""
+        selectors = f" to {self.destination}" if self.destination else ""
+        selectors += f" iif {self.incoming}" if self.incoming else ""
         priority = f" priority {self.priority}" if self.priority else ""
-        return f"from {self.source or f'all (IPv{self.version})'}{incoming} lookup {self.table}{priority}"
+        return f"from {self.source or f'all (IPv{self.version})'}{selectors} lookup {self.table}{priority}"
 
 
 class NeighbourEntry(Value, frozen=True):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from l3agent.model.left_out import LeftOut
 from l3agent.model.values import Cidr, Value
+from l3agent.state.tunnels import TunnelStatus
 
 _SUMMARIZED = 12
 
@@ -29,6 +30,7 @@ ObjectType = Literal[
     "stock chains",
     "stock policers",
     "daemon",
+    "tunnel",
     "file",
 ]
 
@@ -75,6 +77,8 @@ class Outcome(Value, frozen=True):
     pending: bool = False
     # What this kernel does not take.
     refused: tuple[LeftOut, ...] = ()
+    # By id. None if strongSwan has not been asked.
+    tunnels: dict[str, TunnelStatus] | None = None
 
     @property
     def summary(self) -> str:

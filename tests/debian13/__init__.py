@@ -7,6 +7,7 @@ MODULES = [
     "unit/**/test_*.py",
     "functional/test_adverts.py",
     "functional/test_daemon_trial*.py",
+    "functional/test_firewall.py",
     "functional/test_ha_*.py",
     "functional/test_keeper*.py",
     "functional/test_metadata*.py",
@@ -16,6 +17,7 @@ MODULES = [
     "functional/test_sudoers*.py",
     "functional/test_supervisor*.py",
     "functional/test_takeover.py",
+    "functional/test_vpn.py",
     "functional/test_wrappers*.py",
 ]
 

@@ -42,10 +42,10 @@ def agent_config(name):
     }
 
 
-def use_hosts(*names: str, agent: Agent = AGENT) -> list[Host]:
+def use_hosts(*names: str, agent: Agent = AGENT, configure=agent_config) -> list[Host]:
     """Have these hosts up with the tests' configuration. Others that are up stay up."""
     lab = shared_lab()
-    return together(*(functools.partial(lab.use_host, name, agent, agent_config(name)) for name in names))
+    return together(*(functools.partial(lab.use_host, name, agent, configure(name)) for name in names))
 
 
 @contextlib.contextmanager
@@ -120,6 +120,8 @@ class ScenarioTestCase(LabTestCase):
     hosts = ("net1", "net2", "cmp1", "cmp2")
     agent: Agent = AGENT
     _built = False
+    server_config = None
+    agent_config = staticmethod(agent_config)
 
     @classmethod
     def build(cls, lab):
@@ -144,10 +146,10 @@ class ScenarioTestCase(LabTestCase):
     def _start_everything(self):
         if not self.lab.broker.service.running:
             self.lab.broker.start()
-        self.lab.server.use(self.plugin)
+        self.lab.server.use(self.plugin, self.server_config)
         for host in map(self.lab.host, self.hosts):
             if not host.agent:
-                use_hosts(host.name, agent=self.agent)
+                use_hosts(host.name, agent=self.agent, configure=self.agent_config)
 
     def _empty_the_lab(self):
         lab = self.lab
@@ -158,12 +160,12 @@ class ScenarioTestCase(LabTestCase):
             host for host in lab.hosts if host.name not in self.hosts or lab.server.plugin != self.plugin
         ]
         together(*(host.stop_agent for host in unwanted))
-        lab.server.use(self.plugin)
+        lab.server.use(self.plugin, self.server_config)
         lab.wipe()
         for agent in lab.api.find("agents", agent_type=L3_AGENT):
             if agent["host"] not in self.hosts:
                 lab.api.delete("agents", agent["id"])
-        hosts = use_hosts(*self.hosts, agent=self.agent)
+        hosts = use_hosts(*self.hosts, agent=self.agent, configure=self.agent_config)
         # A first sync makes the server schedule routers. If that meets the creation of an HA router, the
         # server can fail halfway, and leave the host bound to it with no HA port.
         together(*(host.wait_ready for host in hosts if host.agent == "l3agent"))

@@ -42,6 +42,8 @@ class BenchmarkTest(testtools.TestCase):
             "greedy-tenant",
             "failover-fast",
             "ha-hosts",
+            "firewall",
+            "vpn",
             "scale-legacy",
         )
         self.benchmark("--size", "tiny", *ours, "--agent", "l3agent")

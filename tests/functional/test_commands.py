@@ -99,8 +99,8 @@ class SavedRepliesTest(CommandTestCase):
         self.assert_one_line(
             "start Open vSwitch", l3agent(self.host, "run", "--log-file", "/run/l3agent.log")
         )
-        self.host.configure({"agent": {"extensions": "fip_qos,vpnaas"}})
-        self.assert_one_line("vpnaas needs the stock agent", l3agent(self.host, "run"))
+        self.host.configure({"agent": {"extensions": "fip_qos,fwaas"}})
+        self.assert_one_line("fwaas needs the stock agent", l3agent(self.host, "run"))
         self.assertEqual(set(), self.host.namespaces())
 
 

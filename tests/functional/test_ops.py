@@ -99,7 +99,7 @@ class CommandTest(Site):
     def test_doctor_names_each_fault_with_a_remedy(self):
         self.build(
             DEFAULT={"transport_url": "rabbit://me:hush-hush@127.0.0.1:5672/", "pd_dhcp_driver": "dibbler"},
-            agent={"extensions": "fip_qos,vpnaas"},
+            agent={"extensions": "fip_qos,fwaas"},
             ovs={"ovsdb_timeout": 1},
             l3agent={"metric_port": 1},
         )
@@ -157,7 +157,8 @@ class ServiceTest(Site):
             for path in ("etc/prometheus/alerts.yml", "docs/monitoring.md")
         )
         self.assertLessEqual(alerts, served)
-        self.assertEqual(manual, served)
+        # This host has no firewall group and no VPN connection.
+        self.assertEqual(manual, served | {"l3agent_services"})
 
         self.router.overrides["routes"] = 7
         host.classic.routers_updated({}, routers=[self.router.id])

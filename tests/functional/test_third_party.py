@@ -111,7 +111,7 @@ class ThirdPartyTest(CloudTestCase):
 
     def test_one_that_cannot_work_stops_the_start(self):
         host = self.cloud.host()
-        for name in ("insider", "importer", "fwaas_v2", "vpnaas", "nonesuch"):
+        for name in ("insider", "importer", "fwaas", "nonesuch"):
             host.configure({"agent": {"extensions": name}})
             error = self.assertRaises(ConfigError, host.start_agent)
             self.assertIn(

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -40,6 +41,10 @@ END
 cat >>/etc/neutron/l3_agent.ini <<END
 [DEFAULT]
 agent_mode = dvr_snat
+[agent]
+extensions = vpnaas
+[vpnagent]
+vpn_device_driver = neutron_vpnaas.services.vpn.device_drivers.strongswan_ipsec.StrongSwanDriver
 [ovs]
 # Emulation is too slow for the default.
 ovsdb_timeout = 120
@@ -92,7 +97,7 @@ class Cloud:
         self.outside = self._boot(self.external.port("outside", gateway=True))
         self.outside.ip(f"address add {FAR} dev lo")
         self.paths = {name: (self._boot(port), address) for name, (port, address) in self._sources.items()}
-        ScriptedServer(self.neutron, BROKER)
+        self.server = ScriptedServer(self.neutron, BROKER)
 
     def _describe(self):
         self.neutron = neutron = Neutron()
@@ -108,6 +113,9 @@ class Cloud:
             self._sources[f"{kind} floating IP"] = public, router.add_floating_ip(public).address
             neutron.describe(router, HOST)
         neutron.rpc_get_agent_gateway_port(HOST, self.external.id)
+
+    def address_of(self, name):
+        return self._sources[name][0].ipv4
 
     def _vlan(self, network):
         return self.networks.index(network) + 1
@@ -158,6 +166,48 @@ def check_host(cloud):
     assert "system@ovs-system" in datapath and "qg-" in datapath, datapath
 
 
+def tunnel(cloud):
+    """On the kernel's ESP, between the legacy router and the DVR one. The gateways' network is watched."""
+    legacy, _, dvr = cloud.neutron.routers
+    (near, _), (far, _) = cloud.paths["legacy floating IP"], cloud.paths["DVR SNAT"]
+    own, peer = (cloud.address_of(name) for name in ("legacy floating IP", "DVR SNAT"))
+    ends = cloud.neutron.tunnel(legacy, dvr, ["10.0.1.0/24"], ["10.0.3.0/24"])
+
+    def notify(*routers):
+        client = cloud.server.client.prepare(topic="ipsec_agent", server=HOST, version="1.0")
+        for router in routers:
+            client.cast({}, "vpnservice_updated", router={"id": router.id})
+
+    # The peer is not told yet, so that there is a time without a tunnel too.
+    notify(legacy)
+    wait_equal("DOWN", lambda: ends[0]["status"], "the connection to be loaded", PATIENCE)
+    output("ovs-vsctl -- --may-exist add-port br-int watch -- set Interface watch type=internal")
+    mirror = "--id=@m create Mirror name=m select-all=true select-vlan=1 output-port=@p"
+    output(f"ovs-vsctl -- --id=@p get Port watch -- {mirror} -- set Bridge br-int mirrors=@m")
+    output("ip link set watch up")
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x0800)) as watch:
+        watch.bind(("watch", 0x0800))
+        with Pinger(near, peer, interval=1):
+            notify(dvr)
+            wait_equal(["ACTIVE"] * 2, lambda: [end["status"] for end in ends], "the tunnel", PATIENCE)
+            wait_equal(own, lambda: probes.tcp_source(near, far, peer, timeout=5), "the tunnel", PATIENCE)
+            assert probes.tcp_source(far, near, own, timeout=60) == peer
+            ends[0]["admin_state_up"] = False
+            notify(legacy)
+            wait_equal(["DOWN"] * 2, lambda: [end["status"] for end in ends], "its end", PATIENCE)
+            assert not probes.ping(near, peer, 5)
+        packets = []
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                packets.append(watch.recv(2048, socket.MSG_DONTWAIT))
+    encrypted = sum(packet[9] == socket.IPPROTO_ESP for packet in packets)
+    clear = sum(socket.inet_aton(peer) in (packet[12:16], packet[16:20]) for packet in packets)
+    say(f"{encrypted} ESP packets, and {clear} for the peer's prefix in the clear")
+    assert encrypted and not clear
+    cloud.neutron.vpn_services.clear()
+    notify(legacy, dvr)
+
+
 def restart(cloud):
     before, agent = daemons(), unit("MainPID")
     with contextlib.ExitStack() as stack:
@@ -189,6 +239,7 @@ def main():
     shell(INSTALL)
     check_host(cloud)
     restart(cloud)
+    tunnel(cloud)
     shell("systemctl reboot")
     time.sleep(PATIENCE)
     raise TimeoutError("the machine did not reboot")

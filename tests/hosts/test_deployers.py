@@ -13,6 +13,7 @@ import oslo_messaging
 
 from l3agent.config import journal
 from l3agent.dataplane.ports.linuxbridge import bridge_name
+from lab import services
 from lab.waiting import wait_for
 from tests.functional.support.ha import tap
 from tests.functional.support.hosts import METADATA_IPV4, METADATA_IPV6
@@ -240,19 +241,22 @@ class HelmTest(DeployerTestCase):
         self.start("neutron-l3-agent", *self.line.split())
         self.assert_routes(site, floating_ip.address)
 
-    def test_atmosphere_is_refused_until_it_drops_the_vpn(self):
+    def test_atmosphere(self):
         ipsec = "[vpnagent]\nvpn_device_driver = strongswan_ipsec.StrongSwanDriver\n"
-        self.write(L3_AGENT_INI, "[AGENT]\nextensions = vpnaas\n", ipsec)
+        area = f"[strongswan]\ndefault_config_area = {services.userspace_esp(self.cloud.directory)}\n"
+        self.write(L3_AGENT_INI, "[AGENT]\nextensions = vpnaas\n", ipsec, area)
         self.allow(*self.line.split())
         operator.link(self.net)
         site = self.site(self.net)
-        done = self.net.run("neutron-l3-agent", *self.line.split(), user="neutron")
-        self.assertEqual((2, 1), (done.returncode, len(done.stderr.splitlines())), done.stderr)
-        self.assertIn("vpnaas needs the stock agent", done.stderr)
-        self.assertEqual(set(), self.net.host.namespaces())
-        self.write("/etc/neutron/neutron.conf.d/no-vpn.conf", "[AGENT]\nextensions =\n")
+        peer = self.cloud.router(
+            site.router.gateway.network, self.cloud.network("10.9.0.0/24"), hosts=[self.net.host]
+        )
+        ends = self.neutron.tunnel(
+            site.router, peer, [site.router.interfaces[0].network.subnets[0].cidr], ["10.9.0.0/24"]
+        )
         self.start("neutron-l3-agent", *self.line.split())
         self.assert_routes(site)
+        wait_for(lambda: [end["status"] for end in ends] == ["ACTIVE"] * 2, "the tunnel", 60)
 
 
 class Journal:

@@ -11,7 +11,7 @@ import testtools
 from hypothesis import strategies
 from oslo_config import cfg, iniparser
 
-from l3agent.config import derive, flags, ini, loading
+from l3agent.config import derive, flags, ini, loading, services
 from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
 from l3agent.rpc.client import RpcClient
@@ -95,6 +95,27 @@ class ConfigTest(testtools.TestCase):
             ConfigError, loading.load, ["--config-file", "/nowhere.ini"], cfg.ConfigOpts()
         )
         self.assertIn("/nowhere.ini", str(error))
+
+    def test_the_operator_must_choose_where_a_service_would_change(self):
+        def objections(content):
+            path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
+            path.write_text(content)
+            conf = loading.load(["--config-file", str(path)], cfg.ConfigOpts())
+            return " ".join(map(str, services.objections(conf)))
+
+        firewall = "[agent]\nextensions = fwaas_v2\n[fwaas]\nenabled = true\n"
+        vpn = (
+            "[agent]\nextensions = vpnaas\n[vpnagent]\nvpn_device_driver = libreswan_ipsec.LibreSwanDriver\n"
+        )
+        for content, cause, choice in (
+            (f"{firewall}[DEFAULT]\nagent_mode = dvr\n", "firewall_verdicts", "firewall_verdicts = stock"),
+            (vpn, "ends each tunnel once", "vpn_replace_libreswan = true"),
+        ):
+            self.assertIn(cause, objections(content))
+            self.assertEqual("", objections(f"{content}[l3agent]\n{choice}"))
+        self.assertEqual(["", ""], [objections(firewall), objections(f"{vpn}[DEFAULT]\nagent_mode = dvr")])
+        self.assertIn("needs the stock agent", objections(f"{firewall}driver = vendor.Driver"))
+        self.assertIn("needs fwaas_v2", objections(firewall.replace("v2", "v2_log")))
 
     def test_metadata_is_limited_for_exactly_one_family(self):
         for versions, expected in (("4", 4), ("6", 6), ("4,6", None), ("5", None), ("", None)):

@@ -48,7 +48,7 @@ class RequirementsTest(testtools.TestCase):
         for path in ("lab/releases/26.txt", "lab/releases/28.txt", "constraints.txt"):
             lines = (ROOT / path).read_text().splitlines()
             pins = dict(line.split("==") for line in lines if "==" in line and not line.startswith("#"))
-            self.assertIn(needed.keys() - pins.keys(), (set(), {"msgspec"}), path)
+            self.assertLessEqual(needed.keys() - pins.keys(), {"msgspec", "vici"}, path)
             too_old = {
                 name: pins[name]
                 for name in needed.keys() & pins.keys()

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
+from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
 from l3agent.agent.core.observer import Observer
@@ -34,6 +35,7 @@ class Fetching:
         fetcher: Fetcher,
         sync: Sync,
         rechecks: Rechecks,
+        announcements: Announcements,
         observers: Sequence[Observer],
         *,
         rpc_timeout: float,
@@ -46,7 +48,7 @@ class Fetching:
             rpc_timeout,
             keep_raw,
         )
-        self._rechecks = rechecks
+        self._rechecks, self._announcements = rechecks, announcements
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
 
@@ -164,6 +166,7 @@ class Fetching:
         component = TrackedComponent(
             answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time(), answer.size
         )
+        component = self._announcements.applied_to(component, fetch.began)
         self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)
         if displaced := self._tracker.update(component, fetch.priority, fetch.requests[key].request_id):
             self._queue.put([displaced], FetchRequest(fetch.priority))

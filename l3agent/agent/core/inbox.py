@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
+from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
@@ -12,6 +13,7 @@ from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.neighbours import ArpUpdate
+from l3agent.rpc.topics import Announcement
 
 P = ParamSpec("P")
 
@@ -30,9 +32,15 @@ class NotificationInbox:
     """Implements `notifications.Inbox`. The listener's thread calls each method, and it runs on the loop."""
 
     def __init__(
-        self, loop: Loop, tracker: Tracker, queue: FetchQueue, sync: Sync, rechecks: Rechecks
+        self,
+        loop: Loop,
+        tracker: Tracker,
+        queue: FetchQueue,
+        sync: Sync,
+        rechecks: Rechecks,
+        announcements: Announcements,
     ) -> None:
-        self._rechecks = rechecks
+        self._rechecks, self._announcements = rechecks, announcements
         self.loop, self._tracker, self._queue, self._sync = loop, tracker, queue, sync
 
     def _keys(self, types: Sequence[ComponentType], router_ids: list[str]) -> list[ComponentKey]:
@@ -63,6 +71,10 @@ class NotificationInbox:
         self._queue.touch(resource_id, request_id)
         if may_be_early:
             self._rechecks.expect_change(self._tracker.referring_to(resource_id), AFTER_PUSH, deep=True)
+
+    @_posted
+    def announced(self, announcement: Announcement, request_id: str | None) -> None:
+        self._announcements.hear(announcement, request_id)
 
     @_posted
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None:

@@ -163,6 +163,11 @@ class Tracker:
         self._learn_agent_gateway(slot, component)
         return previous.key if previous and previous.type is not component.type else None
 
+    def revise(self, slot: RouterSlot, component: TrackedComponent, request_id: str | None) -> None:
+        """A message has changed part of the last answer."""
+        self._assign(slot, component)
+        self._due.wake(slot, Priority.NOTIFIED, request_id)
+
     def restore(self, slot: RouterSlot, component: TrackedComponent) -> None:
         """Unlike an answer, a saved component removes nothing, and leaves the slot's queries open."""
         self._assign(slot, component)

@@ -1,33 +1,54 @@
 """The statuses of a feature's resources."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.reports.status_sender import StatusSender
-from l3agent.features.feature import Feature
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.features.feature import Feature, ServiceRow
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.namespace import Absent
 
 
+class _Last(NamedTuple):
+    data: object = None
+    statuses: Mapping[str, Any] = {}
+    rows: tuple[ServiceRow, ...] = ()
+
+
 class FeatureReports(Observer):
-    """For one feature. Each status is sent once after the start, and then whenever it changes."""
+    """For one feature. A status is sent when it changes, and when the server is seen to have another."""
 
     def __init__(self, loop: Loop, api: PluginApi, feature: Feature[Any]) -> None:
         self._feature = feature
         self.sender = StatusSender(loop, f"{feature.name} statuses", functools.partial(feature.report, api))
-        self._known: dict[NamespaceId, dict[str, str]] = {}
+        self._last: dict[str, _Last] = {}
+
+    def rows(self, name: str) -> tuple[ServiceRow, ...]:
+        return self._last.get(name, _Last()).rows
 
     def reconciled(self, done: Reconciled) -> None:
-        name, component = done.job.name, done.component
+        name, component, feature = done.job.name, done.component, self._feature
         if isinstance(done.job, Absent):
-            self._known.pop(name, None)
-        elif component and not component.is_restored and self._feature.name in component.info.features:
-            before = self._known.pop(name, {})
-            if now := self._feature.statuses(component.info.features[self._feature.name], done.outcome):
-                self._known[name] = now
-                self.sender.put(
-                    name.owner_id, {id_: new for id_, new in now.items() if before.get(id_) != new}
-                )
+            self._last.pop(name, None)
+        elif component and not component.is_restored and feature.name in component.info.features:
+            data, last = component.info.features[feature.name], self._last.pop(name, _Last())
+            now, rows = feature.statuses(data, done.outcome), tuple(feature.describe(data, done.outcome))
+            if now or rows:
+                self._last[name] = _Last(data, now, rows)
+            self.sender.put(name.owner_id, self._news(data, last, now))
+
+    def _news(self, data: object, last: _Last, now: Mapping[str, Any]) -> dict[str, Any]:
+        # What the server had is outdated once we have answered it.
+        is_fresh = data is not last.data
+        stored = self._feature.statuses_on_server(data) if is_fresh else {}
+        news = {
+            id_: status
+            for id_, status in now.items()
+            if last.statuses.get(id_, stored.get(id_)) != status or stored.get(id_, status) != status
+        }
+        if is_fresh and (gone := self._feature.status_when_gone):
+            news |= dict.fromkeys(last.statuses.keys() - stored.keys(), gone)
+        return news

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.pacing import Retries
@@ -11,13 +12,13 @@ from l3agent.agent.core.pacing import Retries
 @dataclasses.dataclass
 class _Report:
     retries: Retries
-    statuses: dict[str, str] = dataclasses.field(default_factory=dict)
+    statuses: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class StatusSender:
     """One call is made at a time, so that the server hears of changes in their order."""
 
-    def __init__(self, loop: Loop, resources: str, send: Callable[[str, dict[str, str]], None]) -> None:
+    def __init__(self, loop: Loop, resources: str, send: Callable[[str, dict[str, Any]], None]) -> None:
         """`send` takes a router's id and statuses by id, and runs on a worker."""
         self._loop, self._resources, self._send = loop, resources, send
         self.pending: dict[str, _Report] = {}
@@ -27,7 +28,7 @@ class StatusSender:
         self._routers: dict[str, str] = {}
         self._sending = False
 
-    def put(self, router_id: str, statuses: Mapping[str, str]) -> None:
+    def put(self, router_id: str, statuses: Mapping[str, Any]) -> None:
         if statuses and router_id not in self.pending:
             task = f"Reporting the {self._resources} of router {router_id}"
             self.pending[router_id] = _Report(
@@ -62,7 +63,7 @@ class StatusSender:
             else:
                 del self.pending[router_id]
 
-    def _finished(self, router_id: str, sent: dict[str, str], error: Exception | None) -> None:
+    def _finished(self, router_id: str, sent: dict[str, Any], error: Exception | None) -> None:
         self._sending, report = False, self.pending[router_id]
         if error:
             report.retries.failed(error)

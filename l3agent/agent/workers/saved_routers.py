@@ -58,14 +58,18 @@ class SavedRouters:
     def __init__(self, state_path: str, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
         self._directory = os.path.join(state_path, DIRECTORY)
         self._header = _Header(FORMAT, (files.read(_BOOT_ID) or "").strip(), host.name, host.mode)
-        self._types = {feature.name: feature.saved_as for feature in features if feature.saved_as}
+        self._features = {feature.name: feature for feature in features if feature.saved_as}
         self._complained = False
 
     def _path(self, name: NamespaceId) -> str:
         return os.path.join(self._directory, f"{name}.json")
 
     def save(self, name: NamespaceId, component: ComponentType, info: RouterInfo) -> None:
-        features = {feature: data for feature, data in info.features.items() if feature in self._types}
+        features = {
+            feature: self._features[feature].without_secrets(data)
+            for feature, data in info.features.items()
+            if feature in self._features
+        }
         header = msgspec.structs.asdict(self._header)
         saved = _SavedRouter(**header, component=component, info=replace(info, features=features))
         text = msgspec.json.encode(saved, enc_hook=encode_text).decode()
@@ -106,8 +110,8 @@ class SavedRouters:
         if NamespaceId.of(saved.info.router.id, saved.component) != name:
             raise MalformedInput("it describes another namespace")
         features = {
-            feature: parse(data, self._types[feature], feature)
+            feature: parse(data, self._features[feature].saved_as, feature)
             for feature, data in saved.info.features.items()
-            if feature in self._types
+            if feature in self._features
         }
         return saved.component, replace(saved.info, features=features)

@@ -15,7 +15,7 @@ from oslo_config import cfg
 from l3agent.admin.control_protocol import SOCKET
 from l3agent.admin.web import WebServer
 from l3agent.agent import extensions
-from l3agent.cli.doctor import rehearsal
+from l3agent.cli.doctor import rehearsal, services
 from l3agent.config import derive, ini, journal, options
 from l3agent.config import flags as command_line
 from l3agent.config.conf import Conf
@@ -40,6 +40,10 @@ _UNSUPPORTED = {
     ("DEFAULT", "external_network_bridge"): ("", "all ports go on the integration bridge"),
     ("DEFAULT", "gateway_external_network_id"): ("", "routers of every external network are served"),
     ("DEFAULT", "ha_keepalived_state_change_server_threads"): (None, "there is no state change server"),
+    **{
+        ("strongswan", f"{name}_template"): (None, "tunnels are loaded through VICI; see default_config_area")
+        for name in ("ipsec_config", "strongswan_config", "ipsec_secret")
+    },
     ("agent", "root_helper_daemon"): ("", "the dataplane is started once, by root_helper"),
     ("agent", "debug_iptables_rules"): ("false", "rules are in nftables; `l3agent show` reports drift"),
 }
@@ -134,10 +138,13 @@ def _level(conf: Conf, finding: CheckResult) -> Level | None:
         "metadata redirect": conf.enable_metadata_proxy,
         "rate limits": "fip_qos" in names or "gateway_ip_qos" in names,
         "conntrack helpers": "conntrack_helper" in names,
+        "firewall rules": "fwaas_v2" in names,
+        "packet logs": "fwaas_v2_log" in names,
+        "IPsec rules": central and "vpnaas" in names,
     }
     if not used.get(finding.check, True):
         return None
-    if finding.level == "warning" and finding.check in ("keepalived", "conntrackd", "haproxy"):
+    if finding.level == "warning" and finding.check in ("keepalived", "conntrackd", "haproxy", "charon"):
         # It is not installed. Without radvd, which no option asks for, a cloud may well do.
         return "error"
     if finding.level == "error" and finding.check == "learnt IPv6 routes":
@@ -296,12 +303,14 @@ def _control_plane(conf: Conf) -> Iterator[CheckResult]:
         yield CheckResult("server", "error", one_line(error), remedy)
     else:
         yield CheckResult("server", "ok", f"it speaks the {protocol} protocol")
+        yield from services.of_server(conf, server, has_plugin=protocol != "classic")
         yield from _bound_to_linux_bridge(conf.host, routers)
 
 
 def examine(conf: Conf, flags: Sequence[str]) -> Iterator[CheckResult]:
     yield from _options(conf, flags)
     yield from _extensions(conf)
+    yield from services.of_config(conf)
     yield from _log(conf)
     yield from _state(conf)
     yield from _metrics(conf)

@@ -50,6 +50,8 @@ class _Recorder:
         self.subnets: dict[str, Any] = {}
         self.objects: dict[str, dict[str, Any]] = {}
         self.gateways: dict[str, Any] = {}
+        # The files that only a host with the firewall or the VPN has.
+        self.services: dict[str, Any] = {}
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
         if method.name == "get_agent_gateway_port":
@@ -62,6 +64,10 @@ class _Recorder:
         reply = self._transport.call(method, arguments, timeout)
         if method.name == "get_ports_by_subnet":
             self.subnets[arguments["subnet_id"]] = reply
+        elif method.name == "get_firewall_group_for_port":
+            self.services.setdefault(method.name, {})[arguments["port_id"]] = reply
+        elif method.name == "get_vpn_services_on_host":
+            self.services[method.name] = reply
         elif method.name in ("pull", "bulk_pull"):
             items = filter(None, reply if isinstance(reply, list) else [reply])
             known = self.objects.setdefault(arguments["resource_type"], {})
@@ -133,6 +139,7 @@ def collect(
         "get_agent_gateway_port": recorder.gateways,
         "bulk_pull": {kind: list(items.values()) for kind, items in recorder.objects.items()},
         **{f"get_{side}_router_ids": listed for side, listed in ids.items()},
+        **recorder.services,
     }
     return scrubbed(files), list(dict.fromkeys(notes))
 

@@ -123,6 +123,15 @@ class CheckRadvdConfig(_Command, frozen=True):
         return ["-c", "-m", "stderr", "-C", draft(self._paths(settings).radvd_config)]
 
 
+class RunIpsecScript(_Command, frozen=True):
+    program = None
+
+    step: Literal["start", "reread"]
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return [self._paths(settings).ipsec_script, self.step]
+
+
 class _HaproxyCommand(_Command, frozen=True):
     """`namespace` is any of the shard's members. A wrapper needs one, and haproxy itself does not."""
 
@@ -165,6 +174,7 @@ Command = (
     | SyncConntrackd
     | StartRadvd
     | CheckRadvdConfig
+    | RunIpsecScript
     | StartHaproxy
     | CheckHaproxyConfig
 )

@@ -11,15 +11,18 @@ from l3agent.errors import DataplaneError
 from l3agent.model.values import Value
 from l3agent.versions import require_version
 
-ProgramName = Literal["keepalived", "conntrackd", "haproxy", "radvd"]
+ProgramName = Literal["keepalived", "conntrackd", "haproxy", "radvd", "charon", "starter"]
 
 LOWEST_VERSIONS: dict[ProgramName, str] = {
     "keepalived": "2.2",
     "conntrackd": "1.4.5",
     "haproxy": "2.4",
     "radvd": "2.17",
+    "charon": "5.9",
 }
-_VERSION = re.compile(r"(?:\bv|[Vv]ersion:? )(\d+(?:\.\d+)+)")
+# strongSwan keeps its daemons out of PATH.
+_STRONGSWAN = "/usr/lib/ipsec:/usr/libexec/ipsec:/usr/local/libexec/ipsec"
+_VERSION = re.compile(r"(?:\bv|[Vv]ersion:? |strongSwan )(\d+(?:\.\d+)+)")
 _BFD = re.compile(r"^Config options:.* BFD\b", re.MULTILINE)
 
 
@@ -42,7 +45,7 @@ class Program(Value, frozen=True):
         """Returns its path, or raises if it cannot be used."""
         if self.path is None:
             raise DataplaneError(f"{self.name} is not installed: it is not in {programs.search_path()}")
-        if self.version:
+        if self.version and self.name in LOWEST_VERSIONS:
             require_version(self.name, self.version, LOWEST_VERSIONS[self.name])
         return self.path
 
@@ -58,14 +61,15 @@ def _is_script(path: str) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _version_text(binary: str, _changed_at: int) -> str:
-    return programs.run([binary, "-v"]).output
+    return programs.run([binary, "--version" if binary.endswith(("/charon", "/starter")) else "-v"]).output
 
 
 def find(name: ProgramName) -> Program:
-    path = shutil.which(name, path=programs.search_path())
+    more = f":{_STRONGSWAN}" if name in ("charon", "starter") else ""
+    path = shutil.which(name, path=programs.search_path() + more)
     if path is None:
         return Program(name)
-    places = f"{programs.search_path()}:{programs.USUAL_PATH}".split(":")
+    places = f"{programs.search_path()}:{programs.USUAL_PATH}{more}".split(":")
     namesakes = filter(None, (shutil.which(name, path=place) for place in places))
     binary = next((file for file in namesakes if not _is_script(file)), None)
     if binary is None:

@@ -14,6 +14,8 @@ from l3agent.state.network import MAIN_TABLE, Address, Route
 
 HEADER = "# Written by l3agent, format 1."
 NOTIFY_SCRIPT = "l3agent-notify.sh"
+# Beside it, in a router with VPN tunnels.
+IPSEC_HOOK = "l3agent-ipsec.sh"
 SHELL = "/bin/sh"
 # keepalived runs no program from a directory of the agent's user, so a shell reads the scripts. 2.3 refuses
 # /bin/sh where /bin is a link, and /usr/bin/sh is missing where it is not. env is in one place on all hosts.
@@ -195,11 +197,13 @@ done
 [ "$1" != routes ] || exit 0
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
-[ -S conntrackd.ctl ] || exit 0
-primary="-c -f -R -B" backup="-t -n"
-while read -r option _; do
-    [ "$option" != DisableExternalCache ] || primary="-R -B" backup="-n"
-done <conntrackd.conf
-if [ $state = primary ]; then steps=$primary; else steps=$backup; fi
-for step in $steps; do conntrackd -C {directory}/conntrackd.conf $step; done
+if [ -S conntrackd.ctl ]; then
+    primary="-c -f -R -B" backup="-t -n"
+    while read -r option _; do
+        [ "$option" != DisableExternalCache ] || primary="-R -B" backup="-n"
+    done <conntrackd.conf
+    if [ $state = primary ]; then steps=$primary; else steps=$backup; fi
+    for step in $steps; do conntrackd -C {directory}/conntrackd.conf $step; done
+fi
+[ ! -f {IPSEC_HOOK} ] || exec {SHELL} {IPSEC_HOOK} $state
 """

@@ -69,4 +69,5 @@ def directories(settings: DataplaneSettings) -> dict[str, str]:
         "ha_confs_path": settings.vrrp.confs_path,
         "ra_confs": settings.adverts.confs_path,
         "external_pids": settings.external_pids,
+        "config_base_dir": settings.ipsec.confs_path,
     }

@@ -3,7 +3,7 @@
 import os
 
 from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane.daemons.keepalived_config import NOTIFY_SCRIPT
+from l3agent.dataplane.daemons.keepalived_config import IPSEC_HOOK, NOTIFY_SCRIPT
 
 RADVD_SUFFIX = ".radvd.conf"
 
@@ -18,6 +18,9 @@ class RouterPaths:
         self.conntrackd_config = f"{self.ha}/conntrackd.conf"
         self.radvd_config = f"{os.path.abspath(settings.adverts.confs_path)}/{router_id}{RADVD_SUFFIX}"
         self.radvd_pid = f"{os.path.abspath(settings.external_pids)}/{router_id}.pid.radvd"
+        self.ipsec = f"{os.path.abspath(settings.ipsec.confs_path)}/{router_id}"
+        self.ipsec_script = f"{self.ipsec}/l3agent.sh"
+        self.ipsec_hook = f"{self.ha}/{IPSEC_HOOK}"
 
 
 def shards(settings: DataplaneSettings) -> str:

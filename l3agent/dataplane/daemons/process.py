@@ -13,6 +13,8 @@ from l3agent.dataplane.linux import netns
 
 STATE_MONITOR = "neutron-keepalived-state-change"
 _PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")
+_IKE_PROGRAMS, OF_ROUTER = ("charon", "starter", "pluto"), "of router "
+_ROUTERS_RUN_DIRECTORY = re.compile(r"/([0-9a-z-]{36})/var/run(//deleted)? (/var)?/run ")
 # The stock agent's names for them, where they differ. They name the kill scripts.
 _SERVICES = {"conntrackd": "default-service", STATE_MONITOR: f"{STATE_MONITOR}-monitor"}
 # For this many seconds a process may still be a container's way to a daemon: it keeps its pid at exec.
@@ -32,6 +34,11 @@ def _describe(pid: int | str) -> tuple[str, str] | None:
         return None
     if program in _PROGRAMS:
         return program, line
+    if program in _IKE_PROGRAMS:
+        # Their command lines are alike for all routers, and for a VPN of the host's own.
+        with contextlib.suppress(OSError):
+            if found := _ROUTERS_RUN_DIRECTORY.search(files.read(f"/proc/{pid}/mountinfo") or ""):
+                return program, f"{OF_ROUTER}{found[1]}"
     # A script, so its interpreter comes first.
     if STATE_MONITOR in line and " --router_id" in line and program != "sudo":
         return STATE_MONITOR, line

@@ -10,6 +10,7 @@ from l3agent.dataplane.daemons.metadata import MetadataProxies, OnExit
 from l3agent.dataplane.daemons.radvd import RadvdDriver
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.stock import StockProxy
+from l3agent.dataplane.daemons.strongswan import StrongswanDriver
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
 from l3agent.model.namespace_id import NamespaceId
@@ -25,7 +26,8 @@ class Supervisor:
         self.ha = HaDriver(self._runtime)
         self._radvd = RadvdDriver(self._runtime)
         self._metadata = MetadataProxies(self._runtime, on_exit, mark_dirty)
-        self.drivers: list[DaemonDriver] = [self.ha, self._radvd, self._metadata]
+        self.strongswan = StrongswanDriver(self._runtime)
+        self.drivers: list[DaemonDriver] = [self.ha, self._radvd, self._metadata, self.strongswan]
         self._deferred = (self._runtime.deferred, self._metadata.deferred)
 
     def check(self) -> None:
@@ -49,7 +51,8 @@ class Supervisor:
         if news := self._runtime.keeper and self._runtime.keeper.news():
             lines.append(news.text)
             # Their passes failed while no keeper ran, and must not wait for their retries.
-            for name in (*self.ha.leftovers(), *self._radvd.leftovers()) if news.is_new else ():
+            kept = (self.ha, self._radvd, self.strongswan) if news.is_new else ()
+            for name in (name for driver in kept for name in driver.leftovers()):
                 self._mark_dirty(name)
         self._metadata.maintain()
         return lines

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from l3agent.dataplane.daemons.keeper_client import KeeperClient
 from l3agent.dataplane.daemons.radvd import Radvd
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard
+from l3agent.dataplane.daemons.strongswan import Strongswan
+from l3agent.dataplane.ipsec.charon import talking_to
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError, one_line
@@ -132,6 +135,17 @@ class _Trial:
                 raise DataplaneError("radvd starts, but sends no advertisement; see the system log")
         return "sent an advertisement"
 
+    def charon(self) -> str:
+        strongswan = Strongswan(self._id, self._runtime)
+        _carry_out(strongswan.plan(self._name))
+        with talking_to(strongswan.socket) as charon:
+            charon.loaded()
+        if not shutil.which("swanctl", path=programs.search_path()) and not self._settings.keeper_path:
+            raise DataplaneError("swanctl is not installed, and an HA router's tunnels need it")
+        return "answered" + (
+            "" if strongswan.starter.pid() else "; without starter, a hand-back ends its tunnels"
+        )
+
     def finding(self, name: ProgramName, attempt: Callable[[], str]) -> CheckResult:
         try:
             program = self._runtime.launcher.find(name)
@@ -151,6 +165,7 @@ class _Trial:
             HaMember(self._id, self._runtime).discard()
             _carry_out(Radvd(self._id, self._runtime).plan(self._name, ()))
             Shard(self._id, self._runtime).serve(set())
+            Strongswan(self._id, self._runtime).discard(None)
         finally:
             netns.remove(self._name)
 
@@ -162,6 +177,7 @@ def _leaving_no_directory(settings: DataplaneSettings) -> Iterator[None]:
         settings.vrrp.confs_path,
         settings.adverts.confs_path,
         settings.external_pids,
+        settings.ipsec.confs_path,
         paths.shards(settings),
     )
     missing = {place for path in map(Path, used) for place in (path, *path.parents) if not place.exists()}
@@ -202,6 +218,7 @@ def try_daemons(settings: DataplaneSettings) -> list[CheckResult]:
         **({"conntrackd": trial.conntrackd} if settings.vrrp.conntrackd else {}),
         "haproxy": trial.haproxy,
         "radvd": trial.radvd,
+        **({"charon": trial.charon} if settings.ipsec.in_use else {}),
     }
     with _leaving_no_directory(settings):
         try:

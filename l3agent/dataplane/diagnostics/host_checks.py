@@ -24,6 +24,12 @@ _LIMIT = TablePart(
     "", (FilterChain("try_limit", ('limit name "a_limit" drop',)),), objects=(RateLimit("a_limit", 1000),)
 )
 _HELPER = TablePart("", objects=(CtHelper("a_helper", "ftp", "tcp"),))
+
+
+def _chain(*texts: str) -> Table:
+    return of_feature("trial", [TablePart("", (FilterChain("try_rules", texts, "forward"),))])
+
+
 # By what the kernel is to do: a table that needs it, and the modules behind it.
 _FEATURES = {
     "NAT": (rules.render(NatAndScopes(gateway=_GATEWAY)), "nft_nat, nft_chain_nat and nft_ct"),
@@ -31,6 +37,9 @@ _FEATURES = {
     "learnt IPv6 routes": (rules.render(NatAndScopes(gateway=_GATEWAY, learns_default=True)), "nft_fib_inet"),
     "rate limits": (of_feature("trial", [_LIMIT]), "nft_limit"),
     "conntrack helpers": (of_feature("trial", [_HELPER]), "nf_conntrack_ftp and its like"),
+    "firewall rules": (_chain("ct mark 1 reject"), "nft_reject_inet, on a kernel with conntrack marks"),
+    "packet logs": (_chain("limit rate 1/second log group 1"), "nft_log and nfnetlink_log"),
+    "IPsec rules": (_chain("rt ipsec missing meta ipsec missing drop"), "xfrm_user"),
 }
 
 

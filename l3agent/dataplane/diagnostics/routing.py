@@ -80,15 +80,19 @@ def look_up(
     )
 
 
-def rule_for(netlink: Netlink, table: int, source: IP, incoming: str) -> str | None:
+def rule_for(netlink: Netlink, table: int, source: IP, destination: IP, incoming: str) -> str | None:
     """The kernel names only the table. The rule is the first that leads this packet there."""
     for rule in rules.read(netlink):
         if (
             (rule.version, rule.table) == (source.version, table)
             and rule.incoming in (None, incoming)
             and (rule.source is None or Cidr(rule.source).holds(source))
+            and (rule.destination is None or Cidr(rule.destination).holds(destination))
         ):
-            selectors = f"from {rule.source or 'all'}" + (f" iif {rule.incoming}" if rule.incoming else "")
+            selectors = f"from {rule.source or 'all'}" + (
+                f" to {rule.destination}" if rule.destination else ""
+            )
+            selectors += f" iif {rule.incoming}" if rule.incoming else ""
             return f"{rule.priority}: {selectors} lookup {_TABLE_NAMES.get(table, table)}"
     return None
 

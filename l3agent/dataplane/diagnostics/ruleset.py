@@ -13,13 +13,17 @@ from l3agent.model.values import IP, Cidr
 Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
 
 PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "dccp": 33, "icmpv6": 58, "sctp": 132, "udplite": 136}
-_SNAT, _DNAT = 16, 32
+_SNAT, _DNAT, _NEW, _SYN = 16, 32, 8, 2
+# A client's, as the question names none.
+_SOURCE_PORT = 49152
 _ECHO_REQUEST = {"icmp": 8, "icmpv6": 128}
 # Releases of libnftables differ in which constants they list as numbers.
 _SYMBOLS = PROTOCOLS | {"ipv4": 2, "ipv6": 10, "original": 0, "reply": 1, "ipv6-icmp": 58}
 _SYMBOLS |= {"expected": 1, "snat": _SNAT, "dnat": _DNAT}
-_NO_EFFECT = ("counter", "log", "notrack", "ct helper")
+_SYMBOLS |= {"invalid": 1, "established": 2, "related": 4, "new": _NEW, "syn": _SYN}
+_NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
+_REFUSING = ("_denied", "_rejected")
 _DEEPEST = 16
 
 
@@ -46,6 +50,8 @@ class Packet:
     mark: int = 0
     status: int = 0
     redirected: bool = False
+    # A VPN tunnel that is up carries it.
+    tunnelled: bool = False
 
     def __post_init__(self) -> None:
         self.first_source, self.first_destination = self.source, self.destination
@@ -87,6 +93,8 @@ class Ruleset:
         self._chains: list[dict[str, Any]] = []
         # Names and handles count within a table, and this is the one that the packet is in.
         self._table = NAME
+        # At this hook, which then asks no other NAT chain.
+        self._translated = False
         self._rules: dict[tuple[str, str], list[dict[str, Any]]] = {}
         self._sets: dict[tuple[str, str], list[Any]] = {}
         self._texts: dict[tuple[str, int], str] = {}
@@ -116,9 +124,10 @@ class Ruleset:
 
     def run(self, hook: str, packet: Packet) -> None:
         """Changes the packet as the rules would."""
-        for chain in self._chains:
+        self._translated = False
+        for chain in (chain for chain in self._chains if chain["hook"] == hook):
             self._table = chain["table"]
-            accepted = chain["hook"] != hook or self._chain(chain["name"], packet, 0)
+            accepted = (self._translated and chain["type"] == "nat") or self._chain(chain["name"], packet, 0)
             if not accepted and chain.get("policy") == "drop":
                 raise Dropped(f"the policy of chain {chain['name']}")
 
@@ -140,11 +149,19 @@ class Ruleset:
                 case {"return": _}:
                     return False
                 case {"goto": {"target": target}} if depth < _DEEPEST:
-                    return self._chain(target, packet, depth + 1)
+                    return self._go_to(target, packet, depth, where)
                 case {"jump": {"target": target}} if depth < _DEEPEST:
                     if self._chain(target, packet, depth + 1):
                         return True
         return False
+
+    def _go_to(self, target: str, packet: Packet, depth: int, where: str) -> bool:
+        try:
+            return self._chain(target, packet, depth + 1)
+        except Dropped as cause:
+            # Many rules lead to a chain that only refuses, and the one that matched tells more.
+            is_last_step = str(cause).startswith(f"chain {target}:") and target.endswith(_REFUSING)
+            raise Dropped(where if is_last_step else cause) from None
 
     def _statement(self, statement: dict[str, Any], packet: Packet, where: str) -> dict[str, Any] | None:
         """Returns a verdict, or None to go on."""
@@ -155,6 +172,7 @@ class Ruleset:
             return {"drop": None}
         if kind in ("dnat", "snat", "redirect"):
             self._translate(kind, body, packet, where)
+            self._translated = True
             return {"accept": None}
         if kind == "match":
             if not self._matches(body, packet):
@@ -165,7 +183,9 @@ class Ruleset:
             _, _, rate, _ = self._value(body, packet).split("_")
             self._note("limit", f"what exceeds {int(rate) * 8 // 1000} kbit/s is dropped")
             raise _NoMatch
-        elif kind not in _NO_EFFECT:
+        elif kind == "mangle" and (body["key"] == {"ct": {"key": "mark"}} or "tcp option" in body["key"]):
+            pass
+        elif kind not in _NO_EFFECT and (kind != "limit" or body.get("inv")):
             raise NotUnderstood
         return None
 
@@ -178,7 +198,9 @@ class Ruleset:
         address, port = target["concat"] if isinstance(target, dict) else (target, body.get("port"))
         if IP(address).version != packet.source.version:
             raise _NoMatch
-        if kind == "snat":
+        if kind == "snat" and address == packet.source:
+            self._note("snat", f"none  ({where})")
+        elif kind == "snat":
             self._note("snat", f"{packet.source} becomes {address}  ({where})")
             packet.source, packet.status = IP(address), packet.status | _SNAT
         else:
@@ -220,13 +242,22 @@ class Ruleset:
                     "mark": packet.mark,
                     "nfproto": _SYMBOLS[f"ipv{packet.source.version}"],
                     "l4proto": PROTOCOLS[packet.protocol],
+                    "ipsec": packet.tunnelled,
                 }[key]
             case {"payload": {"protocol": header, "field": field}}:
                 return _header_field(packet, header, field)
+            case {"rt": {"key": "ipsec"}}:
+                return packet.tunnelled
+            case {"ct": {"key": "proto-src", "dir": direction}}:
+                if direction == "original":
+                    self.caveats.append(f"the source port was taken to be {_SOURCE_PORT}")
+                return _SOURCE_PORT if direction == "original" else packet.port
             case {"ct": {"key": key, "dir": direction}}:
                 return _tracked_address(packet, key, direction)
             case {"ct": {"key": key}}:
-                return {"status": packet.status, "direction": _SYMBOLS["original"]}[key]
+                return {"status": packet.status, "direction": _SYMBOLS["original"], "state": _NEW, "mark": 0}[
+                    key
+                ]
             case {"fib": {"result": "oifname", "flags": ["saddr"] | "saddr"}}:
                 return self._way_back(packet.source)
         raise NotUnderstood
@@ -242,7 +273,9 @@ def _header_field(packet: Packet, header: str, field: str) -> Any:
     if header != packet.protocol and (header != "th" or packet.port is None):
         raise _NoMatch
     return (
-        {"type": _ECHO_REQUEST[header]}[field] if header in _ECHO_REQUEST else {"dport": packet.port}[field]
+        {"type": _ECHO_REQUEST[header]}[field]
+        if header in _ECHO_REQUEST
+        else {"dport": packet.port, "flags": _SYN}[field]
     )
 
 

@@ -13,6 +13,7 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, Trace, TraceQuery, TraceStep, Verdict
 from l3agent.state.names import device_name
+from l3agent.state.tunnels import USERSPACE_DEVICE
 
 _MOST_NAMESPACES = 8
 
@@ -50,6 +51,7 @@ class _Walk:
             name, old = self._place.namespace, self._packet
             # A namespace starts with no mark, and tracks the connection anew.
             self._packet = Packet(old.source, old.destination, old.protocol, old.port, self._place.device)
+            self._packet.tunnelled = self._question.tunnelled
             if not netns.exists(name):
                 return self._end("dropped", f"the namespace {name} is missing")
             try:
@@ -68,7 +70,15 @@ class _Walk:
                 return self._end("local", "it is for the namespace itself")
             following = self._following(next_hop)
             if following is None:
-                return self._end("leaves", f"by {self._packet.outgoing} to {next_hop}", next_hop)
+                is_encrypted = self._question.tunnelled and self._packet.outgoing.startswith(
+                    ("qg-", USERSPACE_DEVICE)
+                )
+                way = (
+                    "encrypted, through the VPN tunnel"
+                    if is_encrypted
+                    else f"by {self._packet.outgoing} to {next_hop}"
+                )
+                return self._end("leaves", way, next_hop)
             self._place = following
         return self._end("dropped", "it loops among this host's namespaces")
 
@@ -86,11 +96,16 @@ class _Walk:
             return ""
 
         ruleset = Ruleset(session, way_back, self._note)
-        caveats = [
-            *ruleset.caveats,
-            *(f"{old} was not followed" for old in iptables.in_legacy(session.inside)),
-        ]
-        self._caveats += (f"{self._place.namespace}: {caveat}" for caveat in caveats)
+        try:
+            return self._pass_hooks(netlink, devices, ruleset)
+        finally:
+            old = (f"{backend} was not followed" for backend in iptables.in_legacy(session.inside))
+            self._caveats += (
+                f"{self._place.namespace}: {text}" for text in dict.fromkeys([*ruleset.caveats, *old])
+            )
+
+    def _pass_hooks(self, netlink: Netlink, devices: links.Links, ruleset: Ruleset) -> IP | None:
+        packet = self._packet
         ruleset.run("prerouting", packet)
         decision = None if packet.redirected else self._route(netlink, devices)
         if decision is None or decision.local:
@@ -117,7 +132,9 @@ class _Walk:
             if not routing.forwards(packet.source.version, packet.incoming):
                 raise Dropped("forwarding is off") from None
             raise
-        if rule := routing.rule_for(netlink, decision.table, packet.source, packet.incoming):
+        if rule := routing.rule_for(
+            netlink, decision.table, packet.source, packet.destination, packet.incoming
+        ):
             self._note("rule", rule)
         if decision.local:
             self._note("route", f"local {decision.prefix}")

@@ -72,6 +72,12 @@ class Notification(NamedTuple):
     payload: bytes
 
 
+def notifications(datagram: bytes) -> Iterator[Notification]:
+    while datagram:
+        yield (first := notification(datagram))
+        datagram = datagram[(_HEADER.size + len(first.payload) + 3) & ~3 :]
+
+
 def notification(datagram: bytes) -> Notification:
     length, kind, _, _, sender = _HEADER.unpack_from(datagram)
     return Notification(kind, sender, datagram[_HEADER.size : length])
@@ -94,6 +100,11 @@ class NetlinkSocket:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
+
+    @property
+    def receiver(self) -> socket.socket:
+        """For what the kernel sends unasked."""
+        return self._socket
 
     def cookie(self) -> int | None:
         """A number that no other namespace ever has. Linux before 5.14 has none."""

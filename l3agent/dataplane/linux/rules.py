@@ -1,4 +1,4 @@
-"""Policy rules. Ours come after the main table's, and name table 16 or the table of their own number."""
+"""Policy rules. docs/architecture.md tells which are ours."""
 
 import functools
 import struct
@@ -9,13 +9,20 @@ from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
 from l3agent.model.values import Cidr
-from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, FLOATING_PRIORITIES, MAIN_TABLE, Rule
+from l3agent.state.network import (
+    EXIT_TABLE,
+    FIRST_PRIORITY,
+    FLOATING_PRIORITIES,
+    MAIN_TABLE,
+    VPN_PRIORITY,
+    Rule,
+)
 
 _RTM_GETRULE = 34
 _RULE_HEADER = struct.Struct("=BBBBBBBBI")
-_SRC, _IIFNAME, _PRIORITY, _TABLE = 2, 3, 6, 15
+_DST, _SRC, _IIFNAME, _PRIORITY, _TABLE = 1, 2, 3, 6, 15
 # The kernel adds the suppress-prefix and protocol attributes to every rule.
-_PLAIN = {_SRC, _IIFNAME, _PRIORITY, _TABLE, 14, 21}
+_PLAIN = {_DST, _SRC, _IIFNAME, _PRIORITY, _TABLE, 14, 21}
 
 
 class KernelRule(NamedTuple):
@@ -24,15 +31,23 @@ class KernelRule(NamedTuple):
     priority: int
     source: str | None
     incoming: str | None
+    destination: str | None = None
+
+    @property
+    def leads_to_vpn(self) -> bool:
+        return self.priority == VPN_PRIORITY and self.table >= FIRST_PRIORITY
 
     @property
     def is_ours(self) -> bool:
+        if self.destination or self.leads_to_vpn:
+            return self.leads_to_vpn
         return self.priority >= FIRST_PRIORITY and self.table in (EXIT_TABLE, self.priority)
 
     def __str__(self) -> str:
+        destination = f" to {self.destination}" if self.destination else ""
         incoming = f" iif {self.incoming}" if self.incoming else ""
         source = self.source or f"all (IPv{self.version})"
-        return f"from {source}{incoming} lookup {self.table} priority {self.priority}"
+        return f"from {source}{destination}{incoming} lookup {self.table} priority {self.priority}"
 
 
 # The kernel's own, without which nothing is routed.
@@ -59,6 +74,7 @@ def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
                     number(values.get(_PRIORITY)),
                     f"{address(values[_SRC])}/{message[2]}" if _SRC in values else None,
                     text(values.get(_IIFNAME)) or None,
+                    f"{address(values[_DST])}/{message[1]}" if _DST in values else None,
                 )
             )
     return found
@@ -66,9 +82,10 @@ def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
 
 def _write(netlink: Netlink, command: str, rule: KernelRule) -> None:
     selectors: dict[str, Any] = {"iifname": rule.incoming} if rule.incoming else {}
-    if rule.source:
-        source, _, length = rule.source.partition("/")
-        selectors |= {"src": source, "src_len": int(length)}
+    for end, prefix in (("src", rule.source), ("dst", rule.destination)):
+        if prefix:
+            first, _, length = prefix.partition("/")
+            selectors |= {end: first, f"{end}_len": int(length)}
     family = FAMILY[rule.version]
     netlink.write.rule(command, family=family, table=rule.table, priority=rule.priority, **selectors)
 
@@ -90,21 +107,30 @@ def plan(
     netlink: Netlink, present: Iterable[KernelRule], wanted: Iterable[Rule]
 ) -> tuple[list[Change], list[Change]]:
     """Additions, and removals. A floating IP's rule keeps whatever priority it has."""
-    missing = {(r.version, r.table, r.priority, r.source and str(r.source), r.incoming) for r in wanted}
+    missing: set[tuple[int, int, int | None, str | None, str | None, str | None]] = {
+        (r.version, r.table, r.priority, r.source, r.incoming, r.destination) for r in wanted
+    }
     taken, removals = set(), []
     for rule in present:
         if not rule.is_ours:
             continue
         taken.add(rule.priority)
         floating = rule.table == EXIT_TABLE and rule.priority in FLOATING_PRIORITIES
-        key = (rule.version, rule.table, None if floating else rule.priority, rule.source, rule.incoming)
+        key = (
+            rule.version,
+            rule.table,
+            None if floating else rule.priority,
+            rule.source,
+            rule.incoming,
+            rule.destination,
+        )
         if key in missing:
             missing.discard(key)
         else:
             removals.append(removal(netlink, rule))
     free = (priority for priority in FLOATING_PRIORITIES if priority not in taken)
     additions = [
-        _addition(netlink, KernelRule(version, table, priority or next(free), source, incoming))
-        for version, table, priority, source, incoming in sorted(missing, key=str)
+        _addition(netlink, KernelRule(version, table, priority or next(free), source, incoming, destination))
+        for version, table, priority, source, incoming, destination in sorted(missing, key=str)
     ]
     return additions, removals

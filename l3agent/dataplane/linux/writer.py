@@ -85,8 +85,8 @@ class Writer:
         attrs = _attrs("RTA", {"dst": address, "table": table, **values})
         self._send(command, rtnl.RTM_NEWROUTE, rtmsg(), dst_len=int(length), attrs=attrs, **fields)
 
-    def rule(self, command: str, *, family: int, src_len: int = 0, **values: Any) -> None:
-        fields = {"family": family, "src_len": src_len, "action": FR_ACT_TO_TBL}
+    def rule(self, command: str, *, family: int, src_len: int = 0, dst_len: int = 0, **values: Any) -> None:
+        fields = {"family": family, "src_len": src_len, "dst_len": dst_len, "action": FR_ACT_TO_TBL}
         self._send(command, rtnl.RTM_NEWRULE, fibmsg(), attrs=_attrs("FRA", values), **fields)
 
     def neigh(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netns import Entered
-from l3agent.dataplane.nftables import difference, listing, stale
+from l3agent.dataplane.nftables import difference, listing, stale, untranslated
 from l3agent.dataplane.nftables.goal import (
     Goal,
     Refused,
@@ -46,6 +46,9 @@ def _steps(have: Mapping[str, Table], goal: Goal, *, repairing: bool) -> dict[st
     """By table."""
     if NAME in have and NAME in goal.tables:
         stale.mark(have[NAME], goal.tables[NAME], repairing=repairing)
+        rewritten = {*have, *goal.tables} - goal.kept
+        pairs = untranslated.recorded(have, rewritten) ^ untranslated.recorded(goal.tables, rewritten)
+        stale.mark_pairs(have[NAME], goal.tables[NAME], pairs)
     steps = {name: difference.between(have.get(name), table) for name, table in goal.tables.items()}
     return steps | {name: difference.deletion(name) for name in have if name not in {*steps, *goal.kept}}
 
@@ -185,8 +188,9 @@ class Netfilter:
     def _sweep(self, inside: Entered, known: _Known, goal: Goal) -> None:
         table = goal.tables[NAME]
         with self.sessions.open(inside) as session:
-            addresses, sources = (table.elements.get(marker, {}) for marker in stale.MARKERS)
+            addresses, sources, pairs = (table.elements.get(marker, {}) for marker in stale.MARKERS)
             stale.sweep(session.socket, goal.nat, addresses, sources)
+            untranslated.sweep(session.socket, pairs, untranslated.recorded(goal.tables, goal.tables))
             markers = [marker for marker in stale.MARKERS if marker in table.sets]
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.nftables import forwardings, rules
+from l3agent.dataplane.nftables import forwardings, rules, untranslated
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, Table, of_feature
 from l3agent.state.feature_table import CtHelper, FeatureTable, TablePart
 from l3agent.state.nat import Forwarding, NatAndScopes
@@ -18,6 +18,7 @@ Refused = dict[Forwarding | TablePart, str]
 
 # A refused transaction takes the kernel some milliseconds to undo.
 _TRIALS = 48
+_REVISION_SET = "rules_revision"
 # In namespace format 1 the main table did these features' work. By feature, how their sets' names begin.
 _IN_FORMAT_1 = {
     "qos": ("ingress_limits", "egress_limits"),
@@ -37,7 +38,10 @@ class WantedTables(NamedTuple):
     def size(self) -> int:
         """About how many elements it takes."""
         ports = (item.last - item.first + 1 if item.is_shifted else 1 for item in self.nat.forwardings or ())
-        return 2 * len(self.nat.floating) + sum(ports) + sum(len(table.parts) for table in self.features)
+        parts = [part for table in self.features for part in table.parts]
+        # A rule takes about as long as ten elements.
+        rules = sum(len(chain.rules) for part in parts for chain in part.chains if not chain.hook)
+        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + 10 * rules
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,6 +52,28 @@ class Goal:
     # The names of those that stay as they are.
     kept: set[str]
     refused: Refused
+
+
+def _revision(digest: int, present: Table) -> int:
+    """It is made of the digest, so that an HA router's members agree, and never equals the one before."""
+    revision = digest % 0xFFFF + 1
+    for record in present.elements.get(_REVISION_SET, ()):
+        if record.startswith(f"{digest} . "):
+            return int(record.rpartition(" ")[2])
+        if record.endswith(f" . {revision}"):
+            return revision % 0xFFFF + 1
+    return revision
+
+
+def _feature_table(wanted: FeatureTable, parts: list[TablePart], present: Table) -> Table:
+    """No rule uses the two sets that this may add. They tell the next pass what this one had."""
+    revision = 1 if wanted.digest is None else _revision(wanted.digest, present)
+    table = of_feature(wanted.feature, parts, revision)
+    if wanted.digest is not None:
+        table.add_set(_REVISION_SET, "mark . mark", {f"{wanted.digest} . {revision}": ""})
+    if wanted.untranslated:
+        untranslated.record(table, wanted.untranslated)
+    return table
 
 
 def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refused | None = None) -> Goal:
@@ -67,7 +93,7 @@ def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refuse
         if table.provisional and name in present:
             goal.kept.add(name)
         elif parts := [part for part in table.parts if not refused or part not in refused]:
-            goal.tables[name] = of_feature(table.feature, parts)
+            goal.tables[name] = _feature_table(table, parts, present.get(name, Table()))
     return goal
 
 

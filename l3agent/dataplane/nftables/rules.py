@@ -3,6 +3,7 @@
 from l3agent.dataplane.nftables import forwardings
 from l3agent.dataplane.nftables.table import Table
 from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes, Scope
+from l3agent.state.tunnels import USERSPACE_DEVICE
 
 FLOATING_TARGETS = "floating_targets"
 FLOATING_SOURCES = "floating_sources"
@@ -98,7 +99,8 @@ def _scope_rules(table: Table, wanted: NatAndScopes, external: str | None) -> li
         rules.append(f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept")
     for scope in wanted.scopes:
         name = scope_name(scope.version, scope.number)
-        table.add_set(name, "ifname", {f'"{device}"': "" for device in scope.devices})
+        devices = (*scope.devices, *([USERSPACE_DEVICE] if scope.external and wanted.has_tunnels else []))
+        table.add_set(name, "ifname", {f'"{device}"': "" for device in devices})
         rules.append(f"meta nfproto ipv{scope.version} oifname @{name} iifname != @{name} goto into_{name}")
         exceptions = [f"iifname {external} ct direction reply accept"] if external else []
         exceptions.append("ct status expected accept")

@@ -8,16 +8,18 @@ import itertools
 import re
 from collections.abc import Collection, Iterable
 
-from l3agent.dataplane.nftables import conntrack, rules
+from l3agent.dataplane.nftables import conntrack, rules, untranslated
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
 from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
+from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.dataplane.nftables.table import Table
 from l3agent.state.nat import Forwarding, NatAndScopes
 
-# External addresses whose translation changed, and inner ones that now have one.
-ADDRESSES, SOURCES = MARKERS = "stale_addresses", "stale_sources"
+# External addresses whose translation changed, and inner ones that now have one; and `untranslated` pairs
+# that have come or gone.
+ADDRESSES, SOURCES, PAIRS = MARKERS = "stale_addresses", "stale_sources", "stale_pairs"
 ANY_SOURCE = "0.0.0.0"
 
 _IPV4 = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
@@ -55,6 +57,11 @@ def mark(have: Table, want: Table, *, repairing: bool) -> None:
     for name, marked in ((ADDRESSES, addresses), (SOURCES, sources)):
         if valid := sorted(filter(_IPV4.fullmatch, marked)):
             want.add_set(name, "ipv4_addr", dict.fromkeys(valid, ""))
+
+
+def mark_pairs(have: Table, want: Table, changed: set[str]) -> None:
+    if marked := {*have.elements.get(PAIRS, ()), *(changed if conntrack.any_tracked() else ())}:
+        want.add_set(PAIRS, untranslated.TYPE, dict.fromkeys(sorted(filter(is_plain, marked)), ""))
 
 
 class Translations:

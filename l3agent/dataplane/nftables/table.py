@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from l3agent.state.feature_table import RateLimit, TablePart
+from l3agent.state.feature_table import REVISION, RateLimit, TablePart
 
 NAME = "l3agent"
 TABLE = f"inet {NAME}"
@@ -91,7 +91,7 @@ def helper_object(helper: str, protocol: str) -> Object:
     return Object("ct helper", f'type "{helper}" protocol {protocol};')
 
 
-def of_feature(feature: str, parts: Iterable[TablePart]) -> Table:
+def of_feature(feature: str, parts: Iterable[TablePart], revision: int = 1) -> Table:
     table = Table(FEATURE_PREFIX + feature)
     rules: dict[str, dict[str, None]] = {}
     hooks = {}
@@ -107,8 +107,10 @@ def of_feature(feature: str, parts: Iterable[TablePart]) -> Table:
                 table.add_set(named.name, named.type, {}, interval=named.interval)
             table.elements[named.name].update(named.elements)
         for chain in part.chains:
-            hooks[chain.name] = f"filter hook {chain.hook} priority {chain.priority}" if chain.hook else ""
+            hooks[chain.name] = (
+                f"{chain.type} hook {chain.hook} priority {chain.priority}" if chain.hook else ""
+            )
             rules.setdefault(chain.name, {}).update(dict.fromkeys(chain.rules))
     for name, hook in hooks.items():
-        table.add_chain(name, hook, list(rules[name]))
+        table.add_chain(name, hook, [rule.replace(REVISION, str(revision)) for rule in rules[name]])
     return table

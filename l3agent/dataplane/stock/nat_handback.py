@@ -5,7 +5,7 @@ import socket
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.nftables import conntrack, forwardings, listing, rules
+from l3agent.dataplane.nftables import conntrack, forwardings, listing, rules, untranslated
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import NAME, TABLE
 from l3agent.dataplane.stock import iptables
@@ -64,10 +64,19 @@ def _stock_rules(session: Session) -> dict[tuple[Version, str], list[str]]:
     return found
 
 
-def stock_is_ready(session: Session) -> bool:
+def _filtered_ports(listed: dict[str, listing.Listing]) -> list[str]:
+    return [key.strip('"') for one in listed.values() for key in one.table.elements.get("filtered_ports", ())]
+
+
+def has_firewall(session: Session) -> bool:
+    return bool(_filtered_ports(listing.read_all(session)))
+
+
+def stock_is_ready(session: Session, *, filters: bool = True) -> bool:
     """Whether the stock agent has loaded a rule of each kind that our table has.
 
     It loads all rules of one kind together. Which ones there are may have changed since we stopped.
+    `filters` is false where it applies no firewall group.
     """
     stock = _stock_rules(session)
     listed = listing.read_all(session)
@@ -86,6 +95,13 @@ def stock_is_ready(session: Session) -> bool:
         (any(map(has, forwardings.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
         (any(name.startswith("helper_") for name in elements), 4, "raw", "--helper"),
         (has("ndp_subnets"), 6, "filter", f"-j {PREFIX}NDP"),
+        (has(untranslated.SET) and has(rules.HAIRPIN_SOURCE), 4, "nat", "--pol ipsec"),
+        # Its jumps to a group's default drop come last.
+        *(
+            (filters, version, "filter", f"-i {device} -j {PREFIX}fwaas-defau")
+            for device in _filtered_ports(listed)
+            for version in {4, *(version for version, _ in stock)}
+        ),
         *((True, version, "mangle", f"{PREFIX}scope -i") for _, version, _ in _scopes(ours)),
     ]
     return all(

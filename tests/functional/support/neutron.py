@@ -6,6 +6,7 @@ import threading
 from l3agent.errors import ServerError
 from l3agent.rpc.transport import Unsupported
 from tests.functional.support.resources import NEEDS_BINDING, Network, Router, Subnet, new_id
+from tests.functional.support.services import Services
 
 
 def wire_object(name, **data):
@@ -16,8 +17,9 @@ def wire_object(name, **data):
     }
 
 
-class Neutron:
+class Neutron(Services):
     def __init__(self, plugin=False):
+        super().__init__()
         self.plugin = plugin
         # The plugin of the first release does not name itself among the service plugins.
         self.plugin_is_listed = True
@@ -31,7 +33,13 @@ class Neutron:
         # By host name and network id.
         self.agent_gateways = {}
         # Versioned objects in wire format, by type.
-        self.objects = {"PortForwarding": [], "QosPolicy": [], "ConntrackHelper": [], "NDPProxy": []}
+        self.objects = {
+            "PortForwarding": [],
+            "QosPolicy": [],
+            "ConntrackHelper": [],
+            "NDPProxy": [],
+            "Log": [],
+        }
         self.ha_network = Network([Subnet("169.254.192.0/18", None)])
         # What agents have reported: (method name, arguments), in order.
         self.reports = []
@@ -282,6 +290,8 @@ class Neutron:
         for reply in replies:
             subnets = [subnet["id"] for port in reply["_interfaces"] for subnet in port["subnets"]]
             reply["_neighbours"] = {subnet: self._neighbours(host, subnet) for subnet in subnets}
+            if prefixes := self.vpn_prefixes(reply["id"]):
+                reply["_vpn_prefixes"] = prefixes
         return replies
 
     def _neighbours(self, host, subnet_id):

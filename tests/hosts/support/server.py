@@ -28,7 +28,7 @@ class _Endpoint:
 class ScriptedServer:
     """Serves whichever `script` it is given. `rabbit` has options of [oslo_messaging_rabbit]."""
 
-    topics = ("q-l3-plugin", "q-reports-plugin", "q-plugin")
+    topics = ("q-l3-plugin", "q-reports-plugin", "q-plugin", "q-firewall-plugin", "ipsec_driver")
 
     def __init__(self, script, url, **rabbit):
         self.script, self.url = script, url

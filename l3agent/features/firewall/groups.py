@@ -1,0 +1,166 @@
+"""Firewall groups, as neutron-fwaas describes them."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+from neutron_lib import constants
+
+from l3agent.errors import MalformedInput
+from l3agent.model.left_out import Resource
+from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
+from l3agent.model.values import Cidr, Label, Text, Uuid, Value, Version, read_cidr
+
+# In each direction.
+MAX_RULES = 5000
+
+Action = Literal["allow", "deny", "reject"]
+PortRange = tuple[int, int]
+
+_RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
+_WITH_PORTS = (constants.PROTO_NUM_TCP, constants.PROTO_NUM_UDP)
+
+
+class Rule(Value, frozen=True):
+    """None matches anything."""
+
+    action: Action
+    version: Version
+    protocol: int | None = None
+    source: Cidr | None = None
+    destination: Cidr | None = None
+    source_ports: PortRange | None = None
+    destination_ports: PortRange | None = None
+
+
+class Group(Value, frozen=True):
+    id: Uuid
+    name: Label | None
+    project_id: Text | None
+    admin_state_up: bool
+    # The server's.
+    status: Text
+    # Within `Firewalls`, only those of that router.
+    ports: tuple[Text, ...]
+    has_ports: bool
+    ingress: tuple[Rule, ...] = ()
+    egress: tuple[Rule, ...] = ()
+    # Why its rules cannot be installed.
+    objection: str | None = None
+
+    @property
+    def resource(self) -> Resource:
+        return Resource("firewall group", self.id)
+
+    @property
+    def is_closed(self) -> bool:
+        return not self.admin_state_up or self.objection is not None
+
+
+class Firewalls(Value, frozen=True):
+    """Those of one router."""
+
+    # Its interfaces. One that is in no group is known to be open.
+    ports: tuple[Text, ...] = ()
+    # A group stays until the next fetch when its last port here has gone, for the sake of its status.
+    groups: tuple[Group, ...] = ()
+
+    def with_group(self, group: Group) -> "Firewalls":
+        here = set(self.ports).intersection(group.ports)
+        others = [
+            replace(other, ports=tuple(port for port in other.ports if port not in here))
+            for other in self.groups
+            if other.id != group.id
+        ]
+        if not here and len(others) == len(self.groups):
+            return self
+        groups = (*others, replace(group, ports=tuple(sorted(here))))
+        return Firewalls(self.ports, tuple(sorted(groups, key=lambda group: group.id)))
+
+    def group_of(self, port_id: str) -> Group | None:
+        return next((group for group in self.groups if port_id in group.ports), None)
+
+
+class _RawRule(Value, frozen=True):
+    action: Action
+    ip_version: Version
+    id: Text = ""
+    enabled: bool = True
+    protocol: Text | int | None = None
+    source_ip_address: Text | None = None
+    destination_ip_address: Text | None = None
+    source_port: Text | int | None = None
+    destination_port: Text | int | None = None
+
+    def _bad(self, what: str) -> MalformedInput:
+        return MalformedInput(f"rule {self.id!a:.40}: {what}")
+
+    def _protocol(self) -> int | None:
+        name = str(self.protocol or "").lower()
+        if name == constants.PROTO_NAME_ICMP and self.ip_version == 6:
+            name = constants.PROTO_NAME_IPV6_ICMP
+        if name and name not in constants.IP_PROTOCOL_MAP:
+            raise self._bad(f"{name!a:.40} is no protocol")
+        return int(constants.IP_PROTOCOL_MAP[name]) if name else None
+
+    def _prefix(self, text: str | None) -> Cidr | None:
+        cidr = read_cidr(text) if text else None
+        if text and (cidr is None or cidr.version != self.ip_version):
+            raise self._bad(f"{text!a:.60} is no IPv{self.ip_version} prefix")
+        return cidr.network if cidr and cidr.length else None
+
+    def _ports(self, text: str | int | None) -> PortRange | None:
+        if text is None:
+            return None
+        found = _RANGE.fullmatch(str(text))
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+        if not first <= last <= 65535:
+            raise self._bad(f"{text!a:.40} is no range of ports")
+        if self._protocol() not in _WITH_PORTS:
+            raise self._bad("it has ports, and is neither for TCP nor for UDP")
+        return first, last
+
+    def checked(self) -> Rule:
+        return Rule(
+            self.action,
+            self.ip_version,
+            self._protocol(),
+            self._prefix(self.source_ip_address),
+            self._prefix(self.destination_ip_address),
+            self._ports(self.source_port),
+            self._ports(self.destination_port),
+        )
+
+
+class _RawGroup(Value, frozen=True):
+    id: Uuid
+    ports: Annotated[tuple[Text, ...], Meta(max_length=MAX_NEIGHBOURS)]
+    status: Text = ""
+    name: Label | None = None
+    project_id: Text | None = None
+    tenant_id: Text | None = None
+    admin_state_up: bool = True
+    ingress_rule_list: Any = None
+    egress_rule_list: Any = None
+
+
+def _rules(raw: object, what: str) -> tuple[Rule, ...]:
+    rules = parse(parse_list(raw, what, MAX_RULES), list[_RawRule], what)
+    return tuple(rule.checked() for rule in rules if rule.enabled)
+
+
+def parse_group(raw: object, *, with_rules: bool = True) -> Group:
+    """A rule that cannot be understood might be a `deny`, so its whole group is closed."""
+    found = parse(raw, _RawGroup, "firewall group")
+    project = found.project_id or found.tenant_id
+    group = Group(
+        found.id, found.name, project, found.admin_state_up, found.status, found.ports, bool(found.ports)
+    )
+    if not with_rules:
+        return group
+    try:
+        ingress = _rules(found.ingress_rule_list, "ingress rules")
+        return replace(group, ingress=ingress, egress=_rules(found.egress_rule_list, "egress rules"))
+    except MalformedInput as error:
+        return replace(group, objection=str(error))

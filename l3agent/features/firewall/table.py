@@ -1,0 +1,166 @@
+"""The firewall's nftables table.
+
+Rules match a connection's tracked addresses, not the packet's. So they can judge it by any of its packets, in
+either direction. One that passes is marked with the table's revision, and is judged again when that changes.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from l3agent.features.firewall.groups import Group, PortRange, Rule
+from l3agent.model.host import FirewallVerdicts
+from l3agent.state.feature_table import REVISION, FeatureTable, FilterChain, NamedSet, TablePart
+
+NAME = "firewall"
+# The chains in which packets can be logged.
+LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress": "egress_log"}
+
+# A chain must have a rule to be there.
+_NOTHING = ("continue",)
+_VERDICTS = {"allow": "allowed", "deny": "denied", "reject": "rejected"}
+
+
+class Place(NamedTuple):
+    """The namespace that is filtered."""
+
+    # How its inner devices' names begin.
+    prefix: str
+    # No host sees both directions of a DVR router's east-west connections.
+    north_south_only: bool
+    # By the id of each of the router's interfaces.
+    devices: Mapping[str, tuple[str, ...]]
+    all_devices: tuple[str, ...]
+
+    def devices_of(self, group: Group) -> list[str]:
+        return [device for port in group.ports for device in self.devices.get(port, ())]
+
+
+def _devices(name: str, devices: Iterable[str]) -> NamedSet:
+    return NamedSet(name, "ifname", tuple((f'"{device}"', "") for device in sorted(devices)))
+
+
+def _towards(devices: str, verdict: str) -> tuple[str, str]:
+    return (
+        f"ct direction original oifname @{devices} {verdict}",
+        f"ct direction reply iifname @{devices} {verdict}",
+    )
+
+
+def _from(devices: str, verdict: str) -> tuple[str, str]:
+    return (
+        f"ct direction original iifname @{devices} {verdict}",
+        f"ct direction reply oifname @{devices} {verdict}",
+    )
+
+
+def _range(ports: PortRange) -> str:
+    return str(ports[0]) if ports[0] == ports[1] else f"{ports[0]}-{ports[1]}"
+
+
+def _text(rule: Rule, direction: str) -> str:
+    """The reply's source is the destination after NAT, so a rule sees fixed IPs."""
+    ip = "ip" if rule.version == 4 else "ip6"
+    words = [f"meta nfproto ipv{rule.version}"]
+    if rule.protocol is not None:
+        words.append(f"meta l4proto {rule.protocol}")
+    for end, prefix in (("original", rule.source), ("reply", rule.destination)):
+        words += [f"ct {end} {ip} saddr {prefix}"] if prefix else []
+    for end, ports in (("original", rule.source_ports), ("reply", rule.destination_ports)):
+        words += [f"ct {end} proto-src {_range(ports)}"] if ports else []
+    return " ".join([*words, f"goto {direction}_{_VERDICTS[rule.action]}"])
+
+
+def _unless_usable(place: Place, outgoing: str, incoming: str) -> list[str]:
+    inner = f'"{place.prefix}-*"'
+    return [
+        *([f"iifname {inner} oifname {inner} accept"] if place.north_south_only else []),
+        f"iifname {inner} iifname != @usable_ports {incoming}",
+        f"oifname {inner} oifname != @usable_ports {outgoing}",
+    ]
+
+
+def _gate(place: Place, open_ports: Iterable[str]) -> TablePart:
+    """A port is closed unless some part lists it as usable. So what is unknown or refused opens nothing."""
+    chain = FilterChain("close_unusable", tuple(_unless_usable(place, "drop", "drop")), "forward", 1)
+    return TablePart("firewall", (chain,), (_devices("usable_ports", open_ports),))
+
+
+def _entrance(place: Place) -> FilterChain:
+    rules = (
+        f"ct state established ct mark & 0xffff == {REVISION} accept",
+        *_unless_usable(place, "goto ingress_denied", "goto egress_denied"),
+        "oifname @filtered_ports goto judge_connection",
+        "iifname @filtered_ports goto judge_connection",
+    )
+    return FilterChain("filter_forwarded", rules, "forward")
+
+
+def _judging(verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
+    """The destination's ingress rules are asked first. A group's chain returns only if no rule matches."""
+    full, ingress_default = verdicts == "full", _towards("filtered_ports", "goto ingress_denied")
+    yield FilterChain(
+        "judge_connection",
+        (
+            "ct state invalid oifname @filtered_ports goto ingress_denied",
+            "ct state invalid goto egress_denied",
+            "ct state related accept",
+            "ct status expected accept",
+            "jump to_ingress",
+            *((*ingress_default, "jump to_egress") if full else ("jump to_egress", *ingress_default)),
+            "goto egress_denied",
+        ),
+    )
+    # Between two groups, a refusal wins in both modes.
+    egress = (
+        ("jump to_egress", *_from("filtered_ports", "goto egress_denied"))
+        if full
+        else ("jump within_group", "jump to_egress")
+    )
+    yield FilterChain("ingress_allowed", (*egress, "goto egress_allowed"))
+    remember = f"ct mark set ct mark & 0xffff0000 | {REVISION}"
+    yield FilterChain("egress_allowed", (remember, f"ct state new jump {LOG_ACCEPTED}", "accept"))
+    for direction, log in LOG_DROPPED.items():
+        yield FilterChain(f"{direction}_denied", (f"jump {log}", "drop"))
+        yield FilterChain(f"{direction}_rejected", (f"jump {log}", "reject"))
+    for name in ("to_ingress", "to_egress", "within_group", LOG_ACCEPTED, *LOG_DROPPED.values()):
+        yield FilterChain(name, _NOTHING)
+
+
+def _group_part(group: Group, devices: list[str], common: TablePart) -> TablePart:
+    """It repeats the common chains, so that the kernel can be asked about it alone."""
+    ports = f"ports_{group.id}"
+    chains = [FilterChain("within_group", (f"iifname @{ports} oifname @{ports} goto egress_allowed",))]
+    for direction, rules, select in (("ingress", group.ingress, _towards), ("egress", group.egress, _from)):
+        if rules:
+            name = f"{direction}_{group.id}"
+            chains.append(FilterChain(name, tuple(_text(rule, direction) for rule in rules)))
+            chains.append(FilterChain(f"to_{direction}", select(ports, f"jump {name}")))
+    sets = (_devices(ports, devices), _devices("usable_ports", devices), _devices("filtered_ports", ()))
+    return TablePart(f"firewall group {group.id}", (*common.chains, *chains), sets, resource=group.resource)
+
+
+def closed(place: Place) -> FeatureTable:
+    """For a router whose groups are unknown."""
+    return FeatureTable(NAME, (_gate(place, ()),), provisional=True, holds_takeover=True)
+
+
+def render(
+    place: Place, groups: Iterable[Group], verdicts: FirewallVerdicts, logs: Iterable[TablePart]
+) -> FeatureTable:
+    present = [(group, devices) for group in groups if (devices := place.devices_of(group))]
+    filtered = {device for _, devices in present for device in devices}
+    gate = _gate(place, set(place.all_devices) - filtered)
+    if not present:
+        # The table is there all the same: without it, a restart could not tell open from unknown.
+        return FeatureTable(NAME, (gate,))
+    sets = (_devices("usable_ports", ()), _devices("filtered_ports", filtered))
+    common = TablePart("firewall's rules", (_entrance(place), *_judging(verdicts)), sets)
+    parts = (
+        gate,
+        common,
+        *(_group_part(group, devices, common) for group, devices in present if not group.is_closed),
+    )
+    return FeatureTable(NAME, (*parts, *logs), digest=zlib.crc32(msgspec.msgpack.encode(parts)))

@@ -1,0 +1,1 @@
+"""`vpnaas`. docs/vpn.md tells what it does."""

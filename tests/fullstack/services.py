@@ -1,0 +1,81 @@
+"""Firewall groups and VPN tunnels, made through the REST API."""
+
+from lab import probes, services
+from lab.waiting import wait_equal, wait_for
+from tests.fullstack import base
+
+KEY = "hush-hush-hush"
+
+
+class ServicesTestCase(base.ScenarioTestCase):
+    extensions, verdicts = "fwaas_v2,fwaas_v2_log,vpnaas", "full"
+
+    @property
+    def server_config(self):
+        return services.server(self.plugin)
+
+    @classmethod
+    def agent_config(cls, name):
+        config = services.agent(base.shared_lab().directory / "etc", cls.extensions, cls.verdicts)
+        return (
+            base.agent_config(name)
+            | config
+            | {"l3agent": base.agent_config(name)["l3agent"] | config["l3agent"]}
+        )
+
+    def wait_status(self, expected, collection, *resources):
+        def statuses():
+            return {self.api.show(collection, resource["id"])["status"] for resource in resources}
+
+        wait_equal({expected}, statuses, f"the status of the {collection}")
+
+    def firewall_group(self, tenant, ingress, egress, ping=False):
+        """On both interfaces. It allows TCP to these ports. Returns it and its two rules."""
+        api, rules, policies = self.api, [], []
+        for port in (ingress, egress):
+            fields = {"protocol": "tcp", "action": "allow", "destination_port": str(port)}
+            rules.append(api.create("fwaas/firewall_rules", **fields))
+            more = [api.create("fwaas/firewall_rules", protocol="icmp", action="allow")] if ping else []
+            ids = [each["id"] for each in (rules[-1], *more)]
+            policies.append(api.create("fwaas/firewall_policies", firewall_rules=ids)["id"])
+        ports = api.find(
+            "ports", device_id=tenant.id, network_id=[network["id"] for network in tenant.networks]
+        )
+        group = api.create(
+            "fwaas/firewall_groups",
+            name=tenant.name,
+            ports=[port["id"] for port in ports if "interface" in port["device_owner"]],
+            ingress_firewall_policy_id=policies[0],
+            egress_firewall_policy_id=policies[1],
+        )
+        return group, *rules
+
+    def tunnel(self, one, other, version="v2"):
+        """Between all IPv4 subnets of two tenants. Returns the two connections."""
+        api, policy = self.api, {"auth_algorithm": "sha256", "pfs": "group14"}
+        ike, ipsec = (
+            api.create("vpn/ikepolicies", ike_version=version, **policy),
+            api.create("vpn/ipsecpolicies", **policy),
+        )
+        connections = []
+        for near, far in ((one, other), (other, one)):
+            subnets = [network["subnets"][0] for network in near.networks]
+            prefixes = [f"10.{far.number}.{index}.0/24" for index in range(2)]
+            connection = api.create(
+                "vpn/ipsec-site-connections",
+                vpnservice_id=api.create("vpn/vpnservices", router_id=near.id)["id"],
+                ikepolicy_id=ike["id"],
+                ipsecpolicy_id=ipsec["id"],
+                local_ep_group_id=api.create("vpn/endpoint-groups", type="subnet", endpoints=subnets)["id"],
+                peer_ep_group_id=api.create("vpn/endpoint-groups", type="cidr", endpoints=prefixes)["id"],
+                peer_address=far.gateway,
+                peer_id=far.gateway,
+                psk=KEY,
+            )
+            connections.append(connection)
+        return connections
+
+    def wait_tunnelled(self, source, target):
+        wait_for(
+            lambda: probes.tcp_source(source, target, target.ipv4) == source.ipv4, "the tunnel to carry TCP"
+        )

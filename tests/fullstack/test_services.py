@@ -1,0 +1,155 @@
+"""The firewall and the VPN on each kind of router, with the real server plugins."""
+
+import contextlib
+import functools
+import json
+
+from lab import probes, services
+from lab.fabric import OUTSIDE_IPV4
+from lab.traffic import Pinger, Poller, Stream
+from lab.waiting import wait_equal, wait_for
+from tests.fullstack import base
+from tests.fullstack.base import together
+from tests.fullstack.services import KEY, ServicesTestCase
+from tests.fullstack.tenants import EXTERNAL_IPV4, KINDS, UPSTREAM, Tenant, wait_paths, wait_working
+
+GROUPS, CONNECTIONS = "fwaas/firewall_groups", "vpn/ipsec-site-connections"
+
+
+class EachKind:
+    @classmethod
+    def build(cls, lab):
+        external = lab.api.external_network(EXTERNAL_IPV4)
+        cls.tenants = [Tenant(lab, external, number, kind) for number, kind in enumerate(KINDS, 1)]
+        wait_working(*cls.tenants)
+
+    def wait_open(self, ingress, egress):
+        """Of the ports 8000 and 8001, these are open."""
+        outside, paths = self.lab.outside, {}
+        for each, port in ((each, port) for each in self.tenants for port in (8000, 8001)):
+            for name, path, seen, open_ports in (
+                ("in", (outside, each.public, each.address), UPSTREAM, ingress),
+                ("SNAT", (each.inner, outside, OUTSIDE_IPV4), each.gateway, egress),
+            ):
+                # The outside's one listener cannot serve two probes at once.
+                probe = functools.partial(probes.tcp_source, *path, port + 10 * each.number, timeout=1)
+                paths[each.name, name, port] = probe, seen if port in open_ports else None
+        wait_paths(paths, "the firewall groups to take effect")
+
+    def test_firewall(self):
+        made = [
+            self.firewall_group(each, 8000 + 10 * each.number, 8001 + 10 * each.number)
+            for each in self.tenants
+        ]
+        groups = [group for group, _, _ in made]
+        self.wait_status("ACTIVE", GROUPS, *groups)
+        self.wait_open([8000], [8001])
+        findings = json.loads(self.lab.host("net1").l3agent("doctor", "--json", check=False))["findings"]
+        self.assertEqual([], [finding for finding in findings if finding["level"] == "error"])
+        self.assertEqual([], [each.name for each in self.tenants if each.id not in str(findings)])
+
+        log = self.api.create(
+            "log/logs", resource_type="firewall_group", resource_id=groups[0]["id"], event="DROP"
+        )
+        lines, legacy = self.lab.host("net1").path("/var/log/firewall.log"), self.tenants[0]
+        wait_for(
+            lambda: probes.ping(legacy.inner, OUTSIDE_IPV4, 0.2) or log["id"] in lines.read_text(), "a line"
+        )
+        self.assertRegex(lines.read_text(), f"action=DROP, .*{log['id']}.*src='{legacy.inner.ipv4}'")
+        self.api.delete("log/logs", log["id"])
+
+        for each, (_, ingress, _) in zip(self.tenants, made, strict=True):
+            self.api.update(
+                "fwaas/firewall_rules", ingress["id"], destination_port=str(8001 + 10 * each.number)
+            )
+        self.wait_status("ACTIVE", GROUPS, *groups)
+        self.wait_open([8001], [8001])
+        for group in groups:
+            self.api.update(GROUPS, group["id"], ports=[])
+        self.wait_status("INACTIVE", GROUPS, *groups)
+        self.wait_open([8000, 8001], [8000, 8001])
+
+    def test_vpn(self):
+        legacy, ha, dvr, dvr_ha = self.tenants
+        for each in (ha, dvr_ha):
+            each.wait_standby_ready()
+        connections = [*self.tunnel(legacy, dvr, "v1"), *self.tunnel(ha, dvr_ha)]
+        self.wait_status("ACTIVE", CONNECTIONS, *connections)
+        paths = [(legacy.public, dvr.inner), (dvr_ha.inner, ha.public)]
+        # These have a distributed floating IP.
+        paths += [(dvr.public, legacy.inner), (ha.inner, dvr_ha.public)] if self.plugin != "router" else []
+        for path in paths:
+            self.wait_tunnelled(*path)
+        self.lab.wait_settled()
+        with contextlib.ExitStack() as stack:
+            pingers = [stack.enter_context(Pinger(source, target.ipv4, 0.05)) for source, target in paths]
+            together(
+                *(functools.partial(self.lab.restart_agent, host) for host in map(self.lab.host, self.hosts))
+            )
+            together(*(self.lab.host(name).wait_ready for name in self.hosts))
+        self.assertEqual([0] * len(paths), [pinger.lost for pinger in pingers])
+
+        dvr_ha.wait_active(dvr_ha.fail_over())
+        for path in paths:
+            self.wait_tunnelled(*path)
+        self.wait_status("ACTIVE", CONNECTIONS, *connections)
+        self.api.delete(CONNECTIONS, connections[0]["id"])
+        self.wait_status("DOWN", CONNECTIONS, connections[1])
+        self.assertEqual(
+            [], [name for name in self.hosts if KEY in self.lab.host(name).service("l3agent").log.read_text()]
+        )
+
+
+class StockServerTest(EachKind, ServicesTestCase):
+    pass
+
+
+class PluginTest(EachKind, ServicesTestCase):
+    plugin = "l3agent-router"
+
+
+class TakeoverTest(ServicesTestCase):
+    agent, hosts = "stock", ("net1", "cmp1", "cmp2")
+    extensions, verdicts = "fwaas_v2,vpnaas", "stock"
+
+    @classmethod
+    def build(cls, lab):
+        external = lab.api.external_network(EXTERNAL_IPV4)
+        cls.tenants = [Tenant(lab, external, number, "legacy") for number in (1, 2)]
+        wait_working(*cls.tenants)
+
+    def switch(self, agent):
+        base.use_hosts("net1", agent=agent, configure=self.agent_config)[0].wait_ready()
+
+    def charons(self):
+        return self.lab.host("net1").run("pgrep", "--exact", "charon").split()
+
+    def test_stock_to_l3agent_and_back(self):
+        (one, other), outside, host = self.tenants, self.lab.outside, self.lab.host("net1")
+        for each in self.tenants:
+            services.admit_userspace_esp(host.namespace(each.edge))
+        group, *_ = self.firewall_group(one, "1:65535", "1:65535", ping=True)
+        self.wait_status("ACTIVE", GROUPS, group)
+        connections = self.tunnel(one, other)
+        self.wait_tunnelled(one.inner, other.inner)
+        charons = self.charons()
+        denied = functools.partial(probes.udp_exchange, outside, one.public, one.address, timeout=0.02)
+        with Poller(denied, 0) as refusals:
+            with (
+                Pinger(outside, one.address) as allowed,
+                Pinger(one.inner, other.inner.ipv4) as tunnelled,
+                Stream(one.inner, other.inner, other.inner.ipv4) as stream,
+            ):
+                self.switch("l3agent")
+                self.assertNotIn("neutron-l3-agent", host.namespace(one.edge).run("iptables-save"))
+                self.wait_status("ACTIVE", CONNECTIONS, *connections)
+                stream.check()
+            self.assertEqual(([], []), (allowed.gaps(), tunnelled.gaps()))
+            self.switch("stock")
+            wait_equal(
+                UPSTREAM, lambda: probes.tcp_source(outside, one.public, one.address), "the allowed port"
+            )
+            self.wait_tunnelled(one.inner, other.inner)
+        self.assertEqual({(None, False)}, set(refusals.results))
+        self.assertEqual(charons, self.charons())
+        self.assertNotIn("l3agent", host.namespace(one.edge).run("nft", "list tables"))
