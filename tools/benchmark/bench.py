@@ -32,6 +32,8 @@ class Sizes:
     forwarded_ports: int = 8192
     # On each of two hosts. l3agent also runs five times as many.
     ha_routers: dict[Agent, int] = dataclasses.field(default_factory=lambda: {"l3agent": 50, "stock": 20})
+    firewall_rules: int = 1000
+    tunnel_pairs: int = 5
 
 
 SIZES = {
@@ -53,6 +55,8 @@ SIZES = {
         1,
         100,
         {"l3agent": 2, "stock": 1},
+        20,
+        1,
     ),
 }
 

@@ -118,7 +118,6 @@ class Replay(ScriptedServer):
     """Serves whichever `script` it is given."""
 
     script: Script
-    topics = ("q-l3-plugin", "q-reports-plugin", "q-plugin")
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

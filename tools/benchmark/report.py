@@ -23,12 +23,15 @@ _COMPARED = [
     ("floating_ip_ms.distributed", "New floating IP from the reply, DVR", 20),
     ("real_server.floating_ip_ms", "New floating IP from the notification, DVR, real server", 10),
     ("real_server.restart_s", "Restart to ready, legacy, real server", 10),
+    ("firewall_ms.small", "Firewall rule from the cast, few rules", 10),
+    ("firewall_ms.large", "Firewall rule from the cast, many rules", 10),
     ("failover_s.default", "HA failover gap, default timers", 0),
 ]
 _SIDE_BY_SIDE = [
     *((f"restart_writes.{kind}", f"Writes seen in a restart, {text}") for kind, text in _KINDS.items()),
     ("failover_s.fast", "HA failover gap, `ha_vrrp_fast_advert_int = 0.1`"),
     ("memory_mb.legacy.first", "Memory with one legacy router"),
+    ("tunnel_mb", "Memory for each VPN tunnel, proportional"),
     ("floating_ips.one.one_flow_kpps", "Forwarding one flow, one floating IP"),
     ("floating_ips.large.one_flow_kpps", "Forwarding one flow, many floating IPs"),
     ("floating_ips.one.new_flows_kpps", "Forwarding new flows, one floating IP"),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 from lab import probes
+from lab.config import Config
 from lab.fabric import OUTSIDE, OUTSIDE_IPV4
 from lab.hosts import Agent
 from lab.namespaces import Netns
@@ -41,11 +42,22 @@ def _source_address(namespace: Netns, destination: str) -> str | None:
 
 
 class Rig:
-    def __init__(self, bench: Bench, agent: Agent, kind: Kind, *, veth: bool, extensions: str = "") -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        agent: Agent,
+        kind: Kind,
+        *,
+        veth: bool,
+        extensions: str = "",
+        extra: Config | None = None,
+    ) -> None:
         self.kind, self.script = kind, Script(kind)
         self.replay = bench.serve(self.script)
         self.host = bench.host(
-            HOST_OF[kind], agent, {"DEFAULT": {"ovs_use_veth": veth}, "agent": {"extensions": extensions}}
+            HOST_OF[kind],
+            agent,
+            {"DEFAULT": {"ovs_use_veth": veth}, "agent": {"extensions": extensions}, **(extra or {})},
         )
         self._guests: dict[Router, Netns] = {}
 
