@@ -295,8 +295,9 @@ class NamespaceUpdate:
         """keepalived owns these addresses and routes. Setting them here too spares waiting for its reload."""
         attempt, plain = self.attempt, self._wanted.layout
         ownership = Ownership(self._netlink, self._links)
-        present = ownership.read_addresses()
-        for _ in range(_READ_BACKS):
+        present, added, earlier = ownership.read_addresses(), Added(set(), set()), len(attempt.failures)
+        for rounds_left in reversed(range(_READ_BACKS)):
+            del attempt.failures[earlier:]
             primary = attempt.primary = _holds(present, vrrp)
             layout = plain
             if primary:
@@ -304,13 +305,16 @@ class NamespaceUpdate:
             written = len(attempt.changes)
             self._expected.ipv6_addresses.clear()
             self._expect(self._wanted.name, ownership.watched_devices(), layout)
-            added = ownership.settle(attempt, layout, present, Address(vrrp.device, vrrp.primary_address))
+            new = ownership.settle(attempt, layout, present, Address(vrrp.device, vrrp.primary_address))
+            added.addresses.update(new.addresses)
             if attempt.dry_run:
                 return
-            if len(attempt.changes) > written:
+            # A write fails if keepalived, reloading an older config, has just taken its address away.
+            failed = len(attempt.failures) > earlier
+            if failed or len(attempt.changes) > written:
                 present = ownership.read_addresses()
-            # keepalived may have changed the role meanwhile.
-            if _holds(present, vrrp) == primary:
+            # It may also have changed the role.
+            if _holds(present, vrrp) == primary and not (failed and rounds_left):
                 return self._announce(layout if primary else Layout(), added, vrrp=vrrp)
 
     def _announce(

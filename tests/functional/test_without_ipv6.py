@@ -7,11 +7,12 @@ from pathlib import Path
 
 from l3agent.dataplane.linux import netns, sysctls
 from l3agent.dataplane.linux.writer import Writer
-from lab.waiting import wait_equal
+from l3agent.dataplane.ownership import Ownership
+from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
 from tests.functional.support.hosts import METADATA_IPV4
 from tests.functional.support.resources import Subnet
-from tests.functional.support.sites import SiteTestCase, seen_as
+from tests.functional.support.sites import PATIENT, SiteTestCase, seen_as
 from tests.functional.test_metadata import PROXY, ask, start_backend
 
 
@@ -64,7 +65,9 @@ class WithoutIpv6:
 
     def assert_ipv6_works(self):
         self.route_from_outside(self.red, self.router.gateway)
-        self.assertRegex(str(seen_as(self.vm, self.outside, FAR[6])), "^2001:db8:1:")
+        # With no agent running, what a reload of keepalived takes away comes back only with the next one.
+        source = wait_for(lambda: seen_as(self.vm, self.outside, FAR[6]), "IPv6 to work", PATIENT)
+        self.assertRegex(source, "^2001:db8:1:")
 
     def test_from_the_start(self):
         self.inherit_disabled_ipv6()
@@ -95,6 +98,21 @@ class LegacyTest(WithoutIpv6, SiteTestCase):
 
 class HaTest(WithoutIpv6, SiteTestCase):
     ha = True
+
+    def test_an_address_that_keepalived_takes_away_during_a_pass_comes_back_with_its_routes(self):
+        self.build()
+        read, port = Ownership.read_routes, self.router.interfaces[0]
+        removals = [f"address delete {port.ipv6}/64 dev {port.device('qr')}"]
+        self.edge.ip("route delete 2001:db8:9::/64", *removals)
+
+        def after_a_reload(ownership):
+            while removals:
+                self.edge.ip(removals.pop())
+            return read(ownership)
+
+        self.patch(Ownership, "read_routes", after_a_reload)
+        self.cloud.apply()
+        self.assert_ipv6_works()
 
 
 class DistributedTest(WithoutIpv6, SiteTestCase):
