@@ -127,7 +127,10 @@ def _is_on_link(port: t.Reply, own_subnets: list[t.Row], subnet: t.Row) -> bool:
 
 
 def neighbours(context: t.Context, subnet_ids: Collection[str]) -> dict[str, list[t.Reply]]:
-    """For each subnet, the addresses of its bound ports and their single-host address pairs."""
+    """For each subnet, the addresses of its ports that have a host, and their single-host address pairs.
+
+    A port is unbound for a moment at each step of a migration, and no message follows its binding.
+    """
     query = (
         sa.select(
             t.allocations.c.subnet_id,
@@ -143,7 +146,8 @@ def neighbours(context: t.Context, subnet_ids: Collection[str]) -> dict[str, lis
         .where(
             t.allocations.c.subnet_id.in_(subnet_ids),
             t.ports.c.device_owner.not_in(constants.ROUTER_INTERFACE_OWNERS),
-            t.port_bindings.c.vif_type.not_in(NOT_BOUND),
+            t.port_bindings.c.host != "",
+            t.port_bindings.c.vif_type != portbindings.VIF_TYPE_BINDING_FAILED,
         )
     )
     found: dict[str, set[tuple[str, str]]] = {subnet_id: set() for subnet_id in subnet_ids}

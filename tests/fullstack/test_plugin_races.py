@@ -159,6 +159,16 @@ class AsStockTest(testtools.TestCase):
                 self.assertEqual(2 * enabled, len(served))
 
     @in_server
+    def test_a_port_is_a_neighbour_while_it_is_bound_again(self, server):
+        with server.rows() as rows:
+            router = unbound_router(rows, ["net1"], outside_and_hosts(rows, "net1", "cmp1"))
+            migrating, nowhere, _ = (rows.port(router["_inside"], host=host) for host in ("cmp2", "", "cmp1"))
+            migrating["_binding"]["vif_type"] = "unbound"
+        (reply,) = sync(server, "distributed", "cmp1", router)
+        found = {entry["mac_address"] for entries in reply["_neighbours"].values() for entry in entries}
+        self.assertEqual([True, False], [port["mac_address"] in found for port in (migrating, nowhere)])
+
+    @in_server
     def test_address_pairs_in_any_notation_and_a_ports_own_address_first(self, server):
         with server.rows() as rows:
             router = unbound_router(rows, ["net1"], outside_and_hosts(rows, "net1", "cmp1"))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
+from l3agent.agent.core.missing_neighbours import MissingNeighbours
 from l3agent.agent.core.observer import Observer
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.rechecks import Rechecks
@@ -49,6 +50,7 @@ class Fetching:
             keep_raw,
         )
         self._rechecks, self._announcements = rechecks, announcements
+        self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
 
@@ -163,6 +165,8 @@ class Fetching:
         info, raw = answer.info, answer.raw if self._keep_raw else None
         for update, present in fetch.arp_updates:
             info = with_neighbour(info, update, present)
+        if not self._sync.has_plugin:
+            info = self._missing_neighbours.kept_in(info, key, fetch)
         component = TrackedComponent(
             answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time(), answer.size
         )

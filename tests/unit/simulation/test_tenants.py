@@ -160,3 +160,36 @@ class KillerTest(SimulationTestCase):
 
         self.host.wait = wait
         self.assert_set_aside_until_it_changes()
+
+
+class RebindingTest(SimulationTestCase):
+    """A stock server does not list a port while it binds it again."""
+
+    def setUp(self):
+        super().setUp()
+        self.build()
+        self.one = self.router(distributed=True)
+        self.vm = self.neutron.port(self.one.interfaces[0].network, "cmp1")
+        self.world.start()
+        self.world.settle()
+
+    def is_neighbour(self, wanted):
+        return self.vm.ipv4 in {entry.ip for entry in wanted.layout.neighbours}
+
+    def fetch_while_unbound(self):
+        self.vm.host = None
+        self.world.agent.sync.request_full()
+        self.world.run_for(1)
+
+    def test_a_neighbour_stays_throughout(self):
+        self.host.passes.clear()
+        self.fetch_while_unbound()
+        self.vm.host = "cmp2"
+        self.world.settle()
+        passes = [job for _, job in self.host.passes if job.name == self.one.qrouter]
+        self.assertTrue(all(map(self.is_neighbour, [*passes, self.host.namespaces[self.one.qrouter]])))
+
+    def test_one_that_stays_away_goes(self):
+        self.fetch_while_unbound()
+        self.world.run_for(6)
+        self.assertFalse(self.is_neighbour(self.host.namespaces[self.one.qrouter]))
