@@ -7,6 +7,7 @@ from l3agent.model.router import FloatingIP, Port
 from l3agent.model.router_info import RouterInfo
 from l3agent.routers.scopes import address_scopes
 from l3agent.state.nat import FloatingNat, GatewayNat, MetadataRules, NatAndScopes
+from l3agent.state.network import Address
 
 
 def _floating(floating_ips: Sequence[FloatingIP]) -> tuple[FloatingNat, ...]:
@@ -16,6 +17,12 @@ def _floating(floating_ips: Sequence[FloatingIP]) -> tuple[FloatingNat, ...]:
             for ip in floating_ips
             if ip.fixed_ip_address
         ]
+    )
+
+
+def _inner_addresses(inner: dict[str, Port]) -> tuple[Address, ...]:
+    return tuple(
+        Address(device, a) for device, port in inner.items() for a in port.addresses if a.version == 4
     )
 
 
@@ -53,6 +60,7 @@ def for_gateway(
         gateway=GatewayNat(address, router.enable_snat, host.external_ingress_mark),
         random_fully=host.random_fully,
         floating=_floating(floating_ips),
+        inner_addresses=_inner_addresses(inner),
         scopes=scopes,
         metadata=_metadata(host, served_here=metadata),
         quiet_standby=ha,
@@ -77,6 +85,7 @@ def for_distributed(
         fip_link=external is not None,
         random_fully=host.random_fully,
         floating=_floating(served),
+        inner_addresses=_inner_addresses(inner),
         scopes=address_scopes(router, inner, external, served, default_snat=has_snat and router.enable_snat),
         metadata=_metadata(host, served_here=True),
     )

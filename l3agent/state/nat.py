@@ -7,6 +7,7 @@ from msgspec import Meta
 from l3agent.model.left_out import Resource
 from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
 from l3agent.state.names import DeviceName
+from l3agent.state.network import Address
 
 GATEWAY_DEVICES = '"qg-*"'
 
@@ -111,6 +112,8 @@ class NatAndScopes(Value, frozen=True):
     random_fully: bool = True
     floating: tuple[FloatingNat, ...] = ()
     scopes: tuple[Scope, ...] = ()
+    # The router's IPv4 addresses on its tenant networks. No rule has them; they tell east-west traffic.
+    inner_addresses: tuple[Address, ...] = ()
     metadata: MetadataRules | None = None
     # The router can be a standby, which must send nothing.
     quiet_standby: bool = False

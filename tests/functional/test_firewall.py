@@ -114,6 +114,16 @@ class EachKind:
 
 
 class LegacyTest(EachKind, FirewallTestCase):
+    def test_a_change_of_translation_spares_the_flows_that_have_none(self):
+        self.neutron.firewall_group([self.red_port], [], OPEN)
+        self.router.enable_snat = False
+        self.build()
+        flows = [Flow(self, guest, self.other, self.other.ipv4).open() for guest in (self.web, self.plain)]
+        self.router.enable_snat = True
+        self.router.add_floating_ip(self.plain)
+        self.cloud.apply()
+        self.assertEqual([True, True], [flow.answer(BRIEF) for flow in flows])
+
     def test_reject_answers_at_once(self):
         self.neutron.firewall_group([self.red_port], egress=both_families("reject"))
         self.build()

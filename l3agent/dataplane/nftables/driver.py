@@ -189,8 +189,9 @@ class Netfilter:
         table = goal.tables[NAME]
         with self.sessions.open(inside) as session:
             addresses, sources, pairs = (table.elements.get(marker, {}) for marker in stale.MARKERS)
-            stale.sweep(session.socket, goal.nat, addresses, sources)
-            untranslated.sweep(session.socket, pairs, untranslated.recorded(goal.tables, goal.tables))
+            exempt = untranslated.recorded(goal.tables, goal.tables)
+            stale.sweep(session.socket, goal.nat, addresses, sources, exempt)
+            untranslated.sweep(session.socket, pairs, exempt)
             markers = [marker for marker in stale.MARKERS if marker in table.sets]
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:

@@ -15,6 +15,7 @@ from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
 from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.dataplane.nftables.table import Table
+from l3agent.model.values import IP
 from l3agent.state.nat import Forwarding, NatAndScopes
 
 # External addresses whose translation changed, and inner ones that now have one; and `untranslated` pairs
@@ -67,7 +68,13 @@ def mark_pairs(have: Table, want: Table, changed: set[str]) -> None:
 class Translations:
     """What the NAT rules would do to a connection that began now."""
 
-    def __init__(self, wanted: NatAndScopes) -> None:
+    def __init__(self, wanted: NatAndScopes, exempt: Iterable[str] = ()) -> None:
+        self._exempt = untranslated.Pairs(exempt)
+        routed = {d for s in wanted.scopes if s.external and s.version == 4 and s.number for d in s.devices}
+        self._inner = [
+            (range(item.cidr.network.ip.number, item.cidr.last.number + 1), item.device in routed)
+            for item in wanted.inner_addresses
+        ]
         self._targets: dict[str, str] = {ip.address: ip.fixed for ip in reversed(wanted.floating)}
         self._gateway, self._fixed = wanted.gateway, set(self._targets.values())
         self._forwardings: dict[tuple[str, int], list[Forwarding]] = {}
@@ -76,6 +83,19 @@ class Translations:
 
     def _is_default_source(self, address: str) -> bool:
         return self._gateway is not None and self._gateway.snat and self._gateway.address == address
+
+    def would_translate(self, connection: Connection) -> bool:
+        """If in doubt, yes."""
+        asked = connection.original
+        if asked.destination in self._targets or (asked.destination, asked.protocol) in self._forwardings:
+            return True
+        source, destination = IP(asked.source).number, IP(asked.destination).number
+        if any(destination in subnet for subnet, _ in self._inner) or self._exempt.hold(connection):
+            return False
+        in_external_scope = any(source in subnet for subnet, is_routed in self._inner if is_routed)
+        return asked.source in self._fixed or bool(
+            self._gateway and self._gateway.snat and not in_external_scope
+        )
 
     def has_better_source(self, connection: Connection) -> bool:
         """It has the default SNAT, and its sender has since got a floating IP."""
@@ -123,11 +143,16 @@ def _candidates(
 
 
 def sweep(
-    netlink: NetfilterSocket, wanted: NatAndScopes, addresses: Collection[str], sources: Collection[str] = ()
+    netlink: NetfilterSocket,
+    wanted: NatAndScopes,
+    addresses: Collection[str],
+    sources: Collection[str] = (),
+    exempt: Iterable[str] = (),
 ) -> None:
+    """`exempt` are the `untranslated` pairs."""
     if not conntrack.any_tracked():
         return
-    now = Translations(wanted)
+    now = Translations(wanted, exempt)
 
     def is_stale(connection: Connection) -> bool:
         if connection.original.destination in addresses and not now.keep_destination(connection):
@@ -138,8 +163,10 @@ def sweep(
             return False
         if connection.original.protocol in _STREAMS:
             return not connection.status & (_NAT | ANSWERED)
-        # An entry without NAT holds nothing: the next packet makes it anew.
-        return not connection.status & _NAT or now.has_better_source(connection)
+        # An entry without NAT still lets its answers through a firewall.
+        return (
+            now.has_better_source(connection) if connection.status & _NAT else now.would_translate(connection)
+        )
 
     for connection in list(filter(is_stale, _candidates(netlink, addresses, sources))):
         conntrack.delete(netlink, connection)

@@ -24,7 +24,7 @@ def recorded(tables: Mapping[str, Table], names: Iterable[str]) -> set[str]:
     return {key for name in names if name in tables for key in tables[name].elements.get(SET, ())}
 
 
-class _Pairs:
+class Pairs:
     def __init__(self, elements: Iterable[str]) -> None:
         self._peers: dict[tuple[int, int], list[tuple[int, int]]] = {}
         for element in elements:
@@ -48,7 +48,7 @@ def sweep(netlink: NetfilterSocket, changed: Collection[str], current: Collectio
     """In a changed pair, a connection goes if it is translated and must not be, or the reverse."""
     if not changed or not conntrack.any_tracked():
         return
-    touched, now = _Pairs(changed), _Pairs(current)
+    touched, now = Pairs(changed), Pairs(current)
     for connection in list(filter(touched.hold, conntrack.everything(netlink))):
         if bool(connection.status & (SOURCE_NAT | DESTINATION_NAT)) == now.hold(connection):
             conntrack.delete(netlink, connection)
