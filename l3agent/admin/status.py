@@ -15,6 +15,7 @@ from l3agent.agent.assembly import Agent
 from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot
 from l3agent.agent.reports.ha_states import state_name
 from l3agent.model import router_names
+from l3agent.model.component_protocol import protocol_name
 
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
 
@@ -151,7 +152,7 @@ def read(view: AgentView, drained: Container[str]) -> Status:
         version=l3agent.__version__,
         host=view.settings.host.name,
         mode=view.settings.host.mode,
-        protocol={None: None, True: "per-component", False: "classic"}[agent.sync.has_plugin],
+        protocol=protocol_name(agent.sync.has_plugin),
         reported_at=agent.heartbeat.last_success,
         fetch_queue=len(agent.queue),
         apply_queue=agent.due.backlog(),

@@ -119,6 +119,7 @@ class Agent:
             settings,
             tracker,
             {name: version for topic in topics for name, version in topic.resource_versions.items()},
+            has_plugin=lambda: self.sync.has_plugin,
             on_registered=self._registered,
             on_revived=self._revived,
             on_reconnected=self._reconnected,

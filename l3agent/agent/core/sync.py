@@ -20,6 +20,8 @@ LOG = logging.getLogger(__name__)
 _RESYNC_BATCH = 16
 _CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
 _PROBE_SPACING = 10.0
+# Nothing tells an idle agent that the plugin has been turned on.
+_LOOK_FOR_PLUGIN = (35.0, 50.0)
 
 
 class _Round(enum.IntEnum):
@@ -56,6 +58,7 @@ class Sync:
         self._retries = Retries(loop, "Syncing")
         self._resync = Timer(loop, lambda: self._request(_Round.RESYNC))
         self._probe = Timer(loop, lambda: self._request(_Round.PROBE))
+        self._look = Timer(loop, self._look_for_plugin)
         self._protocol_in_doubt, self._last_probe = False, -math.inf
         self._resyncs = 0
         self._discovery_wanted = self._discovering = False
@@ -78,6 +81,21 @@ class Sync:
         if self.has_plugin not in (None, has_plugin):
             self._protocol_in_doubt = True
             self._probe.no_later_than(max(self._last_probe + _PROBE_SPACING - self._loop.now(), 0))
+
+    def _look_later(self) -> None:
+        if self.has_plugin is False:
+            self._look.start(self._loop.random.uniform(*_LOOK_FOR_PLUGIN))
+
+    def _look_for_plugin(self) -> None:
+        """It is no round, so one that gets no answer holds up nothing. The heartbeat tells of an outage."""
+
+        def answered(is_listed: bool) -> None:
+            if is_listed:
+                self.protocol_sign(has_plugin=True)
+
+        if self.has_plugin is False:
+            self._look_later()
+            self._loop.submit(self._api.lists_plugin, answered, lambda error: None)
 
     def advance(self) -> None:
         if self._discovery_wanted and not self._discovering and not self._discovery_retries.timer.is_running:
@@ -107,6 +125,7 @@ class Sync:
             self.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)
             for observer in self._observers:
                 observer.protocol_changed()
+        self._look_later()
         if self._running is _Round.PROBE:
             return self._finish()
         full = self._running is _Round.FULL

@@ -13,7 +13,7 @@ from l3agent.agent.core.pacing import Retries
 from l3agent.agent.core.tracker import Tracker
 from l3agent.config.agent_settings import AgentSettings
 from l3agent.errors import ServerError
-from l3agent.model.component_protocol import RPC_VERSION
+from l3agent.model.component_protocol import PROTOCOL_KEY, RPC_VERSION, protocol_name
 from l3agent.rpc.notifications import AGENT_TOPIC
 from l3agent.rpc.plugin_api import PluginApi
 
@@ -37,6 +37,7 @@ class Heartbeat:
         tracker: Tracker,
         resource_versions: Mapping[str, str],
         *,
+        has_plugin: Callable[[], bool | None],
         on_registered: Callable[[], None],
         on_revived: Callable[[], None],
         on_reconnected: Callable[[], None],
@@ -51,6 +52,7 @@ class Heartbeat:
         self._next, self._settled = Timer(loop, self.beat), Timer(loop, self.beat)
         self._retries = Retries(loop, "The heartbeat", self.beat)
         self._in_flight = self._unanswered = 0
+        self._has_plugin = has_plugin
         # Contact was lost, and so notifications may have been.
         self._interrupted = False
         self.registered = False
@@ -73,6 +75,7 @@ class Heartbeat:
                 "log_agent_heartbeats": self._settings.log_agent_heartbeats,
                 "extensions": list(self._host.extensions),
                 "component_rpc_version": RPC_VERSION,
+                PROTOCOL_KEY: protocol_name(self._has_plugin()),
                 "routers": len(routers),
                 "ex_gw_ports": sum(router.gw_port is not None for router in routers),
                 "interfaces": sum(len(router.all_interfaces) for router in routers),

@@ -1,8 +1,9 @@
-"""Find stored bindings that the model forbids and move them, over the REST API."""
+"""Find routers that are bound wrongly or not served, and move them, over the REST API."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from l3agent.cli.bindings.fleet import FaultKind, Fleet, Trouble
 from l3agent.cli.bindings.reasons import has_plugin
 from l3agent.cli.schedule import Resource, Schedule, mode, works
 from l3agent.model import agent_modes
@@ -16,15 +17,13 @@ class Fault:
     problem: str
     repaired: bool = False
     outcome: str | None = None
+    kind: FaultKind = "forbidden"
 
 
-def audit(network: Any, repair: bool) -> list[Fault]:
-    return _Audit(network).run(repair)
-
-
-class _Audit:
+class Audit:
     def __init__(self, network: Any) -> None:
         self._network, self._schedule = network, Schedule(network)
+        self.fleet = Fleet(network, self._schedule)
 
     def run(self, repair: bool) -> list[Fault]:
         faults = []
@@ -34,7 +33,26 @@ class _Audit:
                 if repair:
                     fault.repaired, fault.outcome = self._repair(router, agent)
                 faults.append(fault)
+        # A router that has just been moved is not active yet.
+        named = {fault.router_id for fault in faults}
+        for trouble in (trouble for trouble in self.fleet.troubles() if trouble.router.id not in named):
+            fault = Fault(
+                trouble.router.id, trouble.router.name, trouble.host, trouble.problem, kind=trouble.kind
+            )
+            if repair:
+                fault.repaired, fault.outcome = self._serve(trouble)
+            faults.append(fault)
         return faults
+
+    def _serve(self, trouble: Trouble) -> tuple[bool, str]:
+        if trouble.kind != "unscheduled":
+            return False, "left: run `l3agent check` on its hosts"
+        taker, refusal = self._schedule.bind_first(trouble.router, self._schedule.candidates(trouble.router))
+        return (
+            (True, f"scheduled to {taker.host}")
+            if taker
+            else (False, f"left: no live agent took it{refusal}")
+        )
 
     def _allowed(self, router: Resource) -> list[Resource]:
         agents = (self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id])

@@ -75,14 +75,19 @@ def explain(network: Any, name_or_id: str) -> RouterPlacement:
             ):
                 reasons[host, ComponentType.DISTRIBUTED.value].append(reason)
     components = [
-        HostedComponent(host, component, _state(agents[host]), why)
+        HostedComponent(host, component, agent_state(agents[host]), why)
         for (host, component), why in sorted(reasons.items())
     ]
+    notes += (
+        f"the agent on {host} has yet to notice the plugin, and may have more than this"
+        for host in sorted({host for host, _ in reasons})
+        if plugin and component_protocol.has_yet_to_notice_plugin(agents[host].configuration)
+    )
     kind = ("DVR" if router.is_distributed else "legacy") + (" HA" if router.is_ha else "")
     return RouterPlacement(router.id, router.name, kind, plugin, components, notes)
 
 
-def _state(agent: Resource) -> str:
+def agent_state(agent: Resource) -> str:
     if not agent.is_admin_state_up:
         return "disabled"
     return "up" if agent.is_alive else "down"

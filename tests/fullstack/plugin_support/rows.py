@@ -66,9 +66,10 @@ class Rows:
         self.all[table].append(row)
         return row
 
-    def host(self, name, mode=None, components=True, **fields):
+    def host(self, name, mode=None, components=True, protocol=None, **fields):
         """An L3 agent and an OVS agent."""
         l3 = {"agent_mode": mode or MODES[name], **({"component_rpc_version": "1.0"} if components else {})}
+        l3 |= {"protocol": protocol} if protocol else {}
         ovs = {
             "tunnel_types": ["vxlan"],
             "bridge_mappings": {"public": "br-ex"},

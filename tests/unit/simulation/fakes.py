@@ -36,7 +36,7 @@ class Line:
             raise
         finally:
             self.loop.take(latency)
-            if method.name != "report_state":
+            if method.name not in ("report_state", "get_service_plugin_list"):
                 self.busy_until = max(self.busy_until, self.loop.now())
 
     def made(self, name):

@@ -30,6 +30,22 @@ class SlowServerTest(SimulationTestCase):
         world.run_for(2500)
         return router
 
+    def test_an_idle_agent_notices_the_plugin_within_a_minute_and_says_so(self):
+        def reported():
+            return self.line.made("report_state")[-1]["agent_state"]["agent_state"]["configurations"][
+                "protocol"
+            ]
+
+        world = self.build()
+        world.start()
+        world.settle()
+        self.assertEqual(("classic", 1), (reported(), len(self.neutron.refused)))
+        self.neutron.plugin = True
+        world.run_for(60)
+        self.assertTrue(world.agent.sync.has_plugin)
+        world.run_for(31)
+        self.assertEqual("per-component", reported())
+
     def test_an_ha_report_that_times_out_but_is_carried_out_is_not_sent_again(self):
         world = self.build()
         routers = [self.router(ha=True) for _ in range(20)]
