@@ -79,3 +79,21 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The {{ $labels.family }} neighbour table of {{ $labels.instance }} is full. Raise gc_thresh3."
+      - alert: L3agentRouterInTrouble
+        expr: l3agent_trouble == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.netns }} on {{ $labels.instance }} fails the {{ $labels.check }} check. Run `l3agent check`."
+      - alert: L3agentConnectionsRefused
+        expr: rate(l3agent_refused_connections_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A VM of router {{ $labels.router_id }} stays at its connection limit. Run `l3agent top`."
+      - alert: L3agentNatLogLosesLines
+        expr: increase(l3agent_nat_log_lines_total{fate="lost"}[10m]) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NAT log of {{ $labels.instance }} is incomplete. Its `event=lost` lines name the router."

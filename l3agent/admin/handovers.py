@@ -1,6 +1,5 @@
 """Draining and rebalancing: the service says which routers these are, and the dataplane hands them over."""
 
-import concurrent.futures
 import logging
 import threading
 from collections.abc import Iterable
@@ -104,17 +103,13 @@ class Handovers(Observer):
 
     def without_live_peer(self, namespaces: list[NamespaceId]) -> list[NamespaceId] | None:
         """A standby is silent, and only the server knows its address. None if the server does not say."""
-        groups, loop = self._groups(namespaces), self._view.loop
-        answer: concurrent.futures.Future[tuple[PortObject, ...]] = concurrent.futures.Future()
-
-        def pull() -> tuple[PortObject, ...]:
-            ids, owner = [name.owner_id for name in namespaces], constants.DEVICE_OWNER_ROUTER_HA_INTF
-            return self._view.agent.api.pull_all(PortObject, device_id=ids, device_owner=[owner])
-
-        loop.post(lambda: loop.submit(pull, answer.set_result, answer.set_exception))
+        groups = self._groups(namespaces)
+        ids, owner = [name.owner_id for name in namespaces], constants.DEVICE_OWNER_ROUTER_HA_INTF
         try:
-            ports = answer.result(_SERVER_PATIENCE)
-        except (L3AgentError, TimeoutError):
+            ports = self._view.call(
+                lambda api: api.pull_all(PortObject, device_id=ids, device_owner=[owner]), _SERVER_PATIENCE
+            )
+        except L3AgentError:
             return None
         members = []
         for name, vrrp in groups.items():

@@ -31,7 +31,7 @@ def _gauge(name: str, text: str, values: float | Mapping[tuple[str, ...], float]
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, view: AgentView, read_status: Callable[[], status.Status]) -> None:
+    def __init__(self, view: AgentView, read_status: Callable[[], status.Status], routers: Collector) -> None:
         self._view, self._read_status = view, read_status
         self._sampling = Retries(view.loop, "Sampling conntrack", self.sample)
         self._conntrack: ConntrackUse | None = None
@@ -54,6 +54,7 @@ class Metrics(Observer, Collector):
         self._members_seen: set[NamespaceId] = set()
         ProcessCollector(registry=registry)
         registry.register(self)
+        registry.register(routers)
 
     def fetched(self, seconds: float, failures: int) -> None:
         self._fetch_seconds.observe(seconds)
@@ -115,11 +116,12 @@ class Metrics(Observer, Collector):
         }
         by_status: dict[tuple[str, ...], float] = dict(collections.Counter(services.values()).items())
         yield _gauge("services", "Firewall groups and VPN connections.", by_status, "kind", "status")
-        log = self._view.agent.packet_log
-        lines = CounterMetricFamily("l3agent_network_log_lines", "Logged packets.", labels=["fate"])
-        lines.add_metric(["written"], log.written if log else 0)
-        lines.add_metric(["lost"], log.lost if log else 0)
-        yield lines
+        agent = self._view.agent
+        for name, log in (("network_log", agent.packet_log), ("nat_log", agent.nat_log)):
+            lines = CounterMetricFamily(f"l3agent_{name}_lines", "Lines of that log.", labels=["fate"])
+            lines.add_metric(["written"], log.written if log else 0)
+            lines.add_metric(["lost"], log.lost if log else 0)
+            yield lines
         depths: dict[tuple[str, ...], float] = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
         yield _gauge("queue_depth", "Components that wait.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]

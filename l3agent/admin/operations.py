@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
-from l3agent.admin import show, status, tracing
+from msgspec import Meta
+
+from l3agent.admin import check, show, status, top, tracing, where
+from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.admin.control import ControlSocket
 from l3agent.admin.handovers import HandoverEndpoint, Handovers
+from l3agent.admin.inventory import Inventory
 from l3agent.admin.server_thread import ServerThread
 from l3agent.admin.status import Status
 from l3agent.admin.systemd import SystemdNotifier
@@ -30,6 +34,7 @@ class Operations:
     def __init__(self, view: AgentView, notifier: SystemdNotifier) -> None:
         self._view, self._notifier = view, notifier
         self._handovers = Handovers(view)
+        self._inventory = Inventory(view, self._handovers.drained)
         self.endpoints: dict[str, list[Endpoint]] = {}
         if agent_modes.takes_scheduled(view.settings.host.mode):
             self.endpoints[ha_members.TOPIC] = [HandoverEndpoint(self._handovers)]
@@ -45,6 +50,9 @@ class Operations:
             self.status,
             self.show,
             self.trace,
+            self.where,
+            self.check,
+            self.top,
             self._handovers.drain_members,
             self._handovers.undrain,
             self._handovers.without_live_peer,
@@ -56,6 +64,7 @@ class Operations:
 
     def _open_web(self, address: str, port: int) -> None:
         from l3agent.admin.metrics import Metrics
+        from l3agent.admin.router_metrics import RouterMetrics
         from l3agent.admin.web import Page, WebServer
 
         def probe(read_reasons: Callable[[], list[str]]) -> Page:
@@ -65,14 +74,15 @@ class Operations:
 
             return page
 
-        view, metrics = self._view, Metrics(self._view, lambda: self.status(None))
+        health = RouterMetrics(self._inventory)
+        view, metrics = self._view, Metrics(self._view, lambda: self.status(None), health)
         pages = {
             "/metrics": lambda: (True, metrics.render()),
             "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),
             "/ready": probe(lambda: self.status(None).reasons),
         }
         self._servers["Serving metrics"] = WebServer(address, port, pages)
-        self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample
+        self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample, health.sample
 
     def start(self) -> None:
         for table in self._view.dataplane.neighbour_tables():
@@ -114,13 +124,13 @@ class Operations:
     def status(self, router: str | None) -> Status:
         answer = self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
         if router is not None:
-            router_id = status.find_router(answer.components, router)
+            router_id, _ = where.resolve(self._inventory, answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
         return answer
 
     def show(self, router: str) -> dict[str, Any]:
         rows = self.status(None).components
-        return show.describe(self._view, status.find_router(rows, router), rows)
+        return show.describe(self._inventory, where.resolve(self._inventory, rows, router)[0], rows)
 
     def trace(
         self,
@@ -131,5 +141,23 @@ class Operations:
         port: PortNumber | None,
         device: str | None,
     ) -> Trace:
-        router_id = status.find_router(self.status(None).components, router)
-        return tracing.trace(self._view, router_id, source, destination, protocol, port, device)
+        router_id, _ = where.resolve(self._inventory, self.status(None).components, router)
+        return tracing.trace(
+            self._view, router_id, tracing.Question(source, destination, protocol, port, device)
+        )
+
+    def where(self, address: IP) -> dict[str, Any]:
+        matches, notes = where.find(self._inventory, address)
+        return {"matches": matches, "notes": notes}
+
+    def check(self, target: str, peer: IP | None, protocol: Protocol, port: PortNumber | None) -> Verdict:
+        rows = self.status(None).components
+        router_id, match = where.resolve(self._inventory, rows, target)
+        shared = {place.wanted.name for place in self._inventory.places(router_id)}
+        own = [row for row in rows if row.router_id == router_id or row.namespace in shared]
+        return check.run(Subject(self._inventory, router_id, own, match, peer, protocol, port))
+
+    def top(
+        self, count: Annotated[int, Meta(ge=1, le=100)], seconds: Annotated[float, Meta(ge=0.1, le=30)]
+    ) -> dict[str, Any]:
+        return top.measure(self._inventory, count, seconds)

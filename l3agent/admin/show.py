@@ -1,17 +1,19 @@
 """One router's components: what they should hold, and how the host differs."""
 
+import contextlib
 from typing import Any
 
+import msgspec
+
+from l3agent.admin.check.wiring import ha_peers
+from l3agent.admin.inventory import Inventory, Place
 from l3agent.admin.status import ComponentStatus
-from l3agent.admin.view import AgentView
-from l3agent.agent.core.tracker import Tracker
+from l3agent.errors import L3AgentError
+from l3agent.features import traffic_counters
+from l3agent.features.connection_limits import REFUSED
+from l3agent.routers.component import RouterComponent
 from l3agent.state.namespace import Namespace
-
-
-def namespaces(tracker: Tracker, router_id: str) -> list[Namespace]:
-    """In the order in which a packet from a guest meets them. It runs on the loop."""
-    slots = tracker.slots_of(router_id)
-    return [slot.wanted for slot in (*slots, *(slot.fip for slot in slots)) if slot and slot.wanted]
+from l3agent.state.usage import Count
 
 
 def _ports(wanted: Namespace) -> list[dict[str, Any]]:
@@ -19,11 +21,18 @@ def _ports(wanted: Namespace) -> list[dict[str, Any]]:
         return [address.cidr for address in wanted.addresses if address.device == device]
 
     ports: list[dict[str, Any]] = [
-        {"device": p.device, "port_id": p.id, "mac": p.mac, "addresses": on(p.device), "leads_to": None}
+        {
+            "device": p.device,
+            "port_id": p.id,
+            "mac": p.mac,
+            "addresses": on(p.device),
+            "leads_to": None,
+            "mtu": p.mtu,
+        }
         for p in wanted.ports
     ]
     if link := wanted.fip_link:
-        plain = {"port_id": None, "mac": None}
+        plain = {"port_id": None, "mac": None, "mtu": link.mtu}
         ports.append(
             {"device": link.device, **plain, "addresses": on(link.device), "leads_to": link.namespace}
         )
@@ -46,23 +55,63 @@ def _nat(wanted: Namespace) -> list[dict[str, str]]:
     return [{"kind": kind, "outside": outside, "inside": inside} for kind, outside, inside in found]
 
 
-def describe(view: AgentView, router_id: str, rows: list[ComponentStatus]) -> dict[str, Any]:
-    wanted = {
-        str(namespace.name): namespace
-        for namespace in view.loop.ask(lambda: namespaces(view.agent.tracker, router_id))
-    }
-    outcomes = {o.namespace: o for o in view.dataplane.reconcile(list(wanted.values()), True, None)}
-    own = [row for row in rows if row.router_id == router_id or row.namespace in wanted]
+def _routes(place: Place) -> list[dict[str, Any]]:
+    return [
+        {"destination": route.destination, "via": hop.via, "device": hop.device, "table": route.table}
+        for route in place.routes
+        for hop in route.hops
+    ]
+
+
+def _limits(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]]:
+    agent = inventory.view.agent
+    decision = inventory.view.loop.ask(
+        lambda: (slot := agent.tracker.routers.get(wanted.name)) and slot.decision
+    )
+    if not (decision and isinstance(component := decision.source, RouterComponent)):
+        return []
+    found = (f.limits(wanted, component, component.info.features.get(f.name)) for f in agent.features)
+    return [msgspec.structs.asdict(limit) for limits in found for limit in limits]
+
+
+def _traffic(counters: dict[str, Count]) -> list[dict[str, Any]]:
+    rows = sorted(traffic_counters.by_address(counters), key=lambda row: row[0])
+    return [{"address": address, "ingress": ingress, "egress": egress} for address, ingress, egress in rows]
+
+
+def _peers(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]] | None:
+    """None if the server does not say."""
+    with contextlib.suppress(L3AgentError):
+        peers = ha_peers(inventory, wanted.name.owner_id, wanted.vrrp.own_address) if wanted.vrrp else []
+        return [{"host": host, "address": address} for host, address in peers]
+    return None
+
+
+def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) -> dict[str, Any]:
+    dataplane, places = inventory.view.dataplane, {str(p.wanted.name): p for p in inventory.places(router_id)}
+    outcomes = {o.namespace: o for o in dataplane.reconcile([p.wanted for p in places.values()], True, None)}
+    counters = dataplane.counters([place.wanted.name for place in places.values()])
+    own = [row for row in rows if row.router_id == router_id or row.namespace in places]
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):
-        namespace, outcome = wanted.get(row.namespace or ""), outcomes.get(row.namespace or "")
-        components.append(
-            vars(row)
-            | {
-                "ports": _ports(namespace) if namespace else [],
-                "nat": _nat(namespace) if namespace else [],
-                "drift": [*map(str, outcome.changes), *outcome.errors] if outcome else [],
+        details: dict[str, Any] = {
+            key: [] for key in ("ports", "nat", "drift", "routes", "limits", "traffic", "peers")
+        }
+        details["refused_connections"] = None
+        if place := places.get(row.namespace or ""):
+            wanted, outcome = place.wanted, outcomes[place.wanted.name]
+            counted = counters.get(wanted.name, {})
+            details = {
+                "ports": _ports(wanted),
+                "nat": _nat(wanted),
+                "drift": [*map(str, outcome.changes), *outcome.errors],
+                "routes": _routes(place),
+                "limits": _limits(inventory, wanted),
+                "traffic": _traffic(counted),
+                "peers": _peers(inventory, wanted),
+                "refused_connections": counted[REFUSED].packets if REFUSED in counted else None,
             }
-        )
+        components.append(vars(row) | details)
     name = next((row.name for row in own if row.name), None)
-    return {"router_id": router_id, "name": name, "components": components}
+    project_id = next((place.info.router.project_id for place in places.values() if place.info), None)
+    return {"router_id": router_id, "name": name, "project_id": project_id, "components": components}

@@ -1,12 +1,25 @@
 """Where a traced packet enters this host. The dataplane follows it from there."""
 
-from l3agent.admin import show
+from typing import NamedTuple
+
 from l3agent.admin.view import AgentView
+from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, LocalNextHop, Protocol, Trace, TraceQuery
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import MAIN_TABLE
+
+
+class Question(NamedTuple):
+    source: IP
+    destination: IP
+    protocol: Protocol = "icmp"
+    port: int | None = None
+    # Where it arrives. By default that follows from the two addresses.
+    device: str | None = None
+    is_reply: bool = False
+    without_firewall: bool = False
 
 
 def _inner_device(wanted: Namespace, source: IP) -> str | None:
@@ -22,7 +35,7 @@ def _inner_device(wanted: Namespace, source: IP) -> str | None:
 def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: str | None) -> Interface:
     places = [Interface(wanted.name, port.device) for wanted in namespaces for port in wanted.ports]
     if device is not None:
-        for place in places:
+        for place in (*places, *(Interface(w.name, w.fip_link.device) for w in namespaces if w.fip_link)):
             if place.device == device:
                 return place
         known = ", ".join(place.device for place in places) or "none"
@@ -46,21 +59,20 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
     )
 
 
-def trace(
-    view: AgentView,
-    router_id: str,
-    source: IP,
-    destination: IP,
-    protocol: Protocol,
-    port: int | None,
-    device: str | None,
-) -> Trace:
+def _namespaces(tracker: Tracker, router_id: str) -> list[Namespace]:
+    """In the order in which a packet from a guest meets them."""
+    slots = tracker.slots_of(router_id)
+    return [slot.wanted for slot in (*slots, *(slot.fip for slot in slots)) if slot and slot.wanted]
+
+
+def trace(view: AgentView, router_id: str, asked: Question) -> Trace:
+    source, destination, protocol, port, device, is_reply, without_firewall = asked
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
     tracker = view.agent.tracker
     namespaces, active, up = view.loop.ask(
         lambda: (
-            show.namespaces(tracker, router_id),
+            _namespaces(tracker, router_id),
             {s.name for s in tracker.slots_of(router_id) if s.primary},
             {
                 row.id
@@ -93,5 +105,7 @@ def trace(
         any(
             t.id in up and t.joins(source, destination) for wanted in namespaces for t in wanted.tunnels or ()
         ),
+        is_reply,
+        without_firewall,
     )
     return view.dataplane.trace(question)

@@ -28,10 +28,12 @@ from l3agent.agent.reports.floating_ips import FloatingIpReports
 from l3agent.agent.reports.gateway_release import GatewayRelease
 from l3agent.agent.reports.ha_states import HaReports
 from l3agent.agent.reports.heartbeat import Heartbeat
+from l3agent.agent.reports.nat_log import NatLog
 from l3agent.agent.reports.packet_log import PacketLog
 from l3agent.agent.workers.fetcher import Fetcher
 from l3agent.agent.workers.programming import Programming
 from l3agent.agent.workers.saved_routers import SavedRouters
+from l3agent.config import services
 from l3agent.config.agent_settings import AgentSettings
 from l3agent.config.network_log import NetworkLog
 from l3agent.features import registry
@@ -125,6 +127,7 @@ class Agent:
             on_reconnected=self._reconnected,
         )
         self.ha_reports = HaReports(loop, api, tracker, queue, settings.vrrp_advert_interval)
+        self.features = features
         self.feature_reports = [FeatureReports(loop, api, feature) for feature in features]
         self.status_reports: list[FloatingIpReports | FeatureReports] = [
             FloatingIpReports(loop, api),
@@ -132,11 +135,13 @@ class Agent:
         ]
         tended = features if agent_modes.takes_scheduled(host.mode) else ()
         self._chores = [FeatureChores(loop, api, feature, settings.resync_interval) for feature in tended]
-        self.packet_log = (
-            PacketLog(loop, dataplane, tracker, features, NetworkLog(settings.network_log))
-            if settings.network_log
-            else None
-        )
+        self.packet_log: PacketLog | None = None
+        self.nat_log: NatLog | None = None
+        if log := settings.network_log and NetworkLog(settings.network_log):
+            if services.FIREWALL_LOG in host.extensions:
+                self.packet_log = PacketLog(loop, dataplane, tracker, features, log)
+            if services.NAT_LOG in host.extensions:
+                self.nat_log = NatLog(loop, dataplane, tracker, log)
         self._gateway_release = GatewayRelease(loop, api, self.sync, queue, settings.agent_gateway_port_grace)
         self._extensions = Extensions(loop, due, third_party, host, api)
         observers += (
@@ -164,8 +169,9 @@ class Agent:
         self._restoring.start()
         self._host_events.listen()
         self.housekeeping.maintain()
-        if self.packet_log:
-            self.packet_log.listen()
+        for log in (self.packet_log, self.nat_log):
+            if log:
+                log.listen()
 
     def _registered(self) -> None:
         """Not before, as an agent that the server does not know is told that it has no routers."""

@@ -22,7 +22,7 @@ LOG = logging.getLogger(__name__)
 ENTRY_POINTS = "neutron.agent.l3.extensions"
 # These drive the stock agent's own router objects and iptables managers.
 _STOCK_ONLY_PACKAGES = frozenset({"neutron", "neutron_fwaas", "neutron_vpnaas"})
-_STOCK_ONLY_NAMES = frozenset({"fwaas", "snat_log"})
+_STOCK_ONLY_NAMES = frozenset({"fwaas"})
 # How long a teardown waits for `delete_router`.
 _PATIENCE = 5.0
 

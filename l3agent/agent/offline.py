@@ -30,6 +30,7 @@ from l3agent.model.host import HostSettings
 from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import parse_router_id
+from l3agent.routers.placement import why_not_here
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import NotSaved, Transport
 from l3agent.state.dataplane import Dataplane
@@ -81,6 +82,9 @@ class Report(Observer):
     left_out: list[tuple[str, LeftOut]] = dataclasses.field(default_factory=list)
     # What an operator should know before a takeover, by router id.
     advice: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # By router id: the names, and why a listed router gets nothing on this host.
+    names: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     _unwired: dict[NamespaceId, bool] = dataclasses.field(default_factory=dict)
 
     def reconciled(self, done: Reconciled) -> None:
@@ -121,6 +125,11 @@ def _track(result: FetchResult, tracker: Tracker, covered: Container[str], repor
         # A router without an id might be any of those that seem to be absent.
         elif key.router_id in covered or not report.errors:
             tracker.remove(key, Priority.SYNC)
+    served = {key.router_id: answer.info.router for key, answer in result.answers.items() if answer}
+    report.names = {router_id: router.name for router_id, router in (result.declined | served).items()}
+    report.skipped = {
+        id_: why_not_here(r, tracker.host) for id_, r in result.declined.items() if id_ not in served
+    }
     for error in (error for errors in result.failures.values() for error in errors):
         (report.unknown if isinstance(error, NotSaved) else report.errors).append(one_line(error))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oslo_config import cfg
@@ -26,16 +26,24 @@ class Invocation(NamedTuple):
         """Without the log's flags: a command must not write to the agent's log."""
         return command_line.of_config(self.flags)
 
-    def state_path(self) -> str:
+    def _path(self, option: Callable[[cfg.ConfigOpts], str | None]) -> str | None:
         conf = cfg.ConfigOpts()
         conf.register_cli_opt(options.STATE_PATH)
         conf.register_opts(options.GROUPS["DEFAULT"])
+        conf.register_opts(options.GROUPS["network_log"], "network_log")
         try:
             with ini.tolerant():
                 conf(self.config, project="neutron", prog=running.STOCK_NAME)
-            return os.path.join((self.agent and self.agent.directory) or "", conf.state_path)
+            path = option(conf)
         except (cfg.Error, RecursionError, OSError) as error:
             raise ConfigError(one_line(error).partition(": ")[2]) from None
+        return path and os.path.join((self.agent and self.agent.directory) or "", path)
+
+    def state_path(self) -> str:
+        return self._path(lambda conf: conf.state_path) or ""
+
+    def network_log_path(self) -> str | None:
+        return self._path(lambda conf: conf.network_log.local_output_log_base)
 
 
 def _of(agent: running.RunningAgent) -> Invocation:

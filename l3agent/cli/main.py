@@ -14,6 +14,10 @@ TROUBLE = 2
 COMMANDS = {
     "run": "run the agent",
     "keeper": "run the daemons for an agent in another container",
+    "where": "find the router, project, VM and host of an address",
+    "check": "check that a router or an address works, and name what is broken",
+    "who": "find who was behind a public address and port, in the NAT log",
+    "top": "list the routers and VMs with most connections and traffic",
     "status": "show whether the agent is ready, and each component's state",
     "show": "show a router's ports, addresses, NAT and drift",
     "trace": "follow a packet through this host's namespaces",

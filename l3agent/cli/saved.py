@@ -10,45 +10,18 @@ from l3agent.cli import output
 if TYPE_CHECKING:
     from l3agent.agent.offline import Report
 
-_SIGNS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
-
 
 def _print(report: "Report", command: str, as_json: bool) -> None:
-    outcomes = [outcome for outcome in report.outcomes if outcome.changes or outcome.errors]
+    from l3agent.cli import review
+
+    reviewed = review.of(report)
     if as_json:
-        output.print_json(
-            {
-                "changes": [
-                    {"namespace": o.namespace or None, "action": c.action, "kind": c.kind, "what": c.what}
-                    for o in outcomes
-                    for c in o.changes
-                ],
-                "errors": report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors],
-                "unknown": report.unknown,
-                "left_out": [
-                    {"namespace": name, "kind": item.kind, "id": item.id, "reason": item.reason}
-                    for name, item in report.left_out
-                ],
-                "advice": [
-                    {"router_id": id_, "text": text} for id_, lines in report.advice.items() for text in lines
-                ],
-            }
-        )
+        output.print_json(reviewed)
     else:
-        for outcome in outcomes:
-            print(outcome.namespace or "the switch")
-            for change in outcome.changes:
-                sign, colour = _SIGNS[change.action]
-                print(" ", output.paint(output.printable(f"{sign} {change.kind} {change.what}"), colour))
-        for line in report.unknown:
-            print(output.printable(f"left as it is: {line}"))
-        for name, item in report.left_out:
-            print(output.printable(f"left out of {name}: {item}"))
-        for router_id, lines in report.advice.items():
-            print(*(f"router {router_id}: {line}" for line in lines), sep="\n")
-        count = sum(len(outcome.changes) for outcome in outcomes)
-        print(f"{count or 'no'} change{'s' * (count != 1)} {'made' if command == 'apply' else 'to make'}")
-    for line in report.errors + [f"{o.namespace}: {error}" for o in outcomes for error in o.errors]:
+        if command == "plan":
+            review.print_summary(reviewed)
+        review.print_details(reviewed, report.names, "made" if command == "apply" else "to make")
+    for line in reviewed["errors"]:
         print(output.printable(f"l3agent {command}: {line}"), file=sys.stderr)
 
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from l3agent.cli import output
+from l3agent.cli.arguments import ROUTER_HELP
 from l3agent.cli.status import COLOURS, ago
 
-_DESCRIPTION = """Show a router's components on this host: ports, addresses, NAT, and any drift.
+_DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, limits, traffic, and any drift.
 
 Exit status: 0 as wanted, 1 drift or an error, 2 no agent is running or other trouble."""
 _FAR_SIDES = {"qr": "tenant network", "sg": "tenant network", "ha": "HA network"}
@@ -33,15 +34,37 @@ def _print_troubles(component: dict[str, Any]) -> None:
         print(output.paint("drift", "yellow"), output.printable(f"would {line}"))
 
 
+def _print_use(component: dict[str, Any]) -> None:
+    if limits := component["limits"]:
+        rows = (
+            (r["address"] or "each fixed address", r["direction"], f"{r['value']} {r['unit']}")
+            for r in limits
+        )
+        output.print_table(("LIMIT OF", "DIRECTION", "AT MOST"), rows)
+    if refused := component["refused_connections"]:
+        print(f"the limits have refused {refused} connections")
+    if traffic := component["traffic"]:
+        counts = ((r["address"], *r["ingress"].values(), *r["egress"].values()) for r in traffic)
+        output.print_table(("TRAFFIC OF", "BYTES IN", "PACKETS IN", "BYTES OUT", "PACKETS OUT"), counts)
+
+
 def _print_tables(component: dict[str, Any]) -> None:
     print(f"\n{component['namespace'] or 'no namespace'}: {_title(component)}")
     if ports := component["ports"]:
         rows = (
-            (p["device"], p["mac"], p["port_id"] or p["leads_to"], " ".join(p["addresses"])) for p in ports
+            (p["device"], p["mac"], p["mtu"], p["port_id"] or p["leads_to"], " ".join(p["addresses"]))
+            for p in ports
         )
-        output.print_table(("DEVICE", "MAC", "PORT", "ADDRESSES"), rows)
+        output.print_table(("DEVICE", "MAC", "MTU", "PORT", "ADDRESSES"), rows)
+    if routes := component["routes"]:
+        output.print_table(("ROUTE", "VIA", "DEVICE", "TABLE"), (row.values() for row in routes))
     if nat := component["nat"]:
         output.print_table(("NAT", "OUTSIDE", "INSIDE"), (row.values() for row in nat))
+    _print_use(component)
+    if peers := component["peers"]:
+        output.print_table(("PEER", "HA ADDRESS"), (row.values() for row in peers))
+    elif peers is None:
+        print("the server did not name its peers")
     _print_services(component)
     _print_troubles(component)
 
@@ -66,7 +89,7 @@ def _print_box(component: dict[str, Any]) -> None:
 
 def main(argv: list[str]) -> int:
     parser = output.parser("show", _DESCRIPTION, "l3agent show --diagram web")
-    parser.add_argument("router", metavar="ROUTER", help="a name, or the start of an id")
+    parser.add_argument("router", metavar="ROUTER", help=ROUTER_HELP)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--diagram", action="store_true", help="draw the namespaces and what they lead to")
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -81,6 +104,7 @@ def main(argv: list[str]) -> int:
         output.print_json(router)
         return int(troubled)
     print(output.printable(f"router {router['router_id']} ({router['name'] or 'no name'})"))
+    print(output.printable(f"project {router['project_id'] or 'unknown'}"))
     for component in router["components"]:
         (_print_box if arguments.diagram else _print_tables)(component)
     if not troubled:

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from l3agent.cli import output
+from l3agent.cli.arguments import ROUTER_HELP
 
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 
@@ -32,7 +33,16 @@ def ago(moment: float | None) -> str:
     return f"{seconds:.0f} s ago"
 
 
-def _print(status: dict[str, Any]) -> None:
+def _is_unhealthy(row: dict[str, Any]) -> bool:
+    return bool(
+        row["state"] != "programmed"
+        or row["ha_state"] not in (None, "active", "standby")
+        or row["left_out"]
+        or any(service["status"] in ("ERROR", "DOWN") for service in row["services"])
+    )
+
+
+def _print(status: dict[str, Any], if_empty: str) -> None:
     verdict = output.paint("ready", "green") if status["ready"] else output.paint("not ready", "red")
     print(verdict + (f": {'; '.join(status['reasons'])}" if status["reasons"] else ""))
     print(
@@ -55,7 +65,7 @@ def _print(status: dict[str, Any]) -> None:
     if rows:
         output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows, COLOURS)
     else:
-        print("no routers")
+        print(if_empty)
     _print_services(status["components"])
     _print_left_out(status["components"])
 
@@ -89,7 +99,10 @@ def _print_left_out(components: list[dict[str, Any]]) -> None:
 
 def main(argv: list[str]) -> int:
     parser = output.parser("status", _DESCRIPTION, "l3agent status")
-    parser.add_argument("router", metavar="ROUTER", nargs="?", help="only this one: a name or an id's start")
+    parser.add_argument("router", metavar="ROUTER", nargs="?", help=f"only this one: {ROUTER_HELP}")
+    parser.add_argument(
+        "--unhealthy", action="store_true", help="list only the components that need attention"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
@@ -97,5 +110,10 @@ def main(argv: list[str]) -> int:
     from l3agent.cli.control_client import ControlClient
 
     status = ControlClient(arguments.config).ask("status", 30, router=arguments.router)
-    (output.print_json if arguments.json else _print)(status)
+    if arguments.unhealthy:
+        status["components"] = list(filter(_is_unhealthy, status["components"]))
+    if arguments.json:
+        output.print_json(status)
+    else:
+        _print(status, "nothing is unhealthy" if arguments.unhealthy else "no routers")
     return 0 if status["ready"] else 1

@@ -1,38 +1,21 @@
 """`l3agent trace`: a packet's way through this host."""
 
-import argparse
-import ipaddress
-
 from l3agent.cli import output
+from l3agent.cli.arguments import ROUTER_HELP, add_protocol, address, protocol
 
 _DESCRIPTION = """Follow the first packet of a new connection through this host's namespaces. None is sent.
 
-The answers come from the kernel's route look-ups and the nftables table that is loaded.
+The answers come from the kernel's route look-ups and the rules that are loaded.
 Exit status: 0 it gets through, 1 it is dropped or its fate is unknown, 2 trouble."""
 _VERDICTS = {"leaves": "green", "local": "green", "dropped": "red", "unknown": "yellow"}
 
 
-def _address(text: str) -> str:
-    try:
-        return str(ipaddress.ip_address(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an IP address") from None
-
-
-def _port(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < 65536):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
-    return int(text)
-
-
 def main(argv: list[str]) -> int:
     parser = output.parser("trace", _DESCRIPTION, "l3agent trace web 10.0.0.5 198.51.100.7 --tcp 443")
-    parser.add_argument("router", metavar="ROUTER", help="a name, or the start of an id")
-    parser.add_argument("source", metavar="SRC", type=_address)
-    parser.add_argument("destination", metavar="DST", type=_address)
-    kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--tcp", metavar="PORT", type=_port, help="to this TCP port (default: a ping)")
-    kind.add_argument("--udp", metavar="PORT", type=_port, help="to this UDP port")
+    parser.add_argument("router", metavar="ROUTER", help=ROUTER_HELP)
+    parser.add_argument("source", metavar="SRC", type=address)
+    parser.add_argument("destination", metavar="DST", type=address)
+    add_protocol(parser)
     parser.add_argument(
         "--in", dest="device", metavar="DEVICE", help="the port that it arrives on (default: by SRC and DST)"
     )
@@ -47,9 +30,8 @@ def main(argv: list[str]) -> int:
         router=arguments.router,
         source=arguments.source,
         destination=arguments.destination,
-        protocol="tcp" if arguments.tcp else "udp" if arguments.udp else "icmp",
-        port=arguments.tcp or arguments.udp,
         device=arguments.device,
+        **protocol(arguments),
     )
     verdict = trace["verdict"]
     if arguments.json:

@@ -33,5 +33,6 @@ class AgentSettings(Value, frozen=True):
     cleanup_on_shutdown: bool
     metrics_address: str
     metrics_port: int | None
-    # None if no extension logs packets.
+    traffic_metrics: bool = False
+    # None if no extension writes to it.
     network_log: NetworkLogSettings | None = None

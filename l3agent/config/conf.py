@@ -22,6 +22,10 @@ class AgentGroup(Protocol):
 
 class OwnGroup(Protocol):
     max_forwarded_ports: int
+    max_connections_per_address: int
+    max_new_connections_per_second: int
+    traffic_counters: bool
+    traffic_metrics: bool
     backend: str | None
     firewall_verdicts: FirewallVerdicts | None
     ha_vrrp_fast_advert_int: float | None

@@ -69,6 +69,9 @@ def host(conf: Conf) -> HostSettings:
         log_rate=max(conf.network_log.rate_limit, 100),
         log_burst=max(conf.network_log.burst_limit, 25),
         vpn_strict_proposals=conf.l3agent.vpn_strict_proposals,
+        max_connections_per_address=conf.l3agent.max_connections_per_address,
+        max_new_connections_per_second=conf.l3agent.max_new_connections_per_second,
+        traffic_counters=conf.l3agent.traffic_counters or conf.l3agent.traffic_metrics,
     )
 
 
@@ -79,7 +82,7 @@ def _like_named(kind: type[S], group: Any, prefix: str = "", /, **given: Any) ->
 
 
 def network_log(conf: Conf) -> NetworkLogSettings | None:
-    if services.FIREWALL_LOG not in services.extensions(conf):
+    if {services.FIREWALL_LOG, services.NAT_LOG}.isdisjoint(services.extensions(conf)):
         return None
     return NetworkLogSettings(conf.network_log.local_output_log_base, conf.use_journal)
 

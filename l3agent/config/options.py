@@ -167,9 +167,14 @@ _FWAAS = [
 ]
 
 _NETWORK_LOG = [
-    cfg.IntOpt("rate_limit", default=100, help="Most packets a second that each rule logs. At least 100."),
-    cfg.IntOpt("burst_limit", default=25, help="Most packets at once that each rule logs. At least 25."),
-    cfg.StrOpt("local_output_log_base", help="The file for logged packets. If unset, the journal or syslog."),
+    cfg.IntOpt(
+        "rate_limit",
+        default=100,
+        help="Most packets a second that each firewall rule logs, and connections that each router "
+        "does. At least 100.",
+    ),
+    cfg.IntOpt("burst_limit", default=25, help="Most of those at once. At least 25."),
+    cfg.StrOpt("local_output_log_base", help="The file for both logs. If unset, the journal or syslog."),
 ]
 
 _VPN_DRIVER = cfg.MultiStrOpt(
@@ -212,6 +217,28 @@ _OURS = [
         min=1,
         help="How much port forwarding one router may have. A single port counts as 1, a range as 16, and a "
         "range that leads to other port numbers as its length. What does not fit is left out.",
+    ),
+    cfg.IntOpt(
+        "max_connections_per_address",
+        default=0,
+        min=0,
+        max=1_000_000,
+        help="Most connections that one fixed address may have opened through a router. 0 is no limit.",
+    ),
+    cfg.IntOpt(
+        "max_new_connections_per_second",
+        default=0,
+        min=0,
+        max=1_000_000,
+        help="Most connections that one fixed address may open in a second. 0 is no limit.",
+    ),
+    cfg.BoolOpt(
+        "traffic_counters", default=False, help="Count the bytes and packets of each floating IP and gateway."
+    ),
+    cfg.BoolOpt(
+        "traffic_metrics",
+        default=False,
+        help="Count them, and serve four series for each address at /metrics.",
     ),
     cfg.StrOpt(
         "firewall_verdicts",

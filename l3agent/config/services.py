@@ -6,7 +6,7 @@ from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
 from l3agent.model import agent_modes
 
-FIREWALL, FIREWALL_LOG, VPN = "fwaas_v2", "fwaas_v2_log", "vpnaas"
+FIREWALL, FIREWALL_LOG, NAT_LOG, VPN = "fwaas_v2", "fwaas_v2_log", "snat_log", "vpnaas"
 
 
 def extensions(conf: Conf) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from l3agent.model.values import Cidr
-from l3agent.state.outcome import Action, Difference, ObjectType
+from l3agent.state.outcome import Action, Difference, Effect, ObjectType
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -18,10 +18,13 @@ class Change:
     device: str | None = None
     prefix: Cidr | None = None
     feature: str | None = None
+    effect: Effect | None = None
 
     @property
     def difference(self) -> Difference:
-        return Difference(self.action, self.kind, self.what, self.device, self.prefix, self.feature)
+        return Difference(
+            self.action, self.kind, self.what, self.device, self.prefix, self.feature, self.effect
+        )
 
 
 def nothing() -> None:

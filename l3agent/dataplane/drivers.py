@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons.supervisor import Supervisor
+from l3agent.dataplane.events.connections import ConnectionEvents
 from l3agent.dataplane.events.ha_roles import HaRoles
 from l3agent.dataplane.events.kernel import KernelEvents
 from l3agent.dataplane.events.packet_logs import PacketLogs
@@ -56,7 +57,7 @@ class Drivers:
         self.daemons = Supervisor(settings, self.watcher.on_exit, self.watcher.mark_dirty)
         self.daemon_pool = concurrent.futures.ThreadPoolExecutor(_DAEMON_THREADS, "Daemons")
         self.tunnels = Tunnels(self.watcher, self.daemons.strongswan, settings.ipsec)
-        self.packet_logs = PacketLogs(self.watcher)
+        self.packet_logs, self.connection_events = PacketLogs(self.watcher), ConnectionEvents()
         self.announcer = Announcer(self.interfaces.is_wired, threads)
         self.vrrp_settings = settings.vrrp
         self.watchdog = Watchdog(self.watcher, self._ha_roles, self.daemons.ha, settings.vrrp)
@@ -107,6 +108,7 @@ class Drivers:
         self.watchdog.forget(namespace)
         self.tunnels.forget(namespace)
         self.packet_logs.forget(namespace)
+        self.connection_events.forget(namespace)
         self.netfilter.forget(namespace)
         self.nat_takeover.forget(namespace)
         self.plugged.pop(namespace, None)
@@ -123,6 +125,7 @@ class Drivers:
             self.watchdog,
             self.tunnels,
             self.packet_logs,
+            self.connection_events,
             self.plugger,
             self.announcer,
             self.netfilter,

@@ -138,6 +138,11 @@ class NamespaceUpdate:
                 self._drivers.packet_logs.watch(self._wanted.name)
         else:
             self._drivers.packet_logs.forget(self._wanted.name)
+        if self._wanted.nat_log:
+            with self.attempt.going_on():
+                self._drivers.connection_events.watch(self._wanted.name, self._wanted.nat_log)
+        else:
+            self._drivers.connection_events.forget(self._wanted.name)
 
     def _fence(self) -> None:
         """It comes first, because plugging may wait for the switch."""
@@ -184,7 +189,11 @@ class NamespaceUpdate:
                 with attempt.going_on():
                     attempt.run(
                         drivers.nat_takeover.plan(
-                            inside, self._netlink, self._tables, adopting=self._adopting
+                            inside,
+                            self._netlink,
+                            self._tables,
+                            adopting=self._adopting,
+                            dry_run=attempt.dry_run,
                         )
                     )
                     attempt.run(drivers.netfilter.plan_late(inside))

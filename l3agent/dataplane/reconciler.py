@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane import fip_link, handback
 from l3agent.dataplane.batch import BatchOfPasses, Task
-from l3agent.dataplane.diagnostics import host_checks, walk
+from l3agent.dataplane.diagnostics import host_checks, probes, symptoms, usage, walk
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.handover import MemberHandover
 from l3agent.dataplane.linux import addresses, host_claim, links, neighbour_tables, netns
@@ -23,11 +23,23 @@ from l3agent.errors import one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.dataplane import Events, LoggedPackets, Maintenance, Survey
-from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
+from l3agent.state.diagnostics import (
+    CheckResult,
+    ConntrackUse,
+    NeighbourTable,
+    Probe,
+    Symptom,
+    Trace,
+    TraceQuery,
+    VrrpMember,
+    Watchpoint,
+)
 from l3agent.state.handover import Handover
-from l3agent.state.namespace import Job
+from l3agent.state.namespace import Job, Namespace
+from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
+from l3agent.state.usage import Connections, Count, Load
 
 
 def our_namespaces() -> list[NamespaceId]:
@@ -151,8 +163,31 @@ class Reconciler:
     def logged_packets(self, timeout: float) -> LoggedPackets:
         return self._drivers.packet_logs.take(timeout)
 
+    def nat_events(self, timeout: float) -> NatEvents:
+        return self._drivers.connection_events.take(timeout)
+
     def trace(self, question: TraceQuery) -> Trace:
         return walk.follow(question)
+
+    def probe(self, wanted: list[Probe]) -> list[str | None]:
+        return probes.send(wanted)
+
+    def symptoms(self, watchpoints: list[Watchpoint]) -> list[Symptom]:
+        return symptoms.find(self._drivers.interfaces, watchpoints)
+
+    def stopped_daemons(self, wanted: Namespace) -> list[str]:
+        return symptoms.stopped(self._drivers.daemons.pids(wanted))
+
+    def connections(self, name: NamespaceId, in_detail: bool) -> Connections:
+        return usage.connections(name, in_detail=in_detail)
+
+    def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:
+        return usage.counters(names)
+
+    def measure_load(
+        self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float
+    ) -> list[Load]:
+        return usage.measure(inner, busiest, seconds)
 
     def examine(self) -> list[CheckResult]:
         return list(host_checks.examine(self._settings, self._drivers.interfaces.check))

@@ -29,6 +29,14 @@ class ServiceRow(Value, frozen=True):
     detail: str
 
 
+class Limit(Value, frozen=True):
+    # None for each fixed address on its own.
+    address: str | None
+    direction: str
+    value: int
+    unit: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Feature(Generic[Data]):
     """It holds no state, as its methods run on any thread. Only `fetch`, `report` and `tend` may do I/O.
@@ -41,18 +49,22 @@ class Feature(Generic[Data]):
 
     name: ClassVar[str]
     # Any of these in `[agent] extensions` turns it on.
-    extensions: ClassVar[tuple[str, ...]]
+    extensions: ClassVar[tuple[str, ...]] = ()
     topics: ClassVar[tuple[Topic, ...]] = ()
     # The type of `Data`, which is then saved for a restart during an outage.
     saved_as: ClassVar[Any] = None
     # What is reported once for a resource that has left `statuses_on_server`.
     status_when_gone: ClassVar[Hashable] = None
 
+    @classmethod
+    def is_on(cls, host: HostSettings) -> bool:
+        return not set(cls.extensions).isdisjoint(host.extensions)
+
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None
-    ) -> Data:
+    ) -> Data | None:
         """`current` is the last answer, if no message on the topics has outdated it."""
-        raise NotImplementedError
+        return None
 
     def revise(self, data: Data, content: Any) -> Data:
         """Take in the content of an `Announcement`."""
@@ -97,6 +109,10 @@ class Feature(Generic[Data]):
 
     def describe(self, data: Data, outcome: Outcome) -> Iterable[ServiceRow]:
         """For `status`, `show` and the metrics."""
+        return ()
+
+    def limits(self, wanted: Namespace, component: RouterComponent, data: Data | None) -> Iterable[Limit]:
+        """For `show`."""
         return ()
 
     def advice(self, router: Router, data: Data) -> Iterable[str]:

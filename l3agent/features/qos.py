@@ -1,12 +1,12 @@
-"""QoS: bandwidth limits on floating IPs and on a router's gateway address."""
+"""QoS: bandwidth and packet rate limits on floating IPs and on a router's gateway address."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 from neutron_lib import constants
 
-from l3agent.features.feature import Feature
+from l3agent.features.feature import Feature, Limit
 from l3agent.model.components import ComponentType
 from l3agent.model.left_out import Resource
 from l3agent.model.objects import VersionedObject
@@ -17,10 +17,12 @@ from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
 from l3agent.state.feature_table import (
-    MAX_BURST_BYTES,
+    MAX_BURST,
     MAX_BYTES_PER_SECOND,
+    MAX_PACKETS_PER_SECOND,
     FilterChain,
     NamedSet,
+    PacketRateLimit,
     RateLimit,
     TablePart,
 )
@@ -30,7 +32,7 @@ Direction = Literal["ingress", "egress"]
 _Rate = Annotated[int, Meta(ge=0, le=2**40)]
 
 _BYTES_PER_KILOBIT = 125
-_DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
+_BANDWIDTH, _PACKET_RATE = "QosBandwidthLimitRule", "QosPacketRateLimitRule"
 
 
 class QosRule(Value, frozen=True):
@@ -39,19 +41,43 @@ class QosRule(Value, frozen=True):
     direction: Text | None = None
     max_kbps: _Rate | None = None
     max_burst_kbps: _Rate | None = None
+    max_kpps: _Rate | None = None
+    max_burst_kpps: _Rate | None = None
+
+    @property
+    def way(self) -> Direction:
+        return "ingress" if self.direction == constants.INGRESS_DIRECTION else "egress"
+
+    @property
+    def amount(self) -> tuple[int, str]:
+        return (self.max_kpps or 0, "kpps") if self.kind == _PACKET_RATE else (self.max_kbps or 0, "kbit/s")
 
     @property
     def objection(self) -> str | None:
-        if self.kind != "QosBandwidthLimitRule":
-            return f"a router enforces only bandwidth limits, and this is a {self.kind}"
-        if not self.max_kbps or self.max_kbps * _BYTES_PER_KILOBIT > MAX_BYTES_PER_SECOND:
-            # The kernel cannot count that much, and people give such a rate to mean this.
-            return f"a rate of {self.max_kbps or 0} kbit/s is taken as no limit"
-        return None
+        if self.kind not in (_BANDWIDTH, _PACKET_RATE):
+            return f"a router enforces only bandwidth and packet rate limits, and this is a {self.kind}"
+        rate, unit = self.amount
+        most = (
+            MAX_PACKETS_PER_SECOND // 1000
+            if self.kind == _PACKET_RATE
+            else MAX_BYTES_PER_SECOND // _BYTES_PER_KILOBIT
+        )
+        # The kernel cannot count that much, and people give such a rate to mean this.
+        return None if 0 < rate <= most else f"a rate of {rate} {unit} is taken as no limit"
 
     @property
     def resource(self) -> Resource:
         return Resource("QoS rule", self.id)
+
+    def limit(self, address: IP) -> RateLimit | PacketRateLimit:
+        """The kernel cannot change a limit, so another rate needs another name."""
+        if self.kind == _PACKET_RATE:
+            rate = self.amount[0] * 1000
+            burst = min((self.max_burst_kpps or 0) * 1000 or rate, MAX_BURST)
+            return PacketRateLimit(f"{self.way}_{address}_{rate}_{burst}_packets", rate, burst)
+        rate = self.amount[0] * _BYTES_PER_KILOBIT
+        burst = min(max((self.max_burst_kbps or 0) * _BYTES_PER_KILOBIT - rate, 0), MAX_BURST)
+        return RateLimit(f"{self.way}_{address}_{rate}_{burst}", rate, burst)
 
 
 class QosPolicy(VersionedObject, frozen=True):
@@ -61,34 +87,30 @@ class QosPolicy(VersionedObject, frozen=True):
     id: Text
     rules: Annotated[tuple[QosRule, ...], Meta(max_length=MAX_PER_ROUTER)] = ()
 
-    def rule_for(self, direction: Direction) -> QosRule | None:
-        usable = (rule for rule in self.rules if not rule.objection)
-        return next((r for r in usable if (r.direction or constants.EGRESS_DIRECTION) == direction), None)
-
-    def limit(self, address: IP, direction: Direction) -> RateLimit | None:
-        rule = self.rule_for(direction)
-        if rule is None or not rule.max_kbps:
-            return None
-        rate = rule.max_kbps * _BYTES_PER_KILOBIT
-        burst = min(max((rule.max_burst_kbps or 0) * _BYTES_PER_KILOBIT - rate, 0), MAX_BURST_BYTES)
-        # The kernel cannot change a limit, so another rate needs another name.
-        return RateLimit(f"{direction}_{address}_{rate}_{burst}", rate, burst)
+    def enforced(self) -> Iterable[QosRule]:
+        """The first of each kind and direction."""
+        return {(r.kind, r.way): r for r in reversed(self.rules) if not r.objection}.values()
 
 
 QosPolicies = tuple[QosPolicy, ...]
 
 
 def table_part(
-    limit: RateLimit, address: IP, direction: Direction, external: str, resource: Resource | None = None
+    limit: RateLimit | PacketRateLimit,
+    address: IP,
+    direction: Direction,
+    external: str,
+    resource: Resource | None = None,
 ) -> TablePart:
     """The limit sees the public address: before the destination is translated, and after the source is."""
-    label, limits = f"{direction} limit of {address}", f"{direction}_limits"
+    kind = "_packet" if isinstance(limit, PacketRateLimit) else ""
+    label, limits = f"{direction} limit of {address}", f"{direction}{kind}_limits"
     if direction == "ingress":
         rule = f"iifname {external} limit name ip daddr map @{limits} drop"
-        chain = FilterChain("limit_ingress", (rule,), "prerouting", -165)
+        chain = FilterChain(f"limit{kind}_ingress", (rule,), "prerouting", -165 - bool(kind))
     else:
         rule = f"oifname {external} limit name ip saddr map @{limits} drop"
-        chain = FilterChain("limit_egress", (rule,), "postrouting", 110)
+        chain = FilterChain(f"limit{kind}_egress", (rule,), "postrouting", 110 - bool(kind))
     return TablePart(
         label,
         (chain,),
@@ -122,25 +144,41 @@ class QosFeature(Feature[QosPolicies]):
     ) -> QosPolicies:
         return tuple(filter(None, (calls.pull(QosPolicy, id_) for id_ in self.refers_to(router, current))))
 
-    def extend(self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None) -> Namespace:
+    def _policies(
+        self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None
+    ) -> dict[IP, QosPolicy | None]:
+        """By the addresses that this namespace translates. None for a policy that is unknown."""
         router, translated = component.info.router, component.translated_floating_ips()
         if wanted.nat.gateway:
             policy_ids = self._policy_ids((*translated, *router.forwarding_ips), router)
         else:
             policy_ids = self._policy_ids(translated, None)
-        if not policy_ids or not (external := wanted.nat.external_devices):
+        known = {policy.id: policy for policy in data or ()}
+        return {address: known.get(policy_id) for address, policy_id in policy_ids.items()}
+
+    def extend(self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None) -> Namespace:
+        policies = self._policies(wanted, component, data)
+        if not policies or not (external := wanted.nat.external_devices):
             return wanted
-        policies = {policy.id: policy for policy in data or ()}
         parts = (
-            table_part(limit, address, direction, external, rule.resource)
-            for address, policy_id in policy_ids.items()
-            if policy_id in policies
-            for direction in _DIRECTIONS
-            if (rule := policies[policy_id].rule_for(direction))
-            and (limit := policies[policy_id].limit(address, direction))
+            table_part(rule.limit(address), address, rule.way, external, rule.resource)
+            for address, policy in policies.items()
+            if policy
+            for rule in policy.enforced()
         )
         rules = (
-            rule for id_, policy in policies.items() if id_ in policy_ids.values() for rule in policy.rules
+            rule for policy in {p.id: p for p in policies.values() if p}.values() for rule in policy.rules
         )
         wanted = wanted.leaving_out(rule.resource.left_out(why) for rule in rules if (why := rule.objection))
         return wanted.with_table(self.name, parts, provisional=data is None)
+
+    def advice(self, router: Router, data: QosPolicies) -> Iterator[str]:
+        for rule in (rule for policy in data for rule in policy.enforced() if rule.kind == _PACKET_RATE):
+            yield f"QoS rule {rule.id} limits packets to {rule.max_kpps} kpps, which the stock agent ignores"
+
+    def limits(
+        self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None
+    ) -> Iterator[Limit]:
+        for address, policy in self._policies(wanted, component, data).items():
+            for rule in policy.enforced() if policy else ():
+                yield Limit(address, rule.way, *rule.amount)

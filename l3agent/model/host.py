@@ -29,7 +29,11 @@ class HostSettings(Value, frozen=True):
     internal_only_routers: bool = True
     max_forwarded_ports: int = 8192
     firewall_verdicts: FirewallVerdicts = "stock"
-    # Packets a second, and at once, that are logged for each port, direction, family and verdict.
+    # A second, and at once: packets for each port, direction, family and verdict; a router's connections.
     log_rate: int = 100
     log_burst: int = 25
     vpn_strict_proposals: bool = False
+    # 0 is no limit.
+    max_connections_per_address: int = 0
+    max_new_connections_per_second: int = 0
+    traffic_counters: bool = False

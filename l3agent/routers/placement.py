@@ -25,3 +25,16 @@ def component_here(
         return ComponentType.LEGACY
     scheduled_here = from_plugin or router.gw_port_host == host.name
     return ComponentType.CENTRALIZED if router.ha or (router.gw_port and scheduled_here) else None
+
+
+def why_not_here(router: Router, host: HostSettings) -> str:
+    """For a router of which this host has no component, though the server has listed it."""
+    if not router.admin_state_up:
+        return "it is disabled"
+    if not (router.gw_port or host.internal_only_routers):
+        return "it has no gateway, and handle_internal_only_routers is off"
+    if router.distributed or not agent_modes.may_be_bound(host.mode, router.distributed):
+        return (
+            f"an agent in {host.mode} mode cannot serve a {'DVR' if router.distributed else 'legacy'} router"
+        )
+    return "it has no HA port on this host"

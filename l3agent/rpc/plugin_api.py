@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 from neutron_lib import constants
 
+from l3agent.model.cloud_port import CloudPort
 from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
 from l3agent.model.components import ComponentType
 from l3agent.model.neighbours import parse_subnet_ports
 from l3agent.model.objects import VersionedObject, parse_objects
-from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
+from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_ROUTERS, parse, parse_list
 from l3agent.model.router import Neighbour, Port, parse_port
 from l3agent.model.values import Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport, Unsupported
@@ -39,12 +40,11 @@ class PluginApi:
     """It holds no state, so any thread may call it."""
 
     def __init__(self, transport: Transport, host: str) -> None:
-        self._transport = transport
-        self.host = host
+        self.transport, self.host = transport, host
 
     def call(self, method: Method, timeout: float | None = None, /, **arguments: Any) -> Any:
         """Any method, with its reply as it came."""
-        return self._transport.call(method, arguments, timeout)
+        return self.transport.call(method, arguments, timeout)
 
     def has_plugin(self) -> bool:
         """A refusal means that there is none. Silence means nothing, and is raised."""
@@ -95,6 +95,11 @@ class PluginApi:
     def neighbours(self, subnet_id: str) -> tuple[Neighbour, ...]:
         reply = self.call(Method("get_ports_by_subnet", "1.2"), host=self.host, subnet_id=subnet_id)
         return parse_subnet_ports(reply, subnet_id)
+
+    def ports(self, **filters: Any) -> list[CloudPort]:
+        """The metadata agent's call. It takes the filters of the REST API."""
+        reply = self.call(Method("get_ports", topic=_OBJECTS_TOPIC), filters=filters)
+        return parse(parse_list(reply, "get_ports", MAX_NEIGHBOURS), list[CloudPort], "ports")
 
     def agent_gateway(self, network_id: str) -> Port | None:
         """The server creates the port if there is none."""

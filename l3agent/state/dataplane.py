@@ -7,12 +7,24 @@ from typing import Protocol
 
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr, Value
-from l3agent.state.diagnostics import CheckResult, ConntrackUse, NeighbourTable, Trace, TraceQuery, VrrpMember
+from l3agent.state.diagnostics import (
+    CheckResult,
+    ConntrackUse,
+    NeighbourTable,
+    Probe,
+    Symptom,
+    Trace,
+    TraceQuery,
+    VrrpMember,
+    Watchpoint,
+)
 from l3agent.state.handover import Handover
 from l3agent.state.names import DeviceName
-from l3agent.state.namespace import Job
+from l3agent.state.namespace import Job, Namespace
+from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
+from l3agent.state.usage import Connections, Count, Load
 
 
 class Survey(Value, frozen=True):
@@ -94,7 +106,28 @@ class Dataplane(Protocol):
     def logged_packets(self, timeout: float) -> LoggedPackets:
         """Wait for some. Each is returned once."""
 
+    def nat_events(self, timeout: float) -> NatEvents:
+        """Likewise."""
+
     def trace(self, question: TraceQuery) -> Trace: ...
+
+    def probe(self, wanted: list[Probe]) -> list[str | None]:
+        """Send them together. For each, who answered: a MAC, or for a ping the target."""
+
+    def symptoms(self, watchpoints: list[Watchpoint]) -> list[Symptom]:
+        """What shows without a packet being sent."""
+
+    def stopped_daemons(self, wanted: Namespace) -> list[str]:
+        """Those that are there, and frozen by a signal or a debugger."""
+
+    def connections(self, name: NamespaceId, in_detail: bool) -> Connections: ...
+
+    def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
+
+    def measure_load(
+        self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float
+    ) -> list[Load]:
+        """`inner` has each namespace's tenant subnets. It takes twice `seconds`."""
 
     def examine(self) -> list[CheckResult]:
         """Try each thing that routers need of the host."""

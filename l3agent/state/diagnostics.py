@@ -1,14 +1,18 @@
 """The operators' questions to the dataplane, and its answers."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta
 
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, PortNumber, Value
 from l3agent.state.names import DeviceName
+from l3agent.state.network import Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
+Dropper = Literal["firewall", "another program"]
 Level = Literal["ok", "warning", "error"]
 
 
@@ -37,6 +41,9 @@ class TraceQuery(Value, frozen=True):
     neighbours: tuple[LocalNextHop, ...] = ()
     # A VPN tunnel between the two ends is up.
     tunnelled: bool = False
+    # It answers a connection that our rules have let through, and has been translated back.
+    is_reply: bool = False
+    without_firewall: bool = False
 
     def __post_init__(self) -> None:
         if self.source.version != self.destination.version:
@@ -62,6 +69,32 @@ class Trace(Value, frozen=True):
     steps: tuple[TraceStep, ...] = ()
     # What the answer does not take into account.
     caveats: tuple[str, ...] = ()
+    # Whose rule drops it, if not the router's own.
+    dropped_by: Dropper | None = None
+
+
+class Probe(Value, frozen=True):
+    place: Interface
+    # `neighbour` is ARP or NDP. `rival` asks by ARP who else has an address of ours.
+    kind: Literal["neighbour", "rival", "ping"]
+    source: IP
+    target: IP
+    # Of a ping's IP packet, which may not be fragmented.
+    size: Annotated[int, Meta(ge=64, le=65535)] = 64
+
+
+class Watchpoint(Value, frozen=True):
+    """What one namespace depends on."""
+
+    name: NamespaceId
+    ports: tuple[DeviceName, ...]
+    next_hops: tuple[Hop, ...] = ()
+
+
+class Symptom(Value, frozen=True):
+    name: NamespaceId
+    check: Literal["vlan", "gateway", "conntrack"]
+    text: str
 
 
 class VrrpMember(Value, frozen=True):

@@ -10,7 +10,9 @@ from l3agent.model.values import Value, Word
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
 MAX_BYTES_PER_SECOND = 14_000_000_000
-MAX_BURST_BYTES = 2**32 - 1
+MAX_BURST = 2**32 - 1
+# Beyond this a packet would cost less than a nanosecond, which the kernel takes for nothing.
+MAX_PACKETS_PER_SECOND = 1_000_000_000
 
 # In a rule, this word stands for a number from 1 to 65535 that changes with the table's `digest`.
 REVISION = "REVISION"
@@ -43,6 +45,9 @@ class NamedSet(Value, frozen=True):
     type: Annotated[str, Meta(pattern=r"^[a-z0-9_]+( [.:] [a-z0-9_]+)*\Z")]
     elements: tuple[tuple[Element, Element], ...]
     interval: bool = False
+    # Rules fill it. What they put there is never compared.
+    dynamic: bool = False
+    timeout_seconds: Annotated[int, Meta(ge=0, le=86400)] = 0
 
 
 class RateLimit(Value, frozen=True, tag=True):
@@ -50,13 +55,28 @@ class RateLimit(Value, frozen=True, tag=True):
 
     name: Name
     bytes_per_second: Annotated[int, Meta(ge=1, le=MAX_BYTES_PER_SECOND)]
-    extra_burst: Annotated[int, Meta(ge=0, le=MAX_BURST_BYTES)] = 0
+    extra_burst: Annotated[int, Meta(ge=0, le=MAX_BURST)] = 0
+
+
+class PacketRateLimit(Value, frozen=True, tag=True):
+    name: Name
+    packets_per_second: Annotated[int, Meta(ge=1, le=MAX_PACKETS_PER_SECOND)]
+    burst: Annotated[int, Meta(ge=1, le=MAX_BURST)]
+
+
+class Counter(Value, frozen=True, tag=True):
+    """It keeps its count for as long as a table has its name."""
+
+    name: Name
 
 
 class CtHelper(Value, frozen=True, tag=True):
     name: Name
     helper: Word
     protocol: Literal["tcp", "udp"]
+
+
+TableObject = RateLimit | PacketRateLimit | Counter | CtHelper
 
 
 class TablePart(Value, frozen=True):
@@ -69,7 +89,7 @@ class TablePart(Value, frozen=True):
     label: str
     chains: tuple[FilterChain, ...] = ()
     sets: tuple[NamedSet, ...] = ()
-    objects: tuple[RateLimit | CtHelper, ...] = ()
+    objects: tuple[TableObject, ...] = ()
     # What is left out if the kernel refuses it. Without that, a refusal fails the pass.
     resource: Resource | None = None
 

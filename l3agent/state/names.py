@@ -20,7 +20,8 @@ RuleDevice = Annotated[str, Meta(pattern=rf"^(?:{_DEVICE}|lo)\Z")]
 SysctlName = Annotated[
     str,
     Meta(
-        pattern=r"^net/(ipv4/(ip_forward|ip_nonlocal_bind)|netfilter/nf_conntrack_tcp_(be_liberal|loose)"
+        pattern=r"^net/(ipv4/(ip_forward|ip_nonlocal_bind)|"
+        r"netfilter/nf_conntrack_(tcp_be_liberal|tcp_loose|events|timestamp)"
         rf"|ipv[46]/(conf|neigh)/(all|default|{_DEVICE})/[a-z_]+)\Z"
     ),
 ]

@@ -14,6 +14,7 @@ from l3agent.state.daemons import RouterAdvertisement, Vrrp
 from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
+from l3agent.state.nat_log import LogQuota
 from l3agent.state.network import Address, Layout, Mtu, PluggedPort, ProxiedAddress
 from l3agent.state.tunnels import Tunnel
 
@@ -46,6 +47,8 @@ class Namespace(Value, frozen=True, tag=True):
     tables: tuple[FeatureTable, ...] = ()
     # Rules in those tables log to LOG_GROUP.
     logs_packets: bool = False
+    # If its translated connections are logged.
+    nat_log: LogQuota | None = None
     # None: unknown, so strongSwan is left as it is.
     tunnels: tuple[Tunnel, ...] | None = ()
     # For operators. The dataplane does nothing with it.

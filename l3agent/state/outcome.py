@@ -9,6 +9,8 @@ from l3agent.state.tunnels import TunnelStatus
 _SUMMARIZED = 12
 
 Action = Literal["add", "change", "remove"]
+# `restart`: a running daemon ends and another starts. `replace`: ours does the work of this stock part.
+Effect = Literal["restart", "replace"]
 ObjectType = Literal[
     "namespace",
     "port",
@@ -24,11 +26,13 @@ ObjectType = Literal[
     "nft set",
     "nft element",
     "nft limit",
+    "nft counter",
     "nft ct helper",
     "nft object",
     "stale connections",
     "stock chains",
     "stock policers",
+    "foreign rule",
     "daemon",
     "tunnel",
     "file",
@@ -46,6 +50,7 @@ class Difference(Value, frozen=True):
     prefix: Cidr | None = None
     # For what is in a feature's table.
     feature: str | None = None
+    effect: Effect | None = None
 
     def __str__(self) -> str:
         return f"{self.action} {self.kind} {self.what}"

@@ -13,10 +13,12 @@ MODULES = [
     "functional/test_metadata*.py",
     "functional/test_nat.py",
     "functional/test_nftables.py",
+    "functional/test_ops_trace.py",
     "functional/test_requirements.py",
     "functional/test_sudoers*.py",
     "functional/test_supervisor*.py",
     "functional/test_takeover.py",
+    "functional/test_usage.py",
     "functional/test_vpn.py",
     "functional/test_wrappers*.py",
 ]

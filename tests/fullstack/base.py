@@ -81,6 +81,13 @@ def leftovers(hosts, *router_ids):
     return {name: things for name, things in found.items() if things}
 
 
+def rules_taken_for_foreign(host):
+    """A takeover logs each rule in the stock chains that it does not know for the stock agent's."""
+    return [
+        line for line in host.service("l3agent").output().splitlines() if "went with the stock chains" in line
+    ]
+
+
 class LabTestCase(testtools.TestCase):
     """Adds the end of what each L3 agent and the server logged to the report of a failure."""
 

@@ -1,5 +1,7 @@
 """The agent as docs/install.md sets it up: unprivileged, with the shipped unit's command and sudoers line."""
 
+import contextlib
+import datetime
 import json
 import re
 import shlex
@@ -9,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from lab import probes
+from lab.api import gateway_address
 from lab.release import L3AGENT_VENV
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
@@ -16,7 +19,17 @@ from tests.fullstack import base
 
 ROOT = Path(__file__).resolve().parents[2]
 UID = 64123
-PORT = 9102
+PORT, MOST_CONNECTIONS = 9102, 50
+ON_CALL = f"""
+[agent]
+extensions = snat_log
+[network_log]
+local_output_log_base = /var/lib/neutron/nat.log
+[l3agent]
+metrics_port = {PORT}
+max_connections_per_address = {MOST_CONNECTIONS}
+traffic_counters = true
+"""
 
 # In a mount namespace of its own, so that the lab's host keeps its /etc and /opt.
 INSTALL = f"""
@@ -59,7 +72,8 @@ class InstalledTest(base.ScenarioTestCase):
         cls.external = api.external_network("203.0.113.0/24")
         cls.network = api.network("ops", "10.1.0.0/24")
         cls.router = api.router("web", cls.external, [cls.network], ha=True)
-        cls.vm = lab.vm("ops", cls.network, "net1")
+        cls.vm, cls.noisy = (lab.vm(name, cls.network, "net1") for name in ("ops", "noisy"))
+        cls.floating = api.floating_ip(cls.external, cls.noisy.id)["floating_ip_address"]
 
     def install(self, host):
         host.run("sh", "-c", "rm -rf /run/ops; mkdir /run/ops; cp -a /etc /run/ops/etc")
@@ -80,11 +94,68 @@ class InstalledTest(base.ScenarioTestCase):
         (etc / "neutron").mkdir(exist_ok=True)
         common = host.config_file.read_text().replace("root_helper = env", "root_helper = sudo")
         (etc / "neutron/neutron.conf").write_text(common)
-        (etc / "neutron/l3_agent.ini").write_text(
-            f"{host.l3_config_file.read_text()}[l3agent]\nmetrics_port = {PORT}\n"
-        )
+        (etc / "neutron/l3_agent.ini").write_text(host.l3_config_file.read_text() + ON_CALL)
         host.run("chown", "-R", f"{UID}:{UID}", "/var/lib/neutron")
         self.addCleanup(host.run, "chown", "-R", "0:0", "/var/lib/neutron")
+
+    def answer_the_on_call_questions(self, host, ask, far):
+        self.addCleanup(host.run, "rm", "/var/lib/neutron/nat.log")
+        outside, namespace = self.lab.outside, host.namespace(f"qrouter-{self.router['id']}")
+        (match,) = ask("where", self.floating)["matches"]
+        self.assertEqual(
+            (self.router["id"], "net2", self.noisy.id),
+            (match["router_id"], match["host"], match["port"]["id"]),
+        )
+
+        def cause(address):
+            return (ask("check", address)["routers"][0]["cause"] or {}).get("check")
+
+        # The server binds the ports a moment after a failover.
+        wait_equal([None, None], lambda: [cause(self.floating), cause(self.vm.ipv4)], "the checks to pass")
+        namespace.run("iptables", "-A", "FORWARD", "-j", "DROP")
+        wait_equal("rules", lambda: cause(self.floating), "the rule to be named")
+        namespace.run("iptables", "-F")
+
+        def sent():
+            (row,) = (
+                row
+                for row in ask("show", "web")["components"][0]["traffic"]
+                if row["address"] == self.floating
+            )
+            return row["egress"]["bytes"]
+
+        # The flood's connections must outlast the commands that look at them.
+        namespace.sysctl({"net/netfilter/nf_conntrack_udp_timeout": 600})
+        before = sent()
+        with probes.listener(outside, far, 0, socket.SOCK_DGRAM) as sink, contextlib.ExitStack() as senders:
+            sink.settimeout(30)
+            flooders = [
+                senders.enter_context(self.noisy.socket(socket.AF_INET, socket.SOCK_DGRAM))
+                for _ in range(100)
+            ]
+            for number, sender in enumerate(flooders):
+                sender.sendto(bytes(1000 - 28), (far, sink.getsockname()[1]))
+                if number < MOST_CONNECTIONS:
+                    sink.recv(1)
+            self.assertEqual(
+                {gateway_address(self.router)},
+                {probes.tcp_source(self.vm, outside, far, timeout=30) for _ in range(20)},
+            )
+            self.assertEqual(1000 * MOST_CONNECTIONS, sent() - before)
+            wait_equal("limit", lambda: cause(self.floating), "the limit to be named")
+            self.assertEqual(self.noisy.ipv4, ask("top")["addresses"][0]["address"])
+
+            with self.vm.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+                sender.sendto(b"?", (far, sink.getsockname()[1]))
+            endpoint, time = (
+                "{}:{}".format(*sink.recvfrom(1)[1]),
+                datetime.datetime.now(datetime.UTC).isoformat(),
+            )
+        namespace.run("conntrack", "--flush")
+        (ended,) = wait_for(
+            lambda: [c for c in ask("who", endpoint, "--at", time)["connections"] if c["end"]], "its end"
+        )
+        self.assertEqual((self.vm.id, self.router["project_id"]), (ended["port"]["id"], ended["project_id"]))
 
     def test_an_unprivileged_agent_and_its_commands(self):
         host, peer, far = self.lab.host("net2"), self.lab.host("net1"), "203.0.113.1"
@@ -121,7 +192,7 @@ class InstalledTest(base.ScenarioTestCase):
         self.addCleanup(host.run, "rm", "-r", "/var/lib/neutron/saved")
         self.assertEqual([], [finding for finding in doctor["findings"] if finding["level"] == "error"])
         self.assertEqual(1, saved["routers"])
-        host.l3agent("plan", "/var/lib/neutron/saved")
+        self.assertEqual("same", ask("plan", "/var/lib/neutron/saved")["verdict"])
 
         # The unprivileged agent becomes the active member, then hands the router back.
         peer.l3agent("drain")
@@ -129,6 +200,7 @@ class InstalledTest(base.ScenarioTestCase):
         peer.l3agent("drain", "--undo")
         wait_for(lambda: probes.ping(self.vm, far), "the router")
         self.assertEqual("leaves", ask("trace", "web", self.vm.ipv4, far)["verdict"])
+        self.answer_the_on_call_questions(host, ask, far)
         with Pinger(self.vm, far) as pinger:
             self.assertEqual("drained", ask("drain")["routers"][0]["result"])
             wait_for(lambda: probes.ping(self.vm, far), "the peer to route")

@@ -1,4 +1,4 @@
-"""`l3agent bindings`, against Neutron's real API."""
+"""`l3agent bindings` and `where --os-cloud`, against Neutron's real API."""
 
 import contextlib
 import io
@@ -15,10 +15,10 @@ from tests.fullstack.plugin_support.topologies import RandomCloud
 
 
 @contextlib.contextmanager
-def command(server):
+def command(server, name="bindings"):
     def bindings(*arguments):
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-            status = main(["bindings", "--os-cloud", "checks", *arguments])
+            status = main([name, "--os-cloud", "checks", *arguments])
         return status, out.getvalue()
 
     with (
@@ -105,7 +105,76 @@ class BindingsTest(testtools.TestCase):
             self.assertIn(hosts["dvr on legacy"], ({"net1"}, {"net2"}))
             self.assertIn(hosts["legacy on dvr"], ({"net1"}, {"net2"}, {"net3"}))
             server.api.schedule(rows.all["routers"][-1])
-            self.assertEqual((0, "no forbidden bindings\n"), bindings("--audit"))
+            self.assertEqual((0, "[]\n"), bindings("--audit", "--json"))
+
+    @in_server
+    def test_audit_finds_routers_that_are_not_served_and_counts_the_active_members(self, server):
+        with server.rows() as rows:
+            rows.host("net1")
+            rows.host("net2", protocol="classic")
+            outside = rows.subnets(rows.network("203.0.113.0/24", external=True))
+            rows.router(name="empty", distributed=False)
+            rows.gateway(rows.router(name="nowhere"), outside)
+            for name in ("sound", "split", "idle", "misbound"):
+                router = rows.router(
+                    ["net1", "net2"], name=name, distributed=False, ha=True, active=name != "idle"
+                )
+                if name == "split":
+                    rows.all["ha_router_agent_port_bindings"][-1]["state"] = "active"
+                router["_port_host"] = "net2" if name == "misbound" else router["_port_host"]
+                rows.gateway(router, outside)
+        with command(server) as bindings, server.listening(list(rows.agents)):
+            status, text = bindings("--audit", "--json")
+            kinds = {
+                "nowhere": "unscheduled",
+                "split": "two active",
+                "idle": "none active",
+                "misbound": "bound to standby",
+            }
+            self.assertEqual(
+                (1, kinds), (status, {fault["name"]: fault["kind"] for fault in json.loads(text)})
+            )
+            hosts = json.loads(bindings("--hosts", "--json")[1])
+            self.assertEqual(
+                [(3, False), (1, True)], [(h["active"], h["has_yet_to_notice_plugin"]) for h in hosts]
+            )
+            self.assertIn("net2 has yet to notice the plugin", bindings("sound")[1])
+            self.assertRegex(
+                bindings("--repair")[1], "(?s)nowhere .* scheduled to net.*net2 has yet to notice"
+            )
+
+    @in_server
+    def test_where_gives_every_match_in_the_cloud(self, server):
+        with server.rows() as rows:
+            for host in ("net1", "net2", "cmp1"):
+                rows.host(host)
+            outside, vms = rows.subnets(rows.network("203.0.113.0/24", external=True)), []
+            routers = (
+                rows.router(["net1"], name="dvr"),
+                rows.router(["net2", "net1"], name="ha", distributed=False, ha=True),
+            )
+            for router in routers:
+                subnets = rows.subnets(rows.network("10.0.0.0/24"))
+                vms.append(rows.port(subnets, host="cmp1"))
+                rows.gateway(router, outside)
+                rows.interface(router, subnets)
+            floating = rows.floating_ip(routers[0], vms[0])
+        with command(server, "where") as where:
+
+            def matches(address):
+                found = json.loads(where(address, "--json")[1])["matches"]
+                return {
+                    (m["kind"], m["router_name"], m["host"], m["port"] and m["port"]["id"]) for m in found
+                }
+
+            self.assertEqual(
+                {("floating", "dvr", "cmp1", vms[0]["id"])}, matches(floating["floating_ip_address"])
+            )
+            both = {("fixed", "dvr", "cmp1", vms[0]["id"]), ("fixed", "ha", "net2", vms[1]["id"])}
+            self.assertEqual(both, matches(floating["fixed_ip_address"]))
+            gateway = server.api.show("ports", routers[1]["gw_port_id"])["fixed_ips"][0]["ip_address"]
+            self.assertEqual({("gateway", "ha", "net2", None)}, matches(gateway))
+            self.assertEqual(1, where("192.0.2.1")[0])
 
 
 class SchemaTest(LabTestCase):

@@ -141,6 +141,7 @@ class TakeoverTest(ServicesTestCase):
                 Stream(one.inner, other.inner, other.inner.ipv4) as stream,
             ):
                 self.switch("l3agent")
+                self.assertEqual([], base.rules_taken_for_foreign(host))
                 self.assertNotIn("neutron-l3-agent", host.namespace(one.edge).run("iptables-save"))
                 self.wait_status("ACTIVE", CONNECTIONS, *connections)
                 stream.check()

@@ -148,6 +148,8 @@ class StockAgentTest(base.ScenarioTestCase):
     def switch(self, agent, *names):
         hosts = base.use_hosts(*names or self.hosts, agent=agent)
         together(*(host.wait_ready for host in hosts))
+        for host in hosts if agent == "l3agent" else ():
+            self.assertEqual([], base.rules_taken_for_foreign(host))
 
     def assert_same_as_stock(self):
         paths = {name: (probe, self.by_stock[name]) for name, probe in self.matrix.items()}

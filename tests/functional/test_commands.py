@@ -66,6 +66,19 @@ class SavedRepliesTest(CommandTestCase):
         self.assertEqual(1, len(host.namespaces() - built), host.namespaces())
         self.assertFalse(built & host.namespaces())
 
+    def test_a_plan_begins_with_its_verdict_and_tells_of_a_router_that_it_skips(self):
+        host, legacy, dvr = self.host, CAPTURES / "legacy/net1", CAPTURES / "dvr/net1"
+        name = json.loads((legacy / "sync_routers.json").read_text())[0]["name"]
+        self.assertRegex(
+            l3agent(host, "plan", legacy).stdout, rf"(?s)^routine: .*\n1 routers: 0 changes.*\({name}\)\n"
+        )
+        self.assert_status(0, l3agent(host, "apply", legacy))
+        host.configure({"DEFAULT": {"agent_mode": "legacy"}})
+        host.stop()
+        text = self.assert_status(1, l3agent(host, "plan", "--prune", dvr)).stdout
+        self.assertRegex(text, "^affects traffic: .*; 1 routers are skipped\n(.*\n)*.*: - namespace qrouter-")
+        self.assertIn("an agent in legacy mode cannot serve a DVR router", text)
+
     def bare(self, scenario):
         """With no word of the `fg-` port or the neighbours."""
         directory = self.saved(scenario, "sync_routers")

@@ -121,7 +121,14 @@ class CommandTest(Site):
 
 class ServiceTest(Site):
     def test_metrics_and_probes(self):
-        self.build(l3agent={"metrics_port": PORT, "drift_check_interval": 1})
+        self.build(
+            l3agent={
+                "metrics_port": PORT,
+                "drift_check_interval": 1,
+                "traffic_metrics": True,
+                "max_connections_per_address": 5,
+            }
+        )
         host, outside = self.host, self.cloud.outside(self.external)
         self.cloud.router(None, hosts=[host], ha=True)
         answering = threading.Event()
@@ -141,10 +148,24 @@ class ServiceTest(Site):
         host.namespace(self.router.qrouter).run("nft", "flush ruleset")
         wait_for(lambda: self.metric("drift_repairs_total") > repairs, "the repair to be counted")
 
+        counted = {"address": self.floating.address, "direction": "egress"}
+        outside.ip("link set eth0 down")
+        host.namespace(f"fip-{self.external.id}").ip("neighbour flush all")
+        with self.vm.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            for port in range(7000, 7010):
+                sender.sendto(bytes(1000), (FAR[4], port))
+        wait_equal(1, lambda: self.metric("trouble", check="gateway"), "the silent gateway to show")
+        wait_equal(5, lambda: self.metric("refused_connections_total"), "the refusals")
+        self.assertEqual(5, self.metric("address_bytes_total", **counted) // 1028)
+        self.assertEqual([], ask(host, "status", "--unhealthy", self.floating.address)["components"])
+
         self.router.routes = [("198.18.0.0/24", "192.0.2.77")]
         host.classic.routers_updated({}, routers=[self.router.id])
         wait_equal(1, lambda: self.metric("left_out", kind="route"), "the route to be left out")
         self.assertEqual(200, self.get("/ready")[0])
+        self.assertEqual(
+            {self.router.id}, {row["router_id"] for row in ask(host, "status", "--unhealthy")["components"]}
+        )
 
         served = {
             sample.name.removesuffix("_count")
@@ -152,11 +173,13 @@ class ServiceTest(Site):
             for sample in family.samples
             if re.fullmatch(r"l3agent_.*(?<!_bucket)(?<!_sum)(?<!_created)", sample.name)
         }
-        alerts, manual = (
+        # With no more traffic, the kernel may have forgotten the gateway by now.
+        served.add("l3agent_trouble")
+        alerts, dashboard, manual = (
             set(re.findall(r"l3agent_\w+", (ROOT / path).read_text()))
-            for path in ("etc/prometheus/alerts.yml", "docs/monitoring.md")
+            for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")
         )
-        self.assertLessEqual(alerts, served)
+        self.assertLessEqual(alerts | {re.sub("_bucket$", "", name) for name in dashboard}, served)
         # This host has no firewall group and no VPN connection.
         self.assertEqual(manual, served | {"l3agent_services"})
 

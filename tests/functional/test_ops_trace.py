@@ -51,6 +51,25 @@ class LegacyTraceTest(CloudTestCase):
         self.assertEqual(seen, trace["source"], trace)
         return trace
 
+    def follows_other_programs_rules(self, inner, source, target):
+        way = source, source.ipv4, target, target.ipv4
+        inner.run("nft", "add table ip mine; add chain ip mine c { type filter hook forward priority 0; }")
+        for program in ("iptables-nft", "iptables-legacy"):
+            inner.run(program, "-A", "FORWARD", "-p", "udp", "--dport", "4002", "-j", "REJECT")
+            self.assertEqual([], self.assert_arrives(*way)["caveats"])
+            self.assert_dropped(*way, f"{program} -t filter -A FORWARD -p udp", 4002)
+            inner.run(program, "-I", "FORWARD", "-m", "ttl", "--ttl-gt", "9", "-j", "ACCEPT")
+            trace = self.trace(source.ipv4, target.ipv4, 4002)
+            self.assertEqual("leaves", trace["verdict"])
+            self.assertIn(f"may drop it: {program}", trace["caveats"][0])
+            inner.run(program, "-F")
+        inner.run("nft", "add rule ip mine c udp dport 4002 drop; add rule ip mine c ip ttl 7 drop")
+        self.assert_dropped(*way, "table ip mine chain c: udp dport 4002", 4002)
+        self.assertIn(
+            "may drop or change it: table ip mine chain c: ip ttl 7", self.assert_arrives(*way)["caveats"][0]
+        )
+        inner.run("nft", "delete table ip mine")
+
     def assert_dropped(self, guest, source, target, address, cause, port=4000):
         trace = self.trace(source, address, port)
         self.assertEqual("dropped", trace["verdict"], trace)
@@ -103,11 +122,10 @@ class LegacyTraceTest(CloudTestCase):
         inner.ip(f"route del unreachable {public.ipv4}")
         inner.sysctl({"net/ipv6/conf/all/forwarding": 0})
         self.assert_dropped(plain, plain.ipv6, public, public.ipv6, "forwarding is off")
-        inner.run("nft", "add table ip mine; add chain ip mine c { type filter hook forward priority 0; }")
+        self.follows_other_programs_rules(inner, plain, public)
         inner.run("nft", "insert rule inet l3agent forward ip ttl 7 drop")
         trace = self.trace(plain.ipv4, public.ipv4)
         self.assertEqual("unknown", trace["verdict"])
-        self.assertIn("ip mine", trace["caveats"][0])
 
         for words, cause in (
             (("web", plain.ipv4, FAR[6]), "not of one address family"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from l3agent.cli import review
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
@@ -12,6 +13,7 @@ from lab.waiting import wait_equal
 from tests.functional.support import stock
 from tests.functional.support.cloud import FAR, CloudTestCase, Guest
 from tests.functional.support.flows import Flow, matrix
+from tests.functional.support.operations import ask, operate
 from tests.functional.support.sites import BRIEF, OPTIONS, seen_as, tracked
 
 # As the metering agent loads them.
@@ -234,6 +236,32 @@ class TakeoverTest(StockTestCase):
 
     def test_metering_survives_under_iptables_nft(self):
         self.metering_survives("nft")
+
+    def test_a_plan_names_the_foreign_rules_that_would_go_and_no_other(self):
+        def reviewed():
+            self.host.restart()
+            found = review.of(self.host.converge(dry_run=True))
+            return found["verdict"], [row["what"] for row in found["changes"] if row["affects_traffic"]]
+
+        self.build("dvr")
+        self.become_stock("nft")
+        self.assertEqual(("routine", []), reviewed())
+        rules = [
+            "-t nat -A neutron-l3-agent-PREROUTING -d 203.0.113.99/32 -j DNAT --to-destination 10.1.1.9",
+            "-t filter -A neutron-l3-agent-FORWARD -s 10.1.1.9/32 -j DROP",
+            "-t filter -A neutron-l3-agent-INPUT -p tcp -m tcp --dport 22 -j DROP",
+        ]
+        for rule in (*rules, "-A FORWARD -s 10.1.1.8/32 -j DROP"):
+            self.edge.run("iptables-nft", *rule.split())
+        verdict, risky = reviewed()
+        self.assertEqual(
+            ("affects traffic", {f"iptables-nft {rule}" for rule in rules}), (verdict, set(risky))
+        )
+        self.host.apply()
+        self.assertEqual(3, self.log.output.count("A rule went with the stock chains"))
+        operate(self, self.host)
+        trace = ask(self.host, "trace", self.router.id, self.guests["private"].ipv4, FAR[4])
+        self.assertEqual(("leaves", []), (trace["verdict"], trace["caveats"]))
 
     def test_stock_chains_that_come_back_without_a_hand_back_go_again(self):
         self.build("legacy")

@@ -64,6 +64,8 @@ class FetchResult:
     postponed: set[ComponentKey] = dataclasses.field(default_factory=set)
     # The plugin was expected, and a stock worker answered.
     fell_back: bool = False
+    # Those of the reply that lack a component that was asked for, by id.
+    declined: dict[str, Router] = dataclasses.field(default_factory=dict)
 
 
 class _ParsedReply:
@@ -188,6 +190,7 @@ class Fetcher:
         )
         if router is None or component is None:
             result.answers[key] = None
+            result.declined |= {key.router_id: router} if router else {}
             return
         ports = (*router.all_interfaces, *router.snat_interfaces, router.gw_port, router.ha_interface)
         references = {router.id, *(port.network_id for port in ports if port)}

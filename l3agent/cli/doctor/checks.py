@@ -140,6 +140,7 @@ def _level(conf: Conf, finding: CheckResult) -> Level | None:
         "conntrack helpers": "conntrack_helper" in names,
         "firewall rules": "fwaas_v2" in names,
         "packet logs": "fwaas_v2_log" in names,
+        "connection limits": bool(conf.l3agent.max_connections_per_address),
         "IPsec rules": central and "vpnaas" in names,
     }
     if not used.get(finding.check, True):

@@ -86,7 +86,15 @@ class Conntrackd:
         if not running and not vrrp.may_start:
             return []
         action: Action = "change" if running else "add"
-        return [Change(action, "daemon", "conntrackd", lambda: self._restart(name, wanted))]
+        return [
+            Change(
+                action,
+                "daemon",
+                "conntrackd",
+                lambda: self._restart(name, wanted),
+                effect="restart" if running else None,
+            )
+        ]
 
     def release(self, name: str) -> bool:
         """The stock agent empties a standby's kernel table, so it needs a daemon that keeps a cache."""

@@ -54,7 +54,9 @@ class HaMember:
         )
         changes += guarded("keepalived", lambda: self.keepalived.plan(name, vrrp, self.is_drained()))
         if self._monitor.present():
-            changes.append(Change("remove", "daemon", "stock state monitor", self._monitor.remove))
+            changes.append(
+                Change("remove", "daemon", "stock state monitor", self._monitor.remove, effect="replace")
+            )
         return changes
 
     def plan_removal(self, name: str) -> list[Change]:

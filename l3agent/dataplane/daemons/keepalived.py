@@ -86,7 +86,7 @@ class Keepalived:
         speaker = self.speaker(name) if running else None
         if running and (speaker is None or is_stopped(speaker.pid)):
             return [Change("remove", "daemon", "keepalived (it does not speak)", self.kill)] + (
-                [Change("add", "daemon", "keepalived", start)] if vrrp.may_start else []
+                [Change("add", "daemon", "keepalived", start, effect="restart")] if vrrp.may_start else []
             )
         if running and vrrp.on_dead_vlan and not self.is_primary(name):
             return [Change("remove", "daemon", "keepalived (its port is not wired)", self.kill)]

@@ -59,7 +59,11 @@ class MetadataProxies(DaemonDriver):
             return []
         stock = StockProxy(name.owner_id, self._runtime)
         if not wanted:
-            changes = [Change("remove", "daemon", "stock haproxy", stock.remove)] if stock.present() else []
+            changes = (
+                [Change("remove", "daemon", "stock haproxy", stock.remove, effect="replace")]
+                if stock.present()
+                else []
+            )
             if name in self._failures or self._shards_of(name):
                 changes.append(Change("remove", "daemon", "metadata proxy", lambda: self.leave(name)))
             return changes

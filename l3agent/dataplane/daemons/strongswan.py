@@ -125,7 +125,7 @@ class Strongswan:
 
         if not self.serves(name):
             what = "charon, in place of libreswan" if self._pluto.pid() else "charon"
-            return [Change("add", "daemon", what, start)]
+            return [Change("add", "daemon", what, start, effect="restart" if self._pluto.pid() else None)]
         is_written = all(files.read(path) == text for path, text in own.items())
         return [] if is_written else [Change("add", "file", self._paths.ipsec_script, write)]
 

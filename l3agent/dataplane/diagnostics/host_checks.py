@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.diagnostics import daemon_trial
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.nftables import rules
+from l3agent.dataplane.nftables import conntrack, rules
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import Table, of_feature
 from l3agent.dataplane.requirements import check_kernel
@@ -39,6 +39,7 @@ _FEATURES = {
     "conntrack helpers": (of_feature("trial", [_HELPER]), "nf_conntrack_ftp and its like"),
     "firewall rules": (_chain("ct mark 1 reject"), "nft_reject_inet, on a kernel with conntrack marks"),
     "packet logs": (_chain("limit rate 1/second log group 1"), "nft_log and nfnetlink_log"),
+    "connection limits": (_chain("ct count over 1 drop"), "nft_connlimit"),
     "IPsec rules": (_chain("rt ipsec missing meta ipsec missing drop"), "xfrm_user"),
 }
 
@@ -67,18 +68,10 @@ def examine(settings: DataplaneSettings, check_driver: Callable[[], None]) -> It
         yield from daemon_trial.try_daemons(settings)
 
 
-def _read(name: str) -> int:
-    try:
-        with open(f"/proc/sys/net/netfilter/nf_conntrack_{name}") as file:
-            return int(file.read())
-    except FileNotFoundError:
-        return 0
-
-
 def conntrack_use(namespaces: Iterable[str]) -> ConntrackUse:
     counts = []
     for name in namespaces:
         # It may have gone since it was listed.
         with contextlib.suppress(OSError), netns.entered(name):
-            counts.append(_read("count"))
-    return ConntrackUse(sum(counts), max(counts, default=0), _read("max"))
+            counts.append(conntrack.count_and_limit()[0])
+    return ConntrackUse(sum(counts), max(counts, default=0), conntrack.count_and_limit()[1])

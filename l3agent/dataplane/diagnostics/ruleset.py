@@ -1,64 +1,38 @@
-"""Runs a new connection's first packet through our nftables tables, as the kernel lists them."""
+"""Runs a packet through one nftables table, as the kernel lists it."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Callable
 from typing import Any, Literal
 
+from l3agent.dataplane.diagnostics.packet import PROTOCOLS, Dropped, NotUnderstood, Packet
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.nftables.table import NAME
+from l3agent.dataplane.nftables.table import FEATURE_PREFIX
 from l3agent.model.values import IP, Cidr
+from l3agent.state.diagnostics import Dropper
 
 Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
 
-PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "dccp": 33, "icmpv6": 58, "sctp": 132, "udplite": 136}
-_SNAT, _DNAT, _NEW, _SYN = 16, 32, 8, 2
+_SNAT, _DNAT, _NEW, _ESTABLISHED, _SYN = 16, 32, 8, 2, 2
 # A client's, as the question names none.
 _SOURCE_PORT = 49152
 _ECHO_REQUEST = {"icmp": 8, "icmpv6": 128}
 # Releases of libnftables differ in which constants they list as numbers.
 _SYMBOLS = PROTOCOLS | {"ipv4": 2, "ipv6": 10, "original": 0, "reply": 1, "ipv6-icmp": 58}
-_SYMBOLS |= {"expected": 1, "snat": _SNAT, "dnat": _DNAT}
-_SYMBOLS |= {"invalid": 1, "established": 2, "related": 4, "new": _NEW, "syn": _SYN}
+_SYMBOLS |= {"expected": 1, "confirmed": 8, "snat": _SNAT, "dnat": _DNAT}
+_SYMBOLS |= {"invalid": 1, "established": _ESTABLISHED, "related": 4, "new": _NEW, "syn": _SYN}
 _NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
 _REFUSING = ("_denied", "_rejected")
 _DEEPEST = 16
-
-
-class Dropped(Exception):
-    """The text is the rule."""
-
-
-class NotUnderstood(Exception):
-    """A rule that we do not write could decide the packet's fate."""
+_FIREWALL = f"inet {FEATURE_PREFIX}firewall"
+# Statements of other programs' rules. Of the rest, none can stop or change a packet.
+_PASSING = frozenset({"accept", "return", "goto"})
+_HARMLESS = frozenset({"match", "limit", "quota", "set", "accept", "return", *_NO_EFFECT})
 
 
 class _NoMatch(Exception):
     """The rule ends here, as when a map lacks the key or the packet lacks the header."""
-
-
-@dataclasses.dataclass
-class Packet:
-    source: IP
-    destination: IP
-    protocol: str
-    port: int | None
-    incoming: str
-    outgoing: str = ""
-    mark: int = 0
-    status: int = 0
-    redirected: bool = False
-    # A VPN tunnel that is up carries it.
-    tunnelled: bool = False
-
-    def __post_init__(self) -> None:
-        self.first_source, self.first_destination = self.source, self.destination
-
-    @property
-    def target(self) -> str:
-        return f"{self.destination} port {self.port}" if self.port else self.destination
 
 
 def _fits(value: Any, pattern: Any) -> bool:
@@ -86,64 +60,76 @@ def _fits(value: Any, pattern: Any) -> bool:
     raise NotUnderstood
 
 
-class Ruleset:
-    def __init__(self, session: Session, way_back: Callable[[IP], str], note: Note) -> None:
-        """`way_back` gives the device that the kernel routes an address to."""
-        self._way_back, self._note = way_back, note
-        self._chains: list[dict[str, Any]] = []
-        # Names and handles count within a table, and this is the one that the packet is in.
-        self._table = NAME
-        # At this hook, which then asks no other NAT chain.
-        self._translated = False
-        self._rules: dict[tuple[str, str], list[dict[str, Any]]] = {}
-        self._sets: dict[tuple[str, str], list[Any]] = {}
-        self._texts: dict[tuple[str, int], str] = {}
-        self.caveats: list[str] = []
-        chains = (entry.get("chain", {}) for entry in json.loads(session.nft.list("chains"))["nftables"])
-        tables = {f"{chain['family']} {chain['table']}" for chain in chains if "hook" in chain}
-        ours = session.socket.our_tables()
-        foreign = tables - {f"inet {name}" for name in ours}
-        self.caveats += [f"the table {name} is not ours, and was not followed" for name in foreign]
-        if ours.get(NAME) != 0:
-            self.caveats.append(f"the table {NAME} is missing or dormant: nothing is translated or filtered")
-        for table in (name for name, flags in ours.items() if not flags):
-            self._read(session, table)
-        self._chains.sort(key=lambda chain: chain["prio"])
+class NftTable:
+    """A rule that cannot be followed ends the trace in a table of ours, and is a caveat in any other."""
 
-    def _read(self, session: Session, table: str) -> None:
-        for entry in json.loads(session.nft.list(f"table inet {table}"))["nftables"]:
+    def __init__(
+        self,
+        session: Session,
+        name: str,
+        caveats: list[str],
+        *,
+        is_foreign: bool,
+        way_back: Callable[[IP], str],
+        note: Note,
+    ) -> None:
+        self._name, self._caveats, self._way_back, self._note = name, caveats, way_back, note
+        self._dropper: Dropper | None = (
+            "another program" if is_foreign else "firewall" if name == _FIREWALL else None
+        )
+        self._is_foreign, self._prefix = is_foreign, f"table {name} " if is_foreign else ""
+        self.base_chains: list[dict[str, Any]] = []
+        self._rules: dict[str, list[dict[str, Any]]] = {}
+        self._sets: dict[str, list[Any]] = {}
+        # The second: an earlier rule may have let the packet past.
+        self._translated = self._in_doubt = False
+        # In a child process, an unknown rule cannot crash us.
+        for entry in json.loads(session.nft.list(f"table {name}", large=is_foreign))["nftables"]:
             ((kind, body),) = entry.items()
             if kind == "chain" and "hook" in body:
-                self._chains.append(body)
+                self.base_chains.append(body)
             elif kind == "rule":
-                self._rules.setdefault((table, body["chain"]), []).append(body)
+                self._rules.setdefault(body["chain"], []).append(body)
             elif kind in ("set", "map"):
-                self._sets[table, f"@{body['name']}"] = body.get("elem", [])
-        for text, handle in _RULE_LINE.findall(session.nft.list_as_text(f"table inet {table}")):
-            self._texts[table, int(handle)] = text
+                self._sets[f"@{body['name']}"] = body.get("elem", [])
+        listed = _RULE_LINE.findall(session.nft.list_as_text(f"table {name}"))
+        self._texts = {int(handle): text for text, handle in listed}
 
-    def run(self, hook: str, packet: Packet) -> None:
-        """Changes the packet as the rules would."""
-        self._translated = False
-        for chain in (chain for chain in self._chains if chain["hook"] == hook):
-            self._table = chain["table"]
-            accepted = (self._translated and chain["type"] == "nat") or self._chain(chain["name"], packet, 0)
-            if not accepted and chain.get("policy") == "drop":
-                raise Dropped(f"the policy of chain {chain['name']}")
+    def run(self, chain: dict[str, Any], packet: Packet) -> bool:
+        """Returns whether the packet was translated."""
+        self._translated = self._in_doubt = False
+        if not self._chain(chain["name"], packet, 0) and chain.get("policy") == "drop":
+            self._drop(f"the policy of {self._prefix}chain {chain['name']}")
+        return self._translated
+
+    def _drop(self, where: str) -> None:
+        if not self._in_doubt:
+            raise Dropped(where, self._dropper)
+        self._caveats.append(f"another program's rule may drop it: {where}")
+
+    def _doubt(self, rule: dict[str, Any], where: str) -> None:
+        if not self._is_foreign:
+            raise NotUnderstood(where) from None
+        statements = {kind for statement in rule["expr"] for kind in statement}
+        self._in_doubt |= bool(statements & _PASSING)
+        if statements - _HARMLESS:
+            self._caveats.append(f"another program's rule may drop or change it: {where}")
 
     def _chain(self, name: str, packet: Packet, depth: int) -> bool:
         """Whether a rule accepted the packet."""
-        for rule in self._rules.get((self._table, name), ()):
-            where = f"chain {name}: {self._texts.get((self._table, rule['handle']), '?')}"
+        for rule in self._rules.get(name, ()):
+            where = f"{self._prefix}chain {name}: {self._texts.get(rule['handle'], '?')}"
             try:
                 verdict = next(filter(None, (self._statement(s, packet, where) for s in rule["expr"])), None)
             except _NoMatch:
                 continue
             except (NotUnderstood, LookupError, TypeError, ValueError, AttributeError):
-                raise NotUnderstood(where) from None
+                self._doubt(rule, where)
+                continue
             match verdict:
                 case {"drop": _}:
-                    raise Dropped(where)
+                    self._drop(where)
+                    return True
                 case {"accept": _}:
                     return True
                 case {"return": _}:
@@ -161,7 +147,7 @@ class Ruleset:
         except Dropped as cause:
             # Many rules lead to a chain that only refuses, and the one that matched tells more.
             is_last_step = str(cause).startswith(f"chain {target}:") and target.endswith(_REFUSING)
-            raise Dropped(where if is_last_step else cause) from None
+            raise Dropped(where if is_last_step else str(cause), cause.by) from None
 
     def _statement(self, statement: dict[str, Any], packet: Packet, where: str) -> dict[str, Any] | None:
         """Returns a verdict, or None to go on."""
@@ -180,12 +166,16 @@ class Ruleset:
         elif kind == "mangle" and body["key"] == {"meta": {"key": "mark"}}:
             packet.mark = self._value(body["value"], packet)
         elif kind == "limit" and "map" in body:
-            _, _, rate, _ = self._value(body, packet).split("_")
-            self._note("limit", f"what exceeds {int(rate) * 8 // 1000} kbit/s is dropped")
+            _, _, rate, _, *in_packets = self._value(body, packet).split("_")
+            amount = f"{rate} packets/s" if in_packets else f"{int(rate) * 8 // 1000} kbit/s"
+            self._note("limit", f"what exceeds {amount} is dropped")
+            raise _NoMatch
+        elif kind == "set" and not self._is_foreign:
+            self._note("limit", f"connections beyond its sender's limit are dropped  ({where})")
             raise _NoMatch
         elif kind == "mangle" and (body["key"] == {"ct": {"key": "mark"}} or "tcp option" in body["key"]):
             pass
-        elif kind not in _NO_EFFECT and (kind != "limit" or body.get("inv")):
+        elif kind not in _NO_EFFECT and (kind != "limit" or body.get("inv") or self._is_foreign):
             raise NotUnderstood
         return None
 
@@ -216,7 +206,7 @@ class Ruleset:
             found = any(value & self._value(flag, packet) for flag in flags)
             return found if body["op"] == "in" else not found
         if isinstance(pattern, str) and pattern.startswith("@"):
-            pattern = {"set": self._sets[self._table, pattern]}
+            pattern = {"set": self._sets[pattern]}
         return _fits(value, pattern) == {"==": True, "!=": False}[body["op"]]
 
     def _value(self, expression: Any, packet: Packet) -> Any:
@@ -231,7 +221,7 @@ class Ruleset:
                 return [self._value(part, packet) for part in parts]
             case {"map": {"key": key, "data": str(name)}}:
                 value = self._value(key, packet)
-                for pattern, result in self._sets[self._table, name]:
+                for pattern, result in self._sets[name]:
                     if _fits(value, pattern):
                         return result
                 raise _NoMatch
@@ -250,14 +240,18 @@ class Ruleset:
                 return packet.tunnelled
             case {"ct": {"key": "proto-src", "dir": direction}}:
                 if direction == "original":
-                    self.caveats.append(f"the source port was taken to be {_SOURCE_PORT}")
+                    self._caveats.append(f"the source port was taken to be {_SOURCE_PORT}")
                 return _SOURCE_PORT if direction == "original" else packet.port
             case {"ct": {"key": key, "dir": direction}}:
                 return _tracked_address(packet, key, direction)
             case {"ct": {"key": key}}:
-                return {"status": packet.status, "direction": _SYMBOLS["original"], "state": _NEW, "mark": 0}[
-                    key
-                ]
+                state = _ESTABLISHED if packet.is_reply else _NEW
+                return {
+                    "status": packet.status,
+                    "direction": int(packet.is_reply),
+                    "state": state,
+                    "mark": 0,
+                }[key]
             case {"fib": {"result": "oifname", "flags": ["saddr"] | "saddr"}}:
                 return self._way_back(packet.source)
         raise NotUnderstood

@@ -4,14 +4,14 @@ import contextlib
 from typing import Any
 
 from l3agent.dataplane.diagnostics import routing
-from l3agent.dataplane.diagnostics.ruleset import Dropped, NotUnderstood, Packet, Ruleset
+from l3agent.dataplane.diagnostics.hooks import Hooks
+from l3agent.dataplane.diagnostics.packet import Dropped, NotUnderstood, Packet
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.stock import iptables
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
-from l3agent.state.diagnostics import Interface, Trace, TraceQuery, TraceStep, Verdict
+from l3agent.state.diagnostics import Dropper, Interface, Trace, TraceQuery, TraceStep, Verdict
 from l3agent.state.names import device_name
 from l3agent.state.tunnels import USERSPACE_DEVICE
 
@@ -31,7 +31,9 @@ class _Walk:
     def _note(self, kind: Any, text: str) -> None:
         self._steps.append(TraceStep(self._place.namespace, kind, text))
 
-    def _end(self, verdict: Verdict, reason: str, next_hop: IP | None = None) -> Trace:
+    def _end(
+        self, verdict: Verdict, reason: str, next_hop: IP | None = None, by: Dropper | None = None
+    ) -> Trace:
         packet = self._packet
         return Trace(
             verdict,
@@ -44,6 +46,7 @@ class _Walk:
             packet.port,
             tuple(self._steps),
             tuple(self._caveats),
+            by,
         )
 
     def run(self) -> Trace:
@@ -51,7 +54,7 @@ class _Walk:
             name, old = self._place.namespace, self._packet
             # A namespace starts with no mark, and tracks the connection anew.
             self._packet = Packet(old.source, old.destination, old.protocol, old.port, self._place.device)
-            self._packet.tunnelled = self._question.tunnelled
+            self._packet.tunnelled, self._packet.is_reply = self._question.tunnelled, self._question.is_reply
             if not netns.exists(name):
                 return self._end("dropped", f"the namespace {name} is missing")
             try:
@@ -63,7 +66,7 @@ class _Walk:
                     next_hop = self._cross(netlink, session)
             except (Dropped, routing.Refused) as cause:
                 self._note("drop", str(cause))
-                return self._end("dropped", str(cause))
+                return self._end("dropped", str(cause), by=cause.by if isinstance(cause, Dropped) else None)
             except NotUnderstood as rule:
                 return self._end("unknown", f"a rule that l3agent did not write is in the way ({rule})")
             if next_hop is None:
@@ -95,28 +98,25 @@ class _Walk:
                 return names[routing.look_up(netlink, address).ifindex]
             return ""
 
-        ruleset = Ruleset(session, way_back, self._note)
+        hooks = Hooks(session, self._question, way_back, self._note)
         try:
-            return self._pass_hooks(netlink, devices, ruleset)
+            return self._pass_hooks(netlink, devices, hooks)
         finally:
-            old = (f"{backend} was not followed" for backend in iptables.in_legacy(session.inside))
-            self._caveats += (
-                f"{self._place.namespace}: {text}" for text in dict.fromkeys([*ruleset.caveats, *old])
-            )
+            self._caveats += (f"{self._place.namespace}: {text}" for text in dict.fromkeys(hooks.caveats))
 
-    def _pass_hooks(self, netlink: Netlink, devices: links.Links, ruleset: Ruleset) -> IP | None:
+    def _pass_hooks(self, netlink: Netlink, devices: links.Links, hooks: Hooks) -> IP | None:
         packet = self._packet
-        ruleset.run("prerouting", packet)
+        hooks.run("prerouting", packet)
         decision = None if packet.redirected else self._route(netlink, devices)
         if decision is None or decision.local:
-            ruleset.run("input", packet)
+            hooks.run("input", packet)
             return None
         if not routing.forwards(packet.source.version, packet.incoming):
             raise Dropped("forwarding is off")
         if packet.outgoing == packet.incoming and packet.incoming[:2] in ("qg", "fg") and not packet.status:
             raise Dropped(f"{packet.destination} is not behind {packet.incoming} on this host")
-        ruleset.run("forward", packet)
-        ruleset.run("postrouting", packet)
+        hooks.run("forward", packet)
+        hooks.run("postrouting", packet)
         next_hop = decision.gateway or packet.destination
         self._note("leave", f"by {packet.outgoing} to {next_hop}")
         return next_hop

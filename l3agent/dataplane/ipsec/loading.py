@@ -56,7 +56,11 @@ class Loading:
         stock = {name for name in loaded if not name.startswith(IKE_PREFIX)}
         if self._strongswan.has_stock_config() or (stock and self._strongswan.starter.pid()):
             drop = functools.partial(self._drop_stock_config, wanted)
-            changes.append(Change("remove", "tunnel", "the stock agent's config, but not its SAs", drop))
+            changes.append(
+                Change(
+                    "remove", "tunnel", "the stock agent's config, but not its SAs", drop, effect="replace"
+                )
+            )
         for name in sorted(({*loaded, *keys} - stock) - wanted.keys()):
             what = _ids(loaded.get(name, set())) or "a key"
             changes.append(

@@ -12,12 +12,13 @@ from l3agent.dataplane.linux.links import Links
 from l3agent.dataplane.linux.netlink import FAMILY, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes
 from l3agent.errors import DataplaneError
+from l3agent.model.values import IP
 from l3agent.state.network import NeighbourEntry, ProxiedAddress
 
 _RTM_GETNEIGH = 30
 _NDMSG = struct.Struct("=BxxxiHBB")
 _DST, _LLADDR, _IFINDEX = 1, 2, 8
-_PERMANENT, _PROXY = 0x80, 0x08
+_PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
 
 # Device index and address.
 Key = tuple[int, str]
@@ -40,6 +41,14 @@ def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
 
 def read_proxies(netlink: Netlink) -> set[Key]:
     return set(_read(netlink, socket.AF_INET6, _PROXY, 0))
+
+
+def is_unanswered(netlink: Netlink, ifindex: int, ip: IP) -> bool:
+    """Whether the kernel has wanted its MAC, and has none. This walks no table."""
+    message = netlink.get(
+        _RTM_GETNEIGH, _NDMSG.pack(FAMILY[ip.version], ifindex, 0, 0, 0) + attribute(_DST, ip.packed)
+    )
+    return message is not None and bool(_NDMSG.unpack_from(message)[2] & (_INCOMPLETE | _FAILED))
 
 
 def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: Any) -> None:

@@ -8,17 +8,21 @@ from typing import Literal, NamedTuple
 
 from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.state.nat_log import NatEvent
 
 EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
 
 _CONNTRACK = 1 << 8
-_UPDATE, _GET, _DELETE = _CONNTRACK | 0, _CONNTRACK | 1, _CONNTRACK | 2
-_ORIGINAL, _REPLY, _STATUS, _MARK, _ID, _ZONE = 1, 2, 3, 8, 12, 18
+_UPDATE, _GET, DELETE = _CONNTRACK | 0, _CONNTRACK | 1, _CONNTRACK | 2
+_ORIGINAL, _REPLY, STATUS, _MARK, _ID, _ZONE = 1, 2, 3, 8, 12, 18
+_PROTOCOL_INFO, _TIMESTAMP, _START, _STOP = 4, 20, 1, 2
+_TCP_INFO = _TCP_STATE = 1
+_TIME_WAIT, _CLOSE = b"\7", b"\x08"
 _MARK_MASK, _FILTER, _STATUS_MASK = 21, 25, 26
 _ADDRESSES, _PROTOCOL = 1, 2
 # The numbers of the two addresses in a tuple are also their bits in a filter.
 _SOURCE, _DESTINATION = 1, 2
-_PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
+_PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT, _ICMP_ID = 1, 2, 3, 4
 
 End = Literal["source", "destination", "reply destination"]
 _ENDS = {
@@ -43,17 +47,25 @@ class Connection(NamedTuple):
     mark: int
     # The attributes that name it to the kernel.
     key: bytes
+    # As the kernel sent them. They are seldom needed.
+    protocol_info: bytes = b""
+
+    @property
+    def is_closed(self) -> bool:
+        tcp = attributes(attributes(self.protocol_info).get(_TCP_INFO, b""))
+        return tcp.get(_TCP_STATE) in (_TIME_WAIT, _CLOSE)
 
 
 def _flow(data: bytes) -> Flow:
     parts = attributes(data)
     addresses, protocol = attributes(parts[_ADDRESSES]), attributes(parts[_PROTOCOL])
+    echo_id = protocol.get(_ICMP_ID, b"")
     return Flow(
         socket.inet_ntoa(addresses[_SOURCE]),
         socket.inet_ntoa(addresses[_DESTINATION]),
         protocol[_PROTOCOL_NUMBER][0],
-        int.from_bytes(protocol.get(_SOURCE_PORT, b"")),
-        int.from_bytes(protocol.get(_DESTINATION_PORT, b"")),
+        int.from_bytes(protocol.get(_SOURCE_PORT, echo_id)),
+        int.from_bytes(protocol.get(_DESTINATION_PORT, echo_id)),
     )
 
 
@@ -61,17 +73,44 @@ def _dump(netlink: NetfilterSocket, selection: bytes) -> Iterator[Connection]:
     for entry in netlink.dump(_GET, socket.AF_INET, selection):
         key = nested(_ORIGINAL, entry[_ORIGINAL])
         key += b"".join(attribute(kind, entry[kind]) for kind in (_ID, _ZONE) if kind in entry)
-        status, mark = int.from_bytes(entry[_STATUS]), int.from_bytes(entry.get(_MARK, b""))
-        yield Connection(_flow(entry[_ORIGINAL]), _flow(entry[_REPLY]), status, mark, key)
+        status, mark = int.from_bytes(entry[STATUS]), int.from_bytes(entry.get(_MARK, b""))
+        yield Connection(
+            _flow(entry[_ORIGINAL]), _flow(entry[_REPLY]), status, mark, key, entry.get(_PROTOCOL_INFO, b"")
+        )
+
+
+def nat_event(entry: dict[int, bytes], heard: float, *, is_end: bool) -> NatEvent:
+    asked, reply, times = (
+        _flow(entry[_ORIGINAL]),
+        _flow(entry[_REPLY]),
+        attributes(entry.get(_TIMESTAMP, b"")),
+    )
+    return NatEvent(
+        int.from_bytes(times.get(_STOP, b"")) / 1e9 or heard,
+        is_end,
+        asked.protocol,
+        (f"{asked.source}:{asked.source_port}", f"{asked.destination}:{asked.destination_port}"),
+        (f"{reply.destination}:{reply.destination_port}", f"{reply.source}:{reply.source_port}"),
+        int.from_bytes(times.get(_START, b"")) / 1e9 or None,
+    )
+
+
+def count_and_limit() -> tuple[int, int]:
+    """For the namespace that this thread has entered. The limit holds for each namespace on its own."""
+    return _sysctl("count"), _sysctl("max")
+
+
+def _sysctl(name: str) -> int:
+    try:
+        with open(f"/proc/sys/net/netfilter/nf_conntrack_{name}", "rb", buffering=0) as file:
+            return int(file.read(32))
+    except FileNotFoundError:
+        return 0
 
 
 def any_tracked() -> bool:
     """A dump walks the table of the whole host, however few of its entries are this namespace's."""
-    try:
-        with open("/proc/sys/net/netfilter/nf_conntrack_count", "rb", buffering=0) as file:
-            return int(file.read(32)) > 0
-    except FileNotFoundError:
-        return False
+    return _sysctl("count") > 0
 
 
 def everything(netlink: NetfilterSocket) -> Iterator[Connection]:
@@ -86,12 +125,12 @@ def with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[C
 
 
 def without_status(netlink: NetfilterSocket, bits: int) -> Iterator[Connection]:
-    return _dump(netlink, attribute(_STATUS, bytes(4)) + attribute(_STATUS_MASK, bits.to_bytes(4)))
+    return _dump(netlink, attribute(STATUS, bytes(4)) + attribute(_STATUS_MASK, bits.to_bytes(4)))
 
 
 def delete(netlink: NetfilterSocket, connection: Connection) -> None:
     with contextlib.suppress(FileNotFoundError):
-        netlink.request(_DELETE, socket.AF_INET, connection.key)
+        netlink.request(DELETE, socket.AF_INET, connection.key)
 
 
 def set_mark(netlink: NetfilterSocket, connection: Connection, mark: int, mask: int) -> None:

@@ -10,7 +10,11 @@ from l3agent.state.outcome import Action, ObjectType
 _NAMED_ELEMENTS = 50
 _FEW = 500
 
-_OBJECT_TYPES: dict[str, ObjectType] = {"limit": "nft limit", "ct helper": "nft ct helper"}
+_OBJECT_TYPES: dict[str, ObjectType] = {
+    "limit": "nft limit",
+    "counter": "nft counter",
+    "ct helper": "nft ct helper",
+}
 Note = tuple[Action, ObjectType, str]
 
 

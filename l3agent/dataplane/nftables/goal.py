@@ -39,9 +39,10 @@ class WantedTables(NamedTuple):
         """About how many elements it takes."""
         ports = (item.last - item.first + 1 if item.is_shifted else 1 for item in self.nat.forwardings or ())
         parts = [part for table in self.features for part in table.parts]
+        objects = sum(len(part.objects) for part in parts)
         # A rule takes about as long as ten elements.
         rules = sum(len(chain.rules) for part in parts for chain in part.chains if not chain.hook)
-        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + 10 * rules
+        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + objects + 10 * rules
 
 
 @dataclasses.dataclass(slots=True)

@@ -9,6 +9,8 @@ import msgspec
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables.session import Session, Sessions
 from l3agent.dataplane.nftables.table import (
+    COUNTER,
+    DYNAMIC_SIZE,
     Chain,
     Elements,
     Object,
@@ -16,12 +18,13 @@ from l3agent.dataplane.nftables.table import (
     Table,
     helper_object,
     limit_object,
+    packet_limit_object,
 )
 
 Json = dict[str, Any]
 
 _UNITS = {"bytes": 1, "kbytes": 1 << 10, "mbytes": 1 << 20}
-_PLACE = ("family", "table", "handle", "name", "chain")
+_PLACE = ("family", "table", "handle", "name", "chain", "count")
 # Names and keys that others wrote are put into our commands only if they are as plain as our own.
 _PLAIN_NAME = re.compile(r"[a-z][a-z0-9]*_[\w.-]+|forward|input|output|arrival|departure|untracked", re.ASCII)
 _PLAIN_KEY = re.compile(r'[0-9a-f.:/ -]+|"[\w-]+"', re.ASCII)
@@ -54,20 +57,26 @@ def _text(value: Any) -> str:
 
 
 def _elements(declaration: Json, listed: list[Any]) -> Elements:
+    if declaration.get("size") == DYNAMIC_SIZE:
+        return {}
     if "map" not in declaration:
         quote = '"' if declaration["type"] == "ifname" else ""
         return {f"{quote}{_text(key)}{quote}": "" for key in listed}
-    quote = '"' if declaration["map"] == "limit" else ""
+    quote = '"' if declaration["map"] in ("limit", "counter") else ""
     return {_text(key): f"{quote}{_text(value)}{quote}" for key, value in listed}
 
 
 def _object(kind: str, body: Json) -> Object:
+    if kind == "counter":
+        return COUNTER
     if kind == "ct helper":
         protocol = {6: "tcp", 17: "udp"}.get(body["protocol"]) or body["protocol"]
         return helper_object(body["type"], protocol)
     if kind == "limit" and body.get("inv") and body["per"] == "second" and body.get("rate_unit") in _UNITS:
         burst = body.get("burst", 0) * _UNITS[body.get("burst_unit", "bytes")]
         return limit_object(body["rate"] * _UNITS[body["rate_unit"]], burst)
+    if kind == "limit" and body.get("inv") and body["per"] == "second" and "rate_unit" not in body:
+        return packet_limit_object(body["rate"], body.get("burst", 0))
     return Object(kind, _OTHER)
 
 
@@ -88,7 +97,7 @@ def _parse(table_name: str, document: bytes) -> Listing:
         elif kind in ("set", "map"):
             table.elements[name] = _elements(body, body.pop("elem", []))
             listing.sets[name] = body
-        elif kind in ("limit", "ct helper"):
+        elif kind in ("limit", "counter", "ct helper"):
             table.objects[name] = _object(kind, body)
         else:
             table.damage.append(f"has a foreign {kind} {name!r}")

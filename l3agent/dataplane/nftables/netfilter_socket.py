@@ -10,13 +10,17 @@ from l3agent.dataplane.linux.netlink_socket import NetlinkSocket, attributes, te
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables.table import is_ours
 from l3agent.errors import DataplaneError
+from l3agent.state.usage import Count
 
 # Each message starts with its family, a version and a resource id.
 HEADER_SIZE = 4
 _NFTABLES = 10 << 8
 NEW_GENERATION = _NFTABLES | 15
 _GET_TABLE, _GET_CHAIN, _GET_GENERATION = _NFTABLES | 1, _NFTABLES | 4, _NFTABLES | 16
-_INET = 1
+_GET_OBJECT = _NFTABLES | 19
+_OBJECT_TABLE, _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA = 1, 2, 3, 4
+_COUNTER, _BYTES, _PACKETS = 1, 1, 2
+INET, NETDEV = 1, 5
 _TABLE_NAME, _TABLE_FLAGS = 1, 2
 _CHAIN_NAME = 3
 GENERATION_ID, GENERATION_PROGRAM = 1, 3
@@ -47,10 +51,12 @@ class NetfilterSocket:
         """Goes up by one with each transaction in this namespace, whoever makes it."""
         return int.from_bytes(self.request(_GET_GENERATION, 0)[GENERATION_ID])
 
-    def our_tables(self) -> dict[str, int]:
+    def tables(self, family: int) -> dict[str, int]:
         """With their flags, which not every libnftables lists."""
-        found = {text(table[_TABLE_NAME]): table[_TABLE_FLAGS] for table in self.dump(_GET_TABLE, _INET)}
-        return {name: int.from_bytes(flags) for name, flags in found.items() if is_ours(name)}
+        return {text(t[_TABLE_NAME]): int.from_bytes(t[_TABLE_FLAGS]) for t in self.dump(_GET_TABLE, family)}
+
+    def our_tables(self) -> dict[str, int]:
+        return {name: flags for name, flags in self.tables(INET).items() if is_ours(name)}
 
     def has_iptables(self) -> bool:
         """Whether there is a table of the families that iptables-nft uses."""
@@ -58,3 +64,14 @@ class NetfilterSocket:
 
     def chain_names(self, family: int) -> list[bytes]:
         return [chain[_CHAIN_NAME] for chain in self.dump(_GET_CHAIN, family)]
+
+    def counters(self) -> dict[str, Count]:
+        """Those of our tables, by name."""
+        found = {}
+        for item in self.dump(_GET_OBJECT, INET):
+            if int.from_bytes(item[_OBJECT_TYPE]) == _COUNTER and is_ours(text(item[_OBJECT_TABLE])):
+                values = attributes(item[_OBJECT_DATA])
+                found[text(item[_OBJECT_NAME])] = Count(
+                    int.from_bytes(values[_BYTES]), int.from_bytes(values[_PACKETS])
+                )
+        return found

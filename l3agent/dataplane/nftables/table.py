@@ -5,7 +5,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from l3agent.state.feature_table import REVISION, RateLimit, TablePart
+from l3agent.state.feature_table import (
+    REVISION,
+    Counter,
+    CtHelper,
+    NamedSet,
+    PacketRateLimit,
+    TableObject,
+    TablePart,
+)
 
 NAME = "l3agent"
 TABLE = f"inet {NAME}"
@@ -31,6 +39,11 @@ class Object(NamedTuple):
     declaration: str
 
 
+COUNTER = Object("counter", "")
+# Only the sets that rules fill have a size.
+DYNAMIC_SIZE = 65535
+
+
 @dataclasses.dataclass(slots=True)
 class Table:
     """Chains and set declarations are alike for most routers. What is a router's own is in elements."""
@@ -54,9 +67,12 @@ class Table:
         self.elements[name] = elements
 
     def skeleton(self) -> str:
-        """The commands that make the table without its elements and limits."""
-        objects = {name: item for name, item in self.objects.items() if item.kind != "limit"}
-        return self._definition(objects)
+        """The commands that make the table without its elements, and the objects that only they name."""
+        rules = " ".join(rule for chain in self.chains.values() for rule in chain.rules)
+        named = set(re.findall(r'"([^"]*)"', rules))
+        return self._definition(
+            {name: item for name, item in self.objects.items() if item.kind == "ct helper" or name in named}
+        )
 
     def script(self) -> str:
         filled = (self.adding(name, elements) for name, elements in self.elements.items() if elements)
@@ -87,8 +103,27 @@ def limit_object(bytes_per_second: int, burst: int) -> Object:
     return Object("limit", f"rate over {bytes_per_second} bytes/second burst {burst} bytes;")
 
 
+def packet_limit_object(packets_per_second: int, burst: int) -> Object:
+    return Object("limit", f"rate over {packets_per_second}/second burst {burst} packets;")
+
+
 def helper_object(helper: str, protocol: str) -> Object:
     return Object("ct helper", f'type "{helper}" protocol {protocol};')
+
+
+def _object(item: TableObject) -> Object:
+    if isinstance(item, Counter):
+        return COUNTER
+    if isinstance(item, CtHelper):
+        return helper_object(item.helper, item.protocol)
+    if isinstance(item, PacketRateLimit):
+        return packet_limit_object(item.packets_per_second, item.burst)
+    return limit_object(item.bytes_per_second, item.extra_burst)
+
+
+def _dynamic_set(named: NamedSet) -> Set:
+    timeout = f",timeout; timeout {named.timeout_seconds}s" if named.timeout_seconds else ""
+    return Set("set", f"type {named.type}; size {DYNAMIC_SIZE}; flags dynamic{timeout};")
 
 
 def of_feature(feature: str, parts: Iterable[TablePart], revision: int = 1) -> Table:
@@ -96,15 +131,12 @@ def of_feature(feature: str, parts: Iterable[TablePart], revision: int = 1) -> T
     rules: dict[str, dict[str, None]] = {}
     hooks = {}
     for part in parts:
-        for item in part.objects:
-            table.objects[item.name] = (
-                limit_object(item.bytes_per_second, item.extra_burst)
-                if isinstance(item, RateLimit)
-                else helper_object(item.helper, item.protocol)
-            )
+        table.objects.update((item.name, _object(item)) for item in part.objects)
         for named in part.sets:
             if named.name not in table.sets:
                 table.add_set(named.name, named.type, {}, interval=named.interval)
+            if named.dynamic:
+                table.sets[named.name] = _dynamic_set(named)
             table.elements[named.name].update(named.elements)
         for chain in part.chains:
             hooks[chain.name] = (

@@ -98,6 +98,10 @@ class InterfaceDriver(abc.ABC):
         """False while the port waits for the L2 agent. Any thread may ask."""
         return True
 
+    def vlan_fault(self, device: str) -> str | None:
+        """Why the port is not on its network's VLAN, as the end of a sentence. Any thread may ask."""
+        return None
+
     def watch(self, changed: Callable[[str | None], None]) -> None:  # noqa: B027
         """`changed` gets the name of each record that changes in the switch, or None if any may have."""
 

@@ -104,6 +104,10 @@ class OpenVswitch(InterfaceDriver):
     def is_wired(self, device: str) -> bool:
         return not (self._connected and any(map(self._bridge.is_on_dead_vlan, (device, outer_name(device)))))
 
+    def vlan_fault(self, device: str) -> str | None:
+        names = (device, outer_name(device)) if self._connected else ()
+        return next(filter(None, map(self._bridge.vlan_fault, names)), None) if names else None
+
     def plugged(self) -> set[str]:
         rows = self._bridge.rows()
         names = {

@@ -66,6 +66,22 @@ class Bridge:
             port = self._find("Port", name)
             return port is not None and port.tag == [_DEAD_VLAN]
 
+    def vlan_fault(self, name: str) -> str | None:
+        """The L2 agent notes in `other_config` which tag it has chosen."""
+        with self._lock:
+            port = self._find("Port", name)
+            if port is None:
+                return None
+            tags, chosen = (
+                port.trunks if port.vlan_mode == ["trunk"] else port.tag,
+                port.other_config.get("tag"),
+            )
+        if tags == [_DEAD_VLAN]:
+            return f"is on VLAN {_DEAD_VLAN}, where the switch drops everything"
+        if chosen and list(map(str, tags)) != [chosen]:
+            return f"is on VLAN {tags[0] if tags else 'none'}, and the L2 agent chose {chosen}"
+        return None
+
     def rows(self) -> list[Row]:
         with self._lock:
             interfaces = (interface for port in self._bridge().ports for interface in port.interfaces)

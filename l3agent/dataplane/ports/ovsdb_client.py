@@ -26,7 +26,7 @@ _COLUMNS = {
     "Open_vSwitch": ["bridges", "cur_cfg", "next_cfg", "manager_options"],
     "Manager": ["target", "inactivity_probe"],
     "Bridge": ["name", "ports"],
-    "Port": ["name", "interfaces", "tag", "trunks", "vlan_mode"],
+    "Port": ["name", "interfaces", "tag", "trunks", "vlan_mode", "other_config"],
     "Interface": ["name", "type", "external_ids", "error"],
 }
 

@@ -47,16 +47,21 @@ class Saved:
 
     chains: list[str] = dataclasses.field(default_factory=list)
     rules: list[str] = dataclasses.field(default_factory=list)
+    # The chains whose policy is DROP.
+    dropping: list[str] = dataclasses.field(default_factory=list)
+
+
+def legacy_tables(version: Version) -> list[bytes]:
+    """Asking for a table that is not listed here would make it."""
+    try:
+        with open(f"/proc/thread-self/net/{_FAMILIES[version][2]}_tables_names", "rb", buffering=0) as file:
+            return file.read(4096).split()
+    except FileNotFoundError:
+        return []
 
 
 def _legacy_has_stock(version: Version) -> bool:
-    family, level, prefix = _FAMILIES[version]
-    try:
-        with open(f"/proc/thread-self/net/{prefix}_tables_names", "rb", buffering=0) as file:
-            # Asking for a table that is not listed would make it.
-            names = file.read(4096).split()
-    except FileNotFoundError:
-        return False
+    (family, level, _), names = _FAMILIES[version], legacy_tables(version)
     if not names:
         return False
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -126,7 +131,9 @@ def parse(text: str) -> dict[str, Saved]:
         if line.startswith("*"):
             table = tables.setdefault(line[1:], Saved())
         elif line.startswith(":"):
-            table.chains.append(line[1:].split()[0])
+            chain, policy, *_ = line[1:].split()
+            table.chains.append(chain)
+            table.dropping += [chain] if policy == "DROP" else []
         elif line.startswith("-A "):
             table.rules.append(line[3:])
     return tables

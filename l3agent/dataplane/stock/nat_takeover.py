@@ -1,9 +1,9 @@
 """Removes what the stock agent put into a namespace, once our table does the same work."""
 
 import functools
-import re
+import logging
 
-from l3agent.dataplane.change import Change
+from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import conntrack, stale
@@ -11,13 +11,14 @@ from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.nftables.goal import Goal, WantedTables
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import NAME
-from l3agent.dataplane.stock import iptables, policers
+from l3agent.dataplane.stock import foreign_rules, iptables, policers
 from l3agent.dataplane.stock.iptables import PREFIX, Backend, Saved
 from l3agent.errors import DataplaneError
 
+LOG = logging.getLogger(__name__)
+
 SCOPE_MASK = 0xFFFF0000
 _STOCK_MARK_IDS = range(1024, 2048)
-_TRANSLATED = re.compile(r"-d ([0-9.]+)/32 .*-j DNAT |-j SNAT --to-source ([0-9.]+)")
 
 
 def scope_mark(number: int) -> int:
@@ -41,10 +42,12 @@ def _remove_chains(session: Session, backend: Backend, goal: Goal) -> None:
     _require_known(goal.wanted, tables)
     session.wrote = backend.kind == "nft"
     nat = (rule for rule in tables.get("nat", Saved()).rules if rule.startswith(PREFIX))
-    addresses = {match[1] or match[2] for match in map(_TRANSLATED.search, nat) if match}
+    addresses = {match[1] or match[2] for match in map(foreign_rules.TRANSLATED.search, nat) if match}
     # Some may have changed while no agent ran. Until they are gone, the chains are the marker for that.
     stale.sweep(netlink, installed, addresses)
     iptables.remove(session.inside, backend, tables)
+    for rule in foreign_rules.among(tables, installed):
+        LOG.warning("A rule went with the stock chains of %s: %s %s", session.inside.name, backend, rule)
     if backend.version == 6 or not conntrack.any_tracked():
         return
     # The chains translated what our table does not until this moment.
@@ -64,7 +67,7 @@ class NatTakeover:
         self._without_policers: set[str] = set()
 
     def plan(
-        self, inside: Entered, netlink: Netlink, wanted: WantedTables, *, adopting: bool
+        self, inside: Entered, netlink: Netlink, wanted: WantedTables, *, adopting: bool, dry_run: bool
     ) -> list[Change]:
         """Call `Netfilter.plan` first."""
         backends = iptables.in_legacy(inside)
@@ -72,9 +75,18 @@ class NatTakeover:
             with self._netfilter.sessions.open(inside) as session:
                 backends[:0] = iptables.in_nft(session.socket)
         changes = [
-            Change("remove", "stock chains", str(backend), functools.partial(self._chains, inside, backend))
+            Change(
+                "remove",
+                "stock chains",
+                str(backend),
+                functools.partial(self._chains, inside, backend),
+                effect="replace",
+            )
             for backend in backends
         ]
+        for backend in backends if dry_run else ():
+            found = foreign_rules.among(iptables.save(inside, backend), wanted.nat)
+            changes += (Change("remove", "foreign rule", f"{backend} {rule}", nothing) for rule in found)
         if (adopting or changes or inside.name not in self._without_policers) and not wanted.is_unknown(
             "qos"
         ):
@@ -82,7 +94,15 @@ class NatTakeover:
             for item in policers.find(inside, netlink) if wanted.nat.external_devices else ():
                 self.forget(inside.name)
                 remove = functools.partial(self._policers, inside, item)
-                changes.append(Change("remove", "stock policers", f"{item.qdisc} dev {item.device}", remove))
+                changes.append(
+                    Change(
+                        "remove",
+                        "stock policers",
+                        f"{item.qdisc} dev {item.device}",
+                        remove,
+                        effect="replace",
+                    )
+                )
         return changes
 
     def _in_force(self, inside: Entered) -> Goal:

@@ -205,6 +205,26 @@ class Neutron(Services):
         ports += [port for router in self.routers for port in router.active_snat_ports]
         return [port.describe() for port in ports if any(s.id == subnet_id for s in port.fixed_ips.values())]
 
+    def rpc_get_ports(self, filters):
+        held = [(port, f"vm-{port.id}", port.host) for port in self.ports]
+        held += [(port, host, host) for (host, _), port in self.agent_gateways.items()]
+        for router in self.routers:
+            central = router.bound_to or next(iter(router.hosts), "")
+            own = filter(None, (router.gateway, *router.active_snat_ports, *router.interfaces))
+            held += [(port, router.id, port.host or central) for port in own]
+            held += [(port, router.id, host) for host, port in router.ha_ports.items()]
+        distributed = {port for router in self.routers if router.distributed for port in router.interfaces}
+        found = [
+            port.describe()
+            | {"device_id": device, "binding:host_id": host, "binding:vif_type": port.vif_type}
+            | {"project_id": "project", "created_at": port.created_at}
+            | ({"device_owner": "network:router_interface_distributed"} if port in distributed else {})
+            for port, device, host in held
+        ]
+        if addresses := filters.pop("fixed_ips", {}).get("ip_address"):
+            found = [port for port in found if any(ip["ip_address"] in addresses for ip in port["fixed_ips"])]
+        return [port for port in found if all(port[key] in values for key, values in filters.items())]
+
     def rpc_get_agent_gateway_port(self, host, network_id):
         network = next(
             (r.gateway.network for r in self.routers if r.gateway and r.gateway.network.id == network_id),

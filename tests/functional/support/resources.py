@@ -64,6 +64,8 @@ class Port:
     migrating_to: str | None = None
     status: str = "ACTIVE"
     admin_state_up: bool = True
+    vif_type: str = "ovs"
+    created_at: str = "2020-01-01T00:00:00Z"
     address_pairs: list = field(default_factory=list)
     id: str = field(default_factory=new_id)
     mac: str = field(default_factory=lambda: "fa:16:3e:" + next(_macs).to_bytes(3).hex(":"))

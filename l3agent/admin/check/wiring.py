@@ -1,0 +1,186 @@
+"""Is the router programmed, bound to this host and plugged, and do its daemons run?"""
+
+from collections.abc import Iterator
+
+from neutron_lib import constants
+from neutron_lib.api.definitions import portbindings
+
+from l3agent.admin import inventory
+from l3agent.admin.check.subject import Finding, Subject
+from l3agent.errors import L3AgentError
+from l3agent.model.cloud_port import CloudPort
+from l3agent.model.values import IP
+from l3agent.rpc.ha_members import AgentApi
+from l3agent.state.diagnostics import Interface, VrrpMember
+from l3agent.state.outcome import Difference
+
+_NOT_BOUND = (portbindings.VIF_TYPE_UNBOUND, portbindings.VIF_TYPE_BINDING_FAILED)
+_L2_AGENT = "see that the Open vSwitch agent on this host runs, and read its log"
+_PEER_PATIENCE = 2.0
+
+
+def state(subject: Subject) -> Iterator[Finding]:
+    for row in subject.rows:
+        if row.state in ("failed", "pending", "removing"):
+            text = f"it is {row.state}" + (f": {row.error}" if row.error else "")
+            yield Finding("state", "error", text, "read the agent's log", row.namespace)
+        elif row.state != "programmed":
+            text = f"it is {row.state}, so it may lack a change" + (f": {row.error}" if row.error else "")
+            yield Finding("state", "warning", text, "see that the server answers", row.namespace)
+        for item in row.left_out:
+            yield Finding(
+                "state", "warning", "{kind} {id} is left out: {reason}".format(**item), None, row.namespace
+            )
+    match = subject.match
+    if match and match.kind == "floating" and match.host == subject.here and subject.serving:
+        translated = {ip.address for place in subject.serving for ip in place.wanted.nat.floating}
+        if match.address not in translated:
+            yield Finding("state", "error", f"{match.address} is not translated here", "see `l3agent show`")
+    if match and match.host != subject.here:
+        text = f"{match.host or 'another host'} serves {match.address}; only this host's part is checked"
+        yield Finding("state", "warning", text, "run this there too")
+
+
+def _binding_fault(port: CloudPort, host: str | None) -> tuple[str, str] | None:
+    """`host` is where it has to be bound, if it has to be."""
+    if not port.admin_state_up:
+        return "is disabled", f"openstack port set --enable {port.id}"
+    if port.vif_type == portbindings.VIF_TYPE_BINDING_FAILED or (host and port.vif_type in _NOT_BOUND):
+        return (
+            f"is not bound ({port.vif_type})",
+            "see that the L2 agent on its host is alive, and has its network",
+        )
+    if host and port.host != host:
+        return (
+            f"is bound to {port.host}",
+            "that passes soon after a failover; if it stays, run `l3agent bindings --audit`",
+        )
+    return None
+
+
+def bindings(subject: Subject) -> Iterator[Finding]:
+    own = {
+        port.id: (port.device, place.wanted.name)
+        for place in subject.places
+        for port in place.wanted.ports
+        if place.is_serving or port.device.startswith("ha-")
+    }
+    vm = subject.match and subject.match.port
+    if not own:
+        return
+    try:
+        ports = subject.inventory.ports(id=[*own, *([vm.id] if vm else [])])
+    except L3AgentError as error:
+        yield Finding("binding", "warning", f"the bindings are unknown: {error.cause}")
+        return
+    is_fine = True
+    for port in ports:
+        device, namespace = own.get(port.id, ("the VM's port", None))
+        # A distributed interface has a binding for each host, which the server does not show.
+        is_local = port.id in own and port.device_owner != constants.DEVICE_OWNER_DVR_INTERFACE
+        if fault := _binding_fault(port, subject.here if is_local else None):
+            is_fine = False
+            yield Finding("binding", "error", f"{device} ({port.id}) {fault[0]}", fault[1], namespace)
+    if is_fine:
+        yield Finding("binding", "ok", "the server has its ports bound here")
+
+
+def vlans(subject: Subject) -> Iterator[Finding]:
+    found = [
+        s for s in subject.dataplane.symptoms(inventory.watchpoints(subject.places)) if s.check == "vlan"
+    ]
+    yield from (Finding("vlan", "error", symptom.text, _L2_AGENT, symptom.name) for symptom in found)
+    if not found:
+        yield Finding("vlan", "ok", "no port waits for the L2 agent")
+
+
+def _drift(change: Difference, namespace: str) -> Finding:
+    check = "daemons" if change.kind == "daemon" else "drift"
+    # What is surplus, or only waits for a reload, shows in the path if it does harm.
+    is_missing = change.action == "add" or (change.action == "change" and change.kind != "daemon")
+    remedy = (
+        "the agent repairs that by itself; if it stays, the log says why, or names the program that undoes it"
+    )
+    return Finding(
+        check, "error" if is_missing else "warning", f"the agent has yet to {change}", remedy, namespace
+    )
+
+
+def daemons_and_drift(subject: Subject) -> Iterator[Finding]:
+    wanted = [place.wanted for place in subject.places]
+    found = [
+        Finding(
+            "daemons",
+            "error",
+            f"{daemon} is stopped",
+            "send it SIGCONT, or kill it: the agent starts another",
+            each.name,
+        )
+        for each in wanted
+        for daemon in subject.dataplane.stopped_daemons(each)
+    ]
+    for outcome in subject.dataplane.reconcile([*wanted], True, None):
+        found += (_drift(change, outcome.namespace) for change in outcome.changes)
+        found += (
+            Finding("drift", "error", error, "read the agent's log", outcome.namespace)
+            for error in outcome.errors
+        )
+    yield from found or [Finding("drift", "ok", "the kernel and the daemons are as wanted")]
+
+
+def _peer_state(subject: Subject, host: str) -> str | None:
+    """None if its agent does not say, as a stock agent does not."""
+    try:
+        members = subject.inventory.view.call(
+            lambda api: AgentApi(api.transport, host).members(), _PEER_PATIENCE
+        )
+    except L3AgentError:
+        return None
+    return next((member.ha_state for member in members if member.router_id == subject.router_id), None)
+
+
+def ha_peers(source: inventory.Inventory, router_id: str, own_address: IP) -> list[tuple[str | None, IP]]:
+    """The other members' hosts, and their addresses on the HA network."""
+    ports = source.ports(device_id=[router_id], device_owner=[constants.DEVICE_OWNER_ROUTER_HA_INTF])
+    return [
+        (port.host, f.ip_address) for port in ports for f in port.fixed_ips if f.ip_address != own_address
+    ]
+
+
+def vrrp(subject: Subject) -> Iterator[Finding]:
+    for place in subject.places:
+        if not (group := place.wanted.vrrp):
+            continue
+        name = place.wanted.name
+        if place.ha_state == "unwired":
+            yield Finding("vrrp", "error", "keepalived waits for its HA port to be wired", _L2_AGENT, name)
+        elif not place.is_serving:
+            yield Finding(
+                "vrrp",
+                "warning",
+                f"this member is {place.ha_state}, and carries nothing",
+                "run this on the active one's host",
+                name,
+            )
+        try:
+            peers = ha_peers(subject.inventory, subject.router_id, group.own_address)
+        except L3AgentError as error:
+            yield Finding("vrrp", "warning", f"the peers are unknown: {error.cause}", None, name)
+            continue
+        member = VrrpMember(Interface(name, group.device), tuple(address for _, address in peers))
+        if subject.dataplane.with_live_peer([member]):
+            yield Finding("vrrp", "ok", "a peer's keepalived answers", None, name)
+        elif not place.is_serving:
+            yield Finding(
+                "vrrp",
+                "error",
+                "no other member answers, and this one is not active",
+                "undrain a member, or start its host",
+                name,
+            )
+        elif rivals := [host for host, _ in peers if host and _peer_state(subject, host) == "active"]:
+            text = f"the member on {rivals[0]} is active too, and the two do not hear each other"
+            yield Finding("vrrp", "error", text, "mend the HA network between the hosts, or drain one", name)
+        else:
+            text = "no other member answers on the HA network, so nothing can take over"
+            yield Finding("vrrp", "warning", text, "see `l3agent bindings`", name)

@@ -1,0 +1,34 @@
+"""Arguments that several commands take."""
+
+import argparse
+import ipaddress
+from typing import Any
+
+ROUTER_HELP = "a name, the start of an id, or an address"
+
+
+def address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an IP address") from None
+
+
+def port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def add_protocol(parser: argparse.ArgumentParser) -> None:
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--tcp", metavar="PORT", type=port, help="to this TCP port (default: a ping)")
+    kind.add_argument("--udp", metavar="PORT", type=port, help="to this UDP port")
+
+
+def protocol(given: argparse.Namespace) -> dict[str, Any]:
+    """As the agent takes it."""
+    return {
+        "protocol": "tcp" if given.tcp else "udp" if given.udp else "icmp",
+        "port": given.tcp or given.udp,
+    }

@@ -1,0 +1,136 @@
+"""What `plan` and `apply` print: a verdict, what could affect traffic, and then every change."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from l3agent.agent.offline import Report
+from l3agent.cli import output
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.outcome import Difference, Outcome
+
+_SIGNS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
+_DAEMON_EFFECTS = {"add": "start", "change": "reload", "remove": "stop"}
+_VERDICTS = {
+    "trouble": ("red", "the plan is incomplete: see the errors"),
+    "affects traffic": ("yellow", "it could affect traffic"),
+    "routine": ("green", "all of it is routine"),
+    "same": ("green", "the host is as the replies say"),
+}
+# No packet depends on the old value of these.
+_HARMLESS = ("sysctl", "neighbour", "file", "nft counter")
+
+
+def affects_traffic(change: Difference) -> bool:
+    """In a namespace that is there already. What is only added takes nothing away, unless it limits."""
+    if change.effect:
+        return change.effect == "restart"
+    if change.kind in _HARMLESS or change.feature == "traffic_counters":
+        return False
+    if change.action == "change":
+        return change.kind not in ("daemon", "namespace")
+    return change.action == "remove" or change.feature == "connection_limits"
+
+
+def _changes(outcome: Outcome, report: Report) -> Iterator[dict[str, Any]]:
+    name = next(iter(NamespaceId.among([outcome.namespace])), None)
+    router_id = name.owner_id if name and not name.is_fip else None
+    kinds = {change.action for change in outcome.changes if change.kind == "namespace"}
+    is_new = "add" in kinds and "remove" not in kinds
+    for change in outcome.changes:
+        is_daemon = change.kind == "daemon"
+        yield {
+            "namespace": outcome.namespace or None,
+            "action": change.action,
+            "kind": change.kind,
+            "what": change.what,
+            "router_id": router_id,
+            "router_name": report.names.get(router_id or ""),
+            "affects_traffic": not is_new and affects_traffic(change),
+            "effect": change.effect or (_DAEMON_EFFECTS[change.action] if is_daemon else None),
+        }
+
+
+def of(report: Report) -> dict[str, Any]:
+    """The JSON form, from which the text is made too."""
+    changes = [row for outcome in report.outcomes for row in _changes(outcome, report)]
+    errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]
+    risky = sum(row["affects_traffic"] for row in changes)
+    verdict = "affects traffic" if risky or (changes and report.advice) else "routine" if changes else "same"
+    return {
+        "verdict": "trouble" if errors else verdict,
+        "summary": {
+            "routers": len({row["router_id"] for row in changes} - {None}),
+            "affect_traffic": risky,
+            "routine": len(changes) - risky,
+        },
+        "changes": changes,
+        "errors": errors,
+        "unknown": report.unknown,
+        "left_out": [
+            {"namespace": name, "kind": item.kind, "id": item.id, "reason": item.reason}
+            for name, item in report.left_out
+        ],
+        "advice": [
+            {"router_id": id_, "text": text} for id_, lines in report.advice.items() for text in lines
+        ],
+        "skipped": [
+            {"router_id": id_, "router_name": report.names[id_], "reason": reason}
+            for id_, reason in report.skipped.items()
+        ],
+    }
+
+
+def _place(row: dict[str, Any]) -> str:
+    return output.printable(
+        (row["namespace"] or "the switch") + (f" ({row['router_name']})" if row["router_name"] else "")
+    )
+
+
+def _line(row: dict[str, Any]) -> str:
+    sign, colour = _SIGNS[row["action"]]
+    effect = f" ({row['effect']})" if row["kind"] == "daemon" else ""
+    return output.paint(output.printable(f"{sign} {row['kind']} {row['what']}{effect}"), colour)
+
+
+def print_summary(review: dict[str, Any]) -> None:
+    colour, words = _VERDICTS[review["verdict"]]
+    summary, skipped = review["summary"], len(review["skipped"])
+    print(
+        output.paint(f"{review['verdict']}:", colour),
+        words + (f"; {skipped} routers are skipped" if skipped else ""),
+    )
+    if review["changes"]:
+        print(
+            "{routers} routers: {affect_traffic} changes could affect traffic, {routine} are routine".format(
+                **summary
+            )
+        )
+    for row in (row for row in review["changes"] if row["affects_traffic"]):
+        print(f"  {_place(row)}: {_line(row)}")
+    routine = (row for row in review["changes"] if not row["affects_traffic"])
+    kinds = collections.Counter(
+        f"{row['effect']} {row['what']}" if row["kind"] == "daemon" else f"{row['action']} {row['kind']}"
+        for row in routine
+    )
+    if kinds:
+        print("routine:", ", ".join(f"{kind} ({count})" for kind, count in kinds.most_common()), end="\n\n")
+
+
+def print_details(review: dict[str, Any], names: dict[str, str | None], ending: str) -> None:
+    place = None
+    for row in review["changes"]:
+        if place != (place := _place(row)):
+            print(place)
+        print(" ", _line(row))
+    lines = [
+        *(f"left as it is: {line}" for line in review["unknown"]),
+        *("left out of {namespace}: {kind} {id}: {reason}".format(**row) for row in review["left_out"]),
+        *(
+            f"router {row['router_id']} ({names.get(row['router_id'])}): {row['text']}"
+            for row in review["advice"]
+        ),
+        *("skipped router {router_id} ({router_name}): {reason}".format(**row) for row in review["skipped"]),
+    ]
+    count = len(review["changes"])
+    print(*map(output.printable, lines), f"{count or 'no'} change{'s' * (count != 1)} {ending}", sep="\n")

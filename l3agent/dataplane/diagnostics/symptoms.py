@@ -1,0 +1,49 @@
+"""Signs that a namespace carries no traffic, which cost little and no packet to read."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from l3agent import files
+from l3agent.dataplane.daemons.process import is_stopped
+from l3agent.dataplane.linux import links, neighbours, netns
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.nftables import conntrack
+from l3agent.dataplane.ports.driver import InterfaceDriver
+from l3agent.state.diagnostics import Symptom, Watchpoint
+
+_NEARLY_FULL = 0.8
+
+
+def _inside(point: Watchpoint) -> Iterator[Symptom]:
+    with netns.entered(point.name) as inside, Netlink(inside) as netlink:
+        count, limit = conntrack.count_and_limit()
+        silent = [
+            hop
+            for hop in point.next_hops
+            if hop.via
+            and (link := links.read(netlink, hop.device))
+            and neighbours.is_unanswered(netlink, link.ifindex, hop.via)
+        ]
+    if count > _NEARLY_FULL * limit:
+        yield Symptom(point.name, "conntrack", f"conntrack holds {count} of {limit} connections")
+    for hop in silent:
+        yield Symptom(point.name, "gateway", f"the gateway {hop.via} has not answered on {hop.device}")
+
+
+def find(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) -> list[Symptom]:
+    found = []
+    for point in watchpoints:
+        faults = ((device, switch.vlan_fault(device)) for device in point.ports)
+        found += [Symptom(point.name, "vlan", f"{device} {fault}") for device, fault in faults if fault]
+        # It may have gone, or be yet to come.
+        with contextlib.suppress(OSError):
+            found += _inside(point)
+    return found
+
+
+def stopped(pids: Iterable[int]) -> list[str]:
+    return [
+        f"{(files.read(f'/proc/{pid}/comm') or '').strip()} (process {pid})"
+        for pid in pids
+        if is_stopped(pid)
+    ]

@@ -1,0 +1,363 @@
+"""`l3agent check` names what is broken, and passes before and after."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+
+import fixtures
+
+from l3agent.dataplane.nftables import conntrack
+from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.errors import ServerError
+from lab import probes
+from lab.waiting import wait_equal, wait_for
+from tests.functional.support.cloud import FAR, CloudTestCase, Guest
+from tests.functional.support.operations import Broker, ask, ha_state, hold_repairs, operate, run
+from tests.functional.support.services import FIREWALL, both_families
+from tests.functional.support.sites import BRIEF, OPTIONS, PATIENT, SiteTestCase
+from tests.functional.support.switch import Switch
+
+
+def verdict(host, *arguments):
+    (found,) = ask(host, "check", *arguments)["routers"]
+    return found
+
+
+def cause(host, *arguments):
+    found = verdict(host, *arguments)["cause"]
+    return found and f"{found['check']}: {found['text']}"
+
+
+def warnings(host, *arguments):
+    return [f["text"] for f in verdict(host, *arguments)["findings"] if f["level"] == "warning"]
+
+
+@contextlib.contextmanager
+def undone_by(namespace, command, undo):
+    namespace.run("sh", "-c", command)
+    yield
+    namespace.run("sh", "-c", undo)
+
+
+@contextlib.contextmanager
+def having(thing, **values):
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(fixtures.MockPatchObject(thing, name, value))
+        yield
+
+
+class CheckTestCase(SiteTestCase):
+    """`public` has a floating IP, and `plain` uses SNAT."""
+
+    def setUp(self):
+        super().setUp()
+        self.external = self.cloud.network("203.0.113.0/24", "2001:db8:e::/64")
+        self.network = self.cloud.network("10.1.1.0/24", "2001:db8:1::/64")
+        self.add_router(self.external, self.network, name="web")
+        self.public, self.plain = (self.cloud.vm(self.network, self.compute) for _ in range(2))
+        self.floating = self.router.add_floating_ip(self.public).address
+        self.route_from_outside(self.network, self.router.gateway)
+        self.outside.ip("route delete 10.1.1.0/24")
+
+    def start(self):
+        self.build()
+        for host in self.cloud.hosts.values():
+            operate(self, host)
+        if self.ha:
+            wait_equal("active", lambda: ha_state(self.net), "the role")
+            # keepalived's reloads are over.
+            self.net.call(self.net.engine.flush)
+
+
+class EachKind:
+    def sides(self):
+        """For the floating IP and for SNAT: the host, address, guest and translating namespace."""
+        yield self.compute, self.floating, self.public, self.compute.namespace(self.router.qrouter)
+        yield self.net, self.plain.ipv4, self.plain, self.edge
+
+    def assert_named(self, host, address, guest, damage, pattern, stops_pings=True):
+        with damage:
+            self.assertRegex(str(cause(host, address)), pattern)
+            if stops_pings:
+                guest.ip("neighbour flush all")
+                self.assertFalse(probes.ping(guest, FAR[4], BRIEF), pattern)
+        self.assertIsNone(cause(host, address), pattern)
+
+    def test_all_is_well(self):
+        self.start()
+        for host, address, guest, _ in self.sides():
+            found = verdict(host, address)
+            passed = {finding["check"] for finding in found["findings"] if finding["level"] == "ok"}
+            everything = {"binding", "vlan", "drift", "gateway", "vm", "path", "reply", "mtu", "conntrack"}
+            self.assertEqual((True, everything), (found["works"], passed), found)
+            self.assertTrue(probes.ping(guest, FAR[4], PATIENT))
+            for target in ([], ["web"], [self.router.gateway.ipv4], [self.plain.ipv6]):
+                status, text = run(host, "check", *target)
+                self.assertEqual(0, status, text)
+
+    def test_rules_and_routes(self):
+        self.start()
+        hold_repairs(self)
+        chain = "add table inet x; add chain inet x y { type filter hook forward priority 5; }"
+        for host, address, guest, inside in self.sides():
+            ip = guest.ipv4
+            for command, undo, pattern in (
+                (
+                    "iptables-nft -A FORWARD -j DROP",
+                    "iptables-nft -F",
+                    "^rules: .*iptables-nft -t filter -A FORWARD",
+                ),
+                (
+                    f"iptables-legacy -t mangle -A FORWARD -d {ip} -m state --state ESTABLISHED -j DROP",
+                    "iptables-legacy -t mangle -F",
+                    "^rules: .*drops the reply.*iptables-legacy",
+                ),
+                (
+                    f"nft '{chain}; add rule inet x y ip saddr {ip} reject'",
+                    "nft delete table inet x",
+                    "^rules: .*table inet x chain y",
+                ),
+                (
+                    f"ip route add blackhole {ip}",
+                    f"ip route del blackhole {ip}",
+                    "^(path|reply|vm): .*(no route|blackhole)",
+                ),
+                ("ip rule add prohibit priority 9", "ip rule del priority 9", "^path: .*prohibits"),
+                (
+                    "sysctl -w net.ipv4.ip_forward=0",
+                    "sysctl -w net.ipv4.ip_forward=1",
+                    "^drift: .*ip_forward",
+                ),
+            ):
+                self.assert_named(host, address, guest, undone_by(inside, command, undo), pattern)
+            with undone_by(inside, "nft flush ruleset", "true"):
+                self.assertRegex(cause(host, address), "^drift: .*add nft table")
+            host.apply()
+            self.assertEqual([], [text for text in warnings(host, address) if "iptables" in text])
+
+    def test_neighbours(self):
+        self.start()
+        outside = self.outside
+        for host, address, guest, _ in self.sides():
+            trunk = self.cloud.trunk(host, self.external)
+            for where, command, undo, pattern in (
+                (
+                    outside,
+                    "ip link set eth0 arp off",
+                    "ip link set eth0 arp on",
+                    "^gateway: .*203.0.113.1 does not answer ARP",
+                ),
+                (
+                    guest,
+                    "ip link set eth0 arp off",
+                    "ip link set eth0 arp on",
+                    f"^vm: .*{guest.ipv4} does not answer ARP",
+                ),
+            ):
+                self.assert_named(
+                    host, address, guest, undone_by(where, command, undo), pattern, stops_pings=False
+                )
+            narrow = undone_by(
+                self.cloud.fabric, f"ip link set {trunk} mtu 1400", f"ip link set {trunk} mtu 9000"
+            )
+            self.assert_named(host, address, guest, narrow, "^mtu: .*none of 1500 bytes", stops_pings=False)
+        rival = Guest(self.cloud, self.external.port("outside")).boot()
+        taken = self.router.gateway.ipv4
+        damage = undone_by(rival, f"ip address add {taken} dev eth0", f"ip address del {taken}/32 dev eth0")
+        self.assert_named(
+            self.net, self.plain.ipv4, self.plain, damage, f"^duplicate: {rival.port.mac}", False
+        )
+        damage = undone_by(
+            outside,
+            "ip -6 route del 2001:db8:1::/64",
+            f"ip route add 2001:db8:1::/64 via {self.router.gateway.ipv6}",
+        )
+        self.assert_named(
+            self.net, self.plain.ipv6, self.plain, damage, "^reply: .*no route back to 2001:db8:1::/64", False
+        )
+
+    def test_bindings_and_conntrack(self):
+        self.start()
+        for host, address, guest, inside in self.sides():
+            outer = (
+                self.agent_gateway(host) if self.distributed and guest is self.public else self.router.gateway
+            )
+            for damage, pattern in (
+                (having(outer, vif_type="binding_failed"), f"^binding: .*{outer.id}.* is not bound"),
+                (having(guest.port, admin_state_up=False), "^binding: the VM's port .* is disabled"),
+            ):
+                self.assert_named(host, address, guest, damage, pattern, stops_pings=False)
+            inside.run("conntrack", "--flush")
+            with guest.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+                for port in range(7000, 7100):
+                    sender.sendto(b"", (FAR[4], port))
+            wait_for(lambda inside=inside: int(inside.run("conntrack", "--count")) >= 100, "the connections")
+            # No namespace can lower the host's limit.
+            read = conntrack._sysctl
+            lower = having(conntrack, _sysctl=lambda name, read=read: 100 if name == "max" else read(name))
+            self.assert_named(
+                host, address, guest, lower, f"^conntrack: .* of 100 .*from {guest.ipv4}", False
+            )
+        elsewhere = having(self.router.gateway, host="net9")
+        self.assert_named(
+            self.net, self.plain.ipv4, self.plain, elsewhere, "^binding: .*is bound to net9", False
+        )
+
+
+class LegacyTest(EachKind, CheckTestCase):
+    def test_snat_ports_and_the_connection_limit(self):
+        self.net.configure({"l3agent": {"max_connections_per_address": 100}})
+        self.start()
+        with self.plain.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            for port in range(7000, 7110):
+                sender.sendto(b"", (FAR[4], port))
+        wait_equal(
+            f"limit: {self.plain.ipv4} has reached its limit of 100 connections",
+            lambda: cause(self.net, self.plain.ipv4),
+            "the limit",
+            PATIENT,
+        )
+        self.assertIsNone(cause(self.net, self.floating))
+
+        self.net.configure({"l3agent": {"max_connections_per_address": 0}})
+        operate(self, self.net)
+        self.addCleanup(self.edge.run, "conntrack", "--flush")
+        with self.plain.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_UDP) as sender:
+            for port in range(1024, 65536):
+                sender.sendto(struct.pack("!4H", port, 53, 8, 0), (FAR[4], 0))
+        self.assertRegex(
+            cause(self.net, "web"), f"^snat ports: {self.router.gateway.ipv4} uses .* for {FAR[4]}:53"
+        )
+
+    def test_a_frozen_daemon_and_a_server_that_is_away(self):
+        self.network.subnets[1].ipv6_ra_mode = "slaac"
+        self.start()
+        pid = int(next(self.net.state_path.glob("external/pids/*radvd*")).read_text())
+        os.kill(pid, signal.SIGSTOP)
+        self.addCleanup(os.kill, pid, signal.SIGCONT)
+        wait_equal(
+            f"daemons: radvd (process {pid}) is stopped", lambda: cause(self.net, "web"), "the cause", PATIENT
+        )
+        os.kill(pid, signal.SIGCONT)
+
+        def refuse(name, arguments):
+            raise ServerError("it is away")
+
+        self.neutron.before_call = refuse
+        self.assertIsNone(cause(self.net, self.floating))
+        self.assertIn("it is away", warnings(self.net, self.floating)[0])
+
+    def test_the_tenants_firewall_is_a_cause_only_for_a_named_port_and_hides_no_other(self):
+        self.net.configure(
+            FIREWALL | {"agent": {"extensions": "fwaas_v2"}, "l3agent": {"firewall_verdicts": "full"}}
+        )
+        allowed = both_families("allow", "tcp", 443)
+        self.neutron.firewall_group(self.router.interfaces, allowed, allowed)
+        self.start()
+        self.assertEqual([None, None], [cause(self.net, self.floating, *way) for way in ([], ["--tcp", 443])])
+        self.assertRegex(cause(self.net, self.floating, "--tcp", 22), "^firewall: ")
+        self.edge.run("iptables-nft", "-t", "mangle", "-A", "POSTROUTING", "-j", "DROP")
+        self.assertRegex(cause(self.net, self.floating), "^rules: ")
+
+    def test_all_routers_and_a_vm_that_is_off(self):
+        self.cloud.router(None, hosts=[self.net], name="idle")
+        self.start()
+        self.public.ip("link set eth0 down")
+        status, text = run(self.net, "check")
+        self.assertEqual(0, status)
+        self.assertRegex(
+            text, rf"(?s)warning +vm +the VM {self.public.ipv4} does not answer.*2 of 2 routers work"
+        )
+        self.outside.ip("link set eth0 down")
+        status, text = run(self.net, "check")
+        self.assertEqual(1, status)
+        self.assertRegex(
+            text, r"(?s)\(web\): does not work\ncause: +the gateway.*\nremedy: .*1 of 2 routers work"
+        )
+
+
+class HaTest(EachKind, CheckTestCase):
+    ha = True
+
+    def test_a_standby_is_silent_and_a_split_is_named(self):
+        self.start()
+        self.assertIn("nothing can take over", warnings(self.net, "web")[0])
+        other = self.cloud.host("net2", **OPTIONS)
+        self.router.hosts.append(other.name)
+        operate(self, other)
+        wait_equal([], lambda: warnings(self.net, "web"), "the peer to answer", PATIENT)
+        self.assertEqual("net2", ask(self.net, "show", "web")["components"][0]["peers"][0]["host"])
+        found = verdict(other, "web")
+        self.assertEqual(
+            (True, set()),
+            (found["works"], {f["check"] for f in found["findings"]} & {"gateway", "vm", "mtu"}),
+        )
+
+        broker, call = Broker(self.cloud), self.neutron.call
+        self.patch(
+            self.neutron,
+            "call",
+            lambda method, *rest: (broker.call if method.server else call)(method, *rest),
+        )
+        self.cloud.fabric.ip(f"link set {self.cloud.trunk(other, self.neutron.ha_network)} nomaster")
+        wait_equal("net2", lambda: self.router.bound_to, "the split", PATIENT)
+        for host, rival in ((other, "net1"), (self.net, "net2")):
+            errors = [f["text"] for f in verdict(host, "web")["findings"] if f["level"] == "error"]
+            self.assertIn(f"the member on {rival} is active too", str(errors))
+
+
+class DistributedTest(EachKind, CheckTestCase):
+    distributed = True
+
+
+class SwitchTest(CloudTestCase):
+    def test_a_port_that_is_not_on_its_vlan(self):
+        host = self.cloud.host("net1", **OPTIONS)
+        switch = self.useFixture(Switch(host, ovs_use_veth=True))
+        external, tags = self.cloud.network("203.0.113.0/24"), {}
+        self.cloud.outside(external)
+        kinds = ({}, {"ha": True}, {"distributed": True})
+        routers = [
+            self.cloud.router(external, self.cloud.network("10.1.1.0/24"), hosts=[host], **kind)
+            for kind in kinds
+        ]
+        vms = [self.cloud.vm(router.interfaces[0].network, host) for router in routers]
+        addresses = [router.add_floating_ip(vm).address for router, vm in zip(routers, vms, strict=True)]
+        operate(self, host)
+        # As the L2 agent would.
+        for tag, network in enumerate(
+            (external, self.neutron.ha_network, *(vm.port.network for vm in vms)), 1
+        ):
+            tags[network] = tag
+            host.netns.ip(
+                f"link add up{tag} up master {bridge_name(network.id)} type veth peer name in{tag}",
+                f"link set in{tag} up",
+            )
+            switch.vsctl(f"add-port br-int in{tag} tag={tag}")
+        fg = self.neutron.agent_gateways[host.name, external.id]
+        own = [
+            p for r in routers for p in (r.gateway, *r.interfaces, *r.active_snat_ports, *r.ha_ports.values())
+        ]
+
+        def wire(port, tag=None):
+            chosen = tags[port.network]
+            settings = f"tag={tag or chosen} other_config:tag={chosen} vlan_mode=access trunks=[]"
+            switch.vsctl(f"set Port tap{port.id[:11]} {settings}")
+
+        for port in (fg, *own):
+            wire(port)
+        wait_equal("active", lambda: ha_state(host), "the promotion", PATIENT)
+        for router, address in zip(routers, addresses, strict=True):
+            for target, port, tag in (
+                (address, fg if router.distributed else router.gateway, 4095),
+                (router.gateway.ipv4, router.gateway, 4095),
+                (address, router.interfaces[0], 77),
+            ):
+                wait_equal(None, lambda target=target: cause(host, target), "it to work", PATIENT)
+                wire(port, tag)
+                self.assertRegex(cause(host, target), f"^vlan: ..-{port.id[:11]} is on VLAN {tag}")
+                wire(port)
+        wait_equal(0, lambda: run(host, "check")[0], "all to work", PATIENT)
