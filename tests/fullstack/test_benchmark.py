@@ -44,6 +44,7 @@ class BenchmarkTest(testtools.TestCase):
             "ha-hosts",
             "firewall",
             "vpn",
+            "on-call",
             "scale-legacy",
         )
         self.benchmark("--size", "tiny", *ours, "--agent", "l3agent")

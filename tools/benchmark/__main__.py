@@ -14,7 +14,7 @@ from pathlib import Path
 
 from lab.hosts import Agent
 from lab.waiting import LabError
-from tools.benchmark import failover, ha_hosts, real_server, replayed, report, services, tenant
+from tools.benchmark import failover, ha_hosts, on_call, real_server, replayed, report, services, tenant
 from tools.benchmark.bench import SIZES, Bench
 from tools.benchmark.replay import HOST_OF
 from tools.benchmark.results import Results
@@ -35,6 +35,7 @@ SCENARIOS: dict[str, tuple[Callable[[Bench, Agent], None], tuple[Agent, ...]]] =
     "ha-hosts-large": (partial(ha_hosts.ha_hosts, label="large"), OURS),
     "firewall": (services.firewall, BOTH),
     "vpn": (services.vpn, BOTH),
+    "on-call": (on_call.on_call, OURS),
     "real-server": (real_server.real_server, BOTH),
     "scale-distributed": (partial(replayed.scale, kind="distributed"), OURS),
     "scale-legacy": (partial(replayed.scale, kind="legacy"), OURS),

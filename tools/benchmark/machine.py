@@ -61,9 +61,14 @@ class BenchHost(Host):
         # Other VLANs reach the other hosts as they are.
         self._patch("br-phy", "trunks=2,3")
         config.write(self.config_file, config.host(name, "127.0.0.1"))
+        self._extra = extra
+        self.vary({})
+
+    def vary(self, more: Config) -> None:
+        """For the agent's next start."""
         # Resyncs would add to whichever sample they fall into.
         plain: Config = {"agent": {"extensions": ""}, "l3agent": {"resync_interval": 0}}
-        config.write(self.l3_config_file, config.l3_agent(self.mode), plain, extra)
+        config.write(self.l3_config_file, config.l3_agent(self.mode), plain, self._extra, more)
 
     def _patch(self, bridge: str, options: str) -> None:
         self.vsctl(

@@ -88,20 +88,22 @@ def answers_within(addresses: list[str], patience: float) -> dict[str, float]:
     return {address: answered[address] for address in addresses if address in answered}
 
 
-def _received(guest: Netns) -> int:
-    return int(guest.show("-statistics link show eth0")[0]["stats64"]["rx"]["packets"])
+def _received(guest: Netns, device: str) -> int:
+    return int(guest.show(f"-statistics link show {device}")[0]["stats64"]["rx"]["packets"])
 
 
-def forwarding_rate(source: Netns, target: Netns, address: str, count: int, *, new_flows: bool) -> float:
+def forwarding_rate(
+    source: Netns, target: Netns, address: str, count: int, *, new_flows: bool, device: str = "eth0"
+) -> float:
     """Thousands of small UDP packets a second. Over veths, the sender's CPU also forwards and delivers."""
     destinations = [(address, _FIRST_PORT + (number if new_flows else 0)) for number in range(count)]
-    before = _received(target)
+    before = _received(target, device)
     with source.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
         began = time.perf_counter()
         with contextlib.suppress(OSError):
             for destination in destinations:
                 sender.sendto(b"", destination)
         seconds = time.perf_counter() - began
-    if (arrived := _received(target) - before) < count:
+    if (arrived := _received(target, device) - before) < count:
         raise LabError(f"only {arrived} of {count} packets to {address} were forwarded")
     return count / seconds / 1000

@@ -39,6 +39,9 @@ _SIDE_BY_SIDE = [
     ("floating_ips.large.cold_s", "Building a router with many floating IPs"),
     ("greedy.update_ms", "Another router's update, beside a tenant's costliest routers"),
     ("greedy.growth_mb", "The most that memory grows by, for those routers"),
+    ("on_call.log_lines", "Lines a second that the NAT log writes"),
+    ("on_call.off.flooded_update_ms", "Another router's update during a flood of new flows"),
+    ("on_call.log.flooded_update_ms", "The same, with the NAT log"),
 ]
 _GROWN = {
     "scale.legacy": "legacy routers",
@@ -56,6 +59,13 @@ _GROWING = {
     "new_port_ms": "One more port",
     "notified_s": "A router notified during the cold start",
     "rest_cpu_percent": "CPU at rest, of one core",
+}
+_ON_CALL = {
+    "off": "Nothing",
+    "counters": "`traffic_counters`",
+    "rate_limit": "`max_new_connections_per_second`",
+    "count_limit": "`max_connections_per_address`",
+    "log": "`snat_log`",
 }
 _HA_COLUMNS = {("small", "stock"): "Stock", ("small", "l3agent"): "l3agent", ("large", "l3agent"): "l3agent"}
 _HA_HOSTS = {
@@ -142,6 +152,18 @@ def _ha_hosts(results: Results) -> str:
     return _table(["A host of HA routers", *columns.values()], rows) if columns else ""
 
 
+def _on_call(results: Results) -> Iterator[list[str]]:
+    for variant, title in _ON_CALL.items():
+        cells = []
+        for flows in ("one_flow", "new_flows"):
+            name = f"on_call.{variant}.{flows}_kpps"
+            rate, plain = (_median(results, each, "l3agent") for each in (name, f"on_call.off.{flows}_kpps"))
+            if rate and plain:
+                cells += _cell(results, name, "l3agent"), f"{100 * (1 - rate / plain):.1f} %"
+        if cells:
+            yield [title, *cells]
+
+
 def tables(results: Results) -> str:
     beside = ([title, *_both(results, name)] for name, title in _SIDE_BY_SIDE if name in results.rows)
     parts = [
@@ -150,6 +172,7 @@ def tables(results: Results) -> str:
         _table(["Measure", "Size", "Stock", "l3agent"], beside),
         _table(["l3agent as it grows", "Small", "Large"], _growth(results)),
         _ha_hosts(results),
+        _table(["Forwarding with", "One flow", "Less by", "New flows", "Less by"], _on_call(results)),
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -171,6 +171,8 @@ class Rig:
 
     def new_route(self, router: Router) -> float:
         """Milliseconds from the notification of a changed route until the router has it."""
+        # The log has whole milliseconds, and the last change's line must not pass for this one's.
+        time.sleep(0.003)
         with self.replay.lock:
             router.routes = [] if router.routes else [("172.31.0.0/24", self.script.vms[router][0].ipv4)]
         began = time.time()

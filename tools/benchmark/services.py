@@ -18,10 +18,12 @@ from tools.benchmark.machine import EXTERNAL_VLAN, PATIENCE
 from tools.benchmark.rig import Rig
 
 _FIRST_PORT, _PROBE_INTERVAL = 20_000, 0.001
+# With many rules, the stock agent computes for over nine minutes.
+_GIVE_UP_MS = 30_000
 
 
 def _first_arrival(guest: Netns, address: str, port: int, trigger: Callable[[], None]) -> float:
-    """Milliseconds from the trigger until a datagram from outside arrives."""
+    """Milliseconds from the trigger until a datagram from outside arrives, up to _GIVE_UP_MS."""
     with (
         guest.socket(socket.AF_INET, socket.SOCK_DGRAM) as server,
         OUTSIDE.socket(socket.AF_INET, socket.SOCK_DGRAM) as client,
@@ -38,8 +40,8 @@ def _first_arrival(guest: Netns, address: str, port: int, trigger: Callable[[], 
         trigger()
         # A slow agent is not to be slowed further.
         while not arrives(max(_PROBE_INTERVAL, (time.monotonic() - began) / 50)):
-            if time.monotonic() - began > PATIENCE:
-                raise LabError(f"port {port} did not open")
+            if (time.monotonic() - began) * 1000 > _GIVE_UP_MS:
+                return _GIVE_UP_MS
         return (time.monotonic() - began) * 1000
 
 
@@ -72,6 +74,10 @@ def firewall(bench: Bench, agent: Agent) -> None:
             for port in itertools.islice(ports, bench.sizes.samples + 1):
                 group["ingress_rule_list"] = [*others, changing | {"destination_port": str(port)}]
                 samples.append(_first_arrival(rig.guest(router), router.floating_ips[0].address, port, cast))
+                if samples[-1] == _GIVE_UP_MS:
+                    if agent != "stock" or len(samples) == 1:
+                        raise LabError(f"port {port} did not open")
+                    break
                 wait_equal("ACTIVE", lambda: group["status"], "the group's status", PATIENCE)
             # The first cast brings the other rules.
             bench.record(f"firewall_ms.{label}", agent, count, samples[1:])
