@@ -44,6 +44,7 @@ class HaRolesTest(handmade.SupervisorTestCase):
         self.one.delete_by_hand()
         self.one.build()
         self.watch.watch(self.one.name, VRRP)
+        self.assertEqual([False], self.news())
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
         before = set(os.listdir("/proc/self/fd"))
