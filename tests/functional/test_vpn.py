@@ -148,6 +148,27 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         os.kill(charon, signal.SIGKILL)
         self.assert_carries(self.plain)
 
+    def test_it_takes_the_place_of_a_pluto(self):
+        """A program of that name stands in for libreswan's, with its mount, its pid file and its port."""
+        self.net.apply()
+        run_directory = self.directory() / "var/run"
+        (run_directory / "pluto").mkdir(parents=True)
+        script = f"mount --bind {run_directory} /run; echo $$ >/run/pluto/pluto.pid; exec -a pluto sleep 300"
+        namespace = self.net.namespace(self.router.qrouter)
+        with namespace.socket(socket.AF_INET, socket.SOCK_DGRAM) as ike:
+            ike.bind(("", 500))
+            command = ["nsenter", f"--net={namespace.path}", "unshare", "--mount", "bash", "-ec", script]
+            pluto = self.net.call(subprocess.Popen, command, pass_fds=[ike.fileno()])
+        self.addCleanup(pluto.wait)
+        self.addCleanup(pluto.kill)
+        wait_for(lambda: files.read(f"/proc/{pluto.pid}/cmdline").startswith("pluto"), "pluto")
+        ends = self.connect()
+        self.assertIn("charon, in place of libreswan", str(self.net.plan()))
+        self.start()
+        self.wait_status("ACTIVE", *ends)
+        self.assert_carries(self.plain)
+        self.assertEqual(-signal.SIGTERM, pluto.poll())
+
     def test_a_change_ends_the_sa_of_its_own_connection_alone(self):
         second = self.cloud.network("10.2.2.0/24")
         self.far.add_interface(second)
