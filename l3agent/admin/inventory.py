@@ -13,7 +13,7 @@ from l3agent.errors import L3AgentError, one_line
 from l3agent.model.cloud_port import CloudPort
 from l3agent.model.router import Router
 from l3agent.model.router_info import RouterInfo
-from l3agent.model.values import Cidr
+from l3agent.model.values import IP, Cidr
 from l3agent.state.diagnostics import Watchpoint
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import MAIN_TABLE, Hop, Route
@@ -49,6 +49,10 @@ class Place:
                 and not address.cidr.ip.is_link_local_v6
             ):
                 yield address.device, address.cidr
+
+    def device_towards(self, address: IP) -> str | None:
+        """The port on the tenant subnet that has the address."""
+        return next((device for device, own in self.own_addresses(INNER_DEVICES) if own.holds(address)), None)
 
     def next_hops(self) -> list[Hop]:
         """The external network's gateways. In `fip-`, the routers' shares have the routes."""

@@ -255,12 +255,26 @@ class LegacyTest(EachKind, CheckTestCase):
             FIREWALL | {"agent": {"extensions": "fwaas_v2"}, "l3agent": {"firewall_verdicts": "full"}}
         )
         allowed = both_families("allow", "tcp", 443)
-        self.neutron.firewall_group(self.router.interfaces, allowed, allowed)
+        self.neutron.firewall_group(self.router.interfaces, allowed, [])
         self.start()
         self.assertEqual([None, None], [cause(self.net, self.floating, *way) for way in ([], ["--tcp", 443])])
         self.assertRegex(cause(self.net, self.floating, "--tcp", 22), "^firewall: ")
+        self.assertRegex(cause(self.net, self.public.ipv4, "--tcp", 443), "^firewall: ")
         self.edge.run("iptables-nft", "-t", "mangle", "-A", "POSTROUTING", "-j", "DROP")
         self.assertRegex(cause(self.net, self.floating), "^rules: ")
+
+    def test_a_forwarded_port_and_a_peer_behind_the_router(self):
+        other = self.cloud.vm(self.router.add_interface(self.cloud.network("10.1.2.0/24")).network, self.net)
+        shared = self.router.add_floating_ip()
+        self.neutron.forward(shared, "tcp", 2222, self.plain.ipv4, 22)
+        self.start()
+        self.assertIsNone(cause(self.net, self.plain.ipv4, "--peer", other.ipv4))
+        self.assertEqual(
+            [None, None], [cause(self.net, shared.address, *way) for way in ([], ["--tcp", 2222])]
+        )
+        self.assertRegex(cause(self.net, shared.address, "--udp", 2222), "has no such forwarding")
+        self.edge.run("iptables-nft", "-A", "FORWARD", "-p", "tcp", "--dport", "22", "-j", "DROP")
+        self.assertRegex(cause(self.net, shared.address), f"^rules: .* to {shared.address}")
 
     def test_all_routers_and_a_vm_that_is_off(self):
         self.cloud.router(None, hosts=[self.net], name="idle")

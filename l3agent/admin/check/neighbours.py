@@ -11,6 +11,13 @@ from l3agent.model.components import ComponentType
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, Level, Probe
 
+_REMEDIES = {
+    "gateway": "look at the external bridge, its uplink and VLAN, and the upstream router",
+    "vm": "see that the VM runs and has this address, and that its port is wired",
+    "duplicate": "find that host, and take the address from it",
+    "mtu": "raise the MTU of the bridges, uplinks and tunnels between, or lower the network's",
+}
+
 
 class _Neighbour(NamedTuple):
     check: str
@@ -51,64 +58,53 @@ def _vms(subject: Subject) -> Iterator[_Neighbour]:
     for place in subject.serving:
         for guest in subject.guests(place):
             is_near = place.wanted.component is not ComponentType.DISTRIBUTED or guest.host == subject.here
-            device = next(
-                (d for d, own in place.own_addresses(INNER_DEVICES) if own.holds(guest.address)), None
-            )
+            device = place.device_towards(guest.address)
             if guest.is_real and is_near and device:
                 yield from _on(place, "vm", subject.severity, device, guest.address)
 
 
 def _rivals(subject: Subject) -> list[Probe]:
-    asked = subject.match and (
-        subject.match.floating_address or (subject.match.kind != "fixed" and subject.match.address)
-    )
-    return [
-        Probe(Interface(place.wanted.name, address.device), "rival", address.cidr.ip, address.cidr.ip)
+    """An address without a floating IP depends on the gateway's."""
+    held = [
+        (place.wanted.name, address)
         for place in subject.serving
         for address in place.wanted.addresses
         if address.device.startswith(EXTERNAL_DEVICES) and address.cidr.version == 4
-        if address.cidr.ip == asked or (not asked and (address.cidr.host_bits or not subject.match))
-    ][:MOST_FOLLOWED]
+    ]
+    if match := subject.match:
+        named = [item for item in held if item[1].cidr.ip in (match.address, match.floating_address)]
+        held = named or [item for item in held if item[1].cidr.host_bits and not match.floating_address]
+    return [
+        Probe(Interface(name, a.device), "rival", a.cidr.ip, a.cidr.ip) for name, a in held[:MOST_FOLLOWED]
+    ]
 
 
 def answers(subject: Subject) -> Iterator[Finding]:
     neighbours, rivals = [*_gateways(subject), *_vms(subject)], _rivals(subject)
     heard = subject.dataplane.probe([*(each.probe for each in neighbours), *rivals])
-    remedies = {
-        "gateway": "look at the external bridge, its uplink and VLAN, and the upstream router",
-        "vm": "see that the VM runs and has this address, and that its port is wired",
-    }
     for each, mac in zip(neighbours, heard, strict=False):
         place, how = each.probe.place, "ARP" if each.probe.target.version == 4 else "NDP"
         if mac:
             yield Finding(each.check, "ok", f"{each} answers {how}, as {mac}", None, place.namespace)
         else:
             text = f"{each} does not answer {how} on {place.device}"
-            yield Finding(each.check, each.severity, text, remedies[each.check], place.namespace)
+            yield Finding(each.check, each.severity, text, _REMEDIES[each.check], place.namespace)
     for probe, mac in zip(rivals, heard[len(neighbours) :], strict=True):
         if mac:
             text = f"{mac} answers for {probe.target} too"
-            yield Finding(
-                "duplicate",
-                "error",
-                text,
-                "find that host, and take the address from it",
-                probe.place.namespace,
-            )
+            yield Finding("duplicate", "error", text, _REMEDIES["duplicate"], probe.place.namespace)
 
 
 def _routed_sources(subject: Subject, gateway: _Neighbour) -> Iterator[tuple[str, Probe]]:
     """Pings from the router's address on each subnet that is not translated, and so needs a route back."""
-    probe = gateway.probe
-    for place in (place for place in subject.serving if place.wanted.name == probe.place.namespace):
-        nat, guests = (
-            place.wanted.nat.gateway,
-            [guest for guest in subject.guests(place) if not guest.floating],
-        )
-        for _, own in (
-            place.own_addresses(INNER_DEVICES) if nat and (probe.target.version == 6 or not nat.snat) else ()
-        ):
-            if own.version == probe.target.version and any(own.holds(guest.address) for guest in guests):
+    probe, version = gateway.probe, gateway.probe.target.version
+    for place in subject.serving:
+        nat = place.wanted.nat.gateway
+        if place.wanted.name != probe.place.namespace or not nat or (version == 4 and nat.snat):
+            continue
+        guests = [guest for guest in subject.guests(place) if not guest.floating]
+        for _, own in place.own_addresses(INNER_DEVICES):
+            if own.version == version and any(own.holds(guest.address) for guest in guests):
                 yield own.network, replace(probe, kind="ping", source=own.ip)
 
 
@@ -122,21 +118,14 @@ def pings(subject: Subject) -> Iterator[Finding]:
     large = [replace(each.probe, kind="ping", size=max(each.mtu or 0, 64)) for each in sized]
     heard = subject.dataplane.probe([*large, *(probe for _, _, probe in routed)])
     for each, answer in zip(sized, heard, strict=False):
+        namespace = each.probe.place.namespace
         if answer:
-            yield Finding(
-                "mtu", "ok", f"{each} answers a ping of {each.mtu} bytes", None, each.probe.place.namespace
-            )
+            yield Finding("mtu", "ok", f"{each} answers a ping of {each.mtu} bytes", None, namespace)
         else:
             text = f"{each} answers a small ping, and none of {each.mtu} bytes, the network's MTU"
-            remedy = "raise the MTU of the bridges, uplinks and tunnels between, or lower the network's"
-            yield Finding("mtu", each.severity, text, remedy, each.probe.place.namespace)
+            yield Finding("mtu", each.severity, text, _REMEDIES["mtu"], namespace)
     for (gateway, subnet, probe), answer in zip(routed, heard[len(sized) :], strict=True):
         if not answer:
             text = f"{gateway} answers {gateway.probe.source}, but has no route back to {subnet}"
-            yield Finding(
-                "reply",
-                subject.severity,
-                text,
-                f"route {subnet} to {gateway.probe.source} upstream",
-                probe.place.namespace,
-            )
+            remedy = f"route {subnet} to {gateway.probe.source} upstream"
+            yield Finding("reply", subject.severity, text, remedy, probe.place.namespace)

@@ -1,13 +1,17 @@
 """Does a packet get out, and its answer back? Each way is traced through the kernel's routes and rules."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from l3agent.admin import tracing
 from l3agent.admin.check.subject import Finding, Guest, Subject
 from l3agent.admin.inventory import EXTERNAL_DEVICES, INNER_DEVICES, Place
+from l3agent.admin.tracing import Question
 from l3agent.model.components import ComponentType
+from l3agent.model.router import Router
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Level, Trace
+from l3agent.state.network import MAIN_TABLE
 
 # No packet is sent to them. Of each family, the first that the router has no route of its own for is taken.
 _FAR = tuple(
@@ -16,6 +20,9 @@ _FAR = tuple(
 _ROUTES = (
     "see `l3agent show` for the routes, and `ip route show table all` in that namespace for others' routes"
 )
+_RULES = "delete that rule, and stop whatever writes it"
+_FIREWALL = "name the port with --tcp or --udp; only the tenant can change the rules"
+_FATES = {"dropped": "is dropped:", "local": "goes nowhere:"}
 
 
 def _far(subject: Subject, version: int) -> IP:
@@ -31,118 +38,103 @@ def _far(subject: Subject, version: int) -> IP:
     )
 
 
-class _Path:
-    def __init__(self, subject: Subject, place: Place, guest: Guest) -> None:
-        self._subject, self._place, self._guest = subject, place, guest
-        self._far = _far(subject, guest.address.version)
-        self._device = next(
-            (d for d, own in place.own_addresses(INNER_DEVICES) if own.holds(guest.address)), None
-        )
-        self._who = guest.address if guest.is_real else f"a host such as {guest.address}"
+class _Way(NamedTuple):
+    check: str
+    # For people, such as "the reply to 10.0.0.5".
+    what: str
+    question: Question
+    # How the names of the devices begin by which it may leave.
+    exits: tuple[str, ...]
+    severity: Level = "error"
+    # The operator has named its port, so the tenant's firewall counts as a cause.
+    is_asked: bool = False
 
-    def _trace(
-        self, source: IP, destination: IP, device: str | None, *, is_reply: bool = False
-    ) -> Iterator[Trace]:
-        """If the tenant's firewall drops it, a second trace shows what lies behind."""
-        subject = self._subject
-        port = None if is_reply else subject.port
-        for without_firewall in (False, True):
-            question = tracing.Question(
-                source, destination, subject.protocol, port, device, is_reply, without_firewall
-            )
-            yield (trace := tracing.trace(subject.inventory.view, subject.router_id, question))
-            if trace.dropped_by != "firewall":
-                return
 
-    def _judge(
-        self, check: str, what: str, traces: Iterator[Trace], ends: tuple[str, ...]
-    ) -> Iterator[Finding]:
-        """`ends` are the devices by which it may leave."""
-        for trace in traces:
-            for caveat in (caveat for caveat in trace.caveats if "source port" not in caveat):
-                yield Finding("rules", "warning", caveat)
-            if trace.dropped_by == "firewall":
-                level: Level = "error" if self._subject.port else "warning"
-                text = f"the tenant's firewall drops {what} ({trace.reason})"
-                yield Finding(
-                    "firewall",
-                    level,
-                    text,
-                    "ask with --tcp or --udp; the tenant can change the rules",
-                    trace.namespace,
-                )
-            elif trace.dropped_by or trace.verdict == "unknown":
-                verb = "drops" if trace.dropped_by else "may drop"
-                text = f"another program's rule {verb} {what}: {trace.reason}"
-                yield Finding(
-                    "rules", "error", text, "delete that rule, and stop whatever writes it", trace.namespace
-                )
-            elif trace.verdict != "leaves" or not (trace.device or "").startswith(ends):
-                fate = {"dropped": "is dropped:", "local": "goes nowhere:"}.get(
-                    trace.verdict, "goes the wrong way,"
-                )
-                yield Finding(
-                    check, self._severity(check), f"{what} {fate} {trace.reason}", _ROUTES, trace.namespace
-                )
-            else:
-                yield Finding(check, "ok", f"{what} leaves {trace.reason}", None, trace.namespace)
+def _judge(way: _Way, trace: Trace) -> Finding:
+    def found(check: str, level: Level, text: str, remedy: str | None = None) -> Finding:
+        return Finding(check, level, text, remedy, trace.namespace)
 
-    def _severity(self, check: str) -> Level:
-        """A subnet that is routed, and not translated, may be kept from the outside on purpose."""
-        nat = self._place.wanted.nat.gateway
-        router = self._subject.router
-        is_translated = self._guest.address.version == 4 and (
-            self._guest.floating or (nat.snat if nat else router and router.enable_snat)
-        )
-        return "error" if is_translated or check == "reply" else self._subject.severity
+    if trace.dropped_by == "firewall":
+        text = f"the tenant's firewall drops {way.what} ({trace.reason})"
+        return found("firewall", "error" if way.is_asked else "warning", text, _FIREWALL)
+    if trace.dropped_by or trace.verdict == "unknown":
+        verb = "drops" if trace.dropped_by else "may drop"
+        return found("rules", "error", f"another program's rule {verb} {way.what}: {trace.reason}", _RULES)
+    if trace.verdict != "leaves" or not (trace.device or "").startswith(way.exits):
+        fate = _FATES.get(trace.verdict, "goes the wrong way,")
+        return found(way.check, way.severity, f"{way.what} {fate} {trace.reason}", _ROUTES)
+    return found(way.check, "ok", f"{way.what} leaves {trace.reason}")
 
-    def findings(self) -> Iterator[Finding]:
-        guest, wanted, far = self._guest, self._place.wanted, self._far
-        if self._device is None:
+
+def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
+    """If the tenant's firewall drops it, a second trace shows what lies behind."""
+    for question in (way.question, way.question._replace(without_firewall=True)):
+        trace = tracing.trace(subject.inventory.view, subject.router_id, question)
+        yield from (Finding("rules", "warning", text) for text in trace.caveats if "source port" not in text)
+        yield _judge(way, trace)
+        if trace.dropped_by != "firewall":
             return
-        outer: tuple[str, ...] = EXTERNAL_DEVICES
-        if wanted.component is ComponentType.DISTRIBUTED and not guest.floating:
-            # To the SNAT host.
-            outer = (*EXTERNAL_DEVICES, self._device)
-        # A tenant may send everything to an appliance of their own.
-        elif any(
-            not r.destination.length and r.hops[0].device.startswith(INNER_DEVICES)
-            for r in self._place.routes
-        ):
-            outer = (*EXTERNAL_DEVICES, *INNER_DEVICES)
-        yield from self._judge(
-            "path",
-            f"a packet from {self._who} to {far}",
-            self._trace(guest.address, far, self._device),
-            outer,
+
+
+def _is_behind(place: Place, address: IP) -> bool:
+    """On a tenant network, or beyond an appliance there."""
+    ways = [(own, device) for device, own in place.own_addresses(INNER_DEVICES)]
+    ways += [(r.destination, r.hops[0].device) for r in place.routes if r.table == MAIN_TABLE]
+    _, device = max(((cidr.length, device) for cidr, device in ways if cidr.holds(address)), default=(0, ""))
+    return device.startswith(INNER_DEVICES)
+
+
+def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: str) -> Iterator[_Way]:
+    """`inner` is the device of the guest's subnet."""
+    wanted, far = place.wanted, _far(subject, guest.address.version)
+    who = guest.address if guest.is_real else f"a host such as {guest.address}"
+    is_east_west = _is_behind(place, far)
+    exits = INNER_DEVICES if is_east_west else EXTERNAL_DEVICES
+    # A distributed component sends the rest to the SNAT host.
+    via_snat = (inner,) if wanted.component is ComponentType.DISTRIBUTED and not guest.floating else ()
+    # A subnet that is routed, and not translated, may be kept from the outside on purpose.
+    is_translated = guest.address.version == 4 and (guest.floating or router.enable_snat)
+    yield _Way(
+        "path",
+        f"a packet from {who} to {far}",
+        Question(guest.address, far, subject.protocol, subject.port, inner),
+        (*exits, *via_snat),
+        "error" if is_translated else subject.severity,
+        bool(subject.port) and not subject.is_about_inbound,
+    )
+    if is_east_west:
+        return
+    inbound = guest.floating and Question(far, guest.floating, subject.protocol, subject.port)
+    if (rule := guest.forwarding) and rule.protocol in ("tcp", "udp"):
+        inbound = Question(
+            far, rule.address, "tcp" if rule.protocol == "tcp" else "udp", subject.port or rule.first
         )
-        if guest.floating:
-            yield from self._judge(
-                "path",
-                f"a packet from {far} to {guest.floating}",
-                self._trace(far, guest.floating, None),
-                (self._device,),
-            )
-        entrance = (
-            wanted.fip_link.device
-            if wanted.fip_link and guest.floating
-            else next((p.device for p in wanted.ports if p.device.startswith("qg-")), None)
+    if inbound:
+        is_asked = bool(subject.port) and subject.is_about_inbound
+        yield _Way(
+            "path", f"a packet from {far} to {inbound.destination}", inbound, (inner,), "error", is_asked
         )
-        if entrance:
-            traces = self._trace(far, guest.address, entrance, is_reply=True)
-            yield from self._judge("reply", f"the reply to {self._who}", traces, (self._device,))
+    entrances = [port.device for port in wanted.ports if port.device.startswith("qg-")]
+    for entrance in [wanted.fip_link.device] if wanted.fip_link and guest.floating else entrances:
+        reply = Question(far, guest.address, subject.protocol, None, entrance, is_reply=True)
+        yield _Way("reply", f"the reply to {who}", reply, (inner,))
 
 
 def both_ways(subject: Subject) -> Iterator[Finding]:
-    router = subject.router
-    if router and not router.gw_port:
+    router, match = subject.router, subject.match
+    if router is None:
+        return
+    if not router.gw_port:
         yield Finding(
             "path", subject.severity, "the router has no gateway", "openstack router set --external-gateway"
         )
-    versions = {own.version for own in router.gw_port.addresses} if router and router.gw_port else ()
+        return
+    versions = {own.version for own in router.gw_port.addresses}
     for place in subject.serving:
-        for guest in subject.guests(place):
-            if guest.address.version in versions or (
-                versions and subject.match and subject.match.fixed_address
-            ):
-                yield from _Path(subject, place, guest).findings()
+        guests = subject.guests(place)
+        if match and match.kind == "forwarding" and place.wanted.nat.gateway and not guests:
+            yield Finding("path", "error", f"{match.address} has no such forwarding", "see `l3agent show`")
+        for guest in (g for g in guests if g.address.version in versions or (match and match.fixed_address)):
+            if inner := place.device_towards(guest.address):
+                for way in _ways(subject, router, place, guest, inner):
+                    yield from _follow(subject, way)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
@@ -12,6 +13,7 @@ from l3agent.model.router import Router
 from l3agent.model.values import IP, Cidr, Value
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.diagnostics import Level, Protocol
+from l3agent.state.nat import Forwarding
 
 # Of a router's floating IPs and subnets, so many are followed. Drift shows a fault in the others.
 MOST_FOLLOWED = 16
@@ -41,6 +43,8 @@ class Guest(NamedTuple):
     # Otherwise any host of a subnet is meant.
     is_real: bool = True
     host: str | None = None
+    # If the address that was asked about leads to it this way.
+    forwarding: Forwarding | None = None
 
 
 def _any_host(own: Cidr, taken: set[IP]) -> IP | None:
@@ -85,28 +89,51 @@ class Subject:
     @property
     def severity(self) -> Level:
         """For what breaks one VM or subnet, and may be the tenant's wish."""
-        return "error" if self.match and self.match.fixed_address else "warning"
+        is_one_vm = self.match and (
+            self.match.fixed_address or (self.match.kind == "forwarding" and self.port)
+        )
+        return "error" if is_one_vm else "warning"
+
+    @property
+    def is_about_inbound(self) -> bool:
+        """The port that the operator has named is then the address's own."""
+        return self.match is not None and self.match.kind in ("floating", "forwarding")
 
     def guests(self, place: Place) -> list[Guest]:
         """Those whose traffic is to be followed from this namespace."""
         assert place.info
-        translated = {ip.fixed: ip.address for ip in reversed(place.wanted.nat.floating)}
         hosts = {ip.fixed_ip_address: ip.host for ip in place.info.router.floating_ips}
-        is_distributed = place.wanted.component is ComponentType.DISTRIBUTED
         if self.match and self.match.fixed_address:
-            fixed, host = IP(self.match.fixed_address), self.match.port.host if self.match.port else None
-            floating = IP(self.match.floating_address) if self.match.floating_address else None
-            if floating and floating not in {ip.address for ip in place.wanted.nat.floating}:
-                # The other component has it, and this one at most passes its traffic on.
-                is_ours = is_distributed and host == self.here
-                return [Guest(fixed, None, True, host)] if is_ours else []
-            is_elsewhere = is_distributed and not floating and host not in (None, self.here)
-            return [] if is_elsewhere else [Guest(fixed, floating, True, host or hosts.get(fixed))]
+            return self._named_guest(place, self.match, hosts)
+        if self.match and self.match.kind == "forwarding":
+            return self._forwarded_guests(place, self.match)[:MOST_FOLLOWED]
         ports = (*place.info.router.all_interfaces, *place.info.router.snat_interfaces)
         taken = {*filter(None, hosts), *(own.ip for port in ports for own in port.addresses)}
         anyone = (_any_host(own, taken) for _, own in place.own_addresses(INNER_DEVICES))
         subnets = [Guest(address, is_real=False) for address in anyone if address]
-        floating_ips = [
-            Guest(fixed, address, True, hosts.get(fixed)) for fixed, address in translated.items()
+        floating = () if self.match else place.wanted.nat.floating[:MOST_FOLLOWED]
+        return subnets[:MOST_FOLLOWED] + [
+            Guest(ip.fixed, ip.address, host=hosts.get(ip.fixed)) for ip in floating
         ]
-        return subnets[:MOST_FOLLOWED] + ([] if self.match else floating_ips[:MOST_FOLLOWED])
+
+    def _named_guest(
+        self, place: Place, match: Whereabouts, hosts: Mapping[IP | None, str | None]
+    ) -> list[Guest]:
+        fixed = IP(match.fixed_address or "")
+        host = (match.port.host if match.port else None) or hosts.get(fixed)
+        floating = next(
+            (ip.address for ip in place.wanted.nat.floating if ip.address == match.floating_address), None
+        )
+        if place.wanted.component is ComponentType.DISTRIBUTED:
+            is_on_the_way = floating is not None or host in (None, self.here)
+        else:
+            is_on_the_way = floating == match.floating_address
+        return [Guest(fixed, floating, host=host)] if is_on_the_way else []
+
+    def _forwarded_guests(self, place: Place, match: Whereabouts) -> list[Guest]:
+        return [
+            Guest(item.target, forwarding=item)
+            for item in place.wanted.nat.forwardings or ()
+            if item.address == match.address
+            if not self.port or (item.protocol == self.protocol and item.first <= self.port <= item.last)
+        ]
