@@ -9,8 +9,10 @@ from pathlib import Path
 
 import fixtures
 import testtools
+from oslo_config import cfg
 
 from l3agent.agent.core.rechecks import Rechecks
+from l3agent.config import loading
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from lab.namespaces import Netns
@@ -163,5 +165,8 @@ class CloudTestCase(testtools.TestCase):
         self.patch(logging.getLogger("l3agent"), "propagate", False)
         # This server never notifies early, and a fetch on a timer would race with tests that count passes.
         self.patch(Rechecks, "expect_change", lambda *arguments, **options: None)
+        # A process parses its global config only once, and commands run in this one.
+        load = loading.load
+        self.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))
         self.cloud = self.useFixture(Cloud(self.plugin))
         self.neutron = self.cloud.neutron

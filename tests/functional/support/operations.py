@@ -6,10 +6,8 @@ import io
 import json
 
 import fixtures
-from oslo_config import cfg
 
 from l3agent.agent.core.host_events import HostEvents
-from l3agent.config import loading
 from l3agent.errors import ServerUnreachable
 from l3agent.rpc import command_client
 
@@ -70,7 +68,4 @@ class Broker:
 
 
 def use_broker(test):
-    # A process parses its global config only once.
-    load = loading.load
-    test.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))
     test.patch(command_client, "CommandRpcClient", lambda conf: Broker(test.cloud))
