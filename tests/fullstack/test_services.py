@@ -124,6 +124,23 @@ class TakeoverTest(ServicesTestCase):
     def charons(self):
         return self.lab.host("net1").run("pgrep", "--exact", "charon").split()
 
+    def swanctl(self, tenant, *words):
+        uri = f"unix:///var/lib/neutron/ipsec/{tenant.id}/var/run/charon.vici"
+        return self.lab.host("net1").run("swanctl", *words, "--uri", uri, check=False)
+
+    def leave_one_sa(self, ends):
+        """The stock agent has both ends initiate. One then stalls for minutes, or drops a duplicate SA."""
+
+        def begin_anew():
+            for tenant, name in ends.items():
+                self.swanctl(tenant, "--terminate", "--force", "--ike", name)
+            tenant, name = next(iter(ends.items()))
+            self.swanctl(tenant, "--initiate", "--child", name, "--timeout", "10")
+            listed = [self.swanctl(tenant, "--list-sas") for tenant in ends]
+            return [(text.count("IKEv2"), text.count("INSTALLED")) for text in listed]
+
+        wait_equal([(1, 1), (1, 1)], begin_anew, "one SA at each end")
+
     def test_stock_to_l3agent_and_back(self):
         (one, other), outside, host = self.tenants, self.lab.outside, self.lab.host("net1")
         for each in self.tenants:
@@ -131,10 +148,17 @@ class TakeoverTest(ServicesTestCase):
         group, *_ = self.firewall_group(one, "1:65535", "1:65535", ping=True)
         self.wait_status("ACTIVE", GROUPS, group)
         connections = self.tunnel(one, other)
-        self.wait_tunnelled(one.inner, other.inner)
+        ends = {one: connections[0]["id"], other: connections[1]["id"]}
+        wait_for(
+            lambda: all(name in self.swanctl(end, "--list-conns") for end, name in ends.items()),
+            "the charons",
+        )
         charons = self.charons()
         denied = functools.partial(probes.udp_exchange, outside, one.public, one.address, timeout=0.02)
         with Poller(denied, 0) as refusals:
+            host.stop_agent()
+            self.leave_one_sa(ends)
+            self.wait_tunnelled(one.inner, other.inner)
             with (
                 Pinger(outside, one.address) as allowed,
                 Pinger(one.inner, other.inner.ipv4) as tunnelled,
