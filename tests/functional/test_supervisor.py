@@ -30,9 +30,15 @@ class SupervisorTest(handmade.SupervisorTestCase):
         self.ha = f"{self.settings.vrrp.confs_path}/{self.one.id}"
 
     def each_once(self):
-        counts = COUNTS | {"haproxy": self.haproxy_processes}
-        eventually(lambda: {name: len(self.running(name)) for name in COUNTS} == counts, "each daemon once")
-        return {name: self.running(name) for name in COUNTS}
+        """One listing is both counted and returned, because keepalived forks for each of its scripts."""
+        counts, found = COUNTS | {"haproxy": self.haproxy_processes}, {}
+
+        def is_each_once():
+            found.update({name: self.running(name) for name in COUNTS})
+            return {name: len(pids) for name, pids in found.items()} == counts
+
+        eventually(is_each_once, "each daemon once")
+        return found
 
     def start_everything(self):
         self.apply(self.everything)
