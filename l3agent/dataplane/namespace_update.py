@@ -95,20 +95,15 @@ class NamespaceUpdate:
         self._settle()
         self._hold_vrrp_until_wired()
         with attempt.going_on():
-            changes = drivers.daemons.plan(self._wanted, attempt.primary)
-            yield from attempt.aside(drivers.daemon_pool, attempt.run, changes)
+            yield from self._settle_daemons()
         with attempt.going_on():
             yield from self._settle_tunnels()
         if self._adopting and not attempt.failures:
             attempt.run(lo_alias.plan(self._netlink, self._links, self._wanted))
-        if not attempt.dry_run:
-            self._expected.pids = drivers.daemons.pids(self._wanted)
-            if vrrp := self._wanted.vrrp:
-                drivers.watch_member(name, vrrp)
-                member = drivers.daemons.ha.member(name)
-                attempt.unwired = not (
-                    vrrp.may_start or member.is_drained() or member.keepalived.speaker(name)
-                )
+        if not attempt.dry_run and (vrrp := self._wanted.vrrp):
+            drivers.watch_member(name, vrrp)
+            member = drivers.daemons.ha.member(name)
+            attempt.unwired = not (vrrp.may_start or member.is_drained() or member.keepalived.speaker(name))
 
     def _hold_takeover(self) -> None:
         for table in self._wanted.tables:
@@ -116,6 +111,15 @@ class NamespaceUpdate:
                 raise DataplaneError(
                     f"it stays as the stock agent left it until its {table.feature} is known"
                 )
+
+    def _settle_daemons(self) -> Steps:
+        """One that dies after the plan has found it running stays expected, so that its end brings a pass."""
+        attempt, daemons = self.attempt, self._drivers.daemons
+        running = self._expected.pids = daemons.pids(self._wanted)
+        if changes := daemons.plan(self._wanted, attempt.primary):
+            yield from attempt.aside(self._drivers.daemon_pool, attempt.run, changes)
+            ends_one = any(change.action == "remove" or change.effect == "restart" for change in changes)
+            self._expected.pids = tuple(sorted({*daemons.pids(self._wanted), *(() if ends_one else running)}))
 
     def _settle_tunnels(self) -> Steps:
         name, tunnels, driver = self._wanted.name, self._wanted.tunnels, self._drivers.tunnels

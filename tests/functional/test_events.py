@@ -1,10 +1,12 @@
 """Drift is repaired on its event. The full check never comes in these tests."""
 
+import functools
 import subprocess
 import sys
 
 from l3agent.agent.core import host_events
 from l3agent.agent.core.observer import Observer
+from l3agent.dataplane.daemons.supervisor import Supervisor
 from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
@@ -171,6 +173,22 @@ class KernelTest(EventTestCase):
                 lambda running=running, victims=victims: running() - victims, f"a new {command}", PATIENT
             )
             self.host.settle()
+
+    def test_a_daemon_that_dies_during_a_pass_is_started_again(self):
+        router = self.add_router()
+        self.start()
+        running = functools.partial(handmade.processes, "radvd -C", f"{self.host.state_path}/")
+        victims, plan = wait_for(running, "radvd", PATIENT), Supervisor.plan
+
+        def then_it_dies(*arguments):
+            changes = plan(*arguments)
+            handmade.kill(victims & running())
+            wait_for(lambda: not victims & running(), "its end", PATIENT)
+            return changes
+
+        self.patch(Supervisor, "plan", then_it_dies)
+        self.cloud.notify(router)
+        wait_for(lambda: running() - victims, "a new radvd", PATIENT)
 
     def test_a_program_that_fights_us_is_named(self):
         self.patch(host_events, "_FIGHT_AFTER", 3)

@@ -11,6 +11,7 @@ import fixtures
 import testtools
 from oslo_config import cfg
 
+from l3agent.agent.core.missing_neighbours import MissingNeighbours
 from l3agent.agent.core.rechecks import Rechecks
 from l3agent.config import loading
 from l3agent.dataplane.linux import netns
@@ -163,8 +164,9 @@ class CloudTestCase(testtools.TestCase):
         super().setUp()
         self.log = self.useFixture(fixtures.FakeLogger("l3agent", format="%(levelname)s %(message)s"))
         self.patch(logging.getLogger("l3agent"), "propagate", False)
-        # This server never notifies early, and a fetch on a timer would race with tests that count passes.
+        # This server never notifies early or rebinds, and a timer's fetch would race with counts of passes.
         self.patch(Rechecks, "expect_change", lambda *arguments, **options: None)
+        self.patch(MissingNeighbours, "kept_in", lambda self, answer, *_: answer)
         # A process parses its global config only once, and commands run in this one.
         load = loading.load
         self.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))
