@@ -109,7 +109,8 @@ class DriftTest(CloudTestCase):
         for name in (self.fip, self.router.qrouter, self.router.snat):
             # An open socket keeps the old namespace alive, and its devices with it.
             with self.host.namespace(name).path.open():
-                self.host.run("ip", "netns", "delete", name)
+                # A pass that is under way can mount another before `ip` has removed the file.
+                self.host.run("ip", "netns", "delete", name, check=False)
                 # A deletion in the midst of a check is logged as a failure and its retry, not as drift.
                 wait_for(lambda name=name: f"{name}: add namespace" in self.log.output, name, PATIENT)
                 wait_equal(self.state, lambda: host_state(self.host), "every router's share", PATIENT)
