@@ -22,6 +22,16 @@ table ip lab {
   }
 }
 """
+# The stock agent's wrapper takes seconds to import Neutron for each of its many `ipsec` commands. This makes
+# the same mounts.
+_ROOT_HELPER = """\
+[[ $5 == */neutron-vpn-netns-wrapper ]] || exec "$@"
+IFS=, read -ra mounts <<<"${6#--mount_paths=}"
+IFS=, read -ra command <<<"${8#--cmd=}"
+exec ip netns exec "$4" bash -c '
+  for mount in "$1" "$2"; do [ ! -d "${mount#*:}" ] || mount -n --bind "${mount#*:}" "${mount%:*}"; done
+  exec "${@:3}"' _ "${mounts[@]}" "${command[@]}"
+"""
 
 
 def server(plugin: str) -> Config:
@@ -41,21 +51,11 @@ def userspace_esp(directory: Path) -> Path:
     return area
 
 
-def _root_helper(directory: Path) -> str:
-    """The stock agent's VPN wrapper needs rootwrap's filters, and finds them through the root helper."""
-    (directory / "filters").mkdir(exist_ok=True)
-    (directory / "filters/vpn.filters").write_text("[Filters]\nipsec: CommandFilter, ipsec, root\n")
-    (directory / "rootwrap.conf").write_text(
-        f"[DEFAULT]\nfilters_path={directory}/filters\nexec_dirs=/usr/sbin\n"
-    )
-    (directory / "no-neutron-rootwrap").write_text('shift\nexec "$@"\n')
-    return f"sh {directory}/no-neutron-rootwrap {directory}/rootwrap.conf"
-
-
 def agent(directory: Path, extensions: str, verdicts: str = "full") -> Config:
     """For the stock agent and l3agent alike."""
+    (root_helper := directory / "root-helper").write_text(_ROOT_HELPER)
     return {
-        "agent": {"extensions": extensions, "root_helper": _root_helper(directory)},
+        "agent": {"extensions": extensions, "root_helper": f"bash {root_helper}"},
         "fwaas": {"enabled": True, "driver": "iptables_v2"},
         "network_log": {"local_output_log_base": "/var/log/firewall.log"},
         "vpnagent": {"vpn_device_driver": STRONGSWAN_DRIVER},

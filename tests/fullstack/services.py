@@ -50,8 +50,8 @@ class ServicesTestCase(base.ScenarioTestCase):
         )
         return group, *rules
 
-    def tunnel(self, one, other, version="v2"):
-        """Between all IPv4 subnets of two tenants. Returns the two connections."""
+    def tunnel(self, one, other, version="v2", first="bi-directional"):
+        """Between all IPv4 subnets of two tenants. `first` is `one`'s role. Returns the two connections."""
         api, policy = self.api, {"auth_algorithm": "sha256", "pfs": "group14"}
         ike, ipsec = (
             api.create("vpn/ikepolicies", ike_version=version, **policy),
@@ -71,6 +71,7 @@ class ServicesTestCase(base.ScenarioTestCase):
                 peer_address=far.gateway,
                 peer_id=far.gateway,
                 psk=KEY,
+                initiator=first if near is one else "bi-directional",
             )
             connections.append(connection)
         return connections

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 
 from lab import probes, services
 from lab.fabric import OUTSIDE_IPV4
@@ -69,11 +70,23 @@ class EachKind:
         self.wait_status("INACTIVE", GROUPS, *groups)
         self.wait_open([8000, 8001], [8000, 8001])
 
+    def finished_sas(self):
+        script = "for s in /var/lib/neutron/ipsec/*/var/run/charon.vici; do swanctl -l -u unix://$s; done"
+
+        def listed():
+            text = "".join(self.lab.host(name).run("sh", "-c", script, check=False) for name in self.hosts)
+            is_busy = re.search(r"CONNECTING|CREATED|INSTALLING|active: |queued: ", text)
+            return not is_busy and re.findall(r"^ +in +([0-9a-f]{8})", text, re.MULTILINE)
+
+        return set(wait_for(listed, "the tunnels' negotiations to end"))
+
     def test_vpn(self):
         legacy, ha, dvr, dvr_ha = self.tenants
         for each in (ha, dvr_ha):
             each.wait_standby_ready()
-        connections = [*self.tunnel(legacy, dvr, "v1"), *self.tunnel(ha, dvr_ha)]
+        # Two ends that both initiate get a second SA, whose coming or going can cost a packet.
+        connections = self.tunnel(legacy, dvr, "v1", "response-only")
+        connections += self.tunnel(ha, dvr_ha, "v2", "response-only")
         self.wait_status("ACTIVE", CONNECTIONS, *connections)
         paths = [(legacy.public, dvr.inner), (dvr_ha.inner, ha.public)]
         # These have a distributed floating IP.
@@ -81,13 +94,14 @@ class EachKind:
         for path in paths:
             self.wait_tunnelled(*path)
         self.lab.wait_settled()
+        sas = self.finished_sas()
         with contextlib.ExitStack() as stack:
             pingers = [stack.enter_context(Pinger(source, target.ipv4, 0.05)) for source, target in paths]
             together(
                 *(functools.partial(self.lab.restart_agent, host) for host in map(self.lab.host, self.hosts))
             )
             together(*(self.lab.host(name).wait_ready for name in self.hosts))
-        self.assertEqual([0] * len(paths), [pinger.lost for pinger in pingers])
+        self.assertEqual(([[]] * len(paths), sas), ([p.gaps() for p in pingers], self.finished_sas()))
 
         dvr_ha.wait_active(dvr_ha.fail_over())
         for path in paths:
