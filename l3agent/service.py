@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 
+from l3agent import runtime_tuning
 from l3agent.admin.operations import Operations
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.admin.view import AgentView
@@ -69,6 +70,9 @@ class Service:
         saved_routers.discard(self._settings.state_path, keep=set(survey.namespaces))
         self.loop.post(lambda: self.agent.start(survey))
         self.loop.post(connect)
+        self.loop.when(lambda: self.agent.synced).add_done_callback(
+            lambda _: runtime_tuning.return_free_memory()
+        )
         self.loop.start(self.agent.advance)
 
     def _give_up(self) -> None:

@@ -1,7 +1,6 @@
 """`l3agent-privsep-helper`: the privileged process. It reads its paths from the config files itself."""
 
 import contextlib
-import gc
 import logging
 import os
 import socket
@@ -17,7 +16,7 @@ from l3agent.config.conf import Conf
 with warnings.catch_warnings(action="ignore"):
     from oslo_privsep import capabilities, comm, daemon
 
-from l3agent import unix_sockets
+from l3agent import runtime_tuning, unix_sockets
 from l3agent.config import derive, loading
 from l3agent.dataplane.reconciler import Reconciler
 from l3agent.dataplane.requirements import raise_file_limit
@@ -42,8 +41,6 @@ class _Daemon(daemon.Daemon):
         # Capabilities are per thread, so the engine's threads must start after they were dropped.
         engine = Reconciler(self._settings)
         context.served.append(engine)
-        # A full collection would otherwise go through all that was imported, in the middle of a batch.
-        gc.freeze()
         with contextlib.suppress(OSError):
             super().loop()
         closer = threading.Thread(target=engine.close, daemon=True)
@@ -71,6 +68,8 @@ def main() -> int:
         print(one_line(error), file=sys.stderr)
         return 2
     raise_file_limit()
+    runtime_tuning.import_without_eventlet("ovs.poller")
+    runtime_tuning.tune()
     # The service waits for the root helper to end before it accepts the connection.
     if os.fork():
         os._exit(0)

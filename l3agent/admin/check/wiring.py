@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from neutron_lib import constants
-from neutron_lib.api.definitions import portbindings
 
 from l3agent.admin import inventory
 from l3agent.admin.check.subject import Finding, Subject
@@ -14,7 +13,9 @@ from l3agent.rpc.ha_members import AgentApi
 from l3agent.state.diagnostics import Interface, VrrpMember
 from l3agent.state.outcome import Difference
 
-_NOT_BOUND = (portbindings.VIF_TYPE_UNBOUND, portbindings.VIF_TYPE_BINDING_FAILED)
+# neutron-lib has these only among its API definitions, which would cost the agent megabytes.
+_BINDING_FAILED = "binding_failed"
+_NOT_BOUND = ("unbound", _BINDING_FAILED)
 _L2_AGENT = "see that the Open vSwitch agent on this host runs, and read its log"
 _PEER_PATIENCE = 2.0
 
@@ -45,7 +46,7 @@ def _binding_fault(port: CloudPort, host: str | None) -> tuple[str, str] | None:
     """`host` is where it has to be bound, if it has to be."""
     if not port.admin_state_up:
         return "is disabled", f"openstack port set --enable {port.id}"
-    if port.vif_type == portbindings.VIF_TYPE_BINDING_FAILED or (host and port.vif_type in _NOT_BOUND):
+    if port.vif_type == _BINDING_FAILED or (host and port.vif_type in _NOT_BOUND):
         return (
             f"is not bound ({port.vif_type})",
             "see that the L2 agent on its host is alive, and has its network",

@@ -34,8 +34,12 @@ def _run(argv: list[str], patched: bool) -> int:
 
     from oslo_service import backend
 
+    from l3agent import runtime_tuning
+
+    runtime_tuning.import_without_eventlet("futurist", "oslo_utils.eventletutils")
     # Before oslo.messaging is imported: up to 17, that chooses eventlet.
     backend.init_backend(backend.BackendType(backend_name))
+    runtime_tuning.import_without_eventlet("oslo_messaging")
     from l3agent.admin import guru_meditation
     from l3agent.cli.run import launcher
 

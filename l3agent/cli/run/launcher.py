@@ -15,7 +15,7 @@ from oslo_config import cfg
 from oslo_service import service
 
 import l3agent
-from l3agent import ending
+from l3agent import ending, runtime_tuning
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.config import derive, logs
 from l3agent.config.conf import Conf
@@ -121,6 +121,7 @@ def run(conf: Conf, flags: list[str], backend: str) -> int:
         dataplane,
         ask_to_stop=lambda: os.kill(os.getpid(), signal.SIGTERM),
     )
+    runtime_tuning.tune()
     with exclusion.claim(conf.state_path):
         dataplane.claim_host()
         dataplane.check()
