@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -63,6 +64,9 @@ class BatchOfPasses:
     def _pass(self, task: Task) -> Steps:
         yield from waiting_for([task.before])
         with self._drivers.watching(task.attempt), task.attempt.going_on(breaks=True):
+            task.attempt.began = time.monotonic()
+            # The others begin too, before this one reads what they can share.
+            yield None
             if isinstance(task.job, Namespace):
                 yield from self._update(task, task.job)
             else:

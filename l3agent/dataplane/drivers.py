@@ -16,6 +16,7 @@ from l3agent.dataplane.events.watcher import EventWatcher
 from l3agent.dataplane.ipsec.tunnels import Tunnels
 from l3agent.dataplane.linux.announcer import Announcer
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.shared_dumps import SharedDumps
 from l3agent.dataplane.linux.sysctls import KeptSysctls
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.dataplane.nftables.driver import Netfilter
@@ -26,6 +27,7 @@ from l3agent.dataplane.scheduling import SharedLock
 from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.dataplane.vrrp.beacons import Beacons
 from l3agent.dataplane.vrrp.watchdog import Watchdog
+from l3agent.errors import DataplaneError
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.daemons import Vrrp
 from l3agent.state.network import ProxiedAddress
@@ -64,6 +66,7 @@ class Drivers:
         self._beacons = Beacons(self.watcher, self._ha_roles, self.announcer)
         # A `fip-` namespace's own pass would take a router's half-built share for a leftover.
         self.fip_lock = SharedLock()
+        self.fip_dumps = SharedDumps()
         self._sysctls = KeptSysctls()
         # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
         self.plugged: dict[str, frozenset[str]] = {}
@@ -95,6 +98,19 @@ class Drivers:
             with self.watcher.lock:
                 self._suspicions.pass_ended(name, attempt.expected, failed=attempt.broken)
 
+    @contextlib.contextmanager
+    def amending(self, name: NamespaceId) -> Iterator[None]:
+        with self.watcher.lock:
+            expected = self._suspicions.amendment_begins(name)
+        if expected is None:
+            raise DataplaneError("it may have changed since its last pass")
+        try:
+            yield
+        finally:
+            with self.watcher.lock:
+                expected.nftables_generation = self.netfilter.generation(name)
+                self._suspicions.pass_ended(name, expected, failed=False)
+
     def watch_member(self, name: NamespaceId, vrrp: Vrrp) -> None:
         self._beacons.watch(name, vrrp)
         self._ha_roles.watch(name, vrrp)
@@ -102,6 +118,7 @@ class Drivers:
 
     def forget(self, namespace: NamespaceId) -> None:
         self._sysctls.forget(namespace)
+        self.fip_dumps.forget(namespace)
         self.announcer.retain(namespace, ())
         self._ha_roles.forget(namespace)
         self._beacons.forget(namespace)

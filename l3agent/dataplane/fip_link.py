@@ -23,7 +23,8 @@ _IPV6_MIN_MTU = 1280
 
 
 def floating_namespaces() -> list[NamespaceId]:
-    return [name for name in NamespaceId.among(netns.names()) if name.is_fip and netns.exists(name)]
+    named = NamespaceId.among(name for name in netns.names() if name.startswith("fip-"))
+    return list(filter(netns.exists, named))
 
 
 def _deletion(netlink: Netlink, link: Link) -> Change:
@@ -35,7 +36,7 @@ def retire(attempt: NamespacePass, router_id: str, keep: str | None = None) -> N
     peer = device_name("fpr", router_id)
     for _, far in open_each(name for name in floating_namespaces() if name != keep):
         present = links.read_some(far, [peer])
-        FipShareOwnership(far, present, peer, Layout()).settle(attempt, Layout(), present_addresses=[])
+        FipShareOwnership(far, present, peer, Layout(), far).settle(attempt, Layout(), present_addresses=[])
         attempt.require(_deletion(far, link) for link in present.values())
 
 
@@ -59,6 +60,7 @@ class FipVethPair:
         self, drivers: Drivers, attempt: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
     ) -> None:
         self._attempt, self._router_id, self._wanted, self._near = attempt, router_id, wanted, near
+        self._dumps = drivers.fip_dumps
         if netns.exists(wanted.namespace):
             self._far = drivers.netlink(wanted.namespace)
         elif attempt.dry_run:
@@ -115,7 +117,12 @@ class FipVethPair:
 
     def settle_share(self, layout: Layout) -> Added:
         present = Links(links.read_some(self._far, self._far_devices()))
-        return FipShareOwnership(self._far, present, self._wanted.peer, layout).settle(self._attempt, layout)
+        shared = self._dumps.for_pass(self._wanted.namespace, self._far, self._attempt.began)
+        # A change of the device, or of its address, takes its neighbours along.
+        share = FipShareOwnership(
+            self._far, present, self._wanted.peer, layout, shared, lambda: not self._attempt.changes
+        )
+        return share.settle(self._attempt, layout)
 
     def close(self) -> None:
         self._far.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 
@@ -28,6 +29,8 @@ class NamespacePass:
     def __init__(self, namespace: str, *, dry_run: bool) -> None:
         self.namespace = namespace
         self.dry_run = dry_run
+        # From this moment of the monotonic clock on, an event is not lost.
+        self.began = math.inf
         self.changes: list[Difference] = []
         self.failures: list[Failure] = []
         self.primary: bool | None = None

@@ -253,6 +253,7 @@ class NamespaceUpdate:
         if wanted.vrrp:
             self._settle_virtual(wanted.vrrp)
         elif wanted.name.is_fip:
+            self._drivers.fip_dumps.forget(wanted.name)
             self._settle_plain(FipBaseOwnership(self._netlink, self._links), wanted.layout)
         elif wanted.fip_link_unknown:
             self._settle_plain(OwnershipWithoutFipLink(self._netlink, self._links), wanted.layout)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
 from l3agent.dataplane.linux.links import Link, Links, read_index
-from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netlink import Dumper, Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.state.names import DEVICE
 from l3agent.state.network import EXIT_TABLE, MAIN_TABLE, Address, Layout
@@ -139,6 +140,9 @@ class FipShareOwnership(Ownership):
 
     peer: str
     layout: Layout
+    # Its answers may be those that other routers got, from before this pass wrote anything.
+    shared: Dumper
+    is_untouched: Callable[[], bool] = lambda: False
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if name == self.peer)
@@ -166,13 +170,17 @@ class FipShareOwnership(Ownership):
     @functools.cached_property
     def _rules(self) -> list[rules.KernelRule]:
         """The one read that the kernel cannot filter."""
-        return rules.read(self.netlink, incoming=self.peer)
+        return rules.read(self.shared, incoming=self.peer)
 
     def read_rules(self) -> list[rules.KernelRule]:
         return self._rules
 
     def read_neighbours(self) -> dict[neighbours.Key, str]:
-        return neighbours.read(self.netlink, self.links[self.peer].ifindex) if self.peer in self.links else {}
+        if (peer := self.links.get(self.peer)) is None:
+            return {}
+        if self.is_untouched():
+            return neighbours.pick(self.shared, peer.ifindex)
+        return neighbours.read(self.netlink, peer.ifindex)
 
     def plan_proxies(self, layout: Layout, present_routes: list[routes.KernelRoute]) -> list[Change]:
         """A proxy entry belongs to the router that has the route to its address."""

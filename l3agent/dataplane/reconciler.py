@@ -6,8 +6,9 @@ import socket
 import threading
 from collections.abc import Iterator
 
+from l3agent import runtime_tuning
 from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane import fip_link, handback
+from l3agent.dataplane import amending, fip_link, handback
 from l3agent.dataplane.batch import BatchOfPasses, Task
 from l3agent.dataplane.diagnostics import host_checks, probes, symptoms, usage, walk
 from l3agent.dataplane.drivers import Drivers
@@ -19,9 +20,10 @@ from l3agent.dataplane.ports.driver import PortOperation, PortStep
 from l3agent.dataplane.requirements import check_kernel
 from l3agent.dataplane.scheduling import Turns
 from l3agent.dataplane.vrrp import peers
-from l3agent.errors import one_line
+from l3agent.errors import DataplaneError, one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
+from l3agent.state.amendment import Amendment
 from l3agent.state.dataplane import Events, LoggedPackets, Maintenance, Survey
 from l3agent.state.diagnostics import (
     CheckResult,
@@ -41,6 +43,9 @@ from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
 from l3agent.state.usage import Connections, Count, Load
 
+# Each leaves some garbage with cycles.
+_CHANGES_PER_TRIM = 1000
+
 
 def our_namespaces() -> list[NamespaceId]:
     return NamespaceId.among(netns.names())
@@ -52,6 +57,7 @@ class Reconciler:
     def __init__(self, settings: DataplaneSettings) -> None:
         self._drivers, self._settings = Drivers(settings), settings
         self._has_adopted = False
+        self._changes_since_trim = 0
         self._turns = Turns()
         # The passes that outlasted their call, until the next call for their namespace.
         self._pending: dict[NamespaceId, Task] = {}
@@ -97,7 +103,9 @@ class Reconciler:
                 if not task.done.done():
                     outcomes[task.job.name] = self._leave_pending(task)
             threading.Thread(target=batch.run, name="Pending passes", daemon=True).start()
-        return [outcomes.get(job.name) or batch.tasks[job.name].attempt.outcome() for job in jobs]
+        ordered = [outcomes.get(job.name) or batch.tasks[job.name].attempt.outcome() for job in jobs]
+        self._changes_since_trim += sum(len(outcome.changes) for outcome in ordered)
+        return ordered
 
     def _leave_pending(self, task: Task) -> Outcome:
         name, watcher = task.job.name, self._drivers.watcher
@@ -121,6 +129,20 @@ class Reconciler:
             watcher.finished.pop(job.name, None)
             is_current = task.job == job and (task.attempt.broken or job.name not in watcher.dirty)
         return task.attempt.outcome() if is_current else None
+
+    def amend(self, amendments: list[Amendment]) -> list[Outcome]:
+        self.claim_host()
+        return list(map(self._amend, amendments))
+
+    def _amend(self, amendment: Amendment) -> Outcome:
+        name = amendment.name
+        attempt = NamespacePass(name, dry_run=False)
+        with attempt.going_on():
+            if self._turns.last(name) or name in self._pending:
+                raise DataplaneError("other work is going on in it")
+            with self._turns.holding(name), self._drivers.amending(name):
+                amending.amend(self._drivers, attempt, amendment)
+        return attempt.outcome()
 
     def sweep_ports(self, keep: list[str], dry_run: bool) -> Outcome:
         if not dry_run:
@@ -150,6 +172,9 @@ class Reconciler:
         if not self._has_adopted:
             self._has_adopted = True
             self._drivers.watchdog.adopt()
+        if self._changes_since_trim >= _CHANGES_PER_TRIM:
+            self._changes_since_trim = 0
+            runtime_tuning.return_free_memory()
         return Maintenance(tuple(self._drivers.daemons.maintain()), tuple(self._drivers.ended_threads()))
 
     def flush(self) -> None:

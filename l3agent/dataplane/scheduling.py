@@ -1,7 +1,7 @@
 """Runs the passes of a batch side by side, on one thread.
 
 A pass is a generator. It yields a future whenever it has to wait, for the switch, a daemon or another pass,
-and the others go on meanwhile. It must not yield inside a namespace.
+and the others go on meanwhile. With None it only lets them have a turn. It must not yield inside a namespace.
 """
 
 import concurrent.futures
@@ -14,7 +14,7 @@ from typing import Any
 
 from l3agent.model.namespace_id import NamespaceId
 
-Steps = Generator[Future[Any], None, None]
+Steps = Generator[Future[Any] | None, None, None]
 
 
 def waiting_for(futures: Iterable[Future[Any] | None]) -> Steps:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr, Value
+from l3agent.state.amendment import Amendment
 from l3agent.state.diagnostics import (
     CheckResult,
     ConntrackUse,
@@ -84,6 +85,9 @@ class Dataplane(Protocol):
 
         What still waits for the switch or a daemon after `patience` seconds is pending. Calls may overlap.
         """
+
+    def amend(self, amendments: list[Amendment]) -> list[Outcome]:
+        """Each must start from its namespace's last job. One that has failures needs a pass instead."""
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:
         """Remove the switch's records of our ports that are neither wanted nor in a namespace."""

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import sys
+import threading
 from pathlib import Path
 
+from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
 from lab.probes import ping
 from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
@@ -12,6 +14,7 @@ from tests.functional.support.kernel import Events
 from tests.functional.support.switch import Switch
 
 _NEW_ADDRESS, _NEW_ROUTE, _NEW_NEIGHBOUR, _NEW_RULE = 20, 24, 28, 32
+_GET_NEIGHBOUR, _GET_RULE = 30, 34
 _NFTABLES = 10 << 8
 _NEW_ELEMENT, _NEW_GENERATION = _NFTABLES | 12, _NFTABLES | 15
 _recorders = []
@@ -103,6 +106,26 @@ class CountsTest(CloudTestCase):
         self.host.start_agent()
         fetches = {name: count for name, count in calls.items() if name.startswith(("sync_", "get_ports"))}
         self.assertEqual({"sync_centralized_routers": 1, "sync_distributed_routers": 1}, fetches)
+
+    def test_a_check_reads_as_much_for_each_router_however_many_share_the_host(self):
+        requests, exchange, totals = collections.Counter(), NetlinkSocket._exchange, []
+
+        def counted(netlink, kind, *arguments):
+            requests[kind] += threading.get_native_id() == self.host.tid
+            return exchange(netlink, kind, *arguments)
+
+        self.patch(NetlinkSocket, "_exchange", counted)
+        for _ in range(2):
+            for router in self.routers(5, distributed=True):
+                router.hosts = []
+            self.host.apply()
+            requests.clear()
+            self.assertEqual([], self.host.plan())
+            totals.append(requests.copy())
+        each = {kind: count / 5 for kind, count in (totals[1] - totals[0]).items()}
+        # These are its own rules, neighbours and proxies. Those of `fip-` are read once for all.
+        self.assertEqual((1, 2), (each[_GET_RULE], each[_GET_NEIGHBOUR]))
+        self.assertLessEqual(sum(each.values()), 21)
 
     def test_one_more_floating_ip_is_an_address_and_one_transaction(self):
         router, _ = self.routers(2)

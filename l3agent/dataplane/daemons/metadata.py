@@ -20,7 +20,8 @@ from l3agent.state.namespace import Namespace
 
 LOG = logging.getLogger(__name__)
 
-_DEBOUNCE = 0.05
+# A reload waits for this much quiet, but no longer than that.
+_DEBOUNCE, _LONGEST_GATHERING = 0.05, 1.0
 # Seconds between a shard's reloads. They cost in proportion to its members, and must not crowd out a sync.
 _MIN_SPACING, _SPACING_PER_MEMBER = 0.25, 0.02
 
@@ -44,6 +45,8 @@ class MetadataProxies(DaemonDriver):
         self._loading: dict[str, dict[NamespaceId, bool]] = {number: {} for number in numbers}
         self._resting_until: dict[str, float] = {}
         self._failures: dict[NamespaceId, str] = {}
+        # When the latest run of joins began, and when the last one came.
+        self._first_join = self._last_join = 0.0
 
     def plan(self, wanted: Namespace, primary: bool | None) -> list[Change]:
         return guarded("metadata proxy", lambda: self._plan(wanted.name, wanted.metadata_proxy))
@@ -143,7 +146,10 @@ class MetadataProxies(DaemonDriver):
         self._runtime.launcher.find("haproxy").require()
         home = self._home(name)
         home.is_current()  # Raises if the settings cannot be used.
-        failure = self._failures.get(name)
+        failure, now = self._failures.get(name), time.monotonic()
+        if now > self._last_join + _DEBOUNCE:
+            self._first_join = now
+        self._last_join = now
         self._queue(home, {name: True})
         if failure:
             raise DataplaneError(f"no metadata proxy: {failure}")
@@ -154,7 +160,15 @@ class MetadataProxies(DaemonDriver):
         delay = max(_DEBOUNCE, self._resting_until.get(shard.number, 0) - time.monotonic())
         self.deferred.schedule(_job(shard), delay, lambda: self._reload(shard), may_hurry=True)
 
+    def _gather(self) -> None:
+        """The routers of a batch join one after the other, and each reload starts a process."""
+        while (
+            left := min(self._last_join + _DEBOUNCE, self._first_join + _LONGEST_GATHERING) - time.monotonic()
+        ) > 0:
+            time.sleep(left)
+
     def _reload(self, shard: Shard) -> None:
+        self._gather()
         with self._lock:
             changes = self._loading[shard.number] = self._queued[shard.number]
             self._queued[shard.number] = {}

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 
 from l3agent.dataplane.events.watcher import EventWatcher
+from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.ports.driver import outer_name
 from l3agent.model.namespace_id import NamespaceId
@@ -62,6 +63,14 @@ class Suspicions:
     def pass_begins(self, name: NamespaceId) -> None:
         self._in_pass.add(name)
         self._watcher.dirty.pop(name, None)
+
+    def amendment_begins(self, name: NamespaceId) -> Expected | None:
+        """None if the namespace may not be as its last pass left it."""
+        expected = self.expected.get(name)
+        if expected is None or name in self._watcher.dirty or netns.identity(name) != expected.identity:
+            return None
+        self._in_pass.add(name)
+        return expected
 
     def pass_ended(self, name: NamespaceId, expected: Expected | None, *, failed: bool) -> None:
         """Without `expected`, the namespace is no longer ours."""

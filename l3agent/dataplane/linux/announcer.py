@@ -67,6 +67,8 @@ class Announcer:
     def __init__(self, is_wired: Callable[[str], bool], threads: WatchedThreads) -> None:
         self._is_wired = is_wired
         self._pending: dict[str, dict[ProxiedAddress, _Turn]] = {}
+        # By owner, no later than its next turn.
+        self._due: dict[str, float] = {}
         self._changed = threading.Condition()
         self._closed = False
         # Closing a packet socket waits for the kernel's readers, which would hold up the next namespace.
@@ -86,6 +88,7 @@ class Announcer:
             with self._changed:
                 turns = {address: _Turn(namespace, 0, rounds, while_holding) for address in new}
                 self._pending.setdefault(owner, {}).update(turns)
+                self._due[owner] = 0
                 self._changed.notify_all()
 
     def is_busy(self, owner: str) -> bool:
@@ -106,12 +109,13 @@ class Announcer:
             self._changed.wait_for(lambda: self._next_due() != 0, timeout=30)
 
     def _next_due(self) -> float | None:
-        return min((turn.due for turns in self._pending.values() for turn in turns.values()), default=None)
+        return min(self._due.values(), default=None)
 
     def _run(self) -> None:
         while not self._closed:
             with self._changed:
-                owners = list(self._pending)
+                now = time.monotonic()
+                owners = [owner for owner, due in self._due.items() if due <= now]
             for owner in owners:
                 with self._changed:
                     self._send_due(owner)
@@ -136,8 +140,11 @@ class Announcer:
             turn.due, turn.rounds_left = now + INTERVAL, turn.rounds_left - 1
             if not turn.rounds_left:
                 del turns[address]
-        if not turns:
+        if turns:
+            self._due[owner] = min(turn.due for turn in turns.values())
+        else:
             self._pending.pop(owner, None)
+            del self._due[owner]
         for (namespace, while_holding), addresses in due.items():
             try:
                 self._send(namespace, addresses, while_holding)

@@ -9,7 +9,7 @@ from typing import Any
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, Netlink
+from l3agent.dataplane.linux.netlink import FAMILY, Dumper, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
@@ -17,6 +17,7 @@ from l3agent.state.network import NeighbourEntry, ProxiedAddress
 
 _RTM_GETNEIGH = 30
 _NDMSG = struct.Struct("=BxxxiHBB")
+_ALL = bytes(_NDMSG.size)
 _DST, _LLADDR, _IFINDEX = 1, 2, 8
 _PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
 
@@ -24,31 +25,48 @@ _PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
 Key = tuple[int, str]
 
 
-def _read(netlink: Netlink, family: int, flags: int, ifindex: int) -> dict[Key, str]:
-    request = _NDMSG.pack(family, 0, 0, flags, 0) + (attribute(_IFINDEX, ifindex) if ifindex else b"")
+def _parse(messages: Iterable[bytes]) -> dict[Key, str]:
     found = {}
-    for message in netlink.dump(_RTM_GETNEIGH, request):
-        _, index, state, _, _ = _NDMSG.unpack_from(message)
-        if flags or state & _PERMANENT:
+    for message in messages:
+        _, index, state, flags, _ = _NDMSG.unpack_from(message)
+        if flags & _PROXY or state & _PERMANENT:
             values = attributes(message, _NDMSG.size)
             found[index, address(values[_DST])] = values.get(_LLADDR, b"").hex(":")
     return found
 
 
 def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
-    return _read(netlink, socket.AF_UNSPEC, 0, ifindex)
+    return _parse(netlink.dump(_RTM_GETNEIGH, _ALL + (attribute(_IFINDEX, ifindex) if ifindex else b"")))
+
+
+def pick(netlink: Dumper, ifindex: int) -> dict[Key, str]:
+    """Like `read`, out of a dump of all devices."""
+    index = struct.pack("=i", ifindex)
+    return _parse([message for message in netlink.dump(_RTM_GETNEIGH, _ALL) if message[4:8] == index])
 
 
 def read_proxies(netlink: Netlink) -> set[Key]:
-    return set(_read(netlink, socket.AF_INET6, _PROXY, 0))
+    return set(_parse(netlink.dump(_RTM_GETNEIGH, _NDMSG.pack(socket.AF_INET6, 0, 0, _PROXY, 0))))
 
 
-def is_unanswered(netlink: Netlink, ifindex: int, ip: IP) -> bool:
-    """Whether the kernel has wanted its MAC, and has none. This walks no table."""
+def _get(netlink: Netlink, ifindex: int, ip: IP) -> tuple[int, str]:
+    """An entry's state and MAC. This walks no table."""
     message = netlink.get(
         _RTM_GETNEIGH, _NDMSG.pack(FAMILY[ip.version], ifindex, 0, 0, 0) + attribute(_DST, ip.packed)
     )
-    return message is not None and bool(_NDMSG.unpack_from(message)[2] & (_INCOMPLETE | _FAILED))
+    if message is None:
+        return 0, ""
+    return _NDMSG.unpack_from(message)[2], attributes(message, _NDMSG.size).get(_LLADDR, b"").hex(":")
+
+
+def read_some(netlink: Netlink, keys: Iterable[tuple[int, IP]]) -> dict[Key, str]:
+    found = {key: _get(netlink, *key) for key in keys}
+    return {key: mac for key, (state, mac) in found.items() if state & _PERMANENT}
+
+
+def is_unanswered(netlink: Netlink, ifindex: int, ip: IP) -> bool:
+    """Whether the kernel has wanted its MAC, and has none."""
+    return bool(_get(netlink, ifindex, ip)[0] & (_INCOMPLETE | _FAILED))
 
 
 def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: Any) -> None:

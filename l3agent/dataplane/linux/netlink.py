@@ -3,7 +3,7 @@
 import contextlib
 import socket
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import Protocol, Self
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
@@ -13,6 +13,10 @@ from l3agent.model.namespace_id import NamespaceId
 
 FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
 VERSION = {int(socket.AF_INET): 4, int(socket.AF_INET6): 6}
+
+
+class Dumper(Protocol):
+    def dump(self, kind: int, body: bytes) -> list[bytes]: ...
 
 
 class Netlink:
@@ -31,7 +35,8 @@ class Netlink:
             return cls(inside, kept)
 
     def entered(self) -> contextlib.AbstractContextManager[netns.Entered]:
-        return netns.entered(self._namespace)
+        inside = netns.Entered(self._namespace)
+        return contextlib.nullcontext(inside) if inside.is_current else netns.entered(self._namespace)
 
     def get(self, kind: int, body: bytes) -> bytes | None:
         return self._socket.get(kind, body)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -22,9 +23,13 @@ class Entered:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    @property
+    def is_current(self) -> bool:
+        return bool(getattr(_thread, "namespace", HOST.name) == self.name)
+
     def verify(self) -> None:
         """Without this, a missed `with entered()` would write to the host as root."""
-        if getattr(_thread, "namespace", HOST.name) != self.name:
+        if not self.is_current:
             raise RuntimeError(f"this thread is not in {self.name}")
 
 
@@ -40,6 +45,11 @@ def names() -> list[str]:
     return sorted(netns.listnetns(DIRECTORY))
 
 
+@functools.cache
+def _namespace_device() -> int:
+    return os.stat(_OWN).st_dev
+
+
 def identity(name: str) -> int | None:
     """The namespace's inode, or None if the name is missing or a plain file left by a crash.
 
@@ -49,7 +59,7 @@ def identity(name: str) -> int | None:
         status = os.stat(path(name))
     except FileNotFoundError:
         return None
-    return status.st_ino if status.st_dev == os.stat(_OWN).st_dev else None
+    return status.st_ino if status.st_dev == _namespace_device() else None
 
 
 def exists(name: str) -> bool:

@@ -14,6 +14,7 @@ EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
 
 _CONNTRACK = 1 << 8
 _UPDATE, _GET, DELETE = _CONNTRACK | 0, _CONNTRACK | 1, _CONNTRACK | 2
+_GET_STATISTICS, _ENTRIES = _CONNTRACK | 5, 1
 _ORIGINAL, _REPLY, STATUS, _MARK, _ID, _ZONE = 1, 2, 3, 8, 12, 18
 _PROTOCOL_INFO, _TIMESTAMP, _START, _STOP = 4, 20, 1, 2
 _TCP_INFO = _TCP_STATE = 1
@@ -108,9 +109,12 @@ def _sysctl(name: str) -> int:
         return 0
 
 
-def any_tracked() -> bool:
-    """A dump walks the table of the whole host, however few of its entries are this namespace's."""
-    return _sysctl("count") > 0
+def count(netlink: NetfilterSocket) -> int:
+    """Ask before a dump, which walks the table of the whole host however few entries this namespace has.
+
+    To find the sysctl, the kernel would go through all namespaces.
+    """
+    return int.from_bytes(netlink.request(_GET_STATISTICS, socket.AF_UNSPEC)[_ENTRIES])
 
 
 def everything(netlink: NetfilterSocket) -> Iterator[Connection]:

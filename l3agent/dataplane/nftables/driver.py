@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netns import Entered
-from l3agent.dataplane.nftables import difference, listing, stale, untranslated
+from l3agent.dataplane.nftables import conntrack, difference, listing, stale, untranslated
 from l3agent.dataplane.nftables.goal import (
     Goal,
     Refused,
@@ -21,7 +24,7 @@ from l3agent.dataplane.nftables.session import Session, Sessions
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, TABLE, Table
 from l3agent.errors import DataplaneError
 from l3agent.model.left_out import LeftOut
-from l3agent.state.nat import Forwarding
+from l3agent.state.nat import FloatingNat, Forwarding
 from l3agent.threads import WatchedThreads
 
 _NAMED_REFUSALS = 3
@@ -42,13 +45,15 @@ class _Known:
     retry: bool = False
 
 
-def _steps(have: Mapping[str, Table], goal: Goal, *, repairing: bool) -> dict[str, difference.Transaction]:
-    """By table."""
+def _steps(
+    have: Mapping[str, Table], goal: Goal, *, repairing: bool = False, tracking: bool = False
+) -> dict[str, difference.Transaction]:
+    """By table. `tracking` is whether the namespace has any connection."""
     if NAME in have and NAME in goal.tables:
-        stale.mark(have[NAME], goal.tables[NAME], repairing=repairing)
+        stale.mark(have[NAME], goal.tables[NAME], repairing=repairing, tracking=tracking)
         rewritten = {*have, *goal.tables} - goal.kept
         pairs = untranslated.recorded(have, rewritten) ^ untranslated.recorded(goal.tables, rewritten)
-        stale.mark_pairs(have[NAME], goal.tables[NAME], pairs)
+        stale.mark_pairs(have[NAME], goal.tables[NAME], pairs, tracking=tracking)
     steps = {name: difference.between(have.get(name), table) for name, table in goal.tables.items()}
     return steps | {name: difference.deletion(name) for name in have if name not in {*steps, *goal.kept}}
 
@@ -103,18 +108,27 @@ class Netfilter:
                 return []
             written = known.goal.tables if known.goal and not known.goal.kept else None
             listed = {} if written else listing.read_all(session, large=wanted.size > _LARGE)
+            tracking = wanted.nat.tracked and conntrack.count(session.socket) > 0
         have = written or {name: found.table for name, found in listed.items()}
         goal = goal_for(wanted, have, missing_helpers(wanted, have, self._objection))
         try:
             self._translate(listed, goal)
         except Rejected:
             self._translate(listed, goal_for(wanted, have, refused_on_trial(goal, self._objection)))
-        steps = _steps(have, goal, repairing=not written)
+        steps = _steps(have, goal, repairing=not written, tracking=tracking)
         if not (changes := _changes(steps)):
             known.goal, known.retry = goal, bool(goal.refused)
             return []
         commit = functools.partial(self._commit, inside, known, have, goal, _commands(steps))
         return [dataclasses.replace(changes[0], run=commit), *changes[1:]]
+
+    def plan_more(self, inside: Entered, floating: tuple[FloatingNat, ...]) -> list[Change]:
+        """Like `plan`, for the last goal with more floating IPs."""
+        if (goal := self.in_force(inside.name)) is None:
+            raise DataplaneError("its tables are not known")
+        nat = goal.wanted.nat
+        more = tuple(sorted(nat.floating + floating, key=operator.attrgetter("address")))
+        return self.plan(inside, goal.wanted._replace(nat=replace(nat, floating=more)))
 
     def _translate(self, listed: dict[str, listing.Listing], goal: Goal) -> None:
         for name in listed.keys() & goal.tables.keys():
@@ -122,7 +136,7 @@ class Netfilter:
 
     def plan_fresh(self, wanted: WantedTables) -> list[Change]:
         """For a dry run on a namespace that does not exist."""
-        return _changes(_steps({}, goal_for(wanted, {}), repairing=False))
+        return _changes(_steps({}, goal_for(wanted, {})))
 
     def _objection(self, trial: Table) -> str | None:
         with netns.scratch() as inside, self.sessions.open(inside) as session:
@@ -155,7 +169,7 @@ class Netfilter:
             known.retry = True
             goal = goal_for(goal.wanted, have, refused | goal.refused)
             try:
-                if commands := _commands(_steps(have, goal, repairing=False)):
+                if commands := _commands(_steps(have, goal, tracking=True)):
                     self._write(session, known, commands)
                 return goal
             except Rejected:

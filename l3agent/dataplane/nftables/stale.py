@@ -25,8 +25,9 @@ ANY_SOURCE = "0.0.0.0"
 
 _IPV4 = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
 _NAT_CHAINS = ("source_nat", "destination_nat")
-# Each filtered dump walks the host's whole table, so one plain dump is better for many addresses.
-_MAX_FILTERED = 4
+# Each filtered dump walks the host's whole table, so one plain dump is better for many addresses,
+# and for few connections.
+_MAX_FILTERED, _FEW_CONNECTIONS = 4, 1000
 _NAT = SOURCE_NAT | DESTINATION_NAT
 # These break if their addresses change. So they keep any translation that still works.
 _STREAMS = {PROTOCOLS[name] for name in ("tcp", "sctp", "dccp")}
@@ -36,7 +37,7 @@ def _changed(have: Table, want: Table, name: str) -> tuple[dict[str, str], dict[
     return differing(have.elements.get(name, {}), want.elements.get(name, {}))
 
 
-def mark(have: Table, want: Table, *, repairing: bool) -> None:
+def mark(have: Table, want: Table, *, repairing: bool, tracking: bool) -> None:
     """Add to `want` the markers that `have` still holds, and those for the step between the two."""
     addresses, sources = set(have.elements.get(ADDRESSES, ())), set(have.elements.get(SOURCES, ()))
     old_targets, new_targets = _changed(have, want, rules.FLOATING_TARGETS)
@@ -48,7 +49,7 @@ def mark(have: Table, want: Table, *, repairing: bool) -> None:
         addresses.update(key.partition(" ")[0] for key in itertools.chain(*_changed(have, want, name)))
 
     # Connections that began while a translation was missing would stay without it.
-    if conntrack.any_tracked():
+    if tracking:
         sources.update(new_sources)
         addresses.update(new_targets)
         rules_differ = any(have.chains.get(name) != want.chains.get(name) for name in _NAT_CHAINS)
@@ -60,8 +61,8 @@ def mark(have: Table, want: Table, *, repairing: bool) -> None:
             want.add_set(name, "ipv4_addr", dict.fromkeys(valid, ""))
 
 
-def mark_pairs(have: Table, want: Table, changed: set[str]) -> None:
-    if marked := {*have.elements.get(PAIRS, ()), *(changed if conntrack.any_tracked() else ())}:
+def mark_pairs(have: Table, want: Table, changed: set[str], *, tracking: bool) -> None:
+    if marked := {*have.elements.get(PAIRS, ()), *(changed if tracking else ())}:
         want.add_set(PAIRS, untranslated.TYPE, dict.fromkeys(sorted(filter(is_plain, marked)), ""))
 
 
@@ -129,7 +130,7 @@ class Translations:
 def _candidates(
     netlink: NetfilterSocket, addresses: Collection[str], sources: Collection[str]
 ) -> Iterable[Connection]:
-    if len(addresses) > _MAX_FILTERED or len(sources) > _MAX_FILTERED:
+    if max(len(addresses), len(sources)) > _MAX_FILTERED or conntrack.count(netlink) < _FEW_CONNECTIONS:
         yield from conntrack.everything(netlink)
         return
     for address in addresses:
@@ -150,7 +151,7 @@ def sweep(
     exempt: Iterable[str] = (),
 ) -> None:
     """`exempt` are the `untranslated` pairs."""
-    if not conntrack.any_tracked():
+    if not conntrack.count(netlink):
         return
     now = Translations(wanted, exempt)
 

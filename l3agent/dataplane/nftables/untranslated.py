@@ -46,7 +46,7 @@ class Pairs:
 
 def sweep(netlink: NetfilterSocket, changed: Collection[str], current: Collection[str]) -> None:
     """In a changed pair, a connection goes if it is translated and must not be, or the reverse."""
-    if not changed or not conntrack.any_tracked():
+    if not changed or not conntrack.count(netlink):
         return
     touched, now = Pairs(changed), Pairs(current)
     for connection in list(filter(touched.hold, conntrack.everything(netlink))):

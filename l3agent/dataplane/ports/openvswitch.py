@@ -36,7 +36,7 @@ def _external_ids(port: PluggedPort) -> dict[str, str]:
     return {"iface-id": port.id, "attached-mac": str(port.mac), "iface-status": "active"}
 
 
-def _disable_checksum_offload(namespace: str, device: str) -> None:
+def disable_checksum_offload(namespace: str, device: str) -> None:
     """The userspace datapath forwards packets without filling in their checksums."""
     with netns.entered(namespace), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         for request in (_SET_RX_CHECKSUM, _SET_TX_CHECKSUM):
@@ -159,7 +159,7 @@ class OpenVswitch(InterfaceDriver):
         if step.work is PortOperation.PLUG and self._settings.use_veth:
             outer = make_veth(host, step.namespace, port)
             if self._settings.datapath_type == "netdev":
-                _disable_checksum_offload(step.namespace, port.device)
+                disable_checksum_offload(step.namespace, port.device)
         if outer is None:
             return Row(port.device, "internal", _external_ids(port))
         for change in links.plan(host, outer, mac=None, mtu=port.mtu):

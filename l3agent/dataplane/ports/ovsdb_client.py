@@ -67,14 +67,22 @@ class _Replica(idl.Idl):
             schema.register_columns(table, columns)
         super().__init__(remote, schema)
         self._changed = changed
-        for table in ("Bridge", "Port", "Interface"):
-            self.index_create(table, "name").add_column("name")
+        # By table and name. The library's own indexes are slow to fill and to search.
+        self.named: dict[tuple[str, str], Any] = {}
 
     def notify(self, event: str, row: Any, updates: Any = None) -> None:
+        table = row._table.name
+        if table not in ("Bridge", "Port", "Interface"):
+            return
+        name = row.name
+        if event != idl.ROW_DELETE:
+            self.named[table, name] = row
+        elif self.named.get((table, name)) is row:
+            del self.named[table, name]
         # `updates` has the columns that changed.
-        if hasattr(row, "external_ids") or hasattr(updates, "tag"):
-            self._changed(row.name)
-        elif hasattr(row, "ports") and event == idl.ROW_CREATE:
+        if table == "Interface" or hasattr(updates, "tag"):
+            self._changed(name)
+        elif table == "Bridge" and event == idl.ROW_CREATE:
             # After a lost connection all rows come anew, with no word of those that have gone.
             self._changed(None)
 
@@ -125,7 +133,8 @@ class OvsdbClient:
             )
 
     def find(self, table: str, name: str) -> Any:
-        return idlutils.row_by_value(self.replica, table, "name", name, None)
+        row = self.replica.named.get((table, name))
+        return row if row is not None and self.replica.tables[table].rows.get(row.uuid) is row else None
 
     def rows(self, table: str) -> list[Any]:
         return list(self.replica.tables[table].rows.values())

@@ -150,7 +150,7 @@ def _mark_connections(session: Session) -> None:
 
 def finish(session: Session) -> None:
     if tables := session.socket.our_tables():
-        if conntrack.any_tracked():
+        if conntrack.count(session.socket):
             _mark_connections(session)
         session.apply("\n".join(f"delete table inet {name}" for name in tables))
 

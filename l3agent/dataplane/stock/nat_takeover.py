@@ -48,7 +48,7 @@ def _remove_chains(session: Session, backend: Backend, goal: Goal) -> None:
     iptables.remove(session.inside, backend, tables)
     for rule in foreign_rules.among(tables, installed):
         LOG.warning("A rule went with the stock chains of %s: %s %s", session.inside.name, backend, rule)
-    if backend.version == 6 or not conntrack.any_tracked():
+    if backend.version == 6 or not conntrack.count(netlink):
         return
     # The chains translated what our table does not until this moment.
     stale.sweep(netlink, installed, addresses)
