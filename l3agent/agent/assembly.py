@@ -109,7 +109,9 @@ class Agent:
             Programming(dataplane, host, features, saved, patience=_PATIENCE),
             observers,
             interval,
+            settings.drift_check_spacing,
         )
+        self.reconciling.batches.uses_veths = settings.ovs_use_veth
         self.housekeeping = Housekeeping(loop, dataplane, tracker, queue, interval)
         self._rewiring = HaPortRewiring(loop, api, queue)
         self._restoring = Restoring(loop, tracker, saved)

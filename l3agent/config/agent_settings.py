@@ -34,5 +34,8 @@ class AgentSettings(Value, frozen=True):
     metrics_address: str
     metrics_port: int | None
     traffic_metrics: bool = False
+    # The interval is at least this for each namespace, so that a large host checks no more often than that.
+    drift_check_spacing: float = 0
+    ovs_use_veth: bool = False
     # None if no extension writes to it.
     network_log: NetworkLogSettings | None = None

@@ -27,6 +27,7 @@ class OwnGroup(Protocol):
     traffic_counters: bool
     traffic_metrics: bool
     backend: str | None
+    drift_check_interval: float | None
     firewall_verdicts: FirewallVerdicts | None
     ha_vrrp_fast_advert_int: float | None
     keeper_path: str | None

@@ -18,6 +18,8 @@ from l3agent.model.values import IP
 LOG = logging.getLogger(__name__)
 S = TypeVar("S", bound=msgspec.Struct)
 
+_DRIFT_CHECK_INTERVAL, _DRIFT_CHECK_SPACING = 300, 1
+
 _DRIVERS: dict[str, Literal["openvswitch", "linuxbridge"]] = {
     "openvswitch": "openvswitch",
     "neutron.agent.linux.interface.OVSInterfaceDriver": "openvswitch",
@@ -103,6 +105,9 @@ def agent(conf: Conf) -> AgentSettings:
         vrrp_advert_interval=conf.l3agent.ha_vrrp_fast_advert_int or conf.ha_vrrp_advert_int,
         exit_if_a_daemon_dies=bool(checks) and conf.agent.check_child_processes_action == "exit",
         cleanup_on_shutdown=conf.cleanup_on_shutdown,
+        drift_check_interval=conf.l3agent.drift_check_interval or _DRIFT_CHECK_INTERVAL,
+        drift_check_spacing=0 if conf.l3agent.drift_check_interval else _DRIFT_CHECK_SPACING,
+        ovs_use_veth=conf.ovs_use_veth,
         network_log=network_log(conf),
     )
 

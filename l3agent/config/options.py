@@ -199,10 +199,9 @@ _OURS = [
     ),
     cfg.FloatOpt(
         "drift_check_interval",
-        default=300,
         min=0.1,
         help="Most seconds between full checks of a namespace. They find what makes no event, such "
-        "as a changed sysctl.",
+        "as a changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
     ),
     cfg.FloatOpt(
         "resync_interval",

@@ -119,10 +119,11 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
                     rules += own
         return routes, rules
 
-    def _neighbours(self, ports: dict[str, Port]) -> tuple[list[NeighbourEntry], list[str]]:
+    def neighbours(self) -> tuple[list[NeighbourEntry], list[str]]:
+        """And the devices for which they are not all known."""
         snat = self._snat_neighbours()
         found, incomplete = [], []
-        for device, port in ports.items():
+        for device, port in interfaces.devices("qr", self._router.interfaces).items():
             macs: dict[IP, tuple[Mac, ...]] = {}
             for subnet, cidr in port.addresses_by_subnet():
                 if cidr.version == 6 and not interfaces.carries_ipv6(port):
@@ -207,7 +208,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         if has_exit and self.info.agent_gateway and self.link:
             exit_layout, fip_link = self._fip_link(ports, self.info.agent_gateway, self.link)
         redirect_routes, redirect_rules = self._snat_redirects(ports)
-        neighbours, incomplete = self._neighbours(ports)
+        neighbours, incomplete = self.neighbours()
         sysctls = interfaces.sysctls(ports)
         # The redirect sends a packet back out of its own port, which would draw an ICMP redirect.
         sysctls |= {f"net/ipv4/conf/{device}/send_redirects": 0 for device in ("all", *ports)}

@@ -14,7 +14,7 @@ from l3agent.model.namespace_id import NamespaceId
 # Plugging ports is the slow part. A batch is kept short, because its namespaces wait for each other.
 _BATCH_WEIGHT, _PLUGGING_WEIGHT, _ITEMS_PER_WEIGHT = 40, 5, 50
 # Batches share one interpreter, so a second is begun only for more urgent work, or when the first is slow.
-_PATIENCE = 0.25
+_PATIENCE, _UNHURRIED_PATIENCE = 0.25, 0.5
 _MOST_BATCHES, _MOST_UNHURRIED = 6, 3
 # The size from which a router counts as large.
 _LARGE = 100
@@ -65,6 +65,7 @@ class Batches:
         self.in_flight: list[Batch] = []
         # Namespaces that were there at the start, and so are quick to program.
         self.inherited: set[NamespaceId] = set()
+        self.uses_veths = False
 
     def take(self) -> Batch | None:
         for (priority, slots), lane in itertools.product(self._due.by_priority.items(), Lane):
@@ -73,7 +74,8 @@ class Batches:
                     self._due.remove(slot)
                     slot.in_pass = True
                 self.in_flight.append(Batch(priority, lane, chosen, self._loop.now(), Timer(self._loop)))
-                self.in_flight[-1].patience.start(_PATIENCE)
+                patience = _PATIENCE if priority < Priority.SYNC else _UNHURRIED_PATIENCE
+                self.in_flight[-1].patience.start(patience)
                 return self.in_flight[-1]
         return None
 
@@ -92,7 +94,9 @@ class Batches:
 
     def _weight(self, slot: Slot) -> int:
         staying = not isinstance(slot, RouterSlot) or slot.component is not None
-        quick = staying and (slot.applied is not None or slot.name in self.inherited)
+        # ovs-vswitchd goes through all its ports for each batch. Those of a sync stay short, to be overtaken.
+        in_bulk = self.uses_veths and slot.due is Priority.NOTIFIED
+        quick = staying and (in_bulk or slot.applied is not None or slot.name in self.inherited)
         return (1 if quick else _PLUGGING_WEIGHT) + _size(slot) // _ITEMS_PER_WEIGHT
 
     def _choose(self, due: Iterable[Slot], lane: Lane) -> list[Slot]:

@@ -14,6 +14,7 @@ class DueSlots:
 
     def wake(self, slot: Slot, priority: Priority, request_id: str | None = None) -> None:
         slot.request_id = request_id or slot.request_id
+        slot.is_doubted |= priority is not Priority.NOTIFIED
         if slot.due is None or priority < slot.due:
             self.remove(slot)
             slot.due = priority

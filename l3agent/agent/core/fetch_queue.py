@@ -33,6 +33,8 @@ class FetchRequest:
     largest_batch: float = math.inf
     failures: int = 0
     timeouts: int = 0
+    # An answer that is the same as the last is not worth a pass.
+    only_for_news: bool = False
 
     def merged(self, other: "FetchRequest") -> "FetchRequest":
         return FetchRequest(
@@ -44,6 +46,7 @@ class FetchRequest:
             min(self.largest_batch, other.largest_batch),
             max(self.failures, other.failures),
             max(self.timeouts, other.timeouts),
+            self.only_for_news and other.only_for_news,
         )
 
 
@@ -100,9 +103,9 @@ class FetchQueue:
 
     def put(self, keys: Iterable[ComponentKey], request: FetchRequest, delay: float = 0) -> None:
         """A burst of notifications for one component becomes one request."""
-        self._put(keys, request, self._loop.now() + delay if delay else None)
+        self.put_at(keys, request, self._loop.now() + delay if delay else None)
 
-    def _put(self, keys: Iterable[ComponentKey], request: FetchRequest, due: float | None) -> None:
+    def put_at(self, keys: Iterable[ComponentKey], request: FetchRequest, due: float | None) -> None:
         for key in filter(self._is_possible, keys):
             merged, earlier = request, self._waiting.get(key)
             was_ready = earlier is not None and key not in self._timers
@@ -182,7 +185,7 @@ class FetchQueue:
         for key, error in failures.items():
             if key not in fetch.superseded:
                 again, longest = _retry(fetch.requests[key], error, count if whole else 1)
-                self._put([key], again, due(longest))
+                self.put_at([key], again, due(longest))
 
 
 def _retry(request: FetchRequest, error: Exception, batch: int) -> tuple[FetchRequest, float]:

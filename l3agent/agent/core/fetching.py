@@ -172,7 +172,10 @@ class Fetching:
         )
         component = self._announcements.applied_to(component, fetch.began)
         self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)
-        if displaced := self._tracker.update(component, fetch.priority, fetch.requests[key].request_id):
+        request = fetch.requests[key]
+        if displaced := self._tracker.update(
+            component, fetch.priority, request.request_id, only_for_news=request.only_for_news
+        ):
             self._queue.put([displaced], FetchRequest(fetch.priority))
         if not answer.references.isdisjoint(fetch.touched):
             self._queue.put([key], FetchRequest(Priority.NOTIFIED, deep=True))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from l3agent.agent.core.announcements import Announcements
+from l3agent.agent.core.chatter import Chatter
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
@@ -40,7 +41,7 @@ class NotificationInbox:
         rechecks: Rechecks,
         announcements: Announcements,
     ) -> None:
-        self._rechecks, self._announcements = rechecks, announcements
+        self._rechecks, self._announcements, self._chatter = rechecks, announcements, Chatter(loop)
         self.loop, self._tracker, self._queue, self._sync = loop, tracker, queue, sync
 
     def _keys(self, types: Sequence[ComponentType], router_ids: list[str]) -> list[ComponentKey]:
@@ -51,10 +52,13 @@ class NotificationInbox:
     @_posted
     def updated(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
         keys = self._keys(types, router_ids)
-        self._queue.put(keys, FetchRequest(Priority.NOTIFIED, request_id=request_id))
+        quiet, noisy = self._chatter.hear(keys)
+        self._queue.put(quiet, FetchRequest(Priority.NOTIFIED, request_id=request_id))
+        paced = FetchRequest(Priority.REPAIR, only_for_news=True, request_id=request_id)
+        self._queue.put_at(noisy, paced, self._chatter.due())
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:
-            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False)
+            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False, noisy=set(noisy))
 
     @_posted
     def removed(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:

@@ -7,7 +7,7 @@ when they have stopped. So a change that was seen costs nothing, and a burst cos
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
@@ -28,6 +28,7 @@ class _Unexplained:
     messages: int = 0
     delays: Sequence[float] = ()
     deep: bool = False
+    noisy: bool = False
 
 
 def _announced_part(info: RouterInfo) -> object:
@@ -47,12 +48,20 @@ class Rechecks:
         self._loop, self._tracker, self._queue = loop, tracker, queue
         self._open: dict[ComponentKey, _Unexplained] = {}
 
-    def expect_change(self, keys: Iterable[ComponentKey], delays: Sequence[float], *, deep: bool) -> None:
+    def expect_change(
+        self,
+        keys: Iterable[ComponentKey],
+        delays: Sequence[float],
+        *,
+        deep: bool,
+        noisy: Container[ComponentKey] = (),
+    ) -> None:
         for key in filter(self._tracker.slot_of, keys):
             if key not in self._open:
                 self._open[key] = _Unexplained(Timer(self._loop, functools.partial(self._recheck, key)))
             entry = self._open[key]
             entry.messages, entry.deep = entry.messages + 1, entry.deep or deep
+            entry.noisy = key in noisy
             entry.delays = max(entry.delays, delays, key=len)
             entry.timer.start(delays[0])
 
@@ -72,7 +81,7 @@ class Rechecks:
         elif self._queue.is_fetching(key):
             entry.timer.start(entry.delays[0])
         else:
-            self._queue.put([key], FetchRequest(Priority.SYNC, deep=entry.deep))
+            self._queue.put([key], FetchRequest(Priority.SYNC, deep=entry.deep, only_for_news=entry.noisy))
             entry.delays = entry.delays[1:]
             if not entry.delays:
                 del self._open[key]

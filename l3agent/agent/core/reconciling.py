@@ -31,8 +31,9 @@ LOG = logging.getLogger(__name__)
 _LONGEST_RETRY = 30
 # In case the news that a pending pass has ended is lost.
 _PENDING_POLL = 5
-# Checks that fall due within this time share a batch.
-_CHECK_SLACK = 0.25
+# Checks that fall due within this share of their interval share a batch.
+_CHECK_SLACK = 1 / 25
+_CONFIRM_WITHIN = 5
 # After the first, a namespace is tried apart from the others that were in that crash.
 _CRASHES_TO_SET_ASIDE = 3
 _SET_ASIDE = (
@@ -53,10 +54,12 @@ class Reconciling:
         programming: Programming,
         observers: Sequence[Observer],
         check_interval: float | None,
+        check_spacing: float = 0,
     ) -> None:
         """Without a `check_interval`, each namespace is tried once."""
         self._loop, self._tracker, self._due, self._programming = loop, tracker, due, programming
         self._observers, self.check_interval = observers, check_interval
+        self._check_spacing = check_spacing
         # The namespaces whose pass goes on in the dataplane, each with the priority that it had.
         self.pending: dict[Slot, Priority] = {}
         self.batches = Batches(loop, due, self.pending)
@@ -95,17 +98,30 @@ class Reconciling:
     def advance(self) -> None:
         while batch := self.batches.take():
             orders = [
-                PassOrder(slot.name, self._source(slot), slot.decision, slot.set_aside)
+                PassOrder(
+                    slot.name, self._source(slot), slot.decision, slot.set_aside, self._base(slot, batch)
+                )
                 for slot in batch.slots
             ]
             causes = [(s.component if isinstance(s, RouterSlot) else None, s.request_id) for s in batch.slots]
             for slot in batch.slots:
-                slot.request_id = None
+                slot.request_id, slot.is_doubted = None, False
             self._loop.submit(
                 functools.partial(self._programming.run, orders),
                 functools.partial(self._finished, batch, orders, causes),
                 functools.partial(self._failed, batch),
             )
+
+    def _base(self, slot: Slot, batch: Batch) -> Namespace | None:
+        """What an amendment may start from."""
+        if (
+            not isinstance(slot, RouterSlot)
+            or slot.is_doubted
+            or slot in self.pending
+            or slot.fip in batch.slots
+        ):
+            return None
+        return slot.applied if slot.confirm_by is None or self._loop.now() < slot.confirm_by else None
 
     def _source(self, slot: Slot) -> RouterComponent | Port | Absent | None:
         if isinstance(slot, FipSlot):
@@ -152,6 +168,7 @@ class Reconciling:
             batch.slots, orders, causes, results, strict=True
         ):
             slot.decision = result.decision
+            slot.confirm_by = (slot.confirm_by or batch.began + _CONFIRM_WITHIN) if result.amended else None
             if result.error:
                 self._cannot_decide(slot, result.error)
             elif order.source is not None:
@@ -196,11 +213,19 @@ class Reconciling:
             self._release_links(slot, job)
         if isinstance(job, Absent):
             self._forget(slot, outcome)
+        elif self.check_interval and slot.confirm_by:
+            delay = min(slot.confirm_by - self._loop.now(), self.check_interval)
+            self._due.wake_later(slot, Priority.BACKGROUND, delay)
         elif self.check_interval:
-            # The first check comes at any time, which spreads a restart's worth over the interval.
-            delay = self.check_interval * self._loop.random.uniform(0.85 if done.is_check else 0.1, 1)
-            slack = (self._loop.now() + delay) % min(_CHECK_SLACK, delay / 2)
-            self._due.wake_later(slot, Priority.BACKGROUND, delay - slack)
+            self._due.wake_later(
+                slot, Priority.BACKGROUND, self._until_check(self.check_interval, done.is_check)
+            )
+
+    def _until_check(self, shortest: float, was_checked: bool) -> float:
+        interval = max(shortest, self._check_spacing * len(self._tracker.routers))
+        # The first check comes at any time, which spreads a restart's worth over the interval.
+        delay = self._loop.random.uniform(0.85 * interval if was_checked else 0.1 * shortest, interval)
+        return delay - (self._loop.now() + delay) % (shortest * _CHECK_SLACK)
 
     def _record_failure(self, slot: Slot, failures: Sequence[Failure]) -> None:
         slot.applied, slot.errors = None, tuple(failure.text for failure in failures)

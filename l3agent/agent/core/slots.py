@@ -42,12 +42,20 @@ class TrackedComponent:
     def is_restored(self) -> bool:
         return not self.serial
 
+    def says_the_same_as(self, later: "TrackedComponent") -> bool:
+        is_same = self.type is later.type and self.info == later.info and self.raw == later.raw
+        return is_same and not self.is_restored
+
 
 @dataclasses.dataclass(eq=False)
 class Slot:
     name: NamespaceId
     # How urgently it needs a pass now. None if it does not.
     due: Priority | None = None
+    # It is due for more than a notification, so all of it must be read.
+    is_doubted: bool = False
+    # When a pass must confirm the amendments that were made since the last.
+    confirm_by: float | None = None
     request_id: str | None = None
     in_pass: bool = False
     # The last decision that could be made, and why a later one could not.

@@ -180,4 +180,8 @@ class Sync:
         gap = self._interval / 2 / (len(held) // _RESYNC_BATCH + 1)
         delays = {router_id: place // _RESYNC_BATCH * gap for place, router_id in enumerate(held)}
         for key in keys:
-            self._queue.put([key], FetchRequest(Priority.BACKGROUND, deep=True), delays.get(key.router_id, 0))
+            self._queue.put(
+                [key],
+                FetchRequest(Priority.BACKGROUND, deep=True, only_for_news=True),
+                delays.get(key.router_id, 0),
+            )

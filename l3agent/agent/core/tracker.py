@@ -13,6 +13,7 @@ from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.neighbours import ArpUpdate
 from l3agent.model.router_info import RouterInfo
+from l3agent.model.sequences import having, without
 from l3agent.routers.distributed import external_network
 from l3agent.state.dataplane import Survey
 
@@ -23,12 +24,11 @@ def with_neighbour(info: RouterInfo, update: ArpUpdate, present: bool) -> Router
     known = info.neighbours.get(subnet)
     if known is None or neighbour is None or update.router_id != info.router.id:
         return info
-    if present:
-        if [entry for entry in known if entry.ip_address == neighbour.ip_address] == [neighbour]:
-            return info
-        now = (*(entry for entry in known if entry.ip_address != neighbour.ip_address), neighbour)
-    elif neighbour in known:
-        now = tuple(entry for entry in known if entry != neighbour)
+    claims = list(having(known, "ip_address", {neighbour.ip_address}))
+    if present and claims != [neighbour]:
+        now = (*without(known, set(claims)), neighbour)
+    elif not present and neighbour in claims:
+        now = without(known, {neighbour})
     else:
         return info
     return replace(info, neighbours=info.neighbours | {subnet: now})
@@ -148,7 +148,12 @@ class Tracker:
                     self._due.wake(slot, priority, request_id)
 
     def update(
-        self, component: TrackedComponent, priority: Priority, request_id: str | None = None
+        self,
+        component: TrackedComponent,
+        priority: Priority,
+        request_id: str | None = None,
+        *,
+        only_for_news: bool = False,
     ) -> ComponentKey | None:
         """Returns the component that had to give up its namespace, if the router has changed its type."""
         name = NamespaceId.of(component.router_id, component.type)
@@ -159,7 +164,8 @@ class Tracker:
         previous = slot.component
         self._assign(slot, component)
         slot.unanswered.clear()
-        self._due.wake(slot, priority, request_id)
+        if not (only_for_news and previous and previous.says_the_same_as(component)):
+            self._due.wake(slot, priority, request_id)
         self._learn_agent_gateway(slot, component)
         return previous.key if previous and previous.type is not component.type else None
 

@@ -1,5 +1,6 @@
 """One batch of namespaces: decide each one's wanted state, save what it came from, and reconcile it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from l3agent.agent.workers.saved_routers import SavedRouters
-from l3agent.errors import DataplaneEnded, RefusedCall, one_line
+from l3agent.errors import DataplaneEnded, L3AgentError, RefusedCall, one_line
 from l3agent.features.feature import Feature
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port
-from l3agent.routers import fip_namespace, screening
+from l3agent.routers import fip_namespace, neighbour_changes, screening
 from l3agent.routers.component import RouterComponent
+from l3agent.routers.distributed import DistributedDvrComponent
+from l3agent.state import amendment
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.namespace import Absent, Job, Namespace
 from l3agent.state.outcome import Failure, Outcome
@@ -36,6 +39,8 @@ class PassOrder:
     last: Decision | None
     # A job that is not to be tried again.
     set_aside: Job | None = None
+    # What the host has, if an amendment to that may take the place of the pass.
+    applied: Namespace | None = None
 
 
 @dataclasses.dataclass
@@ -48,6 +53,8 @@ class PassResult:
     outcome: Outcome | None = None
     # The dataplane's process ended while it had the job.
     crashed: bool = False
+    # Only the change was written, and a pass has yet to confirm the whole.
+    amended: bool = False
 
 
 def decide(source: RouterComponent | Port, host: HostSettings, features: Sequence[Feature[Any]]) -> Decision:
@@ -63,6 +70,17 @@ def decide(source: RouterComponent | Port, host: HostSettings, features: Sequenc
         wanted = feature.extend(wanted, screened, info.features.get(feature.name))
         floating_ips += feature.floating_ips(screened)
     return Decision(source, wanted, tuple(floating_ips))
+
+
+def _revise(last: Decision | None, source: RouterComponent | Port) -> Decision | None:
+    if (
+        last
+        and isinstance(last.source, DistributedDvrComponent)
+        and isinstance(source, DistributedDvrComponent)
+    ):
+        wanted = neighbour_changes.revised(last.wanted, last.source, source)
+        return Decision(source, wanted, last.floating_ips) if wanted else None
+    return None
 
 
 class Programming:
@@ -84,7 +102,12 @@ class Programming:
         for order, result in zip(orders, results, strict=True):
             if order.set_aside and result.job == order.set_aside:
                 result.job = None
-        self._reconcile([(result, result.job) for result in results if result.job])
+        self._amend(orders, results)
+        for order, result in zip(orders, results, strict=True):
+            source = result.decision and result.decision is not order.last and result.decision.source
+            if self._saved and isinstance(source, RouterComponent):
+                self._saved.save(order.name, source.type, source.info)
+        self._reconcile([(result, result.job) for result in results if result.job and not result.amended])
         return results
 
     def _prepare(self, order: PassOrder) -> PassResult:
@@ -95,14 +118,30 @@ class Programming:
             return PassResult(None, job=source)
         if source is not None and (order.last is None or order.last.source != source):
             try:
-                result.decision = decide(source, self._host, self._features)
+                result.decision = _revise(order.last, source) or decide(source, self._host, self._features)
             except Exception as error:
                 result.error = error
-            else:
-                if self._saved and isinstance(source, RouterComponent):
-                    self._saved.save(order.name, source.type, source.info)
         result.job = result.decision.wanted if result.decision else None
         return result
+
+    def _amend(self, orders: Sequence[PassOrder], results: Sequence[PassResult]) -> None:
+        work = [
+            (result, found)
+            for order, result in zip(orders, results, strict=True)
+            if order.applied and isinstance(result.job, Namespace) and result.decision is not order.last
+            if (found := amendment.between(order.applied, result.job))
+        ]
+        if not work:
+            return
+        if self._saved:
+            # A large router is slow to save. Meanwhile, no file is better than an older one.
+            for _, found in work:
+                self._saved.remove(found.name)
+        # The pass that follows meets the same trouble, and reports it.
+        with contextlib.suppress(L3AgentError):
+            outcomes = self._dataplane.amend([found for _, found in work])
+            for (result, _), outcome in zip(work, outcomes, strict=True):
+                result.outcome, result.amended = outcome, not outcome.failures
 
     def _reconcile(self, work: list[tuple[PassResult, Job]]) -> None:
         jobs = [job for _, job in work]
@@ -120,4 +159,5 @@ class Programming:
                     result.crashed = isinstance(error, DataplaneEnded)
         else:
             for (result, _), outcome in zip(work, outcomes, strict=True):
-                result.outcome = outcome
+                begun = result.outcome.changes if result.outcome else ()
+                result.outcome = replace(outcome, changes=begun + outcome.changes)

@@ -50,7 +50,7 @@ def discard(state_path: str, keep: Container[str] = ()) -> None:
 
 
 class SavedRouters:
-    """A file is written before its namespace is, so it is never older than what the host has.
+    """A file is written or removed before its namespace changes, so it is never older than the host.
 
     No file is flushed to the disk, as none is used after a reboot.
     """

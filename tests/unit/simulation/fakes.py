@@ -43,6 +43,38 @@ class Line:
         return [arguments for _, called, arguments in self.calls if called == name]
 
 
+def amended(wanted, amendment):
+    def more(layout, added):
+        kept = tuple(entry for entry in layout.neighbours if entry not in amendment.dropped)
+        lists = {
+            name: getattr(layout, name) + getattr(added, name) for name in ("addresses", "routes", "rules")
+        }
+        return replace(layout, neighbours=kept + added.neighbours, **lists)
+
+    link, share = wanted.fip_link, amendment.fip_link
+    if share:
+        link = replace(
+            link, layout=more(link.layout, share.layout), announced=link.announced + share.announced
+        )
+    nat = replace(wanted.nat, floating=wanted.nat.floating + amendment.floating)
+    return replace(wanted, layout=more(wanted.layout, amendment.added), nat=nat, fip_link=link)
+
+
+def unordered(wanted):
+    """To the kernel, the order in which these were added means nothing."""
+
+    def sort(value, *names):
+        return replace(value, **{name: tuple(sorted(getattr(value, name), key=repr)) for name in names})
+
+    lists, link = ("addresses", "routes", "rules", "neighbours"), wanted.fip_link
+    return replace(
+        wanted,
+        layout=sort(wanted.layout, *lists),
+        nat=sort(wanted.nat, "floating"),
+        fip_link=link and replace(sort(link, "announced"), layout=sort(link.layout, *lists)),
+    )
+
+
 class FakeHost:
     """Implements `Dataplane`. A namespace is the wanted state that it was last given."""
 
@@ -57,6 +89,7 @@ class FakeHost:
         self.fault = lambda job: ()
         # (time, job)
         self.passes = []
+        self.amendments = []
         self.busy_until = 0
         self.ended_threads = ()
         self.restart(loop)
@@ -96,6 +129,19 @@ class FakeHost:
         fips_first = sorted(jobs, key=lambda job: 1 if not job.name.is_fip else 2 * isinstance(job, Absent))
         outcomes = {job.name: self._begin(job, patience) for job in fips_first}
         return [outcomes[job.name] for job in jobs]
+
+    def amend(self, amendments):
+        self._take(0.002)
+        return list(map(self._amend, amendments))
+
+    def _amend(self, amendment):
+        name = amendment.name
+        if name not in self._watched or name in self.damaged or name in self._pending:
+            return Outcome(name, failures=(Failure("it may have changed"),))
+        self.amendments.append(amendment)
+        self.busy_until = max(self.busy_until, self.loop.now())
+        self.namespaces[name] = amended(self.namespaces[name], amendment)
+        return Outcome(name, (Difference("add", "route", "what is new"),))
 
     def _begin(self, job, patience):
         process = self._pending
@@ -139,7 +185,7 @@ class FakeHost:
         changes = []
         if name in self.damaged:
             changes.append(Difference("add", "route", "what was removed"))
-        if job != present:
+        if not present or unordered(job) != unordered(present):
             changes.append(Difference("change" if present else "add", "namespace", name))
             if name.is_fip and present and job.ports != present.ports:
                 self.damaged.update(self._users(name))

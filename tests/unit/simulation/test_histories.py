@@ -5,8 +5,6 @@ import logging
 import os
 import random
 
-from msgspec.structs import replace
-
 from l3agent.agent import offline
 from l3agent.agent.core import fetching
 from l3agent.agent.core.fetch_queue import FetchQueue
@@ -20,7 +18,7 @@ from l3agent.agent.reports.status_sender import StatusSender
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from l3agent.state.outcome import Failure
 from tests.functional.support.histories import History, arp_updates
-from tests.unit.simulation.fakes import FakeHost
+from tests.unit.simulation.fakes import FakeHost, unordered
 from tests.unit.simulation.world import HOST, SimulationTestCase, World
 
 # More finds more: SIMULATION_SEEDS=100000.
@@ -182,7 +180,7 @@ class Story:
         fresh, listed = FakeHost(), [{"id": router.id} for router in neutron.routers]
         offline.converge(neutron, listed, world.settings.host, fresh, prune=True, dry_run=False)
         for name, wanted in fresh.namespaces.items():
-            if name in host.namespaces and _sorted(wanted) != _sorted(host.namespaces[name]):
+            if name in host.namespaces and unordered(wanted) != unordered(host.namespaces[name]):
                 yield f"{name} differs from a fresh build"
         if host.damaged:
             yield f"not repaired: {host.damaged}"
@@ -200,12 +198,6 @@ class Story:
         calls = sum(name != "report_state" for _, name, _ in world.line.calls)
         if calls > MOST_CALLS * self.events or len(host.passes) > MOST_PASSES * self.events:
             yield f"{calls} calls and {len(host.passes)} passes for {self.events} events"
-
-
-def _sorted(wanted):
-    return replace(
-        wanted, layout=replace(wanted.layout, neighbours=sorted(wanted.layout.neighbours, key=str))
-    )
 
 
 class HistoriesTestCase(SimulationTestCase):
