@@ -51,7 +51,7 @@ class BenchmarkTest(testtools.TestCase):
         printed = self.benchmark("--size", "tiny", "legacy-veth", "--publish", self.directory)
 
         rows = json.loads(self.results.read_text())["rows"]
-        self.assertEqual({"l3agent", "stock"}, set(rows["cold_ms.legacy.veth"]))
+        self.assertEqual({"l3agent", "stock", "floor"}, set(rows["cold_ms.legacy.veth"]))
         for name in ("restart_writes.distributed", "scale.legacy.large.restart_writes"):
             self.assertEqual([0], rows[name]["l3agent"]["samples"])
         self.assertIn("| HA failover gap, `ha_vrrp_fast_advert_int", printed)

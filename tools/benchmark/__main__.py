@@ -8,13 +8,23 @@ import shutil
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from lab.hosts import Agent
 from lab.waiting import LabError
-from tools.benchmark import failover, ha_hosts, on_call, real_server, replayed, report, services, tenant
+from tools.benchmark import (
+    building,
+    failover,
+    growth,
+    ha_hosts,
+    on_call,
+    real_server,
+    report,
+    services,
+    tenant,
+)
 from tools.benchmark.bench import SIZES, Bench
 from tools.benchmark.replay import HOST_OF
 from tools.benchmark.results import Results
@@ -23,11 +33,14 @@ ROOT = Path(__file__).resolve().parents[2]
 BOTH: tuple[Agent, ...] = ("l3agent", "stock")
 OURS: tuple[Agent, ...] = ("l3agent",)
 
-SCENARIOS: dict[str, tuple[Callable[[Bench, Agent], None], tuple[Agent, ...]]] = {
-    **{kind: (partial(replayed.build, kind=kind, veth=False), BOTH) for kind in HOST_OF},
-    **{f"{kind}-veth": (partial(replayed.build, kind=kind, veth=True), BOTH) for kind in HOST_OF},
-    "floating-ips": (replayed.floating_ips, BOTH),
-    "subnet-ports": (replayed.subnet_ports, OURS),
+# One that yields takes turns with the other agent's run of it.
+Scenario = Callable[[Bench, Agent], Iterator[None] | None]
+
+SCENARIOS: dict[str, tuple[Scenario, tuple[Agent, ...]]] = {
+    **{kind: (partial(building.build, kind=kind, veth=False), BOTH) for kind in HOST_OF},
+    **{f"{kind}-veth": (partial(building.build, kind=kind, veth=True), BOTH) for kind in HOST_OF},
+    "floating-ips": (growth.floating_ips, BOTH),
+    "subnet-ports": (growth.subnet_ports, OURS),
     "greedy-tenant": (tenant.greedy_tenant, OURS),
     "failover": (partial(failover.failover, fast=False), BOTH),
     "failover-fast": (partial(failover.failover, fast=True), OURS),
@@ -37,8 +50,8 @@ SCENARIOS: dict[str, tuple[Callable[[Bench, Agent], None], tuple[Agent, ...]]] =
     "vpn": (services.vpn, BOTH),
     "on-call": (on_call.on_call, OURS),
     "real-server": (real_server.real_server, BOTH),
-    "scale-distributed": (partial(replayed.scale, kind="distributed"), OURS),
-    "scale-legacy": (partial(replayed.scale, kind="legacy"), OURS),
+    "scale-distributed": (partial(growth.scale, kind="distributed"), OURS),
+    "scale-legacy": (partial(growth.scale, kind="legacy"), OURS),
 }
 # These have their own options, and their results are in the docs of what they measure.
 SEPARATE = ("server", "segments")
@@ -81,6 +94,10 @@ def _empty(directory: Path) -> None:
     marker.touch()
 
 
+def _steps(scenario: Scenario, bench: Bench, agent: Agent) -> Iterator[None]:
+    yield from scenario(bench, agent) or ()
+
+
 def _run(arguments: argparse.Namespace, results: Results) -> list[str]:
     """Returns the scenarios that failed. What they had not checked is not recorded."""
     _empty(arguments.dir)
@@ -90,15 +107,19 @@ def _run(arguments: argparse.Namespace, results: Results) -> list[str]:
     bench, failed = Bench(arguments.dir.resolve(), SIZES[arguments.size], results), []
     for name in arguments.scenarios or SCENARIOS:
         scenario, agents = SCENARIOS[name]
-        for agent in (agent for agent in agents if arguments.agent in (None, agent)):
-            print(f"{name}, {agent}", flush=True)
-            began = time.monotonic()
-            try:
-                scenario(bench, agent)
-            except Exception:
-                traceback.print_exc()
-                failed.append(f"{name} ({agent})")
-            print(f"  took {time.monotonic() - began:.0f} s", flush=True)
+        print(name, flush=True)
+        began = time.monotonic()
+        runs = {a: _steps(scenario, bench, a) for a in agents if arguments.agent in (None, a)}
+        while runs:
+            for agent, steps in list(runs.items()):
+                try:
+                    next(steps)
+                except StopIteration:
+                    del runs[agent]
+                except Exception:
+                    traceback.print_exc()
+                    failed.append(f"{name} ({agent})")
+        print(f"  took {time.monotonic() - began:.0f} s", flush=True)
     return failed
 
 

@@ -34,13 +34,17 @@ class Sizes:
     ha_routers: dict[Agent, int] = dataclasses.field(default_factory=lambda: {"l3agent": 50, "stock": 20})
     firewall_rules: int = 1000
     tunnel_pairs: int = 5
+    # Of a single change, where a ratio of medians has a target.
+    changes: int = 31
 
 
 SIZES = {
     "full": Sizes(
-        3, {"l3agent": 50, "stock": 4}, {"l3agent": 3, "stock": 2}, 7, 1000, 1000, 5000, 50, 20, 20_000
+        5, {"l3agent": 30, "stock": 3}, {"l3agent": 7, "stock": 3}, 7, 1000, 1000, 5000, 50, 20, 20_000
     ),
-    "small": Sizes(2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000),
+    "small": Sizes(
+        2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000, changes=9
+    ),
     "tiny": Sizes(
         1,
         {"l3agent": 2, "stock": 1},
@@ -56,6 +60,7 @@ SIZES = {
         100,
         {"l3agent": 2, "stock": 1},
         20,
+        1,
         1,
     ),
 }
@@ -76,14 +81,14 @@ class Bench:
         self.lab.control.netns.ip(f"address add {config.CONTROL_ADDRESS}/24 dev mgmt")
         self.lab.broker.wait()
 
-    def host(self, name: str, agent: Agent, extra: Config | None = None) -> BenchHost:
-        return BenchHost(self.lab.directory / f"{next(self._numbers)}-{agent}", name, agent, extra)
+    def host(self, name: str, agent: Agent, extra: Config | None = None, mode: str = "") -> BenchHost:
+        return BenchHost(self.lab.directory / f"{next(self._numbers)}-{agent}", name, agent, extra, mode)
 
     def serve(self, script: Script) -> Replay:
         if self.lab.server.running:
             self.lab.server.stop()
         self._replay = self._replay or Replay()
-        self._replay.script = script
+        self._replay.serve(script)
         return self._replay
 
     def stop_replay(self) -> None:

@@ -61,6 +61,6 @@ def failover(bench: Bench, agent: Agent, *, fast: bool) -> None:
             )
         first.boot_guest(_TENANT_VLAN, vm.mac, [vm.ipv4], inner.ipv4)
         interval = FAST_ADVERT_INTERVAL if fast else 2
-        rounds = bench.sizes.samples if fast else bench.sizes.rounds
+        rounds = bench.sizes.samples if fast else min(bench.sizes.rounds, 3)
         gaps = [_gap(hosts, router, interval) for _ in range(rounds)]
     bench.record(f"failover_s.{'fast' if fast else 'default'}", agent, 1, gaps)

@@ -49,11 +49,14 @@ class BenchHost(Host):
     # As in production: a failover waits for the cache to follow.
     caches_flows = True
 
-    def __init__(self, directory: Path, name: str, agent: Agent, extra: Config | None = None) -> None:
+    def __init__(
+        self, directory: Path, name: str, agent: Agent, extra: Config | None = None, mode: str = ""
+    ) -> None:
         for part in ("etc", "log", "run"):
             (directory / part).mkdir(parents=True, exist_ok=True)
         super().__init__(directory, name)
         self.kind: Agent = agent
+        self.mode = mode or self.mode
         self.started_at = 0.0
         self._guests: list[Netns] = []
         self.build()

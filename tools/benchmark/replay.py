@@ -8,7 +8,7 @@ from typing import Any, Literal
 from l3agent.rpc.transport import Method
 from lab import config
 from tests.functional.support.neutron import Neutron
-from tests.functional.support.resources import FloatingIP, Network, Port, Router
+from tests.functional.support.resources import FloatingIP, Network, Port, Router, Subnet
 from tests.hosts.support.server import ScriptedServer
 
 Kind = Literal["legacy", "centralized", "distributed"]
@@ -21,12 +21,14 @@ EXTERNAL, UPSTREAM = "198.18.0.0/16", "198.18.0.1"
 class Script(Neutron):
     """Routers of one kind. Each has a gateway, two subnets, and a VM with a floating IP."""
 
-    def __init__(self, kind: Kind, hosts: Iterable[str] = ()) -> None:
+    def __init__(self, kind: Kind, hosts: Iterable[str] = (), first_address: int = 10) -> None:
+        """Scripts that run side by side need different `first_address`es on the external network."""
         # A stock server cannot ask for the centralized component alone.
         super().__init__(plugin=kind == "centralized")
         self.kind, self.hosts = kind, list(hosts) or [HOST_OF[kind]]
         self.modes = {"net1": "dvr_snat", "net2": "dvr_snat", "net3": "legacy", "cmp1": "dvr"}
-        self.external = self.network(EXTERNAL)
+        self.modes |= dict.fromkeys(self.hosts, self.modes[HOST_OF[kind]])
+        self.external = self.network(Subnet(EXTERNAL, first_free=first_address))
         self.vms: dict[Router, list[Port]] = {}
         self._by_id: dict[str, Router] = {}
         self._by_subnet: dict[str, list[Port]] = {}
@@ -57,7 +59,7 @@ class Script(Neutron):
     def add_vm(self, router: Router) -> Port:
         """All VMs of a router share a MAC, so that one guest can stand in for them."""
         network: Network = router.interfaces[0].network
-        port: Port = network.port("compute:nova", "cmp1")
+        port: Port = network.port("compute:nova", self.hosts[0] if self.kind == "distributed" else "cmp1")
         port.mac = self.vms[router][0].mac if self.vms[router] else port.mac
         self.vms[router].append(port)
         self._by_subnet[network.subnets[0].id].append(port)
@@ -70,6 +72,9 @@ class Script(Neutron):
     def _floating_ips(self, router: Router, host: str) -> list[dict[str, Any]]:
         more = {"floating_network_id": self.external.id, "router_id": router.id}
         return [ip | more for ip in super()._floating_ips(router, host)]
+
+    def has(self, router_id: str) -> bool:
+        return router_id in self._by_id
 
     def _asked(self) -> list[str]:
         self.first_asked = self.first_asked or time.time()
@@ -115,19 +120,31 @@ class Script(Neutron):
 
 
 class Replay(ScriptedServer):
-    """Serves whichever `script` it is given."""
+    """Answers each host from the last script that has it."""
 
     script: Script
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self._scripts: dict[str, Script] = {}
         super().__init__(Script("legacy"), config.TRANSPORT_URL)
+
+    def serve(self, script: Script) -> None:
+        with self.lock:
+            self.script = script
+            self._scripts |= dict.fromkeys(script.hosts, script)
+
+    def _script_of(self, router_id: str) -> Script:
+        return next((script for script in self._scripts.values() if script.has(router_id)), self.script)
 
     def answer(self, method: Method, arguments: dict[str, Any]) -> object:
         with self.lock:
-            return getattr(self.script, f"rpc_{method.name}")(**arguments)
+            script = self._scripts.get(arguments.get("host", "")) or self._script_of(
+                arguments.get("router_id", "")
+            )
+            return getattr(script, f"rpc_{method.name}")(**arguments)
 
     def notify(self, routers: Iterable[Router]) -> None:
         ids = [router.id for router in routers]
-        for host in self.script.hosts:
+        for host in self._script_of(ids[0]).hosts:
             self.cast(host, "routers_updated", "1.1", routers=ids)

@@ -1,5 +1,6 @@
 """The results as Markdown tables, and their place in docs/performance.md."""
 
+import itertools
 import re
 import shutil
 import statistics
@@ -16,16 +17,44 @@ _UNITS = {"_ms": "ms", "_s": "s", "_mb": "MB", "_kpps": "kpps", "_percent": "%"}
 
 # The row, its title, and how many times faster than the stock agent l3agent aims to be.
 _COMPARED = [
-    *((f"restart_ms.{kind}", f"Restart per router, {text}", 60) for kind, text in _KINDS.items()),
+    *((f"restart_ms.{kind}", f"Restart per router, {text}", 400) for kind, text in _KINDS.items()),
     *((f"cold_ms.{kind}.internal", f"Build per router, {text}", 12) for kind, text in _KINDS.items()),
-    *((f"cold_ms.{kind}.veth", f"Build per router, {text}, veth", 40) for kind, text in _KINDS.items()),
-    ("floating_ip_ms.legacy", "New floating IP from the reply, legacy", 20),
-    ("floating_ip_ms.distributed", "New floating IP from the reply, DVR", 20),
+    *((f"cold_ms.{kind}.veth", f"Build per router, {text}, veth", 80) for kind, text in _KINDS.items()),
+    ("floating_ip_ms.legacy", "New floating IP from the reply, legacy", 30),
+    ("floating_ip_ms.distributed", "New floating IP from the reply, DVR", 60),
     ("real_server.floating_ip_ms", "New floating IP from the notification, DVR, real server", 10),
     ("real_server.restart_s", "Restart to ready, legacy, real server", 10),
     ("firewall_ms.small", "Firewall rule from the cast, few rules", 10),
     ("firewall_ms.large", "Firewall rule from the cast, many rules", 10),
     ("failover_s.default", "HA failover gap, default timers", 0),
+]
+# By the kind of port: the end of the title, and at most how many times the floor l3agent aims to take.
+_FLOORS = {"internal": ("", 1.2), "veth": (", veth", 1.5)}
+# The title, the row, the row that it is divided by if any, and the most that l3agent aims for.
+_BOUNDED = [
+    *(
+        (f"{title}, {text}", f"scale.{kind}.large.{row}", base and f"scale.{kind}.{base}", most)
+        for title, row, base, most in (
+            ("CPU at rest", "rest_cpu_percent", "", 1),
+            ("Memory", "memory_mb", "", 250),
+            ("From damage to its repair", "repair_ms", "", 1000),
+            ("One more floating IP, large host against small", "floating_ip_ms", "small.floating_ip_ms", 1.2),
+            ("A quiet router's update, busy agent against idle", "busy_update_ms", "large.idle_update_ms", 2),
+        )
+        for kind, text in (("legacy", "legacy"), ("distributed", "DVR"))
+    ),
+    (
+        "One more floating IP, large router against small",
+        "floating_ips.large.floating_ip_ms",
+        "floating_ips.small.floating_ip_ms",
+        1.5,
+    ),
+    (
+        "One more port, large subnet against small",
+        "subnet_ports.large.new_port_ms",
+        "subnet_ports.small.new_port_ms",
+        1.5,
+    ),
 ]
 _SIDE_BY_SIDE = [
     *((f"restart_writes.{kind}", f"Writes seen in a restart, {text}") for kind, text in _KINDS.items()),
@@ -56,9 +85,13 @@ _GROWING = {
     "restart_writes": "Writes seen in a restart",
     "memory_mb": "Memory",
     "floating_ip_ms": "One more floating IP",
+    "reply_ms": "Of that, until any client would have the reply",
     "new_port_ms": "One more port",
     "notified_s": "A router notified during the cold start",
     "rest_cpu_percent": "CPU at rest, of one core",
+    "repair_ms": "From damage to its repair",
+    "idle_update_ms": "A router's update",
+    "busy_update_ms": "The same, beside 500 notifications a second",
 }
 _ON_CALL = {
     "off": "Nothing",
@@ -89,15 +122,22 @@ def _median(results: Results, name: str, agent: str) -> float | None:
     return float(statistics.median(row["samples"])) if row else None
 
 
+def _unit(name: str) -> str:
+    return next((unit for end, unit in _UNITS.items() if re.search(rf"{end}(\.|$)", name)), "")
+
+
+def _verdict(target: str, is_met: bool) -> str:
+    return f"{target}: {'met' if is_met else '**missed**'}"
+
+
 def _cell(results: Results, name: str, agent: str) -> str:
     """The median, and the range of the samples."""
     row = results.rows.get(name, {}).get(agent)
     if row is None:
         return "-"
-    unit = next((unit for end, unit in _UNITS.items() if re.search(rf"{end}(\.|$)", name)), "")
     low, high = _number(min(row["samples"])), _number(max(row["samples"]))
     spread = f" ({low} to {high})" if low != high else ""
-    return f"{_number(statistics.median(row['samples']))} {unit}".strip() + spread
+    return f"{_number(statistics.median(row['samples']))} {_unit(name)}".strip() + spread
 
 
 def _sizes(results: Results, name: str) -> str:
@@ -125,8 +165,31 @@ def _compared(results: Results) -> Iterator[list[str]]:
     for name, title, target in _COMPARED:
         if name in results.rows:
             ratio = _ratio(results, name)
-            verdict = f"{target}: {'met' if ratio >= target else '**missed**'}" if ratio and target else "-"
+            verdict = _verdict(str(target), ratio >= target) if ratio and target else "-"
             yield [title, *_both(results, name), _number(ratio) if ratio else "-", verdict]
+
+
+def _floors(results: Results) -> Iterator[list[str]]:
+    for (ports, (end, most)), (kind, text) in itertools.product(_FLOORS.items(), _KINDS.items()):
+        name = f"cold_ms.{kind}.{ports}"
+        floor, ours = (_median(results, name, who) for who in ("floor", "l3agent"))
+        if floor and ours:
+            cells = [_cell(results, name, who) for who in ("floor", "l3agent")]
+            yield [
+                f"{text[0].upper()}{text[1:]}{end}",
+                *cells,
+                f"{ours / floor:.2f}",
+                _verdict(str(most), ours / floor <= most),
+            ]
+
+
+def _bounded(results: Results) -> Iterator[list[str]]:
+    for title, name, base, most in _BOUNDED:
+        value, divisor = _median(results, name, "l3agent"), _median(results, base, "l3agent") if base else 1
+        if value is not None and divisor:
+            unit, value = "times" if base else _unit(name), value / divisor
+            shown = f"{value:.2f}" if base else _number(value)
+            yield [title, f"{shown} {unit}", _verdict(f"{most:,} {unit}", value <= most)]
 
 
 def _growth(results: Results) -> Iterator[list[str]]:
@@ -169,6 +232,8 @@ def tables(results: Results) -> str:
     parts = [
         f"Measured on {results.machine}.",
         _table(["Measure", "Size", "Stock", "l3agent", "Times faster", "Target"], _compared(results)),
+        _table(["Build per router", "Floor", "l3agent", "Times the floor", "At most"], _floors(results)),
+        _table(["On a large host", "l3agent", "At most"], _bounded(results)),
         _table(["Measure", "Size", "Stock", "l3agent"], beside),
         _table(["l3agent as it grows", "Small", "Large"], _growth(results)),
         _ha_hosts(results),

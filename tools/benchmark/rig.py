@@ -1,10 +1,14 @@
 """One host with one agent and scripted routers, and the measurements that scenarios are made of."""
 
 import functools
+import itertools
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
+
+from pyroute2.netlink import rtnl
 
 from lab import probes
 from lab.config import Config
@@ -18,6 +22,10 @@ from tools.benchmark import packets
 from tools.benchmark.bench import Bench
 from tools.benchmark.machine import EXTERNAL_VLAN, proxy_listens
 from tools.benchmark.replay import HOST_OF, UPSTREAM, Kind, Script
+
+_ADDITIONS = (rtnl.RTM_NEWADDR, rtnl.RTM_NEWROUTE, rtnl.RTM_NEWNEIGH)
+# What follows a change, such as its announcements and its status report, is not to fall into the next sample.
+_PAUSE = 0.2
 
 
 class Restart(NamedTuple):
@@ -51,15 +59,20 @@ class Rig:
         veth: bool,
         extensions: str = "",
         extra: Config | None = None,
+        seat: int = 0,
     ) -> None:
-        self.kind, self.script = kind, Script(kind)
+        """Rigs that are up at the same time need different seats."""
+        name = (HOST_OF[kind], "net2", "cmp2")[seat]
+        self.kind, self.script = kind, Script(kind, [name], 10 + 20_000 * seat)
         self.replay = bench.serve(self.script)
         self.host = bench.host(
-            HOST_OF[kind],
+            name,
             agent,
             {"DEFAULT": {"ovs_use_veth": veth}, "agent": {"extensions": extensions}, **(extra or {})},
+            self.script.modes[name],
         )
         self._guests: dict[Router, Netns] = {}
+        self._routes = itertools.count()
 
     def __enter__(self) -> Self:
         return self
@@ -69,6 +82,12 @@ class Rig:
 
     def namespace(self, router: Router) -> Netns:
         return self.host.namespace(router.snat if self.kind == "centralized" else router.qrouter)
+
+    def first_router(self, more_vms: int) -> Router:
+        (router,) = self.script.add_routers(1)
+        for _ in range(more_vms):
+            self.script.add_vm(router)
+        return router
 
     def _complete(self, programmed: float, routers: list[Router]) -> float:
         """l3agent does not wait for the switch or for the metadata proxies, but the clock does."""
@@ -134,7 +153,7 @@ class Rig:
         self.host.replace_switch(["ext", outer], ["vm1", inner])
         self._check_traffic(router)
 
-    def check(self) -> None:
+    def check(self, *, proxies: bool = True) -> None:
         """Every router must have its addresses, routes and proxy. The first and the last must carry TCP."""
         for router in self.script.routers:
             namespace = self.namespace(router)
@@ -142,7 +161,8 @@ class Rig:
             if self.kind != "distributed":
                 expected[OUTSIDE_IPV4] = router.gateway.ipv4
             found = {destination: _source_address(namespace, destination) for destination in expected}
-            if found != expected or not (self.kind == "centralized" or proxy_listens(namespace)):
+            lacks_proxy = proxies and self.kind != "centralized" and not proxy_listens(namespace)
+            if found != expected or lacks_proxy:
                 raise LabError(f"router {router.id} is incomplete: its source addresses are {found}")
         for router in (self.script.routers[0], self.script.routers[-1]):
             self._check_traffic(router)
@@ -155,8 +175,9 @@ class Rig:
         for source, path in paths.items():
             wait_equal(source, functools.partial(probes.tcp_source, *path), f"TCP to {path[2]}", 60)
 
-    def new_floating_ip(self, router: Router, vm: Port) -> float:
-        """Milliseconds from the server's reply to the first answered ping."""
+    def new_floating_ip(self, router: Router) -> float:
+        """Milliseconds from the server's reply to the first answered ping. It takes the next VM."""
+        vm = self.script.vms[router][len(router.floating_ips)]
         with self.replay.lock:
             address = self.script.add_floating_ip(router, vm).address
         began = time.time()
@@ -165,29 +186,58 @@ class Rig:
         if not began < replied < answered:
             raise LabError(f"{address} answered before the agent knew of it")
         self.host.wait_programmed([router.id], replied)
-        # Its announcements and its status report are not to fall into the next sample.
-        time.sleep(0.2)
+        time.sleep(_PAUSE)
         return (answered - replied) * 1000
 
+    def reply_alone(self, router: Router) -> float:
+        """Milliseconds from the server's reply until a client that does nothing with it has it."""
+        server = self.replay.client.prepare(topic="q-l3-plugin")
+        server.call({}, "sync_routers", host=self.host.name, router_ids=[router.id])
+        return (time.time() - self.script.described[router.id]) * 1000
+
+    def _until_written(
+        self, router: Router, group: int, address: str, trigger: Callable[[], object]
+    ) -> float:
+        """Milliseconds from `trigger` until the kernel tells of a new object with this address."""
+        with self.namespace(router).socket(
+            socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE
+        ) as events:
+            events.bind((0, group))
+            events.settimeout(60)
+            began = time.perf_counter()
+            trigger()
+            while True:
+                event = events.recv(65536)
+                if event[4] in _ADDITIONS and socket.inet_aton(address) in event:
+                    return (time.perf_counter() - began) * 1000
+
     def new_route(self, router: Router) -> float:
-        """Milliseconds from the notification of a changed route until the router has it."""
-        # The log has whole milliseconds, and the last change's line must not pass for this one's.
-        time.sleep(0.003)
+        """Milliseconds from the notification of a replaced route until the router has it."""
+        destination = f"172.31.{next(self._routes) % 256}.0"
         with self.replay.lock:
-            router.routes = [] if router.routes else [("172.31.0.0/24", self.script.vms[router][0].ipv4)]
-        began = time.time()
-        self.replay.notify([router])
-        return (self.host.wait_programmed([router.id], began) - began) * 1000
+            router.routes = [(f"{destination}/24", self.script.vms[router][0].ipv4)]
+        return self._until_written(
+            router, rtnl.RTMGRP_IPV4_ROUTE, destination, lambda: self.replay.notify([router])
+        )
 
     def new_neighbour(self, router: Router) -> float:
         """Milliseconds from the notification of a new port until the router has its neighbour entry."""
         with self.replay.lock:
             vm = self.script.add_vm(router)
         entry = {"ip_address": vm.ipv4, "mac_address": vm.mac, "subnet_id": vm.network.subnets[0].id}
-        began = time.time()
         payload = {"router_id": router.id, "arp_table": entry}
-        self.replay.cast(self.host.name, "add_arp_entry", "1.2", payload=payload)
-        return (self.host.wait_programmed([router.id], began) - began) * 1000
+        cast = functools.partial(self.replay.cast, self.host.name, "add_arp_entry", "1.2", payload=payload)
+        time.sleep(_PAUSE)
+        return self._until_written(router, rtnl.RTMGRP_NEIGH, vm.ipv4, cast)
+
+    def repair(self, router: Router) -> float:
+        """Milliseconds from the start of a command that deletes an address until it is back."""
+        port = self._inner_port(router)
+        damage = functools.partial(
+            self.namespace(router).ip, f"address del {port.ipv4}/16 dev {port.device('qr')}"
+        )
+        time.sleep(_PAUSE)
+        return self._until_written(router, rtnl.RTMGRP_IPV4_IFADDR, port.ipv4, damage)
 
     def check_neighbours(self, router: Router) -> None:
         present = {entry["dst"] for entry in self.namespace(router).show("neighbour show nud permanent")}

@@ -22,6 +22,7 @@ class Subnet:
     ipv6_ra_mode: str | None = None
     dns_nameservers: list = field(default_factory=list)
     id: str = field(default_factory=new_id)
+    first_free: int = 10
 
     def __post_init__(self):
         self.range = ipaddress.ip_network(self.cidr)
@@ -29,7 +30,7 @@ class Subnet:
         self.first = str(self.range[1])
         if self.gateway_ip == "":
             self.gateway_ip = self.first
-        self._free = itertools.count(10)
+        self._free = itertools.count(self.first_free)
 
     def allocate(self):
         return str(self.range[next(self._free)])

@@ -1,4 +1,4 @@
-"""The scenarios with the scripted server."""
+"""How costs grow with the routers of a host, and with the floating IPs and ports of a router."""
 
 import time
 
@@ -7,48 +7,14 @@ from lab.hosts import Agent
 from lab.namespaces import Netns
 from lab.waiting import wait_for
 from tests.functional.support.resources import Router
-from tools.benchmark import packets
+from tools.benchmark import chatter, packets
 from tools.benchmark.bench import Bench
 from tools.benchmark.replay import UPSTREAM, Kind
-from tools.benchmark.rig import Rig
-
-
-def _first_router(rig: Rig, vms: int) -> Router:
-    (router,) = rig.script.add_routers(1)
-    for _ in range(vms):
-        rig.script.add_vm(router)
-    return router
+from tools.benchmark.rig import Rig, ids
 
 
 def _new_floating_ips(rig: Rig, router: Router, count: int) -> list[float]:
-    free = rig.script.vms[router][len(router.floating_ips) :]
-    return [rig.new_floating_ip(router, vm) for vm in free[:count]]
-
-
-def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> None:
-    """A running agent is given new routers in several rounds, and is then restarted."""
-    sizes, count = bench.sizes, bench.sizes.routers[agent]
-    with Rig(bench, agent, kind, veth=veth) as rig:
-        first = _first_router(rig, sizes.samples)
-        rig.start()
-        if not veth:
-            one_router = min(rig.restart().seconds for _ in range(1 if agent == "stock" else sizes.rounds))
-            rig.check()
-            bench.record(f"memory_mb.{kind}.first", agent, 1, [rig.host.megabytes()])
-        if not veth and kind != "centralized":
-            bench.record(f"floating_ip_ms.{kind}", agent, 1, _new_floating_ips(rig, first, sizes.samples))
-        cold = [rig.build(count) / count * 1000 for _ in range(sizes.rounds)]
-        rig.check()
-        bench.record(f"cold_ms.{kind}.{'veth' if veth else 'internal'}", agent, count, cold)
-        if veth:
-            return
-        total = len(rig.script.routers)
-        bench.record(f"memory_mb.{kind}.all", agent, total, [rig.host.megabytes()])
-        restarts = [rig.restart() for _ in range(sizes.restarts[agent])]
-        rig.check()
-        per_router = [(restart.seconds - one_router) / (total - 1) * 1000 for restart in restarts]
-        bench.record(f"restart_ms.{kind}", agent, total, per_router)
-        bench.record(f"restart_writes.{kind}", agent, total, [restart.writes for restart in restarts])
+    return [rig.new_floating_ip(router) for _ in range(count)]
 
 
 def _notified_during_sync(rig: Rig, count: int) -> list[float]:
@@ -70,12 +36,33 @@ def _cpu_percent(rig: Rig, seconds: float) -> float:
     return (rig.host.cpu_seconds() - before) / seconds * 100
 
 
+def _updates(rig: Rig, routers: list[Router]) -> list[float]:
+    samples = []
+    for router in routers:
+        time.sleep(0.17)
+        samples.append(rig.new_route(router))
+    return samples
+
+
+def _beside_chatter(bench: Bench, rig: Rig, name: str) -> None:
+    """Each sample is of another router, which nothing has named lately."""
+    routers, count = rig.script.routers, bench.sizes.changes
+    idle, quiet, noisy = routers[:count], routers[count : 2 * count], routers[2 * count :]
+    bench.record(f"{name}.idle_update_ms", "l3agent", len(routers), _updates(rig, idle))
+    began = time.time()
+    with chatter.about(rig.host.name, ids(noisy)):
+        wait_for(
+            lambda: all(rig.script.described[router.id] > began for router in noisy), "all to be fetched"
+        )
+        bench.record(f"{name}.busy_update_ms", "l3agent", len(routers), _updates(rig, quiet))
+
+
 def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
     """A cold start with many routers, and with a tenth as many."""
     sizes = bench.sizes
     for label, count in (("small", sizes.host_routers // 10), ("large", sizes.host_routers)):
         with Rig(bench, agent, kind, veth=True) as rig:
-            first = _first_router(rig, sizes.samples)
+            first = rig.first_router(sizes.changes)
             late = min(sizes.samples, count - 1) if label == "large" else 0
             rig.script.add_routers(count - 1 - late)
             rig.begin()
@@ -89,18 +76,21 @@ def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
             bench.record(f"{name}.memory_mb", agent, count, [rig.host.megabytes()])
             if notified:
                 bench.record(f"{name}.notified_s", agent, count, notified)
-            restarts = [rig.restart() for _ in range(sizes.restarts[agent])]
+            restarts = [rig.restart() for _ in range(min(sizes.restarts.values()))]
             rig.check()
             bench.record(f"{name}.restart_s", agent, count, [restart.seconds for restart in restarts])
             bench.record(f"{name}.restart_writes", agent, count, [restart.writes for restart in restarts])
             rig.bypass_switch()
-            samples = _new_floating_ips(rig, first, sizes.samples)
+            samples = _new_floating_ips(rig, first, sizes.changes)
             bench.record(f"{name}.floating_ip_ms", agent, count, samples)
             if label == "large":
-                # Full checks reach their steady rate a tenth of their interval, 30 s, after a start.
+                # Full checks reach their steady rate 30 s after a start. They come in batches, 12 s apart.
                 time.sleep(sizes.rest_seconds * 1.5)
-                shares = [_cpu_percent(rig, sizes.rest_seconds / 2) for _ in range(2)]
+                shares = [_cpu_percent(rig, sizes.rest_seconds * 1.2) for _ in range(2)]
                 bench.record(f"{name}.rest_cpu_percent", agent, count, shares)
+                damaged = rig.script.routers[-sizes.changes :]
+                bench.record(f"{name}.repair_ms", agent, count, list(map(rig.repair, damaged)))
+                _beside_chatter(bench, rig, name)
 
 
 def _cable_directly(rig: Rig, router: Router) -> tuple[Netns, Netns]:
@@ -129,16 +119,17 @@ def floating_ips(bench: Bench, agent: Agent) -> None:
     if agent == "stock":
         del counts["small"]
     for label, count in counts.items():
-        name, more = f"floating_ips.{label}", sizes.samples if agent == "l3agent" else 0
+        name, more = f"floating_ips.{label}", sizes.changes if agent == "l3agent" and label != "one" else 0
         with Rig(bench, agent, "legacy", veth=True) as rig:
-            router = _first_router(rig, count - 1 + more)
+            router = rig.first_router(count - 1 + more)
             for vm in rig.script.vms[router][1:count]:
                 rig.script.add_floating_ip(router, vm)
             cold = rig.start()
             rig.check()
             bench.record(f"{name}.cold_s", agent, count, [cold])
             bench.record(f"{name}.memory_mb", agent, count, [rig.host.megabytes()])
-            if more and label != "one":
+            if more:
+                bench.record(f"{name}.reply_ms", agent, count, [rig.reply_alone(router) for _ in range(more)])
                 bench.record(f"{name}.floating_ip_ms", agent, count, _new_floating_ips(rig, router, more))
             rig.host.stop()
             source, target = _cable_directly(rig, router)
@@ -157,10 +148,10 @@ def subnet_ports(bench: Bench, agent: Agent) -> None:
     sizes = bench.sizes
     for label, count in (("small", sizes.subnet_ports // 10), ("large", sizes.subnet_ports)):
         with Rig(bench, agent, "distributed", veth=True) as rig:
-            router = _first_router(rig, count - 1)
+            router = rig.first_router(count - 1)
             cold = rig.start()
             rig.check()
-            changes = [rig.new_neighbour(router) for _ in range(sizes.samples)]
+            changes = [rig.new_neighbour(router) for _ in range(sizes.changes)]
             rig.check_neighbours(router)
             name = f"subnet_ports.{label}"
             bench.record(f"{name}.cold_s", agent, count, [cold])
