@@ -35,12 +35,12 @@ class Sizes:
     firewall_rules: int = 1000
     tunnel_pairs: int = 5
     # Of a single change, where a ratio of medians has a target.
-    changes: int = 31
+    changes: int = 25
 
 
 SIZES = {
     "full": Sizes(
-        5, {"l3agent": 30, "stock": 3}, {"l3agent": 7, "stock": 3}, 7, 1000, 1000, 5000, 50, 20, 20_000
+        5, {"l3agent": 30, "stock": 3}, {"l3agent": 5, "stock": 3}, 7, 1000, 1000, 5000, 50, 20, 20_000
     ),
     "small": Sizes(
         2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000, changes=9

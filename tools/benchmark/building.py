@@ -8,6 +8,7 @@ from typing import TypeVar
 from lab.hosts import Agent
 from tools.benchmark import floor
 from tools.benchmark.bench import Bench
+from tools.benchmark.machine import wait_for_calm
 from tools.benchmark.replay import Kind
 from tools.benchmark.rig import Rig
 
@@ -19,6 +20,7 @@ def _in_turn(count: int, turns: int, sample: Callable[[], T]) -> Generator[None,
     samples = []
     for turn in range(turns):
         if turn * count % turns < count:
+            wait_for_calm()
             samples.append(sample())
         yield
     return samples
@@ -31,9 +33,9 @@ def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> Iterator[Non
     """
     sizes, count = bench.sizes, bench.sizes.routers[agent]
     restarts, turns = sizes.restarts[agent], max(sizes.restarts.values())
-    with contextlib.ExitStack() as hosts:
-        bare = hosts.enter_context(Rig(bench, agent, kind, veth=veth, seat=2)) if agent == "l3agent" else None
-        rig = hosts.enter_context(Rig(bench, agent, kind, veth=veth, seat=agent == "stock"))
+    is_stock = agent == "stock"
+    with Rig(bench, agent, kind, veth=veth, seat=is_stock) as rig, contextlib.ExitStack() as floor_host:
+        bare = None if is_stock else floor_host.enter_context(Rig(bench, agent, kind, veth=veth, seat=2))
         first = rig.first_router(sizes.changes)
         rig.start()
         yield
@@ -46,8 +48,11 @@ def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> Iterator[Non
             bench.record(f"floating_ip_ms.{kind}", agent, 1, times)
         cold, plain = [], []
         for _ in range(sizes.rounds):
+            wait_for_calm()
             cold.append(rig.build(count) / count * 1000)
-            plain += [floor.build(bare, count) / count * 1000] if bare else []
+            if bare:
+                wait_for_calm()
+                plain.append(floor.build(bare, count) / count * 1000)
             yield
         rig.check()
         row = f"cold_ms.{kind}.{'veth' if veth else 'internal'}"
@@ -55,6 +60,7 @@ def build(bench: Bench, agent: Agent, kind: Kind, *, veth: bool) -> Iterator[Non
         if bare:
             bare.check(proxies=False)
             bench.record(row, "floor", count, plain)
+            floor_host.close()
         yield
         if veth:
             return

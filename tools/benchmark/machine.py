@@ -34,6 +34,20 @@ def _unix_time(stamp: str) -> float:
     return datetime.datetime.fromisoformat(stamp).timestamp()
 
 
+def _busy_ticks() -> int:
+    user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return user + nice + system + sum(interrupts)
+
+
+def wait_for_calm() -> None:
+    """An agent works on after it is done, and must not do so in its rival's sample. Calm may never come."""
+    for _ in range(20):
+        before = _busy_ticks()
+        time.sleep(0.15)
+        if (_busy_ticks() - before) / os.sysconf("SC_CLK_TCK") < 0.035:
+            return
+
+
 def proxy_listens(namespace: Netns) -> bool:
     """With SO_REUSEADDR, only a listener makes this fail, and it stands in no listener's way."""
     with namespace.socket(socket.AF_INET, socket.SOCK_STREAM) as probe:
