@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import itertools
+import os
 
 from lab import config, metadata, probes
 from lab.waiting import BUSY_SERVER_DEADLINE, wait_equal
@@ -18,6 +18,8 @@ from tests.fullstack.tenants import (
     wait_working,
 )
 
+# Each step turns every kind into another. The environment `races` asks for all twelve changes.
+STEPS = (1, 3, 2) if "L3AGENT_REPEATS" in os.environ else (1,)
 FORGED = {"X-Forwarded-For": "192.0.2.99", "X-Neutron-Router-ID": "forged", "X-Neutron-Network-ID": "forged"}
 
 
@@ -97,11 +99,11 @@ class RouterKindsTest(base.ScenarioTestCase):
     def test_each_kind_serves_ipv4_ipv6_and_metadata(self):
         self.wait_served()
 
-    def test_each_kind_turns_into_each_other(self):
+    def test_each_kind_turns_into_another(self):
         names, made = list(KINDS), set()
         now = list(names)
         hosts = [self.lab.host(name) for name in self.hosts]
-        for step in (1, 3, 2):
+        for step in STEPS:
             changes = [(old, names[(names.index(old) + step) % len(names)]) for old in now]
             if step == 2:
                 # At last, the agents see nothing but the outcome. The ports then change their owner while
@@ -129,7 +131,7 @@ class RouterKindsTest(base.ScenarioTestCase):
                 if tenant.router["ha"]:
                     tenant.wait_active()
             self.wait_served()
-        self.assertEqual(set(itertools.permutations(KINDS, 2)), made)
+        self.assertEqual(len(KINDS) * len(STEPS), len(made))
 
         self.lab.wipe()
         ids = [tenant.id for tenant in self.tenants]
