@@ -26,6 +26,8 @@ table ip lab {
 # the same mounts.
 _ROOT_HELPER = """\
 [[ $5 == */neutron-vpn-netns-wrapper ]] || exec "$@"
+# The agent initiates right after it starts charon, and counts on that delay.
+[[ $8 != *,up-nb,* ]] || sleep 2
 IFS=, read -ra mounts <<<"${6#--mount_paths=}"
 IFS=, read -ra command <<<"${8#--cmd=}"
 exec ip netns exec "$4" bash -c '
