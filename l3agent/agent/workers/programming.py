@@ -104,9 +104,8 @@ class Programming:
                 result.job = None
         self._amend(orders, results)
         for order, result in zip(orders, results, strict=True):
-            source = result.decision and result.decision is not order.last and result.decision.source
-            if self._saved and isinstance(source, RouterComponent):
-                self._saved.save(order.name, source.type, source.info)
+            if result.decision and result.decision is not order.last:
+                self._save(order.name, result.decision.source)
         self._reconcile([(result, result.job) for result in results if result.job and not result.amended])
         return results
 
@@ -123,6 +122,10 @@ class Programming:
                 result.error = error
         result.job = result.decision.wanted if result.decision else None
         return result
+
+    def _save(self, name: NamespaceId, source: RouterComponent | Port) -> None:
+        if self._saved and isinstance(source, RouterComponent):
+            self._saved.save(name, source.type, source.info)
 
     def _amend(self, orders: Sequence[PassOrder], results: Sequence[PassResult]) -> None:
         work = [

@@ -128,9 +128,9 @@ class Translations:
 
 
 def _candidates(
-    netlink: NetfilterSocket, addresses: Collection[str], sources: Collection[str]
+    netlink: NetfilterSocket, count: int, addresses: Collection[str], sources: Collection[str]
 ) -> Iterable[Connection]:
-    if max(len(addresses), len(sources)) > _MAX_FILTERED or conntrack.count(netlink) < _FEW_CONNECTIONS:
+    if max(len(addresses), len(sources)) > _MAX_FILTERED or count < _FEW_CONNECTIONS:
         yield from conntrack.everything(netlink)
         return
     for address in addresses:
@@ -151,7 +151,7 @@ def sweep(
     exempt: Iterable[str] = (),
 ) -> None:
     """`exempt` are the `untranslated` pairs."""
-    if not conntrack.count(netlink):
+    if not (count := conntrack.count(netlink)):
         return
     now = Translations(wanted, exempt)
 
@@ -169,5 +169,5 @@ def sweep(
             now.has_better_source(connection) if connection.status & _NAT else now.would_translate(connection)
         )
 
-    for connection in list(filter(is_stale, _candidates(netlink, addresses, sources))):
+    for connection in list(filter(is_stale, _candidates(netlink, count, addresses, sources))):
         conntrack.delete(netlink, connection)
