@@ -1,10 +1,16 @@
-"""The tests that run again in Debian 13: the unit tests, and those that drive daemons, nftables or sudo."""
+"""The tests that run again in Debian 13: most unit tests, and those that drive daemons, nftables or sudo."""
 
 from pathlib import Path
 
 TESTS = Path(__file__).parent.parent
 MODULES = [
-    "unit/**/test_*.py",
+    "unit/test_*.py",
+    "unit/admin/test_*.py",
+    "unit/daemons/test_*.py",
+    "unit/nftables/test_*.py",
+    "unit/segments/test_*.py",
+    # The seeded histories take minutes, and these run the same service.
+    "unit/simulation/test_*_trouble.py",
     "functional/test_adverts.py",
     "functional/test_daemon_trial*.py",
     "functional/test_firewall.py",
