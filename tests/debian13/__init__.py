@@ -4,13 +4,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent.parent
 MODULES = [
-    "unit/test_*.py",
-    "unit/admin/test_*.py",
-    "unit/daemons/test_*.py",
-    "unit/nftables/test_*.py",
-    "unit/segments/test_*.py",
-    # The seeded histories take minutes, and these run the same service.
-    "unit/simulation/test_*_trouble.py",
+    "unit/**/test_*.py",
     "functional/test_adverts.py",
     "functional/test_daemon_trial*.py",
     "functional/test_firewall.py",
@@ -28,10 +22,13 @@ MODULES = [
     "functional/test_vpn.py",
     "functional/test_wrappers*.py",
 ]
+# They take minutes, and the other simulation tests run the same service.
+SEEDED_HISTORIES = TESTS / "unit/simulation/test_histories.py"
 
 
 def load_tests(loader, tests, pattern):
     for modules in MODULES:
         assert any(TESTS.glob(modules)), f"no test module matches {modules}"
-    paths = sorted(path.relative_to(TESTS.parent) for modules in MODULES for path in TESTS.glob(modules))
+    found = {path for modules in MODULES for path in TESTS.glob(modules)} - {SEEDED_HISTORIES}
+    paths = sorted(path.relative_to(TESTS.parent) for path in found)
     return loader.loadTestsFromNames(".".join(path.with_suffix("").parts) for path in paths)
