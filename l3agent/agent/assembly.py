@@ -90,7 +90,7 @@ class Agent:
         self.endpoints = notifications.endpoints(
             NotificationInbox(loop, tracker, queue, self.sync, rechecks, announcements), topics
         )
-        self._fetching = Fetching(
+        self.fetching = Fetching(
             loop,
             tracker,
             queue,
@@ -198,7 +198,7 @@ class Agent:
             self.reconciling.advance()
         elif not self._stopping:
             self.sync.advance()
-            self._fetching.advance(hold_vrrp=self._rewiring.is_needed)
+            self.fetching.advance(hold_vrrp=self._rewiring.is_needed)
             if not self.synced and self.sync.listed and not self.queue.awaits_answers():
                 self._finish_first_sync()
             self.reconciling.advance()

@@ -66,7 +66,7 @@ class Feature(Generic[Data]):
         """`current` is the last answer, if no message on the topics has outdated it."""
         return None
 
-    def revise(self, data: Data, content: Any) -> Data:
+    def revise(self, router: Router, data: Data, content: Any) -> Data:
         """Take in the content of an `Announcement`."""
         raise NotImplementedError
 

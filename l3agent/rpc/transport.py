@@ -4,11 +4,13 @@ from typing import Any, NamedTuple, Protocol
 
 from l3agent.errors import L3AgentError, ServerError
 
+L3_TOPIC = "q-l3-plugin"
+
 
 class Method(NamedTuple):
     name: str
     version: str = "1.0"
-    topic: str = "q-l3-plugin"
+    topic: str = L3_TOPIC
     namespace: str | None = None
     # One host among those that listen on the topic.
     server: str | None = None

@@ -49,7 +49,7 @@ class Announcements:
         feature, info = self._features[news.feature], component.info
         if (old := info.features.get(feature.name)) is None:
             return component
-        new = feature.revise(old, news.content)
+        new = feature.revise(info.router, old, news.content)
         return dataclasses.replace(
             component,
             info=replace(info, features=info.features | {feature.name: new}),

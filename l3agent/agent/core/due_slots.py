@@ -11,8 +11,20 @@ class DueSlots:
         # In the order of their arrival.
         self.by_priority: dict[Priority, dict[Slot, None]] = {priority: {} for priority in Priority}
         self._timers: dict[Slot, Timer] = {}
+        # While repairs are paused, the namespaces that wait for one.
+        self._paused: dict[Slot, None] | None = None
+
+    def pause_repairs(self, paused: bool) -> None:
+        """Hold back the passes that look for drift, or let them go. Tests use it to keep damage in place."""
+        waiting = self._paused or {}
+        self._paused = waiting if paused else None
+        for slot in () if paused else waiting:
+            self.wake(slot, Priority.REPAIR)
 
     def wake(self, slot: Slot, priority: Priority, request_id: str | None = None) -> None:
+        if self._paused is not None and priority in (Priority.REPAIR, Priority.BACKGROUND):
+            self._paused[slot] = None
+            return
         slot.request_id = request_id or slot.request_id
         slot.is_doubted |= priority is not Priority.NOTIFIED
         if slot.due is None or priority < slot.due:
@@ -28,6 +40,8 @@ class DueSlots:
             self._timers[slot].start(delay)
 
     def remove(self, slot: Slot) -> None:
+        if self._paused:
+            self._paused.pop(slot, None)
         if slot.due is not None:
             del self.by_priority[slot.due][slot]
             slot.due = None

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.pacing import Priority, back_off
@@ -168,12 +168,17 @@ class FetchQueue:
         self._ceiling = self._largest
 
     def finish(
-        self, fetch: FetchInFlight, failures: Mapping[ComponentKey, Exception], *, whole: bool
+        self,
+        fetch: FetchInFlight,
+        failures: Mapping[ComponentKey, Exception],
+        lacking_features: Container[ComponentKey],
+        *,
+        whole: bool,
     ) -> None:
         """Queue what failed again. With `whole`, the failure was the batch's, not single routers'."""
         self.in_flight.remove(fetch)
         count = fetch.size
-        if any(isinstance(error, ServerTimeout) for error in failures.values()):
+        if any(isinstance(e, ServerTimeout) and key not in lacking_features for key, e in failures.items()):
             if count > _SMALLEST_COMMON_BATCH:
                 self._size = max(min(self._size, count // 2), _SMALLEST_COMMON_BATCH)
                 self._ceiling = max(self._size, min(self._ceiling, count * 3 // 4))
@@ -184,8 +189,19 @@ class FetchQueue:
         due = functools.cache(lambda longest: self._loop.now() + back_off(self._loop, attempts, longest))
         for key, error in failures.items():
             if key not in fetch.superseded:
-                again, longest = _retry(fetch.requests[key], error, count if whole else 1)
+                again, longest = (
+                    _retry_features(fetch.requests[key])
+                    if key in lacking_features
+                    else _retry(fetch.requests[key], error, count if whole else 1)
+                )
                 self.put_at([key], again, due(longest))
+
+
+def _retry_features(request: FetchRequest) -> tuple[FetchRequest, float]:
+    """As `_retry`, for a router that lacks only a feature's data. It runs, so nothing waits for this."""
+    again = FetchRequest(Priority.BACKGROUND, deep=True, failures=request.failures + 1, only_for_news=True)
+    is_first = request.priority is not Priority.BACKGROUND
+    return again, _LONGEST_WAIT_FOR_SERVER if is_first else _LONGEST_WAIT_FOR_ROUTER
 
 
 def _retry(request: FetchRequest, error: Exception, batch: int) -> tuple[FetchRequest, float]:

@@ -16,10 +16,18 @@ from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker, with_neighbour
 from l3agent.agent.workers.fetcher import HAS_EXTRA_ROUTES, FetchedComponent, Fetcher, FetchOrder, FetchResult
 from l3agent.agent.workers.request_ids import carrying
-from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable, one_line
+from l3agent.errors import (
+    L3AgentError,
+    MalformedInput,
+    ServerError,
+    ServerTimeout,
+    ServerUnreachable,
+    one_line,
+)
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.router_info import RouterInfo
+from l3agent.rpc.transport import L3_TOPIC
 
 LOG = logging.getLogger(__name__)
 
@@ -53,6 +61,12 @@ class Fetching:
         self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
+        # The features' topics whose last call timed out. One background fetch at a time tries them.
+        self._silent_topics: dict[str, ServerTimeout] = {}
+
+    def will_ask_again(self) -> bool:
+        """Whether a timer is set to fetch again what an answer may have had wrong."""
+        return bool(self._rechecks.unexplained or self._missing_neighbours.doubts)
 
     def advance(self, *, hold_vrrp: bool) -> None:
         in_flight = self._queue.in_flight
@@ -70,6 +84,7 @@ class Fetching:
     def _order(self, fetch: FetchInFlight, hold_vrrp: bool) -> FetchOrder:
         requests = fetch.requests
         known = {key: info for key in requests if (info := self._tracker.info(key))}
+        background = [each for each in self._queue.in_flight if each.priority is Priority.BACKGROUND]
         return FetchOrder(
             list(requests),
             bool(self._sync.has_plugin),
@@ -80,6 +95,7 @@ class Fetching:
             hold_vrrp,
             self._rpc_timeout * 2 ** min(max(request.timeouts for request in requests.values()), 10),
             next((request.request_id for request in requests.values() if request.request_id), None),
+            None if background == [fetch] else dict(self._silent_topics),
         )
 
     def _related_routers(
@@ -109,7 +125,12 @@ class Fetching:
             self._note_errors(fetch, result)
         self._accept(fetch, result)
         first_errors = {key: errors[0] for key, errors in result.failures.items()}
-        self._queue.finish(fetch, first_errors, whole=result.batch_failed)
+        self._queue.finish(fetch, first_errors, result.lacking_features, whole=result.batch_failed)
+        for topic, error in result.topics.items():
+            if isinstance(error, ServerTimeout) and topic != L3_TOPIC:
+                self._silent_topics[topic] = error
+            else:
+                self._silent_topics.pop(topic, None)
         self._postponed |= result.postponed
         if self._postponed and not self._queue.awaits_answers():
             self._queue.put(

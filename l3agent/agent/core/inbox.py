@@ -58,7 +58,7 @@ class NotificationInbox:
         self._queue.put_at(noisy, paced, self._chatter.due())
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:
-            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False, noisy=set(noisy))
+            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False)
 
     @_posted
     def removed(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:

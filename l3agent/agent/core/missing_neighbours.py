@@ -23,15 +23,15 @@ class MissingNeighbours:
     def __init__(self, loop: Loop, tracker: Tracker, queue: FetchQueue) -> None:
         self._loop, self._tracker, self._queue = loop, tracker, queue
         # By subnet and entry, the time from which a fetch that lacks it is believed.
-        self._doubts: dict[ComponentKey, dict[tuple[str, Neighbour], float]] = {}
+        self.doubts: dict[ComponentKey, dict[tuple[str, Neighbour], float]] = {}
 
     def kept_in(self, answer: RouterInfo, key: ComponentKey, fetch: FetchInFlight) -> RouterInfo:
         before = self._tracker.info(key)
         if before is None or before.neighbours == answer.neighbours:
             if fetch.requests[key].deep:
-                self._doubts.pop(key, None)
+                self.doubts.pop(key, None)
             return answer
-        earlier, doubts, neighbours = self._doubts.pop(key, {}), {}, dict(answer.neighbours)
+        earlier, doubts, neighbours = self.doubts.pop(key, {}), {}, dict(answer.neighbours)
         deadline = self._loop.now() + _TIME_TO_BIND
         for subnet, listed in answer.neighbours.items():
             addresses = {entry.ip_address for entry in listed}
@@ -40,13 +40,13 @@ class MissingNeighbours:
             doubts.update({(subnet, e): earlier.get((subnet, e), deadline) for e in kept})
             neighbours[subnet] = (*listed, *kept)
         if doubts:
-            self._doubts[key] = doubts
+            self.doubts[key] = doubts
             if doubts.keys() - earlier.keys():
                 Timer(self._loop, functools.partial(self._ask_again, key)).by(deadline)
         return replace(answer, neighbours=neighbours)
 
     def _ask_again(self, key: ComponentKey) -> None:
         if not self._tracker.slot_of(key):
-            self._doubts.pop(key, None)
-        elif key in self._doubts:
+            self.doubts.pop(key, None)
+        elif key in self.doubts:
             self._queue.put([key], FetchRequest(Priority.SYNC, deep=True))

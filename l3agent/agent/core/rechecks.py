@@ -7,7 +7,7 @@ when they have stopped. So a change that was seen costs nothing, and a burst cos
 
 import dataclasses
 import functools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
@@ -28,7 +28,6 @@ class _Unexplained:
     messages: int = 0
     delays: Sequence[float] = ()
     deep: bool = False
-    noisy: bool = False
 
 
 def _announced_part(info: RouterInfo) -> object:
@@ -46,42 +45,34 @@ def _announced_part(info: RouterInfo) -> object:
 class Rechecks:
     def __init__(self, loop: Loop, tracker: Tracker, queue: FetchQueue) -> None:
         self._loop, self._tracker, self._queue = loop, tracker, queue
-        self._open: dict[ComponentKey, _Unexplained] = {}
+        self.unexplained: dict[ComponentKey, _Unexplained] = {}
 
-    def expect_change(
-        self,
-        keys: Iterable[ComponentKey],
-        delays: Sequence[float],
-        *,
-        deep: bool,
-        noisy: Container[ComponentKey] = (),
-    ) -> None:
+    def expect_change(self, keys: Iterable[ComponentKey], delays: Sequence[float], *, deep: bool) -> None:
         for key in filter(self._tracker.slot_of, keys):
-            if key not in self._open:
-                self._open[key] = _Unexplained(Timer(self._loop, functools.partial(self._recheck, key)))
-            entry = self._open[key]
+            if key not in self.unexplained:
+                self.unexplained[key] = _Unexplained(Timer(self._loop, functools.partial(self._recheck, key)))
+            entry = self.unexplained[key]
             entry.messages, entry.deep = entry.messages + 1, entry.deep or deep
-            entry.noisy = key in noisy
             entry.delays = max(entry.delays, delays, key=len)
             entry.timer.start(delays[0])
 
     def answered(self, key: ComponentKey, before: RouterInfo | None, now: RouterInfo, seconds: float) -> None:
-        if entry := self._open.get(key):
+        if entry := self.unexplained.get(key):
             if before is None or _announced_part(before) != _announced_part(now):
                 entry.messages -= 1
             if entry.messages:
                 entry.timer.start(max(entry.delays[0], min(_ANSWERS_PER_COMMIT * seconds, _LONGEST_WAIT)))
             else:
-                self._open.pop(key).timer.cancel()
+                self.unexplained.pop(key).timer.cancel()
 
     def _recheck(self, key: ComponentKey) -> None:
-        entry = self._open[key]
+        entry = self.unexplained[key]
         if not self._tracker.slot_of(key):
-            del self._open[key]
+            del self.unexplained[key]
         elif self._queue.is_fetching(key):
             entry.timer.start(entry.delays[0])
         else:
-            self._queue.put([key], FetchRequest(Priority.SYNC, deep=entry.deep, only_for_news=entry.noisy))
+            self._queue.put([key], FetchRequest(Priority.SYNC, deep=entry.deep, only_for_news=True))
             entry.delays = entry.delays[1:]
             if not entry.delays:
-                del self._open[key]
+                del self.unexplained[key]

@@ -25,18 +25,17 @@ T = TypeVar("T")
 class AgentGateways:
     """Asking creates the `fg-` port, so the fetches in flight share one request for each network."""
 
-    def __init__(self, api: PluginApi) -> None:
-        self._api = api
+    def __init__(self) -> None:
         self._locks: dict[str, threading.Lock] = {}
         self._latest: dict[str, tuple[int, Port]] = {}
         # Orders the starts of fetches and the answers.
         self.ticks = itertools.count(1)
 
-    def get(self, network_id: str, not_before: int) -> Port:
+    def get(self, api: PluginApi, network_id: str, not_before: int) -> Port:
         with self._locks.setdefault(network_id, threading.Lock()):
             answered, port = self._latest.get(network_id, (0, None))
             if port is None or answered < not_before:
-                port = self._api.agent_gateway(network_id)
+                port = api.agent_gateway(network_id)
                 if port is None or port.network_id != network_id:
                     raise ServerError(f"the server gave no agent gateway port on network {network_id}")
                 self._latest[network_id] = next(self.ticks), port
@@ -53,15 +52,19 @@ class RouterDetails:
         self._began = next(gateways.ticks)
 
     def agent_gateway(self, network_id: str) -> Port:
-        return self._calls.once(("gateway", network_id), lambda: self._gateways.get(network_id, self._began))
+        ask = functools.partial(self._gateways.get, self._calls.api, network_id, self._began)
+        return self._calls.once(("gateway", network_id), ask)
 
     def _neighbours(self, subnet_id: str) -> tuple[Neighbour, ...]:
         return self._calls.once(("neighbours", subnet_id), lambda: self._calls.api.neighbours(subnet_id))
 
     def gather(
         self, router: Router, component: ComponentType, before: RouterInfo | None, deep: bool
-    ) -> tuple[RouterInfo, list[L3AgentError]]:
-        """A call that fails leaves its part as it was, or unknown, and the rest goes ahead."""
+    ) -> tuple[RouterInfo, list[L3AgentError], bool]:
+        """Make the calls for one router. One that fails leaves its part as it was, or unknown.
+
+        Returns the result, the errors, and whether all is known that routing needs, apart from the features.
+        """
         errors: list[L3AgentError] = []
         before = before or RouterInfo(router)
 
@@ -88,9 +91,11 @@ class RouterDetails:
                     known = attempt(functools.partial(self._neighbours, subnet), known)
                 if known is not None:
                     neighbours[subnet] = keeping_owners(known, before.neighbours.get(subnet, ()))
+        can_route = not errors
         for feature in self._features:
             last = before.features.get(feature.name)
             fetch = functools.partial(feature.fetch, self._calls, router, component, None if deep else last)
             if (data := attempt(fetch, last)) is not None:
                 features[feature.name] = data
-        return RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features), errors
+        info = RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features)
+        return info, errors, can_route

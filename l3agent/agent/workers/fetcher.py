@@ -10,7 +10,7 @@ from neutron_lib import constants
 
 from l3agent.agent.workers.details import AgentGateways, RouterDetails
 from l3agent.agent.workers.request_ids import carrying
-from l3agent.errors import L3AgentError, MalformedInput
+from l3agent.errors import L3AgentError, MalformedInput, ServerUnreachable
 from l3agent.features.feature import Feature
 from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.host import HostSettings
@@ -18,7 +18,7 @@ from l3agent.model.router import Router, parse_router, parse_router_id
 from l3agent.model.router_info import RouterInfo
 from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import component_here
-from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.batch_calls import BatchCalls, SilentTopics
 from l3agent.rpc.plugin_api import PluginApi, SyncReply
 
 # References that are no resource's id, by which the tracker finds the components that are in a state.
@@ -40,6 +40,8 @@ class FetchOrder:
     hold_vrrp: bool = False
     timeout: float | None = None
     request_id: str | None = None
+    # These are not called, and what needs them fails at once.
+    silent_topics: SilentTopics | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,10 @@ class FetchResult:
     # A key may have an answer too, if only a detail is missing.
     failures: dict[ComponentKey, list[L3AgentError]] = dataclasses.field(default_factory=dict)
     batch_failed: bool = False
+    # Those of `failures` that lack nothing but a feature's data.
+    lacking_features: set[ComponentKey] = dataclasses.field(default_factory=set)
+    # As in `BatchCalls`.
+    topics: Mapping[str, ServerUnreachable | None] = dataclasses.field(default_factory=dict)
     # Distributed routers that the server added unasked, because they share a network with these.
     unasked: set[str] = dataclasses.field(default_factory=set)
     # To be asked about again, once the rest of the full sync has been.
@@ -96,10 +102,11 @@ def _router_ids(keys: Iterable[ComponentKey]) -> list[str]:
 class Fetcher:
     def __init__(self, api: PluginApi, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
         self._api, self._host, self._features = api, host, features
-        self._gateways = AgentGateways(api)
+        self._gateways = AgentGateways()
 
     def fetch(self, order: FetchOrder) -> FetchResult:
-        result, calls = FetchResult(), BatchCalls(self._api, _router_ids(order.keys))
+        calls = BatchCalls(self._api, _router_ids(order.keys), order.silent_topics)
+        result = FetchResult(topics=calls.topics)
         details = RouterDetails(calls, self._host, self._features, self._gateways)
         # One stock reply answers both queries.
         queries: Sequence[ComponentType | None] = QUERIED_TYPES if order.has_plugin else [None]
@@ -201,7 +208,7 @@ class Fetcher:
                 router, ha_interface=replace(router.ha_interface, status=constants.PORT_STATUS_DOWN)
             )
             references.add(VRRP_HELD)
-        info, errors = details.gather(router, component, order.known.get(key), key in order.deep)
+        info, errors, can_route = details.gather(router, component, order.known.get(key), key in order.deep)
         for feature in self._features:
             references.update(feature.refers_to(router, info.features.get(feature.name)))
         size = info.size + sum(
@@ -210,3 +217,5 @@ class Fetcher:
         result.answers[key] = FetchedComponent(component, info, frozenset(references), raw, size)
         if errors:
             result.failures[key] = errors
+            if can_route:
+                result.lacking_features.add(key)

@@ -118,7 +118,7 @@ def collect(
     for start in range(0, len(routers), _BATCH):
         batch = routers[start : start + _BATCH]
         calls = BatchCalls(server, [router.id for router in batch])
-        details = RouterDetails(calls, host, registry.enabled(host), AgentGateways(server))
+        details = RouterDetails(calls, host, registry.enabled(host), AgentGateways())
         for router in batch:
             for side in QUERIED_TYPES:
                 if kind := component_here(router, side, host, from_plugin=router.id in ids.get(side, ())):

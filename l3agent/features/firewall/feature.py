@@ -86,8 +86,10 @@ class FirewallFeature(Feature[Firewalls]):
                     found = found.with_group(replace(answer, ports=(port, *answer.ports)))
         return found
 
-    def revise(self, data: Firewalls, content: Group) -> Firewalls:
-        return data.with_group(content)
+    def revise(self, router: Router, data: Firewalls, content: Group) -> Firewalls:
+        known = {*data.ports, *content.ports}
+        ports = tuple(port.id for port in router.all_interfaces if port.id in known)
+        return replace(data, ports=ports).with_group(content)
 
     def refers_to(self, router: Router, data: Firewalls | None) -> Iterator[str]:
         yield from (port.id for port in router.all_interfaces)
@@ -103,7 +105,8 @@ class FirewallFeature(Feature[Firewalls]):
         groups = [group for group in (data.groups if data else ()) if group.ports]
         if router.distributed and verdicts == "stock":
             return wanted.leaving_out(group.resource.left_out(_NOT_ENFORCED) for group in groups)
-        if (groups or data is None) and not router.enable_ndp_proxy:
+        is_known = data is not None and all(port.id in data.ports for port in router.all_interfaces)
+        if (groups or not is_known) and not router.enable_ndp_proxy:
             # Answers arrive at the gateway, and a stateful filter must see both directions.
             wanted = distributed.with_ipv6_through_snat(wanted)
         place = _place(wanted, router)
@@ -115,7 +118,8 @@ class FirewallFeature(Feature[Firewalls]):
             for group in groups
             if group.objection
         )
-        return replace(wanted.having(table.render(place, groups, verdicts, logs)), logs_packets=bool(logs))
+        rules = table.render(place, data.ports, groups, verdicts, logs)
+        return replace(wanted.having(rules), logs_packets=bool(logs))
 
     def statuses(self, data: Firewalls, outcome: Outcome) -> dict[str, str]:
         return {group.id: _status(group, outcome) for group in data.groups}

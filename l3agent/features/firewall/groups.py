@@ -61,7 +61,7 @@ class Group(Value, frozen=True):
 class Firewalls(Value, frozen=True):
     """Those of one router."""
 
-    # Its interfaces. One that is in no group is known to be open.
+    # The interfaces that the server has spoken of. One of these that is in no group is open, and no other.
     ports: tuple[Text, ...] = ()
     # A group stays until the next fetch when its last port here has gone, for the sake of its status.
     groups: tuple[Group, ...] = ()

@@ -5,7 +5,7 @@ either direction. One that passes is marked with the table's revision, and is ju
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -148,11 +148,17 @@ def closed(place: Place) -> FeatureTable:
 
 
 def render(
-    place: Place, groups: Iterable[Group], verdicts: FirewallVerdicts, logs: Iterable[TablePart]
+    place: Place,
+    known_ports: Container[str],
+    groups: Iterable[Group],
+    verdicts: FirewallVerdicts,
+    logs: Iterable[TablePart],
 ) -> FeatureTable:
+    """The table for these groups. An interface that is not among `known_ports` may be in another."""
     present = [(group, devices) for group in groups if (devices := place.devices_of(group))]
     filtered = {device for _, devices in present for device in devices}
-    gate = _gate(place, set(place.all_devices) - filtered)
+    unknown = (devices for port, devices in place.devices.items() if port not in known_ports)
+    gate = _gate(place, set(place.all_devices).difference(filtered, *unknown))
     if not present:
         # The table is there all the same: without it, a restart could not tell open from unknown.
         return FeatureTable(NAME, (gate,))

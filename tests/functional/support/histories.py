@@ -24,14 +24,15 @@ class History:
         self.scope = new_id()
         self.externals[1].scopes = {4: self.scope}
         self._subnets = iter(range(1, 250))
+        self.steps = [getattr(self, name) for name in dir(self) if name.startswith("change_")]
 
     def step(self):
-        steps = [getattr(self, name) for name in dir(self) if name.startswith("change_")]
         if len(self.neutron.routers) < 2 or self.random.random() < 0.05:
             return self.create()
-        router, change = self.random.choice(self.neutron.routers), self.random.choice(steps)
+        router, change = self.random.choice(self.neutron.routers), self.random.choice(self.steps)
         self.last = change.__name__
-        return change(router) or [router]
+        concerned = change(router)
+        return [router] if concerned is None else concerned
 
     def create(self):
         self.last = "create"

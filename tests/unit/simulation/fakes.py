@@ -17,6 +17,10 @@ class Line:
         self.neutron, self.loop = neutron, loop
         self.latency = lambda name, arguments: 0.01
         self.fault = lambda name, arguments: None
+        # By topic, the type of error with which all its calls fail.
+        self.dead_topics = {}
+        # Called with a method's name, its arguments and the reply that the agent gets.
+        self.answered = lambda name, arguments, reply: None
         # (time, name, arguments)
         self.calls = []
         self.busy_until = 0
@@ -25,11 +29,14 @@ class Line:
         self.calls.append((self.loop.now(), method.name, arguments))
         latency = self.latency(method.name, arguments)
         try:
+            if error := self.dead_topics.get(method.topic):
+                raise error(f"{method.name}: {method.topic} is dead")
             self.fault(method.name, arguments)
             reply = self.neutron.call(method, arguments)
             if latency > timeout:
                 # The server has done the work all the same.
                 raise ServerTimeout(f"{method.name}: no answer within {timeout:g} s")
+            self.answered(method.name, arguments, reply)
             return reply
         except ServerTimeout:
             latency = timeout
@@ -41,6 +48,16 @@ class Line:
 
     def made(self, name):
         return [arguments for _, called, arguments in self.calls if called == name]
+
+
+def failing(error, *names):
+    """For `Line.fault`: these methods fail, or all."""
+
+    def fault(name, arguments):
+        if name in names or not names:
+            raise error(f"{name} failed")
+
+    return fault
 
 
 def amended(wanted, amendment):
@@ -73,6 +90,12 @@ def unordered(wanted):
         nat=sort(wanted.nat, "floating"),
         fip_link=link and replace(sort(link, "announced"), layout=sort(link.layout, *lists)),
     )
+
+
+def keeping_what_is_unknown(job, present):
+    there = {table.feature: table for table in present.tables}
+    tables = tuple(there.get(table.feature, table) if table.provisional else table for table in job.tables)
+    return replace(job, tables=tables, tunnels=present.tunnels if job.tunnels is None else job.tunnels)
 
 
 class FakeHost:
@@ -182,6 +205,8 @@ class FakeHost:
             return Outcome(name, failures=(Failure("fip- is missing", link),))
         if job.fip_link_unknown and present:
             job = replace(job, fip_link=present.fip_link)
+        if present:
+            job = keeping_what_is_unknown(job, present)
         changes = []
         if name in self.damaged:
             changes.append(Difference("add", "route", "what was removed"))
@@ -197,7 +222,8 @@ class FakeHost:
             self._watched.add(name)
             self.set_role(name, self.roles.get(name, False))
         self._watched.add(name)
-        return Outcome(name, tuple(changes), failures, primary=self.roles.get(name))
+        tunnels = None if job.tunnels is None else {tunnel.id: "ACTIVE" for tunnel in job.tunnels}
+        return Outcome(name, tuple(changes), failures, primary=self.roles.get(name), tunnels=tunnels)
 
     def _remove(self, name):
         if self._users(name):
@@ -232,6 +258,11 @@ class FakeHost:
         news = Events(cursor + 1, self._role_news, self._dirty, tuple(self._finished))
         self._role_news, self._dirty, self._finished = {}, {}, []
         return news
+
+    def logged_packets(self, timeout):
+        raise NothingYet
+
+    nat_events = logged_packets
 
     def maintain(self):
         self._take(0)

@@ -1,7 +1,10 @@
 """The firewall's casts, which come before their commit, and its statuses."""
 
 from l3agent.agent.core.announcements import HOLD
+from l3agent.errors import ServerError
 from tests.functional.support.services import rule
+from tests.unit.simulation.fakes import failing
+from tests.unit.simulation.story import open_devices
 from tests.unit.simulation.world import SimulationTestCase
 
 
@@ -72,6 +75,23 @@ class FirewallTest(SimulationTestCase):
             self.cast(1)
             self.world.run_for(1)
         self.assertEqual(["ACTIVE"] * 3, self.reported())
+
+    def test_a_new_port_is_closed_until_an_answer_or_a_cast_tells_its_group(self):
+        self.line.fault = failing(ServerError, "get_firewall_group_for_port")
+        free, joining = (self.one.add_interface(self.neutron.network(f"10.{n}.0.0/24")) for n in (2, 3))
+        self.world.notify(self.one)
+        self.world.run_for(100)
+        self.assertEqual(set(), open_devices(self.host.namespaces[self.one.qrouter]))
+
+        second = self.neutron.firewall_group([joining], [rule("allow", "tcp", 2)])
+        self.neutron.update_group([self.world.agent], second)
+        self.world.run_for(100)
+        self.assertEqual(([1, 2], "ACTIVE"), (sorted(self.allowed()), second["status"]))
+        self.assertEqual(set(), open_devices(self.host.namespaces[self.one.qrouter]))
+
+        self.line.fault = lambda name, arguments: None
+        self.world.settle()
+        self.assertEqual({free.device("qr")}, open_devices(self.host.namespaces[self.one.qrouter]))
 
     def test_a_group_of_other_hosts_is_not_reported(self):
         elsewhere = self.neutron.firewall_group([self.external.port("network:router_interface")])

@@ -1,15 +1,8 @@
 """A server that is slow, fails or is away."""
 
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
+from tests.unit.simulation.fakes import failing
 from tests.unit.simulation.world import HOST, SimulationTestCase
-
-
-def failing(error, *names):
-    def fault(name, arguments):
-        if name in names or not names:
-            raise error(f"{name} failed")
-
-    return fault
 
 
 class SlowServerTest(SimulationTestCase):
@@ -133,3 +126,27 @@ class RestartDuringAnOutageTest(SimulationTestCase):
         self.world.start()
         self.world.run_for(600)
         self.assertEqual({}, self.host.namespaces)
+
+
+class SilentTopicTest(SimulationTestCase):
+    def test_a_silent_vpn_plugin_is_waited_for_once_and_its_return_is_noticed(self):
+        world = self.build(extensions=("vpnaas",), sync_batch_size=8)
+        routers = [self.router(floating_ips=1, distributed=bool(number % 2)) for number in range(40)]
+        connection = self.neutron.site_connection(*routers[:2], ["10.1.0.0/16"], ["10.2.0.0/16"])
+        self.line.dead_topics["ipsec_driver"] = ServerTimeout
+        world.start()
+        # The first two batches are in flight together, and the second has a doubled timeout.
+        world.run_for(130)
+        self.assertTrue(world.agent.synced)
+        self.assertTrue(all(self.host.namespaces[router.qrouter].fip_link for router in routers[1::2]))
+
+        for router in routers:
+            added = router.add_floating_ip(self.neutron.port(router.interfaces[0].network, HOST))
+            world.notify(router)
+            world.run_for(2)
+            self.assertEqual("ACTIVE", added.status)
+            world.run_for(30)
+
+        self.line.dead_topics.clear()
+        world.run_for(700)
+        self.assertEqual(("ACTIVE", {}), (connection["status"], world.agent.tracker.fetch_errors))

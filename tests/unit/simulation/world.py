@@ -19,6 +19,12 @@ from tests.unit.simulation.loop import SimulatedLoop
 
 HOST = "net1"
 NEVER = 10**9
+EVERY_FEATURE = {
+    "extensions": tuple(name for feature in registry.BUILT_IN for name in feature.extensions),
+    "firewall_verdicts": "full",
+    "max_connections_per_address": 1000,
+    "traffic_counters": True,
+}
 
 
 class World:
@@ -73,11 +79,15 @@ class World:
     def notify(self, *routers):
         self.classic.routers_updated({}, routers=[router.id for router in routers])
 
-    def push(self, wire_object):
-        topic = f"neutron-vo-{wire_object['versioned_object.name']}-"
+    def cast(self, topic, method, arguments):
+        """To each of the agent's topics whose name begins so."""
         for name, endpoints in self.agent.endpoints.items():
             if name.startswith(topic):
-                endpoints[0].push({}, resource_list=[wire_object], event_type="updated")
+                getattr(endpoints[0], method)({}, **arguments)
+
+    def push(self, wire_object):
+        topic = f"neutron-vo-{wire_object['versioned_object.name']}-"
+        self.cast(topic, "push", {"resource_list": [wire_object], "event_type": "updated"})
 
 
 class SimulationTestCase(testtools.TestCase):
