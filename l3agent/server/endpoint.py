@@ -11,7 +11,7 @@ from neutron_lib.plugins import directory
 from oslo_config import cfg
 
 from l3agent.model import component_protocol
-from l3agent.server import agents, placement, port_binding, replies
+from l3agent.server import agents, placement, port_binding, replies, unbuilt_routers
 from l3agent.server import tables as t
 from l3agent.server.notifier import AgentNotifier
 
@@ -74,6 +74,7 @@ class ComponentRpcCallback:
     def sync_centralized_routers(self, context: t.Context, host: str, router_ids: list[str]) -> list[t.Reply]:
         asked = _id_set(router_ids)
         admin, agent = _admin_and_agent(host)
+        unbuilt_routers.update_statuses(admin, asked)
         routers = replies.centralized(admin, agent, asked)
         if port_binding.bind_centralized(admin, agent, routers):
             # Binding changes a port's status, and on a routed network gives it its address.
@@ -87,6 +88,8 @@ class ComponentRpcCallback:
         admin, agent = _admin_and_agent(host)
         routers = replies.distributed(admin, agent, asked)
         port_binding.bind_distributed(admin, agent, asked, routers)
+        if gone := asked - {router["id"] for router in routers}:
+            unbuilt_routers.update_statuses(admin, gone)
         return routers
 
     @_refusals

@@ -18,7 +18,17 @@ from oslo_log import log
 
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import ComponentType
-from l3agent.server import agents, extensions, ha_binding, l2population, loading, placement, port_binding, vpn
+from l3agent.server import (
+    agents,
+    extensions,
+    ha_binding,
+    l2population,
+    loading,
+    placement,
+    port_binding,
+    unbuilt_routers,
+    vpn,
+)
 from l3agent.server import tables as t
 from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
 from l3agent.server.notifier import AgentNotifier, SchedulingNotifier
@@ -26,7 +36,8 @@ from l3agent.server.port_events import PortEvents
 
 LOG = log.getLogger(__name__)
 
-_REWIRING_FIELDS = {"external_gateway_info", "distributed", "ha"}
+_KIND_FIELDS = {"distributed", "ha"}
+_REWIRING_FIELDS = {"external_gateway_info", *_KIND_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         registry.subscribe(self._l3_rpc_notifier.forwarding_deleted, "port_forwarding", events.AFTER_DELETE)
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
+            unbuilt_routers.subscribe()
             l2population.send_tables_to_standbys(directory.get_plugin())
             registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
 
@@ -121,6 +133,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         ha_binding.follow_report(self, context.elevated(), states, host)
 
     def remove_router_from_l3_agent(self, context: t.Context, agent_id: str, router_id: str) -> None:
+        self._unschedule(context, agent_id, router_id)
+        unbuilt_routers.update_statuses(context.elevated(), [router_id])
+
+    def _unschedule(self, context: t.Context, agent_id: str, router_id: str) -> None:
         """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
         agent = self._get_agent(context, agent_id)
         stranded = not agent_modes.may_be_bound(self._get_agent_mode(agent), distributed=False)
@@ -151,7 +167,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     def update_router(self, context: t.Context, id: str, router: t.Reply) -> Any:
         rewires = _REWIRING_FIELDS.intersection(router["router"])
         with self._rewiring(context, id) if rewires else contextlib.nullcontext():
-            return super().update_router(context, id, router)
+            updated = super().update_router(context, id, router)
+        if rewires & _KIND_FIELDS:
+            port_binding.publish_interfaces(context.elevated(), id)
+        return updated
 
     def delete_router(self, context: t.Context, id: str) -> None:
         with self._rewiring(context, id):

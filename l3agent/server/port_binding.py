@@ -74,6 +74,20 @@ def bind_distributed(
             context.session.execute(release.where(bindings.host == agent.host, bindings.port_id.in_(unused)))
 
 
+def publish_interfaces(context: t.Context, router_id: str) -> None:
+    """Send the L2 agents a router's interfaces, after a change of its kind.
+
+    Neutron changes their owner in silence, and an OVS agent would wire them as its cached copy says.
+    """
+    recorded = t.router_ports.c
+    query = sa.select(recorded.port_id).where(
+        recorded.router_id == router_id, recorded.port_type.in_(constants.ROUTER_INTERFACE_OWNERS)
+    )
+    for port_id in t.values(context, query):
+        with contextlib.suppress(exceptions.PortNotFound):
+            directory.get_plugin().update_port(context, port_id, {"port": {}})
+
+
 def _bind(context: t.Context, port: t.Reply, host: str) -> bool:
     if port[portbindings.HOST_ID] == host and port[portbindings.VIF_TYPE] not in NOT_BOUND:
         return False

@@ -3,6 +3,7 @@
 import fixtures
 import testtools
 
+from lab.waiting import wait_for
 from tests.fullstack.plugin_support import in_server
 
 AGENT_GATEWAY = "network:floatingip_agent_gateway"
@@ -96,6 +97,68 @@ class BindingTest(testtools.TestCase):
         )
         [error] = server.errors()
         self.assertIn(f"of {bad['id']} to host net1", error)
+
+
+class ChangeOfKindTest(testtools.TestCase):
+    @in_server
+    def test_l2_agents_are_sent_the_interfaces_with_their_new_owner(self, server):
+        from neutron.api.rpc.handlers import resources_rpc
+
+        with server.rows() as rows:
+            outside = outside_and_hosts(rows, "net1")
+            router = unbound_router(rows, ["net1"], outside, admin_state_up=False)
+        pushed = []
+
+        def push(api, context, objects, event):
+            pushed.extend(each.device_owner for each in objects if "device_owner" in each)
+
+        with fixtures.MockPatchObject(resources_rpc.ResourcesPushRpcApi, "push", push):
+            server.api.update("routers", router["id"], distributed=False)
+            wait_for(lambda: "network:router_interface" in pushed, "the interface to be pushed", 20)
+
+
+class InterfaceStatusTest(testtools.TestCase):
+    @in_server
+    def test_an_interface_that_no_host_has_looks_as_with_the_stock_plugin(self, server):
+        with server.rows() as rows:
+            outside_and_hosts(rows, "net1", "cmp1")
+            router, inside = rows.router(["net1"]), rows.subnets(rows.network("10.0.0.0/24"))
+        api, rpc = server.api, server.ml2_rpc
+        port_id = api.add_interface(router, subnet_id=inside[0]["id"])["port_id"]
+
+        def status():
+            return api.show("ports", port_id)["status"]
+
+        def status_once_synced():
+            sync(server, "centralized", "net1", router)
+            return status()
+
+        self.assertEqual("ACTIVE", status_once_synced())
+        self.assertEqual([], server.call("get_distributed_router_ids", host="net1"))
+        for enabled, expected in ((False, "DOWN"), (True, "ACTIVE")):
+            api.update("routers", router["id"], admin_state_up=enabled)
+            self.assertEqual(expected, status_once_synced())
+        for enabled, expected in ((False, "DOWN"), (True, "ACTIVE")):
+            api.update("ports", port_id, admin_state_up=enabled)
+            self.assertEqual(expected, status())
+
+        # While a host has it, that host's L2 agent decides.
+        fields = {"device_owner": "compute:nova", "binding:host_id": "cmp1"}
+        vm = api.create("ports", network_id=inside[0]["network_id"], **fields)
+        sync(server, "distributed", "cmp1", router)
+        device = {"device": port_id, "host": "cmp1", "agent_id": "ovs"}
+        for report, expected in ((rpc.update_device_up, "ACTIVE"), (rpc.update_device_down, "DOWN")):
+            report(server.admin, **device)
+            self.assertEqual(expected, status_once_synced())
+        rpc.update_device_up(server.admin, **device)
+        api.delete("ports", vm["id"])
+        sync(server, "distributed", "cmp1", router)
+        rpc.update_device_down(server.admin, **device)
+        self.assertEqual("ACTIVE", status())
+
+        with server.listening(["net1"]):
+            api.schedule(router)
+        self.assertEqual("DOWN", status())
 
 
 class AgentGatewayPortTest(testtools.TestCase):
