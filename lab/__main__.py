@@ -87,7 +87,7 @@ def _down(directory: Path) -> None:
 def _inside(lab: Lab, arguments: argparse.Namespace) -> int:
     if arguments.action == "up":
         start = time.monotonic()
-        lab.start(arguments.plugin, venv=arguments.server_venv.absolute())
+        lab.start(arguments.plugin, venv=arguments.server_venv.absolute(), keystone=arguments.keystone)
         lab.use_hosts(arguments.hosts, None if arguments.agent == "none" else arguments.agent)
         print(f"up after {time.monotonic() - start:.0f} s; logs are in {lab.directory / 'log'}")
     elif arguments.action == "agent":
@@ -124,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--hosts", nargs="*", choices=HOSTS, default=["net1", "cmp1", "cmp2"])
     up.add_argument("--agent", choices=agents, default="l3agent")
     up.add_argument("--plugin", choices=plugins, default="router")
+    up.add_argument("--keystone", action="store_true", help="put Neutron's API behind Keystone")
     up.add_argument(
         "--server-venv", type=Path, default=NEUTRON_VENV, help="run the server from another environment"
     )

@@ -1,7 +1,7 @@
 """Neutron's REST API. Resources are the dictionaries that it returns."""
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import requests
@@ -27,6 +27,10 @@ def _singular(collection: str) -> str:
 
 
 class Api:
+    def __init__(self, headers: Callable[[], dict[str, str]] = dict) -> None:
+        """`headers` gives those that each request needs, such as a token."""
+        self._headers = headers
+
     def request(self, method: str, path: str, body: Any = None, **query: object) -> Any:
         with requests.Session() as session:
             session.trust_env = False
@@ -34,6 +38,7 @@ class Api:
                 method,
                 f"{API_URL}/v2.0/{path}",
                 json=body,
+                headers=self._headers(),
                 params=query,  # type: ignore[arg-type]
                 timeout=DEADLINE,
             )

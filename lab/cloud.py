@@ -12,6 +12,7 @@ from lab.api import L3_AGENT, OVS_AGENT, Api, Resource
 from lab.config import Config
 from lab.control import Broker, Database, Server
 from lab.hosts import HOSTS, Agent, Host
+from lab.keystone import ADMINISTRATOR, Keystone
 from lab.namespaces import Machine
 from lab.release import NEUTRON_VENV
 from lab.vms import Vm
@@ -31,29 +32,44 @@ class Lab:
         self.control = Machine(self.directory, "control")
         self.database = Database(self.control)
         self.broker = Broker(self.control)
-        self.server = Server(self.control, self.database, self.broker, self._ovs_agents_frozen)
-        self.api = Api()
+        self.keystone = Keystone(self.control, self.database.sql)
+        self.server = Server(self.control, self.database, self.broker, self.keystone, self._ovs_agents_frozen)
+        self.api = Api(self.keystone.headers)
         self.outside = fabric.OUTSIDE
         self.clouds_yaml = self.directory / "etc" / "clouds.yaml"
 
-    def start(self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV) -> None:
-        """Start the control plane. It shares the caller's network namespace, so its API is on loopback."""
+    def boot(self) -> None:
+        """Make the networks, and start the database.
+
+        The control machine shares the caller's network namespace, so its APIs are on loopback.
+        """
         if not (NEUTRON_VENV / "bin/neutron-rpc-server").exists():
             raise LabError(f"{NEUTRON_VENV} has no Neutron: see tools/install-neutron --help")
         for name in ("etc", "log", "run"):
             (self.directory / name).mkdir(parents=True, exist_ok=True)
-        cloud = {"auth_type": "none", "auth": {"endpoint": config.API_URL}}
-        self.clouds_yaml.write_text(json.dumps({"clouds": {"lab": cloud}}, indent=2))
+        self._write_cloud(auth_type="none", auth={"endpoint": config.API_URL})
         self.control.boot(own_network=False)
-        self.broker.start(wait=False)
         fabric.build()
         fabric.wire("control", self.control.netns, "mgmt")
         self.control.netns.ip(f"address add {config.CONTROL_ADDRESS}/24 dev mgmt")
         self.database.start()
-        self.server.configure(plugin, extra, venv)
-        self.server.start(wait=False)
-        self.broker.wait()
-        self.server.wait()
+
+    def start(
+        self,
+        plugin: str = "router",
+        extra: Config | None = None,
+        venv: Path = NEUTRON_VENV,
+        keystone: bool = False,
+    ) -> None:
+        """Start the whole control plane."""
+        self.boot()
+        if keystone:
+            self.keystone.start()
+            self._write_cloud(auth=ADMINISTRATOR)
+        self.server.use(plugin, extra, venv)
+
+    def _write_cloud(self, **cloud: object) -> None:
+        self.clouds_yaml.write_text(json.dumps({"clouds": {"lab": cloud}}, indent=2))
 
     def host(self, name: str) -> Host:
         return Host(self.directory, name)

@@ -11,6 +11,7 @@ from kombu.connection import Connection
 
 from lab import config
 from lab.config import Config
+from lab.keystone import Keystone
 from lab.namespaces import FAVOURED, Machine
 from lab.release import NEUTRON_VENV
 from lab.release import VENV as VENV
@@ -108,10 +109,12 @@ class Server:
         machine: Machine,
         database: Database,
         broker: Broker,
+        keystone: Keystone,
         lull: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """During a `lull`, the server can end without harm to those who call it."""
         self._lull = lull
+        self._keystone = keystone
         self.database = database
         self.broker = broker
         self.machine = machine
@@ -141,7 +144,7 @@ class Server:
     ) -> bool:
         """Choose what the next start runs, and return whether that is a change."""
         before = self.config_file.read_text() if self.config_file.exists() else ""
-        config.write(self.config_file, config.server(venv, plugin), extra)
+        config.write(self.config_file, config.server(venv, plugin), self._keystone.for_neutron(), extra)
         if self._setting("venv") != str(venv):
             self.database.migrate(venv, self.config_file)
         self._settings_file.write_text(json.dumps({"plugin": plugin, "venv": str(venv)}))
@@ -159,6 +162,7 @@ class Server:
             self.wait()
 
     def wait(self) -> None:
+        self.broker.wait()
         wait_for(lambda: self.api.check() and self.machine.listens(config.API_PORT), "Neutron's API")
         # A call sent before the server has declared its queue is lost.
         queues = ("q-l3-plugin", "q-plugin", "q-reports-plugin")
@@ -171,7 +175,10 @@ class Server:
                 self.rpc.kill()
 
     def use(self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV) -> None:
-        """Have the server running with these settings, restarting it only if they are new."""
+        """Have the broker running, and the server with these settings. It restarts only if they are new."""
+        if not self.broker.service.running:
+            self.stop()
+            self.broker.start(wait=False)
         if self.configure(plugin, extra, venv) or not self.running:
             self.stop()
             self.start()

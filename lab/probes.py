@@ -1,13 +1,13 @@
 """Single probes with real packets. They use sockets opened in the namespaces, and start no program."""
 
 import contextlib
-import os
 import socket
 import struct
 import time
 
 from lab.namespaces import Netns
 
+SO_RCVBUFFORCE = 33
 _IP_PKTINFO = 8
 _ARRIVAL_OPTION = {
     socket.AF_INET: (socket.IPPROTO_IP, _IP_PKTINFO),
@@ -125,21 +125,33 @@ def tftp_answered(source: Netns, target: Netns, address: str, timeout: float = 2
             return False
 
 
-def udp_rate(source: Netns, target: Netns, address: str, offered_kbps: int, seconds: float = 3) -> float:
-    """Send at a steady rate and return the kbit/s of IP packets that arrive, after the first second."""
-    payload = os.urandom(1222)
-    bits = (len(payload) + 28) * 8
+def holds_to_rate(source: Netns, target: Netns, address: str, kbps: int | None, quiet: float) -> bool:
+    """Whether a burst gets through as far as a limit of `kbps` allows, or whole if that is None.
+
+    A limit's bucket holds one second of traffic, and must be full. So at least that much arrives, and at
+    most what has been added meanwhile too, however slow the machine is. It returns after `quiet` seconds
+    with no packet.
+    """
+    payload, packets_per_kilobit = bytes(1222), 1 / 10
+    sent = round(3 * kbps * packets_per_kilobit) if kbps else 300
+    if not udp_exchange(source, target, address, timeout=20 * quiet)[0]:
+        return False
     with (
         listener(target, address, 0, socket.SOCK_DGRAM) as server,
         source.socket(family(address), socket.SOCK_DGRAM) as client,
     ):
-        server.setblocking(False)
-        received = 0
-        start = time.monotonic()
-        for number in range(int((seconds + 1) * offered_kbps * 1000 / bits)):
-            time.sleep(max(0, start + number * bits / offered_kbps / 1000 - time.monotonic()))
+        server.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
+        began = time.monotonic()
+        for _ in range(sent):
             client.sendto(payload, (address, server.getsockname()[1]))
-            with contextlib.suppress(BlockingIOError):
-                while server.recv(2048):
-                    received += time.monotonic() > start + 1
-        return received * bits / 1000 / (time.monotonic() - start - 1)
+            # A switch in userspace has a short queue.
+            time.sleep(0.0005)
+        arrived, ended = 0, time.monotonic()
+        server.settimeout(quiet)
+        with contextlib.suppress(TimeoutError):
+            while server.recv(2048):
+                arrived, ended = arrived + 1, time.monotonic()
+    if kbps is None:
+        return arrived == sent
+    bucket = kbps * packets_per_kilobit
+    return bucket - 2 <= arrived <= bucket * (1 + ended - began) + 1

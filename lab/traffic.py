@@ -16,7 +16,6 @@ from lab.waiting import wait_for
 
 # Traffic that nobody stops ends by itself.
 _LONGEST_RUN = 3600
-_SO_RCVBUFFORCE = 33
 
 
 class _Background:
@@ -51,7 +50,7 @@ class Pinger(_Background):
         self.address = address
         self._interval = interval
         self._socket = probes.echo_socket(source, address)
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 22)
+        self._socket.setsockopt(socket.SOL_SOCKET, probes.SO_RCVBUFFORCE, 1 << 22)
         self._sent_at: list[float] = []
         self._answered: set[int] = set()
         self._thread.start()
@@ -87,15 +86,18 @@ class Pinger(_Background):
         """Final once stopped; before that it includes requests under way."""
         return self.sent - len(self._answered)
 
+    def _lost_runs(self) -> list[list[int]]:
+        runs = itertools.groupby(range(self.sent), self._answered.__contains__)
+        return [list(run) for answered, run in runs if not answered]
+
+    def losses(self) -> list[int]:
+        """For each run of lost requests, how many they are."""
+        return list(map(len, self._lost_runs()))
+
     def gaps(self) -> list[tuple[float, float]]:
         """For each run of lost requests: when it began (Unix time) and how many seconds it lasted."""
-        gaps = []
-        for answered, run in itertools.groupby(range(self.sent), self._answered.__contains__):
-            if not answered:
-                numbers = list(run)
-                first, last = self._sent_at[numbers[0]], self._sent_at[numbers[-1]]
-                gaps.append((first, last - first + self._interval))
-        return gaps
+        times = [(self._sent_at[run[0]], self._sent_at[run[-1]]) for run in self._lost_runs()]
+        return [(first, last - first + self._interval) for first, last in times]
 
     @property
     def longest_gap(self) -> float:

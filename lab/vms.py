@@ -9,6 +9,10 @@ from lab.namespaces import Netns
 from lab.waiting import wait_equal
 
 
+def _tap(port: Resource) -> str:
+    return f"tap{port['id'][:11]}"
+
+
 class Vm(Netns):
     """IPv4 is configured statically, as no DHCP agent runs; IPv6 is left to SLAAC."""
 
@@ -18,7 +22,7 @@ class Vm(Netns):
         self.port = port
         self.host = host
         self.id: str = port["id"]
-        self.tap = f"tap{self.id[:11]}"
+        self.tap = _tap(port)
 
     def _address(self, version: int) -> str:
         addresses = (fixed["ip_address"] for fixed in self.port["fixed_ips"])
@@ -37,26 +41,35 @@ class Vm(Netns):
         self.sysctl({"net/ipv6/conf/default/accept_dad": 0, "net/ipv6/conf/default/addr_gen_mode": 0})
         # Routers that come late are found without waiting for their next unsolicited advert.
         self.sysctl({"net/ipv6/conf/default/router_solicitation_max_interval": 4})
+        self.attach(self.port, "eth0")
+
+    def attach(self, port: Resource, device: str) -> None:
+        """Add a NIC for a port that is bound to this host. The first has the default route."""
         self.ip(
-            f"link add eth0 address {self.port['mac_address']} mtu 1450 type veth"
-            f" peer name {self.tap} netns {self.host.pid}",
-            "link set eth0 up",
+            f"link add {device} address {port['mac_address']} mtu 1450 type veth"
+            f" peer name {_tap(port)} netns {self.host.pid}",
+            f"link set {device} up",
         )
-        self.run("ethtool", "-K", "eth0", "tx", "off")
-        for fixed in self.port["fixed_ips"]:
+        self.run("ethtool", "-K", device, "tx", "off")
+        for fixed in port["fixed_ips"]:
             if ":" not in fixed["ip_address"]:
                 subnet = self.api.show("subnets", fixed["subnet_id"])
-                self.ip(f"address add {fixed['ip_address']}/{subnet['cidr'].split('/')[1]} dev eth0")
-                if subnet["gateway_ip"]:
+                self.ip(f"address add {fixed['ip_address']}/{subnet['cidr'].split('/')[1]} dev {device}")
+                if subnet["gateway_ip"] and port["id"] == self.id:
                     self.ip(f"route replace default via {subnet['gateway_ip']}")
-        self._plug()
+        self._plug(port)
 
-    def _plug(self) -> None:
-        self.host.silence(self.tap)
-        self.host.netns.ip(f"link set {self.tap} up")
+    def detach(self, port: Resource) -> None:
+        self.host.vsctl(f"--if-exists del-port {_tap(port)}")
+        self.host.netns.ip(f"link delete {_tap(port)}")
+
+    def _plug(self, port: Resource) -> None:
+        tap = _tap(port)
+        self.host.silence(tap)
+        self.host.netns.ip(f"link set {tap} up")
         self.host.vsctl(
-            f"add-port br-int {self.tap} -- set Interface {self.tap} external_ids:iface-id={self.id}"
-            f" external_ids:attached-mac={self.port['mac_address']} external_ids:iface-status=active"
+            f"add-port br-int {tap} -- set Interface {tap} external_ids:iface-id={port['id']}"
+            f" external_ids:attached-mac={port['mac_address']} external_ids:iface-status=active"
         )
 
     def wait_active(self) -> None:
@@ -70,13 +83,12 @@ class Vm(Netns):
         self.host.vsctl(f"del-port {self.tap}")
         self.host.netns.ip(f"link set {self.tap} netns {destination.pid}")
         self.host = destination
-        self._plug()
+        self._plug(self.port)
         self.api.update("ports", self.id, **{"binding:host_id": destination.name, "binding:profile": {}})
 
     def power_off(self) -> None:
         if self.path.exists():
-            self.host.vsctl(f"--if-exists del-port {self.tap}")
-            self.ip("link delete eth0")
+            self.detach(self.port)
             super().delete()
 
     def delete(self) -> None:

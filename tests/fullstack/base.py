@@ -22,15 +22,20 @@ GATEWAY_PORT_GRACE = 5
 AGENT = os.environ.get("LAB_AGENT", "l3agent")
 
 
-@functools.cache
-def shared_lab():
-    """The standing lab when run through `tools/lab run`; otherwise a new one, without hosts."""
-    if standing := os.environ.get(DIRECTORY_VARIABLE):
-        return Lab(Path(standing))
+def new_lab():
     DIRECTORY.mkdir(exist_ok=True)
     lab = Lab(Path(tempfile.mkdtemp(dir=DIRECTORY, prefix="lab-")))
     lab.directory.chmod(0o755)
-    lab.start()
+    return lab
+
+
+@functools.cache
+def shared_lab():
+    """The standing lab when run through `tools/lab run`; otherwise a new one, with only its database."""
+    if standing := os.environ.get(DIRECTORY_VARIABLE):
+        return Lab(Path(standing))
+    lab = new_lab()
+    lab.boot()
     return lab
 
 
@@ -150,9 +155,11 @@ class ScenarioTestCase(LabTestCase):
         if lab.server.running and lab.broker.service.running:
             lab.wipe()
 
+    def use_up(self):
+        """For a test that does not leave things in working order: the next one gets a new build."""
+        type(self)._built = False
+
     def _start_everything(self):
-        if not self.lab.broker.service.running:
-            self.lab.broker.start()
         self.lab.server.use(self.plugin, self.server_config)
         for host in map(self.lab.host, self.hosts):
             if not host.agent:
@@ -160,8 +167,6 @@ class ScenarioTestCase(LabTestCase):
 
     def _empty_the_lab(self):
         lab = self.lab
-        if not lab.broker.service.running:
-            lab.broker.start()
         # Agents that start anew see at once what the server offers.
         unwanted = [
             host for host in lab.hosts if host.name not in self.hosts or lab.server.plugin != self.plugin

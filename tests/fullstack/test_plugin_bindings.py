@@ -179,6 +179,7 @@ class BindingsTest(testtools.TestCase):
 
 class SchemaTest(LabTestCase):
     def test_neutrons_migrations_left_one_binding_table(self):
+        self.lab.server.configure()
         tables = {name for [name] in self.lab.database.sql("show tables")}
         self.assertIn("routerl3agentbindings", tables)
         self.assertEqual(set(), {name for name in tables if "csnat" in name})

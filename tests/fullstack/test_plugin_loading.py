@@ -41,7 +41,7 @@ class LoadingTest(testtools.TestCase):
         assert_api_is_stock_and_ours(self, sys.prefix)
 
     def test_orders(self):
-        shared_lab()
+        shared_lab().server.configure()
         with tempfile.TemporaryDirectory() as directory:
             command = [sys.executable, "-c", LOAD_EACH, directory, *OUTCOMES]
             done = subprocess.run(command, capture_output=True, text=True, timeout=300)

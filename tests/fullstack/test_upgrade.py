@@ -95,8 +95,6 @@ class UpgradeTest(base.LabTestCase):
         super().setUp()
         lab = self.lab
         together(*(host.stop_agent for host in lab.hosts))
-        if not lab.broker.service.running:
-            lab.broker.start()
         # The tests that follow restart the server and the agents, whose configs are not theirs.
         lab.server.use(PLUGIN, venv=RELEASED)
         lab.wipe()
