@@ -5,13 +5,10 @@ import functools
 from lab import probes
 from lab.fabric import OUTSIDE_IPV4
 from lab.waiting import wait_equal
-from tests.fullstack.base import together
 from tests.fullstack.tenants import (
     UPSTREAM,
     wait_paths,
 )
-
-OFFERED_KBPS = 5000
 
 
 class Extensions:
@@ -81,12 +78,11 @@ class Extensions:
 
         def wait_rates(*limits):
             def wrong():
-                measure = functools.partial(probes.udp_rate, offered_kbps=OFFERED_KBPS, seconds=2)
-                rates = together(*(functools.partial(measure, *flow) for flow in flows.values()))
-                measured = zip(flows, rates, limits, strict=True)
-                return {name: round(rate) for name, rate, limit in measured if abs(rate / limit - 1) > 0.15}
+                # The quiet that ends each burst lets the bucket fill for the next.
+                pairs = zip(flows.items(), limits, strict=True)
+                return [name for (name, flow), kbps in pairs if not probes.holds_to_rate(*flow, kbps, 1)]
 
-            wait_equal({}, wrong, f"rates of {limits} kbit/s", timeout=90)
+            wait_equal([], wrong, f"limits of {limits} kbit/s", timeout=90)
 
         def attach(policy_id):
             self.api.update("floatingips", tenant.floating_ip["id"], qos_policy_id=policy_id)
@@ -102,4 +98,4 @@ class Extensions:
         self.api.update(rules, egress["id"], max_kbps=500)
         wait_rates(500, 2000, 500)
         attach(None)
-        wait_rates(OFFERED_KBPS, OFFERED_KBPS, OFFERED_KBPS)
+        wait_rates(None, None, None)

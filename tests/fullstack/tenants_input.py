@@ -10,7 +10,7 @@ from lab.waiting import wait_equal, wait_for
 from tests.fullstack.tenants import wait_paths, wait_working
 from tests.functional.support.oddities import Oddities
 
-# The environment `races` asks for the full counts.
+# The part `races` asks for the full counts.
 CALLS, MIGRATIONS = map(int, os.environ.get("L3AGENT_REPEATS", "3 2").split())
 # Well under the resync interval, which would hide a change that was missed.
 SOON = 60

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import sys
-import time
 
 from lab import probes
 from lab.fabric import OUTSIDE_IPV4
@@ -61,12 +60,12 @@ class HaTest(base.ScenarioTestCase):
         with self.gaps(*self.tenants) as gaps:
             fail_over_under_streams(*self.tenants)
         # A stock server leaves a second gap, when it binds the ports anew.
-        for name, seconds in gaps.items() if HAS_PLUGIN else ():
-            self.assertEqual(1, len(seconds), f"{name}: {seconds}")
+        for name, losses in gaps.items() if HAS_PLUGIN else ():
+            self.assertEqual(1, len(losses), f"{name}: {losses}")
 
     @contextlib.contextmanager
     def gaps(self, *tenants):
-        """By tenant: the lengths of the gaps in SNAT, until the ports are bound anew and rest."""
+        """By tenant: how many pings each gap in SNAT has cost, until the ports are bound anew and rest."""
         gaps = {}
         with contextlib.ExitStack() as stack:
             pingers = {
@@ -76,9 +75,7 @@ class HaTest(base.ScenarioTestCase):
             for tenant in tenants:
                 wait_equal({tenant.wait_active()}, tenant.bound_hosts, "the ports to be bound")
             self.lab.wait_settled()
-        gaps |= {
-            name: [round(seconds, 2) for _, seconds in pinger.gaps()] for name, pinger in pingers.items()
-        }
+        gaps |= {name: pinger.losses() for name, pinger in pingers.items()}
         print(f"{self.id()}: gaps {gaps}", file=sys.stderr)
 
     def test_a_drain_and_a_rebalance_cost_one_short_gap_each(self):
@@ -89,16 +86,17 @@ class HaTest(base.ScenarioTestCase):
         with Stream(tenant.inner, self.lab.outside, OUTSIDE_IPV4) as stream:
             with self.gaps(tenant) as drained:
                 host.l3agent("drain")
-                watched_until = time.monotonic() + 30
+                enough = stream.exchanges + 300
                 self.assertEqual([[peer.name]] * 2, [each.holders() for each in self.tenants])
                 host.l3agent("drain", "--undo")
-                wait_for(lambda: stream.check() or time.monotonic() > watched_until, "30 s of traffic")
+                wait_for(lambda: stream.check() or stream.exchanges > enough, "more traffic")
             with self.gaps(tenant) as rebalanced:
                 peer.l3agent("rebalance", tenant.name, "--to", host.name, "--apply")
                 self.assertEqual([host.name], tenant.holders())
             stream.check()
-        for (seconds,) in (drained.values(), rebalanced.values()):
-            self.assertTrue(len(seconds) <= 1 and sum(seconds) < 1, seconds)
+        # To wait for VRRP's timeout would cost 300 pings.
+        for (losses,) in (drained.values(), rebalanced.values()):
+            self.assertTrue(len(losses) <= 1 and sum(losses) < 50, losses)
         evened = json.loads(self.lab.host("cmp1").l3agent("rebalance", "--json"))
         self.assertEqual(([1, 1], []), ([each["before"] for each in evened["hosts"]], evened["moves"]))
 

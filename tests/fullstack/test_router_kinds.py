@@ -18,7 +18,7 @@ from tests.fullstack.tenants import (
     wait_working,
 )
 
-# Each step turns every kind into another. The environment `races` asks for all twelve changes.
+# Each step turns every kind into another. The part `races` asks for all twelve changes.
 STEPS = (1, 3, 2) if "L3AGENT_REPEATS" in os.environ else (1,)
 FORGED = {"X-Forwarded-For": "192.0.2.99", "X-Neutron-Router-ID": "forged", "X-Neutron-Network-ID": "forged"}
 
@@ -100,6 +100,7 @@ class RouterKindsTest(base.ScenarioTestCase):
         self.wait_served()
 
     def test_each_kind_turns_into_another(self):
+        self.use_up()
         names, made = list(KINDS), set()
         now = list(names)
         hosts = [self.lab.host(name) for name in self.hosts]

@@ -25,8 +25,6 @@ AGENT_GATEWAY = "network:floatingip_agent_gateway"
 
 
 class Routing:
-    """Tests run in the order of their names, and the last one deletes the routers."""
-
     @classmethod
     def build(cls, lab):
         pool = subnet_pool(lab.api, 6, "2001:db8::/32")
@@ -123,6 +121,10 @@ class Routing:
             self.assertEqual(([], []), (on_cmp1.seen(), on_cmp2.seen()))
         self.assertEqual(([], []), (floating.gaps(), east_west.gaps()))
         wait_equal(set(), self.lab.host("net1").namespaces, "net1 to be empty")
+        for tenant in (dvr, self.legacy):
+            self.api.schedule(tenant.router, "net1")
+        wait_equal(set(), self.lab.host("net2").namespaces, "the routers to move back")
+        wait_working(dvr, self.legacy)
 
     def test_outage_stops_no_traffic_and_loses_no_change(self):
         lab, dvr, cut_off = self.lab, self.dvr, self.lab.host("cmp2")
@@ -150,6 +152,7 @@ class Routing:
                 host.wait_ready()
 
     def test_removing_everything_leaves_nothing(self):
+        self.use_up()
         hosts = [self.lab.host(name) for name in self.hosts]
         self.dvr.inner.delete()
         wait_for(

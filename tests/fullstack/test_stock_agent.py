@@ -101,7 +101,7 @@ class ScopedTenant(Tenant):
 
 
 class StockAgentTest(base.ScenarioTestCase):
-    """Tests run in the order of their names, which spares changes of agent."""
+    """Each test first switches the hosts to the agents that it needs."""
 
     agent = "stock"
 

@@ -14,10 +14,11 @@ from l3agent.errors import ServerError
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase, Guest
-from tests.functional.support.operations import Broker, ask, ha_state, hold_repairs, operate, run
+from tests.functional.support.operations import Broker, ask, ha_state, operate, run
 from tests.functional.support.services import FIREWALL, both_families
 from tests.functional.support.sites import BRIEF, OPTIONS, PATIENT, SiteTestCase
 from tests.functional.support.switch import Switch
+from tests.tiers import release
 
 
 def verdict(host, *arguments):
@@ -100,7 +101,7 @@ class EachKind:
 
     def test_rules_and_routes(self):
         self.start()
-        hold_repairs(self)
+        self.cloud.pause_repairs()
         chain = "add table inet x; add chain inet x y { type filter hook forward priority 5; }"
         for host, address, guest, inside in self.sides():
             ip = guest.ipv4
@@ -138,6 +139,7 @@ class EachKind:
             host.apply()
             self.assertEqual([], [text for text in warnings(host, address) if "iptables" in text])
 
+    @release
     def test_neighbours(self):
         self.start()
         outside = self.outside
@@ -327,6 +329,7 @@ class DistributedTest(EachKind, CheckTestCase):
     distributed = True
 
 
+@release
 class SwitchTest(CloudTestCase):
     def test_a_port_that_is_not_on_its_vlan(self):
         host = self.cloud.host("net1", **OPTIONS)

@@ -6,6 +6,7 @@ from lab.probes import ping, tcp_source
 from lab.traffic import Pinger, Stream
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import Events
+from tests.tiers import alone
 
 STATES = [(), ("centralized",), ("distributed",), ("centralized", "distributed")]
 
@@ -56,6 +57,7 @@ class ComponentTest(CloudTestCase):
             self.assertEqual(self.namespaces(after), self.here.namespaces(), (before, after))
             self.assert_traffic()
 
+    @alone
     def test_distributed_comes_and_goes_without_a_write_to_centralized(self):
         self.become(["centralized"])
         self.assert_traffic()
@@ -70,6 +72,7 @@ class ComponentTest(CloudTestCase):
         self.assertEqual([], events.seen)
         self.assertEqual(0, pinger.lost)
 
+    @alone
     def test_centralized_comes_and_goes_without_a_write_to_distributed(self):
         self.become(["distributed"])
         self.assert_traffic()

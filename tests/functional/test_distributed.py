@@ -10,6 +10,7 @@ from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.kernel import Events, host_state, read_layout
 from tests.functional.support.sites import PATIENT, arrives, seen_as
+from tests.tiers import alone
 
 
 def arp_update(router, port):
@@ -218,6 +219,7 @@ class SharedNamespaceTest(DistributedTestCase):
         self.cloud.notify(self.router)
         self.assert_floats(*quiet[1:])
 
+    @alone
     def test_one_routers_changes_cost_another_no_packet(self):
         busy, _, _ = self.add_tenant()
         self.compute.start_agent()

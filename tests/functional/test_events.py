@@ -155,6 +155,16 @@ class KernelTest(EventTestCase):
         )
         self.assertEqual(floating.address, seen_as(guest, outside, FAR[4]))
 
+    def test_a_repair_that_is_paused_comes_afterwards(self):
+        router = self.add_router()
+        self.start()
+        self.cloud.pause_repairs()
+        self.host.namespace(router.qrouter).ip("route del default")
+        wait_for(lambda: self.host.agent.due._paused, "the event", PATIENT)
+        self.host.settle()
+        self.assertEqual([], self.passes.done)
+        self.assert_repaired(lambda: self.cloud.pause_repairs(False), "add route 0.0.0.0/0")
+
     def test_our_own_writes_cause_no_pass(self):
         self.live_through_changes()
 

@@ -1,6 +1,5 @@
 """Port forwarding, rate limits, conntrack helpers and NDP proxies."""
 
-import concurrent.futures
 import itertools
 
 from l3agent.dataplane.nftables import library
@@ -9,12 +8,7 @@ from tests.functional.support.cloud import FAR
 from tests.functional.support.flows import Flow
 from tests.functional.support.kernel import host_state
 from tests.functional.support.sites import BRIEF, PATIENT, SiteTestCase, arrives, seen_as
-
-
-def rates(*streams):
-    """Offer each (source, target, address) 3,000 kbit/s at once."""
-    with concurrent.futures.ThreadPoolExecutor(len(streams)) as pool:
-        return list(pool.map(lambda stream: probes.udp_rate(*stream, 3000, seconds=1.5), streams))
+from tests.tiers import alone
 
 
 class ExtensionTestCase(SiteTestCase):
@@ -37,9 +31,8 @@ class ExtensionTestCase(SiteTestCase):
         fields = {"router_id": self.router.id, "port_id": guest.port.id, "ip_address": guest.ipv6}
         return self.neutron.add_object("NDPProxy", **fields)
 
-    def assert_rates(self, expected, measured):
-        for limit, rate in zip(expected, measured, strict=True):
-            self.assertTrue(0.85 < rate / limit < 1.15, f"{measured} kbit/s for the limits {expected}")
+    def assert_limit(self, kbps, source, target, address):
+        self.assertTrue(probes.holds_to_rate(source, target, address, kbps, BRIEF), f"{kbps} to {address}")
 
 
 class ExtensionTests:
@@ -112,6 +105,7 @@ class ExtensionTests:
 
 
 class LimitTests:
+    @alone
     def test_udp_is_held_to_its_limit_in_each_direction_also_after_a_down_and_up(self):
         a, b, outside, neutron = self.a, self.b, self.outside, self.neutron
         floating, free = self.router.add_floating_ip(a), self.cloud.vm(self.inner, self.compute)
@@ -126,16 +120,12 @@ class LimitTests:
         self.assertEqual(set(), self.net.namespaces())
         self.router.admin_state_up = True
         self.build()
-        *limited, unlimited = rates(
-            (outside, a, floating.address),
-            (a, outside, FAR[4]),
-            (outside, b, self.shared.address),
-            (outside, self.edge, self.router.gateway.ipv4),
-            (b, outside, FAR[4]),
-            (free, outside, FAR[4]),
-        )
-        self.assert_rates([800, 500, 600, 400, 700], limited)
-        self.assertGreater(unlimited, 1500)
+        self.assert_limit(800, outside, a, floating.address)
+        self.assert_limit(500, a, outside, FAR[4])
+        self.assert_limit(600, outside, b, self.shared.address)
+        self.assert_limit(400, outside, self.edge, self.router.gateway.ipv4)
+        self.assert_limit(700, b, outside, FAR[4])
+        self.assert_limit(None, free, outside, FAR[4])
 
 
 class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
@@ -146,6 +136,7 @@ class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
             flow.send()
         return len(list(iter(lambda: flow.receive(BRIEF), None)))
 
+    @alone
     def test_a_limit_is_changed_and_removed(self):
         floating = self.router.add_floating_ip(self.a)
         self.build()
@@ -229,6 +220,7 @@ class LegacyExtensionTest(ExtensionTests, LimitTests, ExtensionTestCase):
 class HaExtensionTest(ExtensionTests, ExtensionTestCase):
     ha = True
 
+    @alone
     def test_a_router_that_stops_being_ha_while_it_is_down_keeps_its_extensions(self):
         self.shared.qos_policy_id = self.neutron.qos_policy(ingress=600)
         self.forward("udp", "1024:65535", self.b, "1024:65535")
@@ -236,7 +228,7 @@ class HaExtensionTest(ExtensionTests, ExtensionTestCase):
         self.router.ha = False
         self.cloud.apply()
         self.assertEqual([], [link for link in self.edge.show("link") if link["ifname"].startswith("ha-")])
-        self.assert_rates([600], rates((self.outside, self.b, self.shared.address)))
+        self.assert_limit(600, self.outside, self.b, self.shared.address)
 
 
 class DvrExtensionTest(ExtensionTests, ExtensionTestCase):

@@ -12,6 +12,7 @@ from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import Capture, HaTestCase, tap
 from tests.functional.support.kernel import Events
+from tests.tiers import alone, release
 
 
 class HaChangesTest(HaTestCase):
@@ -21,6 +22,7 @@ class HaChangesTest(HaTestCase):
             host.call(host.engine.flush)
         self.wait_for_adverts(2)
 
+    @release
     def test_twenty_floating_ips_come_and_go_at_stock_timers(self):
         self.build({"DEFAULT": {"ha_vrrp_advert_int": 1, "ha_vrrp_auth_password": "secret"}})
         self.join()
@@ -44,6 +46,7 @@ class HaChangesTest(HaTestCase):
         self.assertEqual(0, pinger.lost)
         self.assertEqual([], self.first.plan())
 
+    @alone
     def test_restarts_write_nothing(self):
         self.build(enable_metadata_proxy=True, ha_conntrackd_enabled=True)
         self.join()
@@ -57,6 +60,7 @@ class HaChangesTest(HaTestCase):
         self.assertEqual(([], 0), (events.seen, pinger.lost))
         self.assertNotIn("update_all_ha_network_port_statuses", [name for name, _ in self.neutron.reports])
 
+    @release
     def test_an_upgrade_that_changes_the_command_of_the_scripts_causes_no_transition(self):
         older = fixtures.MockPatchObject(keepalived_config, "RUN_SCRIPT", os.path.realpath("/bin/sh"))
         with older:
@@ -75,6 +79,7 @@ class HaChangesTest(HaTestCase):
         self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.first, self.external)} down")
         self.wait_until_active(self.second)
 
+    @alone
     def test_one_port_does_not_take_the_router_out(self):
         self.build()
         blue, green = self.cloud.network("10.1.2.0/24"), self.cloud.network("10.1.3.0/24", "2001:db8:3::/64")

@@ -7,6 +7,7 @@ from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import Capture, HaTestCase, tap
+from tests.tiers import alone
 
 
 class Failover:
@@ -64,6 +65,7 @@ class Failover:
         self.drain(self.second)
         wait_equal(set(), lambda: self.virtual_routes(self.second), "a drained member's routes", 20)
 
+    @alone
     def test_a_standby_sends_nothing_on_its_router_ports(self):
         self.build(enable_metadata_proxy=True)
         self.wait_for_traffic()

@@ -3,13 +3,14 @@
 import ctypes
 import os
 import signal
-import time
+import socket
 
 from l3agent.agent.workers import saved_routers
 from l3agent.dataplane.vrrp import watchdog
 from lab.waiting import wait_equal, wait_for
-from tests.functional.support.ha import HaTestCase
+from tests.functional.support.ha import Capture, HaTestCase
 from tests.functional.support.operations import operate, server_down
+from tests.tiers import release
 
 _PTRACE_ATTACH = 16
 
@@ -29,16 +30,18 @@ class FencingTest(HaTestCase):
         self.wait_for_traffic()
 
     def overlap(self, old, new):
-        """Wait for the failover. Returns for how long both were active."""
-        both = []
+        """Wait for the failover. Returns how many adverts the new member sent while both were active."""
+        own, counts = socket.inet_aton(self.router.ha_ports[new.name].ipv4), []
 
         def failed_over():
+            sent = sum(frame[23] == 112 and frame[26:30] == own for frame in heard.frames())
             roles = self.is_active(new), self.is_active(old)
-            both.extend([time.monotonic()] if all(roles) else [])
+            counts.extend([max(sent, 1)] if all(roles) else [])
             return roles == (True, False)
 
-        wait_for(failed_over, "the failover", 30, step=0.01)
-        return both[-1] - both[0] if both else 0
+        with Capture(self.edge(old)) as heard:
+            wait_for(failed_over, "the failover", 30, step=0.01)
+        return max(counts, default=0)
 
     def wait_until_replaced(self, host, before):
         wait_for(lambda: not {None, *before} & set(self.keepalived(host)), "a new keepalived", 30)
@@ -46,6 +49,7 @@ class FencingTest(HaTestCase):
             set(), lambda: self.virtual_addresses(host) | self.virtual_routes(host), "a clean standby", 20
         )
 
+    @release
     def test_death_and_a_hang_at_default_timers(self):
         self.start(timers={})
         # The agent may not start another on such a port, but must fence all the same.
@@ -63,7 +67,7 @@ class FencingTest(HaTestCase):
         before = self.keepalived(self.second)
         self.assertEqual(0, ctypes.CDLL(None).ptrace(_PTRACE_ATTACH, before[1], None, None))
         self.addCleanup(os.waitpid, before[1], 0x40000000 | os.WNOHANG)
-        self.assertLess(self.overlap(self.second, self.first), 2)
+        self.assertLessEqual(self.overlap(self.second, self.first), 1)
         self.wait_until_replaced(self.second, before)
         self.wait_for_traffic()
         self.assertIn("gives up its addresses: keepalived hangs", self.log.output)

@@ -31,7 +31,9 @@ class HaRolesTest(handmade.SupervisorTestCase):
         self.assertEqual([], self.news(0.2))
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
-        ip(self.one.name, f"address delete {PRIMARY}\naddress add {PRIMARY}")
+        # The watcher is to find both events waiting, and not to look between them.
+        with self.watcher.lock:
+            ip(self.one.name, f"address delete {PRIMARY}\naddress add {PRIMARY}")
         self.assertEqual([True], self.news())
 
     def test_a_transition_that_overflows_the_socket_is_not_lost(self):

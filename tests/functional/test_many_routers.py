@@ -3,11 +3,13 @@
 from l3agent.dataplane.requirements import raise_file_limit
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.sites import seen_as
+from tests.tiers import release
 
 # Each holds three sockets.
 HA_ROUTERS = 350
 
 
+@release
 class ManyRoutersTest(CloudTestCase):
     def test_nftables_is_still_programmed(self):
         raise_file_limit()

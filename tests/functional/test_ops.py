@@ -25,7 +25,7 @@ from lab.probes import tcp_source
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.commands import l3agent
-from tests.functional.support.operations import ask, hold_repairs, operate, run
+from tests.functional.support.operations import ask, operate, run
 
 ROOT = Path(__file__).parents[2]
 PORT = 9102
@@ -59,7 +59,7 @@ class Site(CloudTestCase):
 
 class CommandTest(Site):
     def test_status_and_show(self):
-        hold_repairs(self)
+        self.cloud.pause_repairs()
         self.build(l3agent={"drift_check_interval": 3600}, agent={"check_child_processes_interval": 0})
         host = self.host
         done = l3agent(host, "status")

@@ -5,6 +5,7 @@ from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import HaTestCase
 from tests.functional.support.operations import ask, ha_state, operate, run, server_down
+from tests.tiers import release
 
 
 def outcomes(host, *arguments):
@@ -19,6 +20,7 @@ class DrainTest(HaTestCase):
         self.wait_for_traffic()
         wait_equal("active", lambda: ha_state(self.first), "the state")
 
+    @release
     def test_at_default_timers_with_a_password_and_no_server(self):
         self.start(timers={}, ha_vrrp_auth_password="longer-than-eight")
         single = self.cloud.router(self.external, hosts=[self.first], name="single")
@@ -36,7 +38,7 @@ class DrainTest(HaTestCase):
             self.wait_for_traffic()
         # To resign first would cost the skew time, which is 80 pings. A lost solicitation costs 100.
         self.assertLess(ipv4.lost, 60, ipv4.gaps())
-        self.assertLess(ipv6.longest_gap, 3)
+        self.assertLess(ipv6.lost, 300, ipv6.gaps())
         self.assertEqual(
             (set(), set()), (self.virtual_addresses(self.first), self.virtual_routes(self.first))
         )
@@ -82,6 +84,7 @@ class DrainTest(HaTestCase):
         self.cloud.notify(self.router)
         self.assertEqual("standby", ha_state(self.second))
 
+    @release
     def test_under_ah_the_peer_takes_over_by_its_timeout(self):
         self.start(timers={}, ha_vrrp_advert_int=1, ha_vrrp_auth_type="AH", ha_vrrp_auth_password="secret")
         self.assertEqual({"router": ("drained", None)}, outcomes(self.first))

@@ -5,7 +5,7 @@ from lab import probes
 from lab.waiting import wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.hosts import METADATA_IPV4
-from tests.functional.support.operations import ask, hold_repairs, operate, run
+from tests.functional.support.operations import ask, operate, run
 from tests.functional.support.resources import new_id
 
 
@@ -106,7 +106,7 @@ class LegacyTraceTest(CloudTestCase):
         self.assertIn(f"as {self.router.gateway.ipv4} to {FAR[4]}", text.splitlines()[-1])
 
     def test_it_tells_what_is_loaded_and_not_what_is_wanted(self):
-        hold_repairs(self)
+        self.cloud.pause_repairs()
         plain, public, outside = self.plain, self.public, self.outside
         inner = self.host.namespace(self.router.qrouter)
         inner.run("nft", f"add element inet l3agent floating_sources {{ {plain.ipv4} : 203.0.113.99 }}")

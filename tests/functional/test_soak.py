@@ -60,6 +60,7 @@ class SoakTest(CloudTestCase):
         self.host.start_agent()
         gone = self.neutron.routers.pop()
         self.cloud.notify(gone)
+        self.host.call(self.host.engine.flush)
         start = self.levels()
         # The first round loads modules and starts thread pools.
         self.churn()

@@ -15,6 +15,7 @@ from tests.functional.support.cloud import FAR, CloudTestCase, Guest
 from tests.functional.support.flows import Flow, matrix
 from tests.functional.support.operations import ask, operate
 from tests.functional.support.sites import BRIEF, OPTIONS, seen_as, tracked
+from tests.tiers import alone
 
 # As the metering agent loads them.
 METERING = """\
@@ -187,15 +188,19 @@ class TakeoverTest(StockTestCase):
             inbound.check()
         self.assertEqual((0, 0), (outbound_pings.lost, inbound_pings.lost))
 
+    @alone
     def test_legacy_router_under_iptables_legacy(self):
         self.there_and_back("legacy", "legacy")
 
+    @alone
     def test_legacy_router_under_iptables_nft(self):
         self.there_and_back("legacy", "nft")
 
+    @alone
     def test_dvr_router_under_iptables_legacy(self):
         self.there_and_back("dvr", "legacy")
 
+    @alone
     def test_dvr_router_under_iptables_nft(self):
         self.there_and_back("dvr", "nft")
 

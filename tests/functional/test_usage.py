@@ -14,6 +14,7 @@ from tests.functional.support.neutron import wire_object
 from tests.functional.support.operations import ask, operate, run
 from tests.functional.support.resources import new_id
 from tests.functional.support.sites import BRIEF, PATIENT, SiteTestCase, seen_as
+from tests.tiers import alone
 
 HEADERS, SO_RCVBUFFORCE = 28, 33
 
@@ -87,6 +88,7 @@ class EachKind:
         self.start(max_connections_per_address=200)
         self.assertEqual(100, arrivals(self.plain, self.outside, FAR[4], 100)[0])
 
+    @alone
     def test_new_connections_are_limited_and_packets_are_not(self):
         self.start(max_new_connections_per_second=50)
         wait_for(lambda: arrivals(self.quiet, self.outside, FAR[6], 1)[0], "IPv6", PATIENT)
@@ -135,6 +137,7 @@ class EachKind:
             rf"BYTES IN.*\n(.*\n)*{self.floating.address} +\d+",
         )
 
+    @alone
     def test_a_qos_policy_limits_packets_each_way(self):
         rules = [
             wire_object(

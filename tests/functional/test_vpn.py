@@ -22,6 +22,7 @@ from tests.functional.support.ha import FAST, HaTestCase
 from tests.functional.support.operations import ask, operate, run, server_down
 from tests.functional.support.services import KEY, STRONGSWAN
 from tests.functional.support.sites import BRIEF, PATIENT, arrives, seen_as
+from tests.tiers import alone
 
 NEAR, FAR_SIDE = ["10.1.1.0/24"], ["10.2.1.0/24"]
 
@@ -130,6 +131,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         for guest in (self.plain, self.public):
             self.assertEqual(guest.ipv4, Flow(self, guest, self.outside, FAR[4]).ask())
 
+    @alone
     def test_a_restart_keeps_the_sa_even_with_the_server_down_and_a_dead_charon_is_replaced(self):
         self.start()
         ends = self.connect()
@@ -169,6 +171,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         self.assert_carries(self.plain)
         self.assertEqual(-signal.SIGTERM, pluto.poll())
 
+    @alone
     def test_a_change_ends_the_sa_of_its_own_connection_alone(self):
         second = self.cloud.network("10.2.2.0/24")
         self.far.add_interface(second)

@@ -128,6 +128,7 @@ class LivenessTest(WaitingTestCase):
         self.patch(announcer.Announcer, "_send_due", lambda *_: 1 / 0)
         self.patch(announcer.Announcer, "flush", lambda _: None)
         operate(self, self.host)
+        self.addCleanup(self.host.restart)
         self.assert_not_live("a thread has ended: The announcer")
 
     def test_a_callback_of_the_loop_raises(self):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from l3agent import files
 from lab.traffic import Pinger, Poller
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
@@ -15,6 +16,7 @@ from tests.functional.test_metadata import ask
 from tests.hosts.support.base import HostsTestCase
 from tests.hosts.support.node import VENV
 from tests.hosts.support.pods import Kubelet
+from tests.tiers import alone
 
 DAEMONS = ("keepalived", "conntrackd", "haproxy", "radvd")
 OPTIONS = {
@@ -26,6 +28,7 @@ OPTIONS = {
 }
 
 
+@alone
 class ContainersTest(HostsTestCase, HaTestCase):
     def setUp(self):
         super().setUp()
@@ -98,12 +101,9 @@ class ContainersTest(HostsTestCase, HaTestCase):
 
         def daemons():
             """Without keepalived's scripts, which come and go."""
-            directory = "/var/lib/l3agent"
-            return {
-                int(pid)
-                for file in self.net1.path(directory).rglob("*.pid*")
-                for pid in file.read_text().split()
-            }
+            pid_files = self.net1.path("/var/lib/l3agent").rglob("*.pid*")
+            # One can go between the listing and the read.
+            return {int(pid) for file in pid_files for pid in (files.read(str(file)) or "").split()}
 
         before = daemons()
         self.assertEqual(5, len(before & keeper.processes()))

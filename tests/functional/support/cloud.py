@@ -8,11 +8,9 @@ import tempfile
 from pathlib import Path
 
 import fixtures
-import testtools
 from oslo_config import cfg
 
-from l3agent.agent.core.missing_neighbours import MissingNeighbours
-from l3agent.agent.core.rechecks import Rechecks
+from l3agent.agent.core import inbox, missing_neighbours
 from l3agent.config import loading
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.linuxbridge import bridge_name
@@ -20,6 +18,7 @@ from lab.namespaces import Netns
 from tests.functional.support.hosts import Host
 from tests.functional.support.neutron import Neutron
 from tests.functional.support.resources import new_id
+from tests.tiers import MarkedTestCase
 
 # An address beyond the external network, by IP version. `Cloud.outside` answers for them.
 FAR = {4: "198.51.100.7", 6: "2001:db8:fa4::7"}
@@ -83,6 +82,7 @@ class Cloud(fixtures.Fixture):
         self.network, self.router = self.neutron.network, self.neutron.router
         self.hosts = {}
         self._wired = set()
+        self.repairs_paused = False
 
     def _setUp(self):
         assert os.environ.get("L3AGENT_ISOLATED"), "run functional tests under tools/isolate"
@@ -142,6 +142,13 @@ class Cloud(fixtures.Fixture):
         guest.ip(*(f"address add {address} dev lo" for address in FAR.values()))
         return guest
 
+    def pause_repairs(self, paused=True):
+        """Have the agents leave damage alone, also those that start later. Notifications still get a pass."""
+        self.repairs_paused = paused
+        for host in self.hosts.values():
+            if host.agent:
+                host.service.loop.ask(lambda due=host.agent.due: due.pause_repairs(paused))
+
     def apply(self):
         return [change for host in self.hosts.values() for change in host.apply()]
 
@@ -155,7 +162,7 @@ class Cloud(fixtures.Fixture):
             host.settle()
 
 
-class CloudTestCase(testtools.TestCase):
+class CloudTestCase(MarkedTestCase):
     """Has `cloud` and its `neutron`. With `plugin`, the server speaks the per-component protocol."""
 
     plugin = False
@@ -164,9 +171,10 @@ class CloudTestCase(testtools.TestCase):
         super().setUp()
         self.log = self.useFixture(fixtures.FakeLogger("l3agent", format="%(levelname)s %(message)s"))
         self.patch(logging.getLogger("l3agent"), "propagate", False)
-        # This server never notifies early or rebinds, and a timer's fetch would race with counts of passes.
-        self.patch(Rechecks, "expect_change", lambda *arguments, **options: None)
-        self.patch(MissingNeighbours, "kept_in", lambda self, answer, *_: answer)
+        # `Host.settle` waits for the fetches that follow these delays. This server commits at once.
+        self.patch(inbox, "AFTER_ROUTER_UPDATE", (0.05,))
+        self.patch(inbox, "AFTER_PUSH", (0.02, 0.05))
+        self.patch(missing_neighbours, "_TIME_TO_BIND", 0.05)
         # A process parses its global config only once, and commands run in this one.
         load = loading.load
         self.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))

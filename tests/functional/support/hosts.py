@@ -130,6 +130,7 @@ class Host:
         self.asked_to_stop = threading.Event()
         parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set, self.features)
         service = self.call(Service, derive.agent(self.conf), *parts)
+        service.agent.due.pause_repairs(self.cloud.repairs_paused)
         self.classic, self.components = service.agent.endpoints[AGENT_TOPIC]
         self.operations = self.call(service.open_sockets, SystemdNotifier()) if sockets else None
         self.call(service.start, lambda endpoints: None)
@@ -153,6 +154,7 @@ class Host:
         return not self.service.loop.ask(
             lambda: (
                 len(agent.queue)
+                or agent.fetching.will_ask_again()
                 or agent.due.backlog()
                 or agent.reconciling.batches.in_flight
                 or agent.reconciling.pending

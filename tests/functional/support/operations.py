@@ -5,9 +5,6 @@ import importlib
 import io
 import json
 
-import fixtures
-
-from l3agent.agent.core.host_events import HostEvents
 from l3agent.errors import ServerUnreachable
 from l3agent.rpc import command_client
 
@@ -17,13 +14,6 @@ def operate(test, host, **keywords):
     host.restart()
     host.start_agent(sockets=True, **keywords)
     return host.operations
-
-
-def hold_repairs(test):
-    """So that damage stays for a command to show."""
-    return test.useFixture(
-        fixtures.MonkeyPatch(f"{HostEvents.__module__}.HostEvents._disturbed", lambda *_: None)
-    )
 
 
 def run(host, name, *arguments):
