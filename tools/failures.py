@@ -1,5 +1,11 @@
-"""Name the tests of a subunit stream that failed or were skipped, each with the end of its traceback."""
+"""Usage: failures.py SUBUNIT_FILE
 
+Print how many tests passed and how many did not. Name the latter on standard error, each with the end of its
+traceback. A test that was skipped proves nothing, and counts as failed.
+"""
+
+import collections
+import functools
 import sys
 
 import subunit
@@ -9,22 +15,30 @@ from testtools.testresult.real import TestDict
 TRACEBACK_LINES = 7
 LINE_LENGTH = 500
 
+counts: collections.Counter[bool] = collections.Counter()
+tell = functools.partial(print, file=sys.stderr)
+
 
 def report(test: TestDict) -> None:
-    if test["status"] in ("success", "exists"):
+    if test["status"] == "exists":
         return
-    print(f"\n{test['id']}: {test['status']}")
+    counts[passed := test["status"] == "success"] += 1
+    if passed:
+        return
+    tell(f"\n{test['id']}: {test['status']}")
     if detail := test["details"].get("traceback") or test["details"].get("reason"):
         text = b"".join(detail.iter_bytes()).decode(errors="replace")
         lines = [line for line in text.splitlines() if line.strip(" ^~")]
         # The helpers that wait are the same in every traceback; the test's own lines tell them apart.
         own = [line for line in lines[:-TRACEBACK_LINES] if 'File "' in line and "/tests/" in line]
         for line in (*own, *lines[-TRACEBACK_LINES:]):
-            print(f"  {line[:LINE_LENGTH]}")
+            tell(f"  {line[:LINE_LENGTH]}")
 
 
 if __name__ == "__main__":
     tests = testtools.StreamToDict(report)
     tests.startTestRun()
-    subunit.ByteStreamToStreamResult(sys.stdin.buffer, non_subunit_name="stdout").run(tests)
+    with open(sys.argv[1], "rb") as stream:
+        subunit.ByteStreamToStreamResult(stream, non_subunit_name="stdout").run(tests)
     tests.stopTestRun()
+    print(counts[True], counts[False])

@@ -5,6 +5,7 @@ from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
 
 KEY = "hush-hush-hush"
+GROUPS, CONNECTIONS = "fwaas/firewall_groups", "vpn/ipsec-site-connections"
 
 
 class ServicesTestCase(base.ScenarioTestCase):
@@ -80,3 +81,31 @@ class ServicesTestCase(base.ScenarioTestCase):
         wait_for(
             lambda: probes.tcp_source(source, target, target.ipv4) == source.ipv4, "the tunnel to carry TCP"
         )
+
+    def charons(self):
+        return self.lab.host("net1").run("pgrep", "--exact", "charon").split()
+
+    def swanctl(self, tenant, *words):
+        uri = f"unix:///var/lib/neutron/ipsec/{tenant.id}/var/run/charon.vici"
+        return self.lab.host("net1").run("swanctl", *words, "--uri", uri, check=False)
+
+    def leave_one_sa(self, ends):
+        """The stock agent has both ends initiate. One then stalls for minutes, or drops a duplicate SA."""
+
+        def begin_anew():
+            for tenant, name in ends.items():
+                self.swanctl(tenant, "--terminate", "--force", "--ike", name)
+            tenant, name = next(iter(ends.items()))
+            self.swanctl(tenant, "--initiate", "--child", name, "--timeout", "10")
+            listed = [self.swanctl(tenant, "--list-sas") for tenant in ends]
+            return [(text.count("IKEv2"), text.count("INSTALLED")) for text in listed]
+
+        wait_equal([(1, 1), (1, 1)], begin_anew, "one SA at each end")
+
+    def wait_loaded(self, ends):
+        """`ends` has a connection's id by tenant. Returns it."""
+        wait_for(
+            lambda: all(name in self.swanctl(end, "--list-conns") for end, name in ends.items()),
+            "the charons",
+        )
+        return ends

@@ -11,10 +11,8 @@ from lab.traffic import Pinger, Poller, Stream
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
 from tests.fullstack.base import together
-from tests.fullstack.services import KEY, ServicesTestCase
+from tests.fullstack.services import CONNECTIONS, GROUPS, KEY, ServicesTestCase
 from tests.fullstack.tenants import EXTERNAL_IPV4, KINDS, UPSTREAM, Tenant, wait_paths, wait_working
-
-GROUPS, CONNECTIONS = "fwaas/firewall_groups", "vpn/ipsec-site-connections"
 
 
 class EachKind:
@@ -135,26 +133,6 @@ class TakeoverTest(ServicesTestCase):
     def switch(self, agent):
         base.use_hosts("net1", agent=agent, configure=self.agent_config)[0].wait_ready()
 
-    def charons(self):
-        return self.lab.host("net1").run("pgrep", "--exact", "charon").split()
-
-    def swanctl(self, tenant, *words):
-        uri = f"unix:///var/lib/neutron/ipsec/{tenant.id}/var/run/charon.vici"
-        return self.lab.host("net1").run("swanctl", *words, "--uri", uri, check=False)
-
-    def leave_one_sa(self, ends):
-        """The stock agent has both ends initiate. One then stalls for minutes, or drops a duplicate SA."""
-
-        def begin_anew():
-            for tenant, name in ends.items():
-                self.swanctl(tenant, "--terminate", "--force", "--ike", name)
-            tenant, name = next(iter(ends.items()))
-            self.swanctl(tenant, "--initiate", "--child", name, "--timeout", "10")
-            listed = [self.swanctl(tenant, "--list-sas") for tenant in ends]
-            return [(text.count("IKEv2"), text.count("INSTALLED")) for text in listed]
-
-        wait_equal([(1, 1), (1, 1)], begin_anew, "one SA at each end")
-
     def test_stock_to_l3agent_and_back(self):
         (one, other), outside, host = self.tenants, self.lab.outside, self.lab.host("net1")
         for each in self.tenants:
@@ -162,11 +140,7 @@ class TakeoverTest(ServicesTestCase):
         group, *_ = self.firewall_group(one, "1:65535", "1:65535", ping=True)
         self.wait_status("ACTIVE", GROUPS, group)
         connections = self.tunnel(one, other)
-        ends = {one: connections[0]["id"], other: connections[1]["id"]}
-        wait_for(
-            lambda: all(name in self.swanctl(end, "--list-conns") for end, name in ends.items()),
-            "the charons",
-        )
+        ends = self.wait_loaded({one: connections[0]["id"], other: connections[1]["id"]})
         charons = self.charons()
         denied = functools.partial(probes.udp_exchange, outside, one.public, one.address, timeout=0.02)
         with Poller(denied, 0) as refusals:
