@@ -15,7 +15,7 @@ from oslo_log import log
 from l3agent.server import placement
 from l3agent.server import tables as t
 from l3agent.server.agents import L3AgentRecord
-from l3agent.server.port_replies import NOT_BOUND
+from l3agent.server.port_replies import NOT_BOUND, PORT_ORDER
 
 LOG = log.getLogger(__name__)
 
@@ -119,11 +119,11 @@ def routers_needing_gateway_ports(context: t.Context, agent: L3AgentRecord) -> d
 
 
 def _gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
-    """The network of each, by port id. The oldest comes first."""
+    """The network of each, by port id. Of two on one network, the one in use comes first."""
     query = sa.select(t.ports.c.id, t.ports.c.network_id).where(
         t.ports.c.device_id == agent.id, t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW
     )
-    return {row.id: row.network_id for row in t.rows(context, query.order_by(t.ports.c.standard_attr_id))}
+    return {row.id: row.network_id for row in t.rows(context, query.order_by(*PORT_ORDER))}
 
 
 def _delete_gateway_port(context: t.Context, agent: L3AgentRecord, port_id: str, why: str) -> None:
@@ -133,12 +133,10 @@ def _delete_gateway_port(context: t.Context, agent: L3AgentRecord, port_id: str,
 
 
 def delete_duplicate_gateway_ports(context: t.Context, agent: L3AgentRecord) -> dict[str, str]:
-    """Keep the host's oldest `fg-` port on each network. Returns the network of each other, by port id."""
+    """Keep one `fg-` port of the host on each network. Returns the network of each other, by port id."""
     ports = _gateway_ports(context, agent)
-    oldest = {network_id: port_id for port_id, network_id in reversed(ports.items())}
-    duplicates = {
-        port_id: network_id for port_id, network_id in ports.items() if oldest[network_id] != port_id
-    }
+    kept = {network_id: port_id for port_id, network_id in reversed(ports.items())}
+    duplicates = {port_id: network_id for port_id, network_id in ports.items() if kept[network_id] != port_id}
     for port_id in duplicates:
         _delete_gateway_port(context, agent, port_id, "duplicate")
     return duplicates

@@ -16,6 +16,13 @@ NOT_BOUND = (portbindings.VIF_TYPE_UNBOUND, portbindings.VIF_TYPE_BINDING_FAILED
 _PORT_FIELDS = ("id", "network_id", "mac_address", "admin_state_up", "status", "device_id", "device_owner")
 _SUBNET_FIELDS = ("id", "cidr", "gateway_ip", "ipv6_ra_mode", "subnetpool_id")
 
+_IS_WIRED_AGENT_GATEWAY = (t.ports.c.device_owner == constants.DEVICE_OWNER_AGENT_GW) & (
+    t.ports.c.status == constants.PORT_STATUS_ACTIVE
+)
+# Ports go by age. But a race in Neutron can give a host two `fg-` ports on one network, and the one in use
+# must come first. That is a wired one, and of those a stock server has listed the lowest id first.
+PORT_ORDER = (sa.case((_IS_WIRED_AGENT_GATEWAY, t.ports.c.id), else_="z"), t.ports.c.standard_attr_id)
+
 
 class HeldPort(NamedTuple):
     # A router's id, or for an `fg-` port the agent's.
@@ -51,7 +58,7 @@ def ports_held_by(context: t.Context, router_ids: Collection[str], agent_id: str
         .join(t.networks, t.networks.c.id == t.ports.c.network_id)
         .outerjoin(t.port_bindings, t.active_binding_of(t.ports.c.id))
         .outerjoin(t.allocations, t.allocations.c.port_id == t.ports.c.id)
-        .order_by(t.ports.c.standard_attr_id, t.allocations.c.ip_address, t.allocations.c.subnet_id)
+        .order_by(*PORT_ORDER, t.allocations.c.ip_address, t.allocations.c.subnet_id)
     )
     ports: dict[str, t.Reply] = {}
     found = []

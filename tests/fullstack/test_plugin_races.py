@@ -107,18 +107,22 @@ class GatewayPortTest(testtools.TestCase):
     @in_server
     def test_duplicates_are_released_and_the_one_in_use_stays(self, server):
         self.build(server)
+        (stock,) = server.call("sync_routers", host="net1", router_ids=[self.router["id"]])
         (reply,) = sync(server, "distributed", "net1", self.router)
-        in_use = reply["_floatingip_agent_interfaces"][0]["id"]
+        in_use = stock["_floatingip_agent_interfaces"][0]["id"]
+        self.assertEqual(in_use, reply["_floatingip_agent_interfaces"][0]["id"])
         with server.listening(["net1"]) as take:
             self.assertEqual(2, len(server.call("release_agent_gateway_ports", host="net1")))
             self.assertEqual(["distributed_routers_updated"], [method for _, method, _ in take()])
         self.assertEqual([in_use], gateway_ports(server, "net1"))
 
     @in_server
-    def test_asking_for_the_port_releases_duplicates_too(self, server):
+    def test_asking_for_the_port_releases_duplicates_too_and_keeps_the_one_that_is_wired(self, server):
         self.build(server)
+        wired = self.extra[-1]["id"]
+        server.sql(f"update ports set status = 'DOWN' where id != '{wired}'")
         port = server.call("get_agent_gateway_port", network_id=self.external["id"], host="net1")
-        self.assertEqual([self.extra[0]["id"]] * 2, [port["id"], *gateway_ports(server, "net1")])
+        self.assertEqual([wired] * 2, [port["id"], *gateway_ports(server, "net1")])
 
     @in_server
     def test_a_disabled_router_gets_and_keeps_its_port(self, server):
