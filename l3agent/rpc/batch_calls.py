@@ -25,8 +25,11 @@ class BatchCalls:
         self._silent = dict(silent or {})
         # For each topic that was called: why it gave no answer, or None if it gave one.
         self.topics: dict[str, ServerUnreachable | None] = {}
+        # The topics that were needed, whether or not they were called.
+        self.needed: set[str] = set()
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        self.needed.add(method.topic)
         if error := self._silent.get(method.topic):
             raise type(error)(str(error))
         self.topics[method.topic] = None

@@ -35,6 +35,8 @@ class FetchRequest:
     timeouts: int = 0
     # An answer that is the same as the last is not worth a pass.
     only_for_news: bool = False
+    # It lacks a feature's data, and its last fetch needed these topics.
+    topics: frozenset[str] = frozenset()
 
     def merged(self, other: "FetchRequest") -> "FetchRequest":
         return FetchRequest(
@@ -47,6 +49,7 @@ class FetchRequest:
             max(self.failures, other.failures),
             max(self.timeouts, other.timeouts),
             self.only_for_news and other.only_for_news,
+            self.topics | other.topics,
         )
 
 
@@ -62,6 +65,8 @@ class FetchInFlight:
     superseded: set[ComponentKey] = dataclasses.field(default_factory=set)
     arp_updates: list[tuple[ArpUpdate, bool]] = dataclasses.field(default_factory=list)
     touched: set[str] = dataclasses.field(default_factory=set)
+    # The silent topics that it alone may call.
+    tries: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def size(self) -> int:
@@ -172,6 +177,7 @@ class FetchQueue:
         fetch: FetchInFlight,
         failures: Mapping[ComponentKey, Exception],
         lacking_features: Container[ComponentKey],
+        needed_topics: Iterable[str],
         *,
         whole: bool,
     ) -> None:
@@ -190,16 +196,18 @@ class FetchQueue:
         for key, error in failures.items():
             if key not in fetch.superseded:
                 again, longest = (
-                    _retry_features(fetch.requests[key])
+                    _retry_features(fetch.requests[key], frozenset(needed_topics))
                     if key in lacking_features
                     else _retry(fetch.requests[key], error, count if whole else 1)
                 )
                 self.put_at([key], again, due(longest))
 
 
-def _retry_features(request: FetchRequest) -> tuple[FetchRequest, float]:
+def _retry_features(request: FetchRequest, topics: frozenset[str]) -> tuple[FetchRequest, float]:
     """As `_retry`, for a router that lacks only a feature's data. It runs, so nothing waits for this."""
-    again = FetchRequest(Priority.BACKGROUND, deep=True, failures=request.failures + 1, only_for_news=True)
+    again = FetchRequest(
+        Priority.BACKGROUND, deep=True, failures=request.failures + 1, only_for_news=True, topics=topics
+    )
     is_first = request.priority is not Priority.BACKGROUND
     return again, _LONGEST_WAIT_FOR_SERVER if is_first else _LONGEST_WAIT_FOR_ROUTER
 

@@ -61,7 +61,7 @@ class Fetching:
         self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
-        # The features' topics whose last call timed out. One background fetch at a time tries them.
+        # The features' topics whose last call timed out. Each is tried by one background fetch at a time.
         self._silent_topics: dict[str, ServerTimeout] = {}
 
     def will_ask_again(self) -> bool:
@@ -69,9 +69,12 @@ class Fetching:
         return bool(self._rechecks.unexplained or self._missing_neighbours.doubts)
 
     def advance(self, *, hold_vrrp: bool) -> None:
-        in_flight = self._queue.in_flight
-        while self._sync.has_plugin is not None and len(in_flight) < _MOST_FETCHES:
-            crowded = sum(fetch.priority is not Priority.NOTIFIED for fetch in in_flight) >= _MOST_UNNOTIFIED
+        while self._sync.has_plugin is not None:
+            # One that waits for a silent topic may take minutes, and costs the server nothing.
+            working = [fetch for fetch in self._queue.in_flight if not fetch.tries]
+            if len(working) >= _MOST_FETCHES:
+                return
+            crowded = sum(fetch.priority is not Priority.NOTIFIED for fetch in working) >= _MOST_UNNOTIFIED
             fetch = self._queue.take(Priority.NOTIFIED if crowded else Priority.BACKGROUND)
             if fetch is None:
                 return
@@ -84,7 +87,10 @@ class Fetching:
     def _order(self, fetch: FetchInFlight, hold_vrrp: bool) -> FetchOrder:
         requests = fetch.requests
         known = {key: info for key in requests if (info := self._tracker.info(key))}
-        background = [each for each in self._queue.in_flight if each.priority is Priority.BACKGROUND]
+        if fetch.priority is Priority.BACKGROUND:
+            needed = {topic for request in requests.values() for topic in request.topics}
+            taken = {topic for other in self._queue.in_flight for topic in other.tries}
+            fetch.tries = needed.intersection(self._silent_topics) - taken
         return FetchOrder(
             list(requests),
             bool(self._sync.has_plugin),
@@ -95,7 +101,7 @@ class Fetching:
             hold_vrrp,
             self._rpc_timeout * 2 ** min(max(request.timeouts for request in requests.values()), 10),
             next((request.request_id for request in requests.values() if request.request_id), None),
-            None if background == [fetch] else dict(self._silent_topics),
+            {topic: error for topic, error in self._silent_topics.items() if topic not in fetch.tries},
         )
 
     def _related_routers(
@@ -125,7 +131,9 @@ class Fetching:
             self._note_errors(fetch, result)
         self._accept(fetch, result)
         first_errors = {key: errors[0] for key, errors in result.failures.items()}
-        self._queue.finish(fetch, first_errors, result.lacking_features, whole=result.batch_failed)
+        self._queue.finish(
+            fetch, first_errors, result.lacking_features, result.needed_topics, whole=result.batch_failed
+        )
         for topic, error in result.topics.items():
             if isinstance(error, ServerTimeout) and topic != L3_TOPIC:
                 self._silent_topics[topic] = error

@@ -64,6 +64,7 @@ class FetchResult:
     lacking_features: set[ComponentKey] = dataclasses.field(default_factory=set)
     # As in `BatchCalls`.
     topics: Mapping[str, ServerUnreachable | None] = dataclasses.field(default_factory=dict)
+    needed_topics: set[str] = dataclasses.field(default_factory=set)
     # Distributed routers that the server added unasked, because they share a network with these.
     unasked: set[str] = dataclasses.field(default_factory=set)
     # To be asked about again, once the rest of the full sync has been.
@@ -106,7 +107,7 @@ class Fetcher:
 
     def fetch(self, order: FetchOrder) -> FetchResult:
         calls = BatchCalls(self._api, _router_ids(order.keys), order.silent_topics)
-        result = FetchResult(topics=calls.topics)
+        result = FetchResult(topics=calls.topics, needed_topics=calls.needed)
         details = RouterDetails(calls, self._host, self._features, self._gateways)
         # One stock reply answers both queries.
         queries: Sequence[ComponentType | None] = QUERIED_TYPES if order.has_plugin else [None]

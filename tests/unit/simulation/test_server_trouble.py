@@ -150,3 +150,22 @@ class SilentTopicTest(SimulationTestCase):
         self.line.dead_topics.clear()
         world.run_for(700)
         self.assertEqual(("ACTIVE", {}), (connection["status"], world.agent.tracker.fetch_errors))
+
+    def test_a_topic_that_is_back_is_tried_while_a_fetch_waits_for_a_dead_one(self):
+        world = self.build(plugin=True, extensions=("fwaas_v2", "vpnaas"))
+        self.line.dead_topics["q-firewall-plugin"] = ServerTimeout
+        world.start()
+        # Only a distributed component is here, which has no use for the VPN's topic.
+        elsewhere = self.router(floating_ips=1, distributed=True)
+        elsewhere.hosts = []
+        world.notify(elsewhere)
+        world.run_for(1000)
+
+        router = self.router()
+        connection = self.neutron.site_connection(router, elsewhere, ["10.1.0.0/16"], ["10.2.0.0/16"])
+        self.line.dead_topics["ipsec_driver"] = ServerTimeout
+        world.notify(router)
+        world.run_for(1)
+        del self.line.dead_topics["ipsec_driver"]
+        world.run_for(70)
+        self.assertEqual("ACTIVE", connection["status"])
