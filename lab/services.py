@@ -53,7 +53,7 @@ def userspace_esp(directory: Path) -> Path:
     return area
 
 
-def agent(directory: Path, extensions: str, verdicts: str = "full") -> Config:
+def agent(directory: Path, extensions: str, verdicts: str | None = None) -> Config:
     """For the stock agent and l3agent alike."""
     (root_helper := directory / "root-helper").write_text(_ROOT_HELPER)
     return {
@@ -62,7 +62,7 @@ def agent(directory: Path, extensions: str, verdicts: str = "full") -> Config:
         "network_log": {"local_output_log_base": "/var/log/firewall.log"},
         "vpnagent": {"vpn_device_driver": STRONGSWAN_DRIVER},
         "strongswan": {"default_config_area": userspace_esp(directory)},
-        "l3agent": {"firewall_verdicts": verdicts},
+        "l3agent": {"firewall_verdicts": verdicts} if verdicts else {},
     }
 
 

@@ -21,7 +21,7 @@ from l3agent.model import agent_modes
 from l3agent.model.values import IP, PortNumber
 from l3agent.rpc import ha_members
 from l3agent.rpc.notifications import Endpoint
-from l3agent.state.diagnostics import ADVISED_NEIGHBOUR_LIMIT, Protocol, Trace
+from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
 
@@ -88,10 +88,10 @@ class Operations:
         for table in self._view.dataplane.neighbour_tables():
             if table.is_small:
                 LOG.warning(
-                    "All routers share room for %d neighbours: set %s to %d or more",
+                    "All routers share room for %d neighbours, and the agent cannot raise that: set %s to %d",
                     table.limit,
                     table.sysctl,
-                    ADVISED_NEIGHBOUR_LIMIT,
+                    HOST_NEIGHBOUR_LIMIT,
                 )
         loop = self._view.loop
         for step in self._on_the_loop:

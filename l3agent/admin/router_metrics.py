@@ -8,8 +8,9 @@ from prometheus_client.registry import Collector
 from l3agent.admin import inventory
 from l3agent.agent.core.pacing import Retries
 from l3agent.features import traffic_counters
-from l3agent.features.connection_limits import REFUSED, ConnectionLimitsFeature
+from l3agent.features.connection_limits import REFUSED
 from l3agent.model.namespace_id import NamespaceId
+from l3agent.state import boundary
 from l3agent.state.diagnostics import Symptom
 from l3agent.state.usage import Count
 
@@ -27,12 +28,11 @@ class RouterMetrics(Collector):
 
     def sample(self) -> None:
         """It repeats on the loop, so that a scrape never waits for the dataplane."""
-        places, settings, dataplane = self._source.on_the_loop(), self._view.settings, self._view.dataplane
-        has_counters = settings.traffic_metrics or ConnectionLimitsFeature.is_on(settings.host)
+        places, dataplane = self._source.on_the_loop(), self._view.dataplane
 
         def read() -> _Sample:
             projects = {p.wanted.name: p.info.router.project_id or "" for p in places if p.info}
-            counters = dataplane.counters(list(projects)) if has_counters else {}
+            counters = dataplane.counters(list(projects))
             return dataplane.symptoms(inventory.watchpoints(places)), counters, projects
 
         self._view.loop.submit(read, self._sampled, self._not_sampled)
@@ -56,6 +56,11 @@ class RouterMetrics(Collector):
         refused = CounterMetricFamily(
             "l3agent_refused_connections", "By the limits.", labels=["router_id", "netns"]
         )
+        dropped = CounterMetricFamily(
+            "l3agent_boundary_dropped_packets",
+            "At a router's boundary.",
+            labels=["router_id", "netns", "reason"],
+        )
         labels = ["router_id", "project_id", "address", "direction"]
         sizes = CounterMetricFamily("l3agent_address_bytes", "Of a floating IP or gateway.", labels=labels)
         packets = CounterMetricFamily(
@@ -66,6 +71,8 @@ class RouterMetrics(Collector):
         for name, counted in counters.items():
             if REFUSED in counted and counted[REFUSED].packets:
                 refused.add_metric([name.owner_id, name], counted[REFUSED].packets)
+            for reason, number in boundary.drops(counted).items():
+                dropped.add_metric([name.owner_id, name, reason], number)
             for address, *both in (
                 traffic_counters.by_address(counted) if self._view.settings.traffic_metrics else ()
             ):
@@ -74,4 +81,4 @@ class RouterMetrics(Collector):
         for key, count in counts.items():
             sizes.add_metric(key, count.bytes)
             packets.add_metric(key, count.packets)
-        yield from (trouble, refused, sizes, packets)
+        yield from (trouble, refused, dropped, sizes, packets)

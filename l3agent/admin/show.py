@@ -12,6 +12,7 @@ from l3agent.errors import L3AgentError
 from l3agent.features import traffic_counters
 from l3agent.features.connection_limits import REFUSED
 from l3agent.routers.component import RouterComponent
+from l3agent.state import boundary
 from l3agent.state.namespace import Namespace
 from l3agent.state.usage import Count
 
@@ -97,7 +98,7 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
         details: dict[str, Any] = {
             key: [] for key in ("ports", "nat", "drift", "routes", "limits", "traffic", "peers")
         }
-        details["refused_connections"] = None
+        details |= {"refused_connections": None, "boundary_drops": {}}
         if place := places.get(row.namespace or ""):
             wanted, outcome = place.wanted, outcomes[place.wanted.name]
             counted = counters.get(wanted.name, {})
@@ -110,6 +111,7 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
                 "traffic": _traffic(counted),
                 "peers": _peers(inventory, wanted),
                 "refused_connections": counted[REFUSED].packets if REFUSED in counted else None,
+                "boundary_drops": boundary.drops(counted),
             }
         components.append(vars(row) | details)
     name = next((row.name for row in own if row.name), None)

@@ -90,7 +90,7 @@ def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> Compon
         state = "stale"
     row = ComponentStatus(None, None, "floating", slot.name, state)
     row.synced_at, row.error = slot.applied_at, own_error or fetch_error
-    row.left_out = [msgspec.structs.asdict(item) for item in slot.left_out]
+    row.left_out = [{"kind": item.kind, "id": item.id, "reason": item.reason} for item in slot.left_out]
     if isinstance(slot, RouterSlot):
         row.router_id, row.kind = slot.name.owner_id, None
         if component:

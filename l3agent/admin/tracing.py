@@ -24,11 +24,8 @@ class Question(NamedTuple):
 
 def _inner_device(wanted: Namespace, source: IP) -> str | None:
     """That of the source's subnet, or of the route to it."""
-    routes = (*wanted.layout.routes, *(wanted.vrrp.routes if wanted.vrrp else ()))
-    ways = [(address.cidr, address.device) for address in wanted.addresses]
-    ways += [(r.destination, r.hops[0].device) for r in routes if r.table == MAIN_TABLE]
-    fitting = [(cidr.length, device) for cidr, device in ways if cidr.length and cidr.holds(source)]
-    device = max(fitting, default=(0, ""))[1]
+    fitting = (device for cidr, device in wanted.destinations if cidr.length and cidr.holds(source))
+    device = next(fitting, "")
     return device if device.startswith(("qr-", "sg-")) else None
 
 

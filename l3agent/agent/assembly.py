@@ -15,6 +15,7 @@ from l3agent.agent.core.housekeeping import Housekeeping
 from l3agent.agent.core.inbox import NotificationInbox
 from l3agent.agent.core.observer import Observer
 from l3agent.agent.core.pacing import Priority
+from l3agent.agent.core.polling import Polling
 from l3agent.agent.core.rechecks import Rechecks
 from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.restoring import Restoring
@@ -22,7 +23,6 @@ from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.extensions import Extensions
 from l3agent.agent.reports.change_log import ChangeLog
-from l3agent.agent.reports.feature_chores import FeatureChores
 from l3agent.agent.reports.feature_statuses import FeatureReports
 from l3agent.agent.reports.floating_ips import FloatingIpReports
 from l3agent.agent.reports.gateway_release import GatewayRelease
@@ -114,7 +114,7 @@ class Agent:
         self.reconciling.batches.uses_veths = settings.ovs_use_veth
         self.housekeeping = Housekeeping(loop, dataplane, tracker, queue, interval)
         self._rewiring = HaPortRewiring(loop, api, queue)
-        self._restoring = Restoring(loop, tracker, saved)
+        self._restoring = Restoring(loop, tracker, saved, dataplane)
         self._host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling)
 
         self.heartbeat = Heartbeat(
@@ -135,15 +135,28 @@ class Agent:
             FloatingIpReports(loop, api),
             *self.feature_reports,
         ]
-        tended = features if agent_modes.takes_scheduled(host.mode) else ()
-        self._chores = [FeatureChores(loop, api, feature, settings.resync_interval) for feature in tended]
+        self._polls = [
+            Polling(
+                loop,
+                api,
+                tracker,
+                queue,
+                announcements,
+                feature,
+                has_plugin=lambda: self.sync.has_plugin,
+                resync_interval=settings.resync_interval,
+            )
+            for feature in features
+            if feature.poll_interval
+        ]
         self.packet_log: PacketLog | None = None
         self.nat_log: NatLog | None = None
         if log := settings.network_log and NetworkLog(settings.network_log):
             if services.FIREWALL_LOG in host.extensions:
                 self.packet_log = PacketLog(loop, dataplane, tracker, features, log)
             if services.NAT_LOG in host.extensions:
-                self.nat_log = NatLog(loop, dataplane, tracker, log)
+                self.nat_log = NatLog(loop, api, dataplane, tracker, log)
+                observers.append(self.nat_log)
         self._gateway_release = GatewayRelease(loop, api, self.sync, queue, settings.agent_gateway_port_grace)
         self._extensions = Extensions(loop, due, third_party, host, api)
         observers += (
@@ -171,6 +184,8 @@ class Agent:
         self._restoring.start()
         self._host_events.listen()
         self.housekeeping.maintain()
+        if self.nat_log:
+            self.nat_log.started(survey.namespaces if survey.in_service else ())
         for log in (self.packet_log, self.nat_log):
             if log:
                 log.listen()
@@ -213,13 +228,15 @@ class Agent:
             self.synced = True
             self.housekeeping.take_census()
             self._gateway_release.start()
-            for chores in self._chores:
-                chores.start()
+            for polling in self._polls:
+                polling.start()
 
     def stop(self, *, remove_routers: bool) -> None:
         """Begin nothing more, but the removals. `has_stopped` tells when the host is left alone."""
         self._stopping, self._cleaning_up = True, remove_routers
         self.reconciling.check_interval = None
+        if self.nat_log:
+            self.nat_log.stopped()
         if remove_routers:
             self.tracker.wake_unused_fips()
 
@@ -227,4 +244,5 @@ class Agent:
         removing = self._cleaning_up and (
             self.due.backlog() or self.reconciling.pending or self._extensions.is_busy()
         )
-        return self._stopping and not removing and not self.reconciling.batches.in_flight
+        is_logging = self.nat_log and self.nat_log.notes_in_flight
+        return self._stopping and not removing and not is_logging and not self.reconciling.batches.in_flight

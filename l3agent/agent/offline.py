@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Container
 from typing import TypeVar
 
+from l3agent.agent import refused_connections
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
@@ -82,6 +83,8 @@ class Report(Observer):
     left_out: list[tuple[str, LeftOut]] = dataclasses.field(default_factory=list)
     # What an operator should know before a takeover, by router id.
     advice: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # In a dry run, the open connections that the changes would end.
+    refused: list[refused_connections.RefusedConnections] = dataclasses.field(default_factory=list)
     # By router id: the names, and why a listed router gets nothing on this host.
     names: dict[str, str | None] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -188,6 +191,12 @@ def converge(
                 due.wake(tracker.routers[name], Priority.SYNC)
             loop.run(reconciling.advance)
         report.errors += [f"{name}: {_STILL_UNWIRED}" for name in sorted(report.unwired())]
+    for outcome in report.outcomes if dry_run else ():
+        slot = tracker.routers.get(NamespaceId(outcome.namespace))
+        # Where no rule changes, what is refused has been so before, and only lingers in the table.
+        if slot and slot.component and slot.wanted and any(c.kind.startswith("nft") for c in outcome.changes):
+            live = dataplane.live_connections(slot.name)
+            report.refused += refused_connections.among(live, slot.wanted, slot.component.info, features)
     report.errors += [slot.decision_error for slot in tracker.slots() if slot.decision_error]
     if prune and not report.errors:
         report.outcomes.append(dataplane.sweep_ports(tracker.wanted_devices(), dry_run))

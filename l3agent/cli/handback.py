@@ -1,5 +1,6 @@
 """`l3agent handback`: give this host back to the stock agent."""
 
+import contextlib
 import shlex
 import sys
 import time
@@ -8,11 +9,16 @@ from l3agent.cli import output
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Dataplane
 
-_DESCRIPTION = """Give this host back to the stock agent without losing a packet.
+_DESCRIPTION = """Give this host back to the stock agent. It first names what tenants will lose, if anything.
 
 Stop l3agent, run this, and start the stock agent when told to. It can be run again if it is interrupted.
 Exit status: 0 done, 1 some namespaces are still ours, 2 trouble."""
 _POLL_SECONDS = 0.25
+
+
+def _warn(lines: list[str]) -> None:
+    for line in lines:
+        print(output.printable(line), file=sys.stderr, flush=True)
 
 
 def _wait(dataplane: Dataplane, names: list[NamespaceId], timeout: float) -> list[NamespaceId]:
@@ -43,6 +49,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--force", action="store_true", help="after the timeout, remove our rules from the rest all the same"
     )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only say what tenants would lose; it works while l3agent runs"
+    )
     arguments = parser.parse_args(argv)
     if not arguments.timeout >= 0:
         parser.error("--timeout must be 0 or more")
@@ -58,13 +67,17 @@ def main(argv: list[str]) -> int:
         print(output.printable(f"going by {shlex.join(flags) or 'the default config'}"), file=sys.stderr)
     conf = loading.load(flags)
     with (
-        exclusion.claim(conf.state_path, beside_stock=True),
+        contextlib.nullcontext()
+        if arguments.dry_run
+        else exclusion.claim(conf.state_path, beside_stock=True),
         client.for_command(conf, flags) as dataplane,
     ):
+        _warn(dataplane.hand_back_consequences())
+        if arguments.dry_run:
+            return 0
         saved_routers.discard(conf.state_path)
         names, warnings = dataplane.release_host()
-        for line in warnings:
-            print(output.printable(line), file=sys.stderr)
+        _warn(warnings)
         print(f"{len(names)} namespaces are ready: start the stock agent", flush=True)
         left = _wait(dataplane, names, arguments.timeout)
         if arguments.force:

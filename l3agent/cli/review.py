@@ -4,6 +4,8 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from l3agent.agent.offline import Report
 from l3agent.cli import output
 from l3agent.model.namespace_id import NamespaceId
@@ -17,6 +19,7 @@ _VERDICTS = {
     "routine": ("green", "all of it is routine"),
     "same": ("green", "the host is as the replies say"),
 }
+_NAMED_CONNECTIONS = 10
 # No packet depends on the old value of these.
 _HARMLESS = ("sysctl", "neighbour", "file", "nft counter")
 
@@ -56,7 +59,8 @@ def of(report: Report) -> dict[str, Any]:
     changes = [row for outcome in report.outcomes for row in _changes(outcome, report)]
     errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]
     risky = sum(row["affects_traffic"] for row in changes)
-    verdict = "affects traffic" if risky or (changes and report.advice) else "routine" if changes else "same"
+    is_felt = risky or report.refused or (changes and report.advice)
+    verdict = "affects traffic" if is_felt else "routine" if changes else "same"
     return {
         "verdict": "trouble" if errors else verdict,
         "summary": {
@@ -65,6 +69,7 @@ def of(report: Report) -> dict[str, Any]:
             "routine": len(changes) - risky,
         },
         "changes": changes,
+        "refused_connections": [msgspec.structs.asdict(row) for row in report.refused],
         "errors": errors,
         "unknown": report.unknown,
         "left_out": [
@@ -93,6 +98,28 @@ def _line(row: dict[str, Any]) -> str:
     return output.paint(output.printable(f"{sign} {row['kind']} {row['what']}{effect}"), colour)
 
 
+def _print_refused(rows: list[dict[str, Any]]) -> None:
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for row in rows:
+        groups.setdefault(
+            (row["project_id"] or "unknown", row["router_id"], row["reason"], row["remedy"]), []
+        ).append(row)
+    for (project, router, reason, remedy), own in sorted(groups.items()):
+        count = sum(row["count"] for row in own)
+        lines = [
+            f"project {project}, router {router} ({own[0]['router_name'] or 'no name'}): "
+            f"{count} open connections would be dropped, each because {reason}",
+            *(
+                "  {count} {protocol} from {source} to {destination}".format(**row)
+                + (f" port {row['port']}" if row["port"] else "")
+                for row in own[:_NAMED_CONNECTIONS]
+            ),
+            *(["  and more, which --json lists"] if len(own) > _NAMED_CONNECTIONS else []),
+            f"  remedy: {remedy}",
+        ]
+        print(*map(output.printable, lines), sep="\n")
+
+
 def print_summary(review: dict[str, Any]) -> None:
     colour, words = _VERDICTS[review["verdict"]]
     summary, skipped = review["summary"], len(review["skipped"])
@@ -106,6 +133,7 @@ def print_summary(review: dict[str, Any]) -> None:
                 **summary
             )
         )
+    _print_refused(review["refused_connections"])
     for row in (row for row in review["changes"] if row["affects_traffic"]):
         print(f"  {_place(row)}: {_line(row)}")
     routine = (row for row in review["changes"] if not row["affects_traffic"])

@@ -5,6 +5,7 @@ from typing import Any
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP
 from l3agent.cli.status import COLOURS, ago
+from l3agent.state.boundary import EXPLANATIONS
 
 _DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, limits, traffic, and any drift.
 
@@ -43,6 +44,9 @@ def _print_use(component: dict[str, Any]) -> None:
         output.print_table(("LIMIT OF", "DIRECTION", "AT MOST"), rows)
     if refused := component["refused_connections"]:
         print(f"the limits have refused {refused} connections")
+    if drops := component.get("boundary_drops"):
+        causes = ((packets, EXPLANATIONS[reason].cause) for reason, packets in drops.items())
+        output.print_table(("PACKETS", "EACH WAS DROPPED AT THE BOUNDARY BECAUSE"), causes)
     if traffic := component["traffic"]:
         counts = ((r["address"], *r["ingress"].values(), *r["egress"].values()) for r in traffic)
         output.print_table(("TRAFFIC OF", "BYTES IN", "PACKETS IN", "BYTES OUT", "PACKETS OUT"), counts)

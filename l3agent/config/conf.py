@@ -28,7 +28,8 @@ class OwnGroup(Protocol):
     traffic_metrics: bool
     backend: str | None
     drift_check_interval: float | None
-    firewall_verdicts: FirewallVerdicts | None
+    trusted_external_sources: list[str]
+    firewall_verdicts: FirewallVerdicts
     ha_vrrp_fast_advert_int: float | None
     keeper_path: str | None
     metadata_ipv4_address: str
@@ -73,6 +74,7 @@ class Conf(Protocol):
     cleanup_on_shutdown: bool
     enable_metadata_proxy: bool
     ha_conntrackd_enabled: bool
+    ha_conntrackd_group: int
     ha_vrrp_advert_int: int
     handle_internal_only_routers: bool
     host: str

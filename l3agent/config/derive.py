@@ -13,7 +13,7 @@ from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
 from l3agent.model import agent_modes
 from l3agent.model.host import HostSettings, MetadataRedirect
-from l3agent.model.values import IP
+from l3agent.model.values import IP, Cidr, merged
 
 LOG = logging.getLogger(__name__)
 S = TypeVar("S", bound=msgspec.Struct)
@@ -48,6 +48,19 @@ def _ipv6_gateway(text: str) -> IP | None:
     return gateway
 
 
+def _trusted_source(text: str) -> Cidr:
+    option = "[l3agent] trusted_external_sources"
+    try:
+        prefix = Cidr(text)
+    except ValueError as error:
+        raise ConfigError(f"{option}: {error}", "list IPv4 prefixes, with commas between them") from None
+    if prefix.version != 4:
+        raise ConfigError(f"{option}: {text} is IPv6, which is routed for every source", "remove it")
+    if prefix != prefix.network:
+        raise ConfigError(f"{option}: {text} has host bits", f"write {prefix.network} or {prefix.ip}")
+    return prefix
+
+
 def host(conf: Conf) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
@@ -67,7 +80,11 @@ def host(conf: Conf) -> HostSettings:
         random_fully=conf.agent.use_random_fully,
         internal_only_routers=conf.handle_internal_only_routers,
         max_forwarded_ports=conf.l3agent.max_forwarded_ports,
-        firewall_verdicts=conf.l3agent.firewall_verdicts or "stock",
+        trusted_external_sources=merged(
+            map(_trusted_source, filter(None, conf.l3agent.trusted_external_sources))
+        ),
+        first_conntrackd_port=conf.ha_conntrackd_group,
+        firewall_verdicts=conf.l3agent.firewall_verdicts,
         log_rate=max(conf.network_log.rate_limit, 100),
         log_burst=max(conf.network_log.burst_limit, 25),
         vpn_strict_proposals=conf.l3agent.vpn_strict_proposals,

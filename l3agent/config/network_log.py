@@ -1,7 +1,8 @@
 """Where the lines of `[network_log]` go."""
 
+import contextlib
 import logging
-import logging.handlers
+import os
 
 from oslo_log import handlers
 
@@ -9,18 +10,36 @@ from l3agent.config import journal
 from l3agent.config.agent_settings import NetworkLogSettings
 from l3agent.errors import ConfigError
 
+# The lines tell where tenants' traffic goes.
+_MODE = 0o640
+
+
+class _FileHandler(logging.Handler):
+    """It opens the file for each line, so a log that is rotated or deleted is let go at once."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = os.path.abspath(path)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s\n", "%Y-%m-%d %H:%M:%S"))
+        self._append("")
+        # It may be another user's file, or a device.
+        with contextlib.suppress(PermissionError):
+            if os.path.isfile(path):
+                os.chmod(path, os.stat(path).st_mode & 0o770)
+
+    def _append(self, text: str) -> None:
+        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, _MODE)) as file:
+            file.write(text.encode())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._append(self.format(record))
+
 
 def _handler(settings: NetworkLogSettings) -> logging.Handler:
     if settings.path:
-        handler = logging.handlers.WatchedFileHandler(settings.path, encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        return handler
+        return _FileHandler(settings.path)
     handlers.journal = handlers.journal or journal  # type: ignore[attr-defined]
     return handlers.OSJournalHandler() if settings.use_journal else handlers.OSSysLogHandler()
-
-
-def _raise(record: logging.LogRecord) -> None:
-    raise OSError("the line was not written")
 
 
 class NetworkLog:
@@ -31,7 +50,6 @@ class NetworkLog:
             raise ConfigError(
                 f"[network_log] local_output_log_base: cannot write {settings.path} ({error.strerror})"
             ) from None
-        self._handler.handleError = _raise  # type: ignore[method-assign]
 
     def write(self, line: str, time: float) -> bool:
         """False if the line is lost."""
@@ -42,6 +60,3 @@ class NetworkLog:
         except OSError:
             return False
         return True
-
-    def close(self) -> None:
-        self._handler.close()

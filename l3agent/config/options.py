@@ -103,7 +103,9 @@ _AGENT = [
         help="Any of port_forwarding, fip_qos, gateway_ip_qos, conntrack_helper, ndp_proxy, fwaas_v2, "
         "fwaas_v2_log and vpnaas, and third-party extensions that use only neutron-lib.",
     ),
-    cfg.BoolOpt("use_random_fully", default=True, help="Choose SNAT source ports at random."),
+    cfg.BoolOpt(
+        "use_random_fully", default=True, help="Choose the source ports of the default SNAT at random."
+    ),
     cfg.IntOpt(
         "check_child_processes_interval",
         default=60,
@@ -162,7 +164,9 @@ _HAPROXY = [
 ]
 
 _FWAAS = [
-    cfg.BoolOpt("enabled", default=False, help="Unless this is on, the extension fwaas_v2 does nothing."),
+    cfg.BoolOpt(
+        "enabled", default=True, help="If this is set to false, the extension fwaas_v2 does nothing."
+    ),
     cfg.StrOpt("driver", default="", help="iptables_v2, whose work we do. Any other is refused."),
 ]
 
@@ -215,7 +219,8 @@ _OURS = [
         default=8192,
         min=1,
         help="How much port forwarding one router may have. A single port counts as 1, a range as 16, and a "
-        "range that leads to other port numbers as its length. What does not fit is left out.",
+        "range that leads to other port numbers as its length, but at most 6,404. What does not fit is left "
+        "out.",
     ),
     cfg.IntOpt(
         "max_connections_per_address",
@@ -239,13 +244,20 @@ _OURS = [
         default=False,
         help="Count them, and serve four series for each address at /metrics.",
     ),
+    cfg.ListOpt(
+        "trusted_external_sources",
+        default=[],
+        help="IPv4 prefixes from which the external network may route to the private addresses behind every "
+        "SNAT router. Leave out the range of gateway addresses and floating IPs, as tenants send from those.",
+    ),
     cfg.StrOpt(
         "firewall_verdicts",
+        default="full",
         choices=[
             ("stock", "DVR routers are not filtered, and between two filtered ports one allow is enough."),
-            ("full", "DVR routers are filtered north-south, and both ports must allow."),
+            ("full", "Every router is filtered, and between two filtered ports both must allow."),
         ],
-        help="How far fwaas_v2 goes. In legacy mode the default is stock. The DVR modes have none.",
+        help="How far fwaas_v2 goes. Give all hosts the same value.",
     ),
     cfg.BoolOpt(
         "vpn_replace_libreswan",

@@ -26,11 +26,6 @@ def _firewall(conf: Conf) -> Iterator[ConfigError]:
         yield ConfigError(
             f"[fwaas] driver: {conf.fwaas.driver} needs the stock agent", "keep that agent on this host"
         )
-    if conf.agent_mode != "legacy" and not conf.l3agent.firewall_verdicts:
-        yield ConfigError(
-            "[l3agent] firewall_verdicts is not set, and the stock agent does not filter DVR routers",
-            "set it to stock to leave them open, or to full to enforce their firewall groups",
-        )
 
 
 def _vpn(conf: Conf) -> Iterator[ConfigError]:

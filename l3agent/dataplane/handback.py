@@ -59,6 +59,25 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
     os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
+def consequences(drivers: Drivers, names: list[NamespaceId]) -> list[str]:
+    """What the stock agent will do to these namespaces that a hand-back cannot prevent. It only reads."""
+    found = []
+    for name in names:
+        with _opened(drivers, name) as (netlink, session):
+            if not nat_handback.has_firewall(session):
+                continue
+            if _is_dvr(netlink):
+                found.append(
+                    f"{name}: the stock agent does not filter DVR routers, so its ports will be open"
+                )
+            if (count := nat_handback.snat_connections(session)) is not None:
+                found.append(
+                    f"{name}: the stock agent forgets all connections as it loads the firewall, "
+                    f"which will reset those through SNAT ({count} now)"
+                )
+    return found
+
+
 def release(
     drivers: Drivers, state_path: str, names: list[NamespaceId]
 ) -> tuple[list[NamespaceId], list[str]]:
@@ -75,10 +94,6 @@ def release(
             if name.is_qrouter:
                 pairs.update((name.owner_id, pair) for pair in _link_pairs(netlink))
                 priorities.update(_priorities(netlink, nat_handback.floating_ips(session)))
-            if _is_dvr(netlink) and nat_handback.has_firewall(session):
-                warnings.append(
-                    f"{name}: the stock agent does not filter DVR routers, so its ports will be open"
-                )
             nat_handback.prepare(session)
     if pairs:
         _write_allocations(state_path, "fip-linklocal-networks", pairs)
@@ -96,7 +111,7 @@ def leave(drivers: Drivers, name: NamespaceId, *, force: bool) -> bool:
             ):
                 return False
             nat_handback.finish(session)
-            for rule in (rule for rule in rules.read(netlink) if rule.leads_to_vpn):
+            for rule in (rule for rule in rules.read(netlink) if rule.is_a_features):
                 rules.removal(netlink, rule).run()
             lo_alias.write(netlink, "")
     drivers.tunnels.finish_release(name)

@@ -10,8 +10,9 @@ from l3agent.errors import DataplaneError
 from l3agent.state.namespace import Namespace
 
 # In format 2, features have tables of their own. A namespace without any stays at 1, for a rollback.
-_FORMATS = ("1", "2")
-_PREFIX = "l3agent:"
+# Format 3 is format 2 with `_OUTDATED` at its end, and is written only where that holds.
+_FORMATS = ("1", "2", "3")
+_PREFIX, _OUTDATED = "l3agent:", ":outdated-file"
 
 
 def purpose(wanted: Namespace) -> str:
@@ -27,11 +28,18 @@ def read(present: Links) -> str | None:
     version, _, name = alias.removeprefix(_PREFIX).partition(":")
     if version not in _FORMATS:
         raise DataplaneError(f"the namespace has format {version!r}, from a later l3agent", "upgrade again")
-    return name
+    return name.removesuffix(_OUTDATED)
+
+
+def has_outdated_file(present: Links) -> bool:
+    """Whether the namespace has changed since its router info was last saved."""
+    return "lo" in present and present["lo"].alias.endswith(_OUTDATED)
 
 
 def for_namespace(wanted: Namespace, present: str = "") -> str:
-    unknown = present.startswith(f"{_PREFIX}2:") and wanted.tables
+    if wanted.has_outdated_file:
+        return f"{_PREFIX}3:{purpose(wanted)}{_OUTDATED}"
+    unknown = present.startswith((f"{_PREFIX}2:", f"{_PREFIX}3:")) and wanted.tables
     return f"{_PREFIX}{2 if unknown or any(table.parts for table in wanted.tables) else 1}:{purpose(wanted)}"
 
 

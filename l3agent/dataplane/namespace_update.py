@@ -13,7 +13,7 @@ from l3agent.dataplane import fip_link, lo_alias
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.drivers import Drivers
 from l3agent.dataplane.events.suspicions import Expected
-from l3agent.dataplane.linux import addresses, links, netns, sysctls, without_ipv6
+from l3agent.dataplane.linux import addresses, links, netns, rules, sysctls, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.namespace_pass import NamespacePass
@@ -176,10 +176,18 @@ class NamespaceUpdate:
         if not attempt.dry_run:
             self._listen_to_logs()
         with self._netlink.entered() as inside:
-            attempt.require(
+            tables = (
                 netfilter.plan(inside, self._tables) if self._exists else netfilter.plan_fresh(self._tables)
             )
+            if tables and not attempt.dry_run:
+                attempt.run(self._plan_rules_for_marks())
+            attempt.require(tables)
             attempt.run(self._sysctls(per_device=False))
+
+    def _plan_rules_for_marks(self) -> list[Change]:
+        """A routing rule for a mark does nothing alone, and must be there when a table begins to mark."""
+        marked = [r for r in self._wanted.layout.rules if r.mark and (r.version == 4 or sysctls.has_ipv6())]
+        return rules.plan(self._netlink, rules.read(self._netlink), marked)[0] if marked else []
 
     def _settle(self) -> None:
         drivers, attempt, name = self._drivers, self.attempt, self._wanted.name

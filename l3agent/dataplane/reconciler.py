@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from l3agent import runtime_tuning
 from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane import amending, fip_link, handback
+from l3agent.dataplane import amending, fip_link, handback, lo_alias
 from l3agent.dataplane.batch import BatchOfPasses, Task
 from l3agent.dataplane.diagnostics import host_checks, probes, symptoms, usage, walk
 from l3agent.dataplane.drivers import Drivers
@@ -41,7 +41,7 @@ from l3agent.state.namespace import Job, Namespace
 from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
-from l3agent.state.usage import Connections, Count, Load
+from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 # Each leaves some garbage with cycles.
 _CHANGES_PER_TRIM = 1000
@@ -71,7 +71,9 @@ class Reconciler:
 
     def claim_host(self) -> None:
         with self._claiming:
-            self._claim = self._claim or host_claim.claim()
+            if self._claim is None:
+                self._claim = host_claim.claim()
+                neighbour_tables.make_room()
 
     def survey(self) -> Survey:
         pairs: dict[NamespaceId, dict[str, Cidr]] = {}
@@ -85,6 +87,13 @@ class Reconciler:
         names = our_namespaces()
         in_service = any(netns.exists(name) for name in names if not name.is_fip)
         return Survey(tuple(sorted({*names, *self._drivers.daemons.leftovers()})), in_service, pairs)
+
+    def with_outdated_file(self, names: list[NamespaceId]) -> list[NamespaceId]:
+        return [
+            name
+            for name, netlink in open_each(names)
+            if lo_alias.has_outdated_file(links.read_some(netlink, ["lo"]))
+        ]
 
     def reconcile(self, jobs: list[Job], dry_run: bool, patience: float | None) -> list[Outcome]:
         if not dry_run:
@@ -158,6 +167,9 @@ class Reconciler:
             attempt.note_ports(steps)
         return attempt.outcome()
 
+    def hand_back_consequences(self) -> list[str]:
+        return handback.consequences(self._drivers, list(filter(netns.exists, our_namespaces())))
+
     def release_host(self) -> tuple[list[NamespaceId], list[str]]:
         self.claim_host()
         names = list(filter(netns.exists, our_namespaces()))
@@ -205,6 +217,9 @@ class Reconciler:
 
     def connections(self, name: NamespaceId, in_detail: bool) -> Connections:
         return usage.connections(name, in_detail=in_detail)
+
+    def live_connections(self, name: NamespaceId) -> list[LiveConnection]:
+        return usage.live_connections(name)
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:
         return usage.counters(names)

@@ -13,6 +13,7 @@ from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.topics import Topic
+from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.dataplane import LoggedPacket
 from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
@@ -39,7 +40,7 @@ class Limit(Value, frozen=True):
 
 @dataclasses.dataclass(frozen=True)
 class Feature(Generic[Data]):
-    """It holds no state, as its methods run on any thread. Only `fetch`, `report` and `tend` may do I/O.
+    """It holds no state, as its methods run on any thread. Only `fetch`, `report` and `poll` may do I/O.
 
     `Data` is a frozen value: what the feature fetches for one component. None stands for it while no fetch
     has succeeded, and then the feature leaves what it has on the host as it is.
@@ -53,6 +54,8 @@ class Feature(Generic[Data]):
     topics: ClassVar[tuple[Topic, ...]] = ()
     # The type of `Data`, which is then saved for a restart during an outage.
     saved_as: ClassVar[Any] = None
+    # The seconds between calls of `poll` with a stock server. With the plugin it is called once per resync.
+    poll_interval: ClassVar[float | None] = None
     # What is reported once for a resource that has left `statuses_on_server`.
     status_when_gone: ClassVar[Hashable] = None
 
@@ -104,8 +107,12 @@ class Feature(Generic[Data]):
     def report(self, api: PluginApi, router_id: str, statuses: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def tend(self, api: PluginApi) -> None:
-        """On a network host, once in each resync interval: what concerns no router in particular."""
+    def poll(self, api: PluginApi) -> Any:
+        """Ask the server for what it changes without a message. `is_outdated` gets the answer."""
+
+    def is_outdated(self, router: Router, data: Data, answer: Any) -> bool:
+        """Whether the router must be fetched again, given an answer of `poll`."""
+        return False
 
     def describe(self, data: Data, outcome: Outcome) -> Iterable[ServiceRow]:
         """For `status`, `show` and the metrics."""
@@ -118,6 +125,12 @@ class Feature(Generic[Data]):
     def advice(self, router: Router, data: Data) -> Iterable[str]:
         """What `plan` is to tell an operator who thinks of a takeover."""
         return ()
+
+    def refusal(
+        self, wanted: Namespace, router: Router, data: Data, crossing: Crossing
+    ) -> Explanation | None:
+        """For `plan`: why its rules would drop a connection that is open now, if they would."""
+        return None
 
     def log_line(self, info: RouterInfo, packet: LoggedPacket) -> str | None:
         """None if the packet is not one that its rules have logged."""

@@ -1,7 +1,6 @@
 """NDP proxy: chosen IPv6 addresses behind a router can be reached from its external network."""
 
 import contextlib
-import ipaddress
 import json
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
 from l3agent.model.objects import PortObject, VersionedObject
 from l3agent.model.router import Port, Router
-from l3agent.model.values import IP, Cidr, Text, Value
+from l3agent.model.values import IP, Cidr, Text, Value, merged
 from l3agent.routers import interfaces
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
@@ -81,15 +80,8 @@ def _proxied(device: str, addresses: list[IP] | None) -> tuple[ProxiedAddress, .
 
 
 def _subnets_in_scope(inner: Iterable[Port], gateway: Port) -> tuple[Cidr, ...]:
-    # An interval set refuses overlapping members.
-    networks = ipaddress.collapse_addresses(
-        ipaddress.IPv6Network(address.network)
-        for port in inner
-        if port.scope(6) == gateway.scope(6)
-        for address in port.addresses
-        if address.version == 6
-    )
-    return tuple(Cidr(str(network)) for network in networks)
+    in_scope = (port for port in inner if port.scope(6) == gateway.scope(6))
+    return merged(address for port in in_scope for address in port.addresses if address.version == 6)
 
 
 def table_part(subnets: Iterable[Cidr], published: Iterable[IP]) -> TablePart:

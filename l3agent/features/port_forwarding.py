@@ -22,8 +22,6 @@ from l3agent.state.nat import Forwarding, Protocol
 from l3agent.state.network import Address
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
-# A map of ranges gets slower to load with each one that it has.
-_COST_OF_A_RANGE = 16
 
 
 def _port_range(text: str | int | None, single: int | None, name: str) -> tuple[int, int]:
@@ -62,7 +60,7 @@ class PortForwarding(VersionedObject, frozen=True):
 
     @property
     def resource(self) -> Resource:
-        return Resource("port forwarding", self.id)
+        return Resource("port forwarding", self.id, self.floatingip_id)
 
     @property
     def objection(self) -> str | None:
@@ -87,12 +85,6 @@ class PortForwarding(VersionedObject, frozen=True):
 PortForwardings = tuple[PortForwarding, ...]
 
 
-def _cost(item: Forwarding) -> int:
-    if item.is_shifted:
-        return item.last - item.first + 1
-    return 1 if item.first == item.last else _COST_OF_A_RANGE
-
-
 def _choose(
     rules: Iterable[PortForwarding], addresses: Mapping[str, IP], budget: int
 ) -> tuple[tuple[Forwarding, ...], list[LeftOut]]:
@@ -105,18 +97,18 @@ def _choose(
             candidates.append((rule.resource, rule.on(addresses[rule.floatingip_id])))
     chosen: dict[tuple[IP, str], list[Forwarding]] = {}
     room = budget
-    for resource, item in sorted(candidates, key=lambda candidate: _cost(candidate[1])):
+    for resource, item in sorted(candidates, key=lambda candidate: candidate[1].cost):
         same = chosen.setdefault((item.address, item.protocol), [])
         place = bisect.bisect(same, item.last, key=lambda other: other.first)
         if place and same[place - 1].last >= item.first:
             left_out.append(resource.left_out(f"it overlaps the {same[place - 1]}"))
-        elif _cost(item) > room:
-            reason = f"it counts as {_cost(item)} ports, and the router has room for {budget} in all"
+        elif item.cost > room:
+            reason = f"it counts as {item.cost} ports, and the router has room for {budget} in all"
             hint = ": use the same ports inside and outside" if item.is_shifted else ""
             left_out.append(resource.left_out(reason + hint))
         else:
             same.insert(place, item)
-            room -= _cost(item)
+            room -= item.cost
     return tuple(item for key in sorted(chosen) for item in chosen[key]), left_out
 
 
@@ -138,7 +130,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
         return (ip.id for ip in router.forwarding_ips)
 
     def size(self, data: PortForwardings) -> int:
-        costs = (_cost(rule.on(rule.internal_ip_address)) for rule in data if not rule.objection)
+        costs = (rule.on(rule.internal_ip_address).cost for rule in data if not rule.objection)
         return min(sum(costs), self.host.max_forwarded_ports)
 
     def floating_ips(self, component: RouterComponent) -> list[FloatingIP]:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from l3agent.model.agent_modes import AgentMode
-from l3agent.model.values import IP, Value
+from l3agent.model.values import IP, Cidr, Value
 
 FirewallVerdicts = Literal["stock", "full"]
 
@@ -28,7 +28,10 @@ class HostSettings(Value, frozen=True):
     random_fully: bool = True
     internal_only_routers: bool = True
     max_forwarded_ports: int = 8192
-    firewall_verdicts: FirewallVerdicts = "stock"
+    # IPv4 prefixes that do not overlap.
+    trusted_external_sources: tuple[Cidr, ...] = ()
+    first_conntrackd_port: int = 3780
+    firewall_verdicts: FirewallVerdicts = "full"
     # A second, and at once: packets for each port, direction, family and verdict; a router's connections.
     log_rate: int = 100
     log_burst: int = 25

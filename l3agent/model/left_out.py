@@ -8,9 +8,11 @@ class Resource(Value, frozen=True):
     kind: str
     # Neutron's. A route has none, and goes by its destination and next hop.
     id: str
+    # The id of the resource that has the status for it, such as a forwarding's floating IP.
+    parent_id: str | None = None
 
     def left_out(self, reason: str) -> "LeftOut":
-        return LeftOut(self.kind, self.id, reason)
+        return LeftOut(self.kind, self.id, reason, self.parent_id)
 
 
 class LeftOut(Value, frozen=True):
@@ -19,6 +21,7 @@ class LeftOut(Value, frozen=True):
     kind: str
     id: str
     reason: str
+    parent_id: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} {self.id}: {self.reason}"

@@ -17,9 +17,13 @@ class RouterInfo(Value, frozen=True):
     features: dict[str, Any] = {}  # noqa: RUF012
 
     @property
+    def neighbour_count(self) -> int:
+        return sum(map(len, self.neighbours.values()))
+
+    @property
     def size(self) -> int:
         """About how many kernel objects it takes, without its features."""
-        router, neighbours = self.router, sum(map(len, self.neighbours.values()))
+        router, neighbours = self.router, self.neighbour_count
         return (
             10 * len(router.all_interfaces) + len(router.floating_ips) + len(router.routes) + neighbours // 4
         )

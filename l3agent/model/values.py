@@ -3,6 +3,7 @@
 import functools
 import re
 import socket
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -77,6 +78,10 @@ class IP(str):
     def is_link_local_v6(self) -> bool:
         return self.startswith("fe80:")
 
+    @property
+    def is_multicast(self) -> bool:
+        return self.packed[0] == 0xFF if self.version == 6 else self.packed[0] >> 4 == 0xE
+
     def with_length(self, length: int | None = None) -> "Cidr":
         """This address with a prefix length; by default, as a single host."""
         bits = 128 if ":" in self else 32
@@ -128,6 +133,15 @@ class Cidr(str):
 
     def holds(self, address: IP) -> bool:
         return address.version == self.version and not (address.number ^ self.ip.number) >> self.host_bits
+
+
+def merged(prefixes: Iterable[Cidr]) -> tuple[Cidr, ...]:
+    """The networks, in order, without those that lie inside another. An nftables set would refuse those."""
+    widest: list[Cidr] = []
+    for prefix in sorted({p.network for p in prefixes}, key=lambda p: (p.version, p.ip.number, p.length)):
+        if not widest or not widest[-1].covers(prefix):
+            widest.append(prefix)
+    return tuple(widest)
 
 
 @functools.lru_cache(4096)

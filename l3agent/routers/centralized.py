@@ -28,7 +28,7 @@ class CentralizedDvrComponent(RouterComponent, frozen=True):
             floating_ips=self.translated_floating_ips(),
             extra_sysctls={
                 "net/ipv4/ip_nonlocal_bind": 1,
-                # A flooded packet from the middle of another host's connection must not start one here.
-                "net/netfilter/nf_conntrack_tcp_loose": 0,
+                # The stock agent turns this off, and a floating IP's streams then end at a failover.
+                "net/netfilter/nf_conntrack_tcp_loose": 1,
             },
         )

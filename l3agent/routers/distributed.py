@@ -1,6 +1,7 @@
 """The part of a DVR router that is on every host with one of its ports: `qrouter-` and its link to `fip-`."""
 
 import zlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -46,6 +47,24 @@ def external_network(router: Router, host: HostSettings) -> str | None:
     return router.gw_port.network_id if router.gw_port and agent_modes.has_fip_namespaces(host.mode) else None
 
 
+def _snat_neighbours(router: Router) -> dict[str, tuple[IP, Port]]:
+    """By subnet id, the centralized component's address and port."""
+    ports = router.snat_interfaces if router.gw_port else ()
+    return {subnet: (cidr.ip, port) for port in ports for subnet, cidr in port.addresses_by_subnet()}
+
+
+def snat_routes(router: Router, ports: dict[str, Port]) -> Iterator[tuple[Cidr, Route]]:
+    """The ports' addresses, each with the default route to `snat-` in the table of that address."""
+    snat = _snat_neighbours(router)
+    for device, port in ports.items():
+        for subnet, cidr in port.addresses_by_subnet():
+            if subnet in snat and (cidr.version == 4 or interfaces.carries_ipv6(port)):
+                yield (
+                    cidr,
+                    Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), table_index(cidr)),
+                )
+
+
 def with_ipv6_through_snat(wanted: Namespace) -> Namespace:
     """Without the default route into `fip-`, IPv6 takes the SNAT redirect."""
     routes = tuple(route for route in wanted.layout.routes if not route.hops[0].to_peer)
@@ -84,44 +103,35 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         ipv4_only = all(subnet.cidr.version == 4 for subnet in port.subnets)
         return ipv4_only and port.scope(4) is not None and port.scope(4) == gateway.scope(4)
 
-    def _snat_neighbours(self) -> dict[str, tuple[IP, Port]]:
-        """By subnet id, the centralized component's address and port."""
-        ports = self._router.snat_interfaces if self._router.gw_port else ()
-        return {subnet: (cidr.ip, port) for port in ports for subnet, cidr in port.addresses_by_subnet()}
-
     def _snat_redirects(self, ports: dict[str, Port]) -> tuple[list[Route], list[Rule]]:
-        snat = self._snat_neighbours()
         routes, rules = [], []
-        for device, port in ports.items():
-            for subnet, cidr in port.addresses_by_subnet():
-                if subnet not in snat or (cidr.version == 6 and not interfaces.carries_ipv6(port)):
-                    continue
-                index = table_index(cidr)
-                own = [
-                    Rule(
-                        cidr.version,
-                        index,
-                        VPN_PRIORITY,
-                        pair.local,
-                        None,
-                        pair.peer if pair.peer.length else None,
-                    )
-                    for pair in self._router.vpn_prefixes
-                    if pair.local.holds(cidr.ip)
-                ]
-                if not self._exits_fast(port):
-                    own.append(Rule(cidr.version, index, index, cidr))
-                    # A network behind another router on this subnet takes the same way out.
-                    behind = {r.network for r in self._router.routes if cidr.holds(r.nexthop)}
-                    own += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
-                if own:
-                    routes.append(Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), index))
-                    rules += own
+        for cidr, route in snat_routes(self._router, ports):
+            index, device = route.table, route.hops[0].device
+            own = [
+                Rule(
+                    cidr.version,
+                    index,
+                    VPN_PRIORITY,
+                    pair.local,
+                    None,
+                    pair.peer if pair.peer.length else None,
+                )
+                for pair in self._router.vpn_prefixes
+                if pair.local.holds(cidr.ip)
+            ]
+            if not self._exits_fast(ports[device]):
+                own.append(Rule(cidr.version, index, index, cidr))
+                # A network behind another router on this subnet takes the same way out.
+                behind = {r.network for r in self._router.routes if cidr.holds(r.nexthop)}
+                own += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
+            if own:
+                routes.append(route)
+                rules += own
         return routes, rules
 
     def neighbours(self) -> tuple[list[NeighbourEntry], list[str]]:
         """And the devices for which they are not all known."""
-        snat = self._snat_neighbours()
+        snat = _snat_neighbours(self._router)
         found, incomplete = [], []
         for device, port in interfaces.devices("qr", self._router.interfaces).items():
             macs: dict[IP, tuple[Mac, ...]] = {}

@@ -71,4 +71,4 @@ def namespace(
         adverts=interfaces.adverts(inner) if serves_guests else (),
         metadata_proxy=serves_guests and host.metadata_proxy,
     )
-    return ha.with_vrrp(plain, router, next_hops) if router.ha else plain
+    return ha.with_vrrp(plain, router, host, next_hops) if router.ha else plain

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.errors import MalformedInput
+from l3agent.model.host import HostSettings
 from l3agent.model.router import Port, Router
-from l3agent.model.values import Cidr
+from l3agent.model.values import Cidr, merged
 from l3agent.routers import interfaces
 from l3agent.state.daemons import Vrrp
 from l3agent.state.namespace import Namespace
@@ -24,7 +25,7 @@ def primary_address(port: Port, vr_id: int) -> Cidr:
     raise MalformedInput("the HA subnet leaves no /24 of 169.254.0.0/16 for the primary address")
 
 
-def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Namespace:
+def with_vrrp(plain: Namespace, router: Router, host: HostSettings, gateways: list[Address]) -> Namespace:
     """Nothing but the addresses and routes depends on the role, so promotion needs no agent."""
     port = router.ha_interface
     own = [cidr.ip for cidr in port.addresses if cidr.version == 4] if port else []
@@ -39,8 +40,15 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
         "net/ipv6/conf/all/addr_gen_mode": 1,
         "net/ipv6/conf/default/addr_gen_mode": 1,
     }
+    primary = primary_address(port, router.ha_vr_id)
+    boundary = replace(
+        plain.nat.boundary,
+        ha_networks=merged(cidr for cidr in (*port.addresses, primary) if cidr.version == 4),
+        conntrackd_port=min(host.first_conntrackd_port + router.ha_vr_id, 65535),
+    )
     return replace(
         plain,
+        nat=replace(plain.nat, boundary=boundary),
         ports=plain.ports + interfaces.plugs(ha_ports),
         sysctls=tuple(sysctls.items()),
         layout=replace(plain.layout, addresses=tuple(interfaces.addresses(ha_ports)), routes=()),
@@ -49,7 +57,7 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
             own_address=own[0],
             vr_id=router.ha_vr_id,
             priority=router.priority,
-            primary_address=primary_address(port, router.ha_vr_id),
+            primary_address=primary,
             may_start=port.status == constants.PORT_STATUS_ACTIVE,
             addresses=plain.layout.addresses,
             routes=plain.layout.routes,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from l3agent.model.host import HostSettings
 from l3agent.model.router import FloatingIP, Port
 from l3agent.model.router_info import RouterInfo
+from l3agent.routers import boundary
 from l3agent.routers.scopes import address_scopes
 from l3agent.state.nat import FloatingNat, GatewayNat, MetadataRules, NatAndScopes
 from l3agent.state.network import Address
@@ -53,6 +54,7 @@ def for_gateway(
         return NatAndScopes(
             scopes=scopes,
             metadata=_metadata(host, served_here=metadata),
+            boundary=boundary.decide(router, host, inner.values(), has_exit=False),
             quiet_standby=ha,
         )
     address = next((address.ip for address in port.addresses if address.version == 4), None)
@@ -63,6 +65,9 @@ def for_gateway(
         inner_addresses=_inner_addresses(inner),
         scopes=scopes,
         metadata=_metadata(host, served_here=metadata),
+        # A switch may flood a DVR router's packet to another host, which sends it here. If SNAT took up that
+        # connection in its middle, the peer's answer would reset it.
+        boundary=boundary.decide(router, host, inner.values(), has_exit=True, needs_syn=router.distributed),
         quiet_standby=ha,
         learns_default=ha and learns_default,
     )
@@ -88,6 +93,13 @@ def for_distributed(
         inner_addresses=_inner_addresses(inner),
         scopes=address_scopes(router, inner, external, served, default_snat=has_snat and router.enable_snat),
         metadata=_metadata(host, served_here=True),
+        boundary=boundary.decide(
+            router,
+            host,
+            inner.values(),
+            has_exit=external is not None,
+            known_neighbours=info.neighbour_count,
+        ),
     )
 
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from l3agent.model.left_out import LeftOut
 from l3agent.model.sequences import gone_and_new, having, middles, without
 from l3agent.model.values import IP
-from l3agent.routers import screening
+from l3agent.routers import boundary, screening
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import NeighbourEntry
@@ -34,7 +34,8 @@ def revised(
     if old.keys() != new.keys() or replace(before, info=replace(before.info, neighbours=new)) != now:
         return None
     changed = [entry for subnet in new for part in middles(old[subnet], new[subnet]) for entry in part]
-    if len(changed) > _FEW:
+    limit = boundary.neighbour_limit(now.info.neighbour_count)
+    if len(changed) > _FEW or limit != wanted.nat.boundary.neighbour_limit:
         return None
     addresses = {entry.ip_address for entry in changed}
     (had, was_left_out), (has, is_left_out) = _decided(before, addresses), _decided(now, addresses)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from l3agent.model.router import PrefixPair
-from l3agent.model.values import IP
+from l3agent.model.values import IP, merged
 from l3agent.state.feature_table import FeatureTable, FilterChain, TablePart
 from l3agent.state.nat import GATEWAY_DEVICES
 
@@ -18,12 +18,7 @@ _BEFORE_SCOPES, _BEFORE_SOURCE_NAT = -20, 80
 def matches(pairs: Iterable[PrefixPair]) -> Iterator[tuple[str, str]]:
     """For each local prefix: what goes to its peers, and what comes from them."""
     for local, same in itertools.groupby(sorted(set(pairs)), lambda pair: pair.local):
-        peers = sorted((pair.peer for pair in same), key=lambda peer: (peer.ip.number, peer.length))
-        # A set cannot have one prefix inside another.
-        widest = peers[:1]
-        for peer in peers:
-            if not widest[-1].covers(peer):
-                widest.append(peer)
+        widest = merged(pair.peer for pair in same)
         ip, far = "ip" if local.version == 4 else "ip6", f"{{ {', '.join(widest)} }}"
         yield f"{ip} saddr {local} {ip} daddr {far}", f"{ip} saddr {far} {ip} daddr {local}"
 

@@ -1,6 +1,7 @@
 """What the server tells the agent. Every classic message becomes one of the per-component ones."""
 
 import contextlib
+import datetime
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +37,9 @@ class Inbox(Protocol):
     def touched(self, resource_id: str, request_id: str | None, may_be_early: bool = False) -> None:
         """Something that routers refer to has changed, such as a network."""
 
-    def announced(self, announcement: Announcement, request_id: str | None) -> None: ...
+    def announced(
+        self, announcement: Announcement, request_id: str | None, sent_at: float | None
+    ) -> None: ...
 
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None: ...
 
@@ -54,6 +57,14 @@ class _Network(Value, frozen=True):
 def _request_id(context: Any) -> str | None:
     request_id = context.get("request_id") if isinstance(context, dict) else None
     return request_id if isinstance(request_id, str) else None
+
+
+def _sent_at(context: Any) -> float | None:
+    """When the request that caused a message began, by the server's clock. Neutron writes it in UTC."""
+    try:
+        return datetime.datetime.fromisoformat(context["timestamp"]).replace(tzinfo=datetime.UTC).timestamp()
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 @contextlib.contextmanager
@@ -167,7 +178,7 @@ class TopicEndpoint(_InboxEndpoint):
     def _hear(self, name: str, read: Reading, context: Any, /, **arguments: Any) -> None:
         with _ignoring_malformed(name):
             if isinstance(news := read(arguments), Announcement):
-                return self._inbox.announced(news, _request_id(context))
+                return self._inbox.announced(news, _request_id(context), _sent_at(context))
             for resource_id in news:
                 self._inbox.touched(resource_id, _request_id(context), self._may_be_early)
 

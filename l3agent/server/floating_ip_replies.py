@@ -9,7 +9,15 @@ from l3agent.model.components import ComponentType
 from l3agent.server import agents, placement
 from l3agent.server import tables as t
 
-_FIELDS = ("id", "router_id", "floating_ip_address", "floating_network_id", "fixed_ip_address", "status")
+_FIELDS = (
+    "id",
+    "project_id",
+    "router_id",
+    "floating_ip_address",
+    "floating_network_id",
+    "fixed_ip_address",
+    "status",
+)
 
 _FLOATING_IPS = (
     sa.select(

@@ -21,6 +21,7 @@ from l3agent.model.components import ComponentType
 from l3agent.server import (
     agents,
     extensions,
+    firewall,
     ha_binding,
     l2population,
     loading,
@@ -77,9 +78,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         self._l3_rpc_notifier = AgentNotifier()
         self.agent_notifiers[constants.AGENT_TYPE_L3] = SchedulingNotifier()
         registry.subscribe(self._l3_rpc_notifier.forwarding_deleted, "port_forwarding", events.AFTER_DELETE)
+        firewall.subscribe()
+        unbuilt_routers.subscribe()
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
-            unbuilt_routers.subscribe()
             l2population.send_tables_to_standbys(directory.get_plugin())
             registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
 

@@ -82,8 +82,9 @@ def _update_interfaces(context: t.Context, router_ids: Collection[str]) -> None:
 
 def _group_changed(resource: str, event: str, trigger: object, payload: Any) -> None:
     if (group := payload.latest_state)["status"] in _AWAITING_AN_AGENT:
-        ports = {port for state in payload.states for port in state["ports"]}
-        _update_group(payload.context.elevated(), group["id"], ports, has_ports=bool(group["ports"]))
+        # One that has lost its last port is on no router, so no agent that fetches would find it.
+        ports = {port for state in payload.states for port in state["ports"]} if group["ports"] else ()
+        _update_group(payload.context.elevated(), group["id"], ports, has_ports=bool(ports))
 
 
 def _update_group(context: t.Context, group_id: str, port_ids: Collection[str], *, has_ports: bool) -> None:

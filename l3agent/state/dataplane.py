@@ -25,7 +25,7 @@ from l3agent.state.namespace import Job, Namespace
 from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
-from l3agent.state.usage import Connections, Count, Load
+from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 
 class Survey(Value, frozen=True):
@@ -80,6 +80,9 @@ class Dataplane(Protocol):
 
     def survey(self) -> Survey: ...
 
+    def with_outdated_file(self, names: list[NamespaceId]) -> list[NamespaceId]:
+        """Those of the namespaces whose last job had `has_outdated_file`, also before a restart."""
+
     def reconcile(self, jobs: list[Job], dry_run: bool, patience: float | None) -> list[Outcome]:
         """Bring namespaces to their wanted state. One outcome for each job, in order.
 
@@ -91,6 +94,9 @@ class Dataplane(Protocol):
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:
         """Remove the switch's records of our ports that are neither wanted nor in a namespace."""
+
+    def hand_back_consequences(self) -> list[str]:
+        """What tenants will lose under the stock agent. Nothing is changed."""
 
     def release_host(self) -> tuple[list[NamespaceId], list[str]]:
         """Prepare for the stock agent. Returns the namespaces that are still ours, and warnings."""
@@ -125,6 +131,9 @@ class Dataplane(Protocol):
         """Those that are there, and frozen by a signal or a debugger."""
 
     def connections(self, name: NamespaceId, in_detail: bool) -> Connections: ...
+
+    def live_connections(self, name: NamespaceId) -> list[LiveConnection]:
+        """Those of both families that are not closed. A namespace that is missing has none."""
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
 

@@ -12,7 +12,7 @@ from l3agent.state.network import Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
-Dropper = Literal["firewall", "another program"]
+Dropper = Literal["firewall", "boundary", "another program"]
 Level = Literal["ok", "warning", "error"]
 
 
@@ -69,7 +69,7 @@ class Trace(Value, frozen=True):
     steps: tuple[TraceStep, ...] = ()
     # What the answer does not take into account.
     caveats: tuple[str, ...] = ()
-    # Whose rule drops it, if not the router's own.
+    # What drops it, unless that is a route, an address scope or a VPN's rule.
     dropped_by: Dropper | None = None
 
 
@@ -125,7 +125,8 @@ class ConntrackUse(Value, frozen=True):
     limit: int
 
 
-ADVISED_NEIGHBOUR_LIMIT = 4096
+# What the agent raises `gc_thresh3` to. It leaves room while 400 routers are being scanned at once.
+HOST_NEIGHBOUR_LIMIT = 1 << 19
 
 
 class NeighbourTable(Value, frozen=True):
@@ -143,4 +144,5 @@ class NeighbourTable(Value, frozen=True):
 
     @property
     def is_small(self) -> bool:
-        return self.limit < ADVISED_NEIGHBOUR_LIMIT
+        """Whether one router could come near to filling it."""
+        return self.limit < HOST_NEIGHBOUR_LIMIT // 4

@@ -1,6 +1,7 @@
 """A feature's own nftables table. docs/netfilter.md tells how it is compared and written."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
@@ -48,6 +49,11 @@ class NamedSet(Value, frozen=True):
     # Rules fill it. What they put there is never compared.
     dynamic: bool = False
     timeout_seconds: Annotated[int, Meta(ge=0, le=86400)] = 0
+
+    @classmethod
+    def of(cls, name: str, type: str, members: Iterable[str], *, interval: bool = False) -> Self:
+        """A plain set."""
+        return cls(name, type, tuple((str(member), "") for member in members), interval)
 
 
 class RateLimit(Value, frozen=True, tag=True):

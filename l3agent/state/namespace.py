@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from l3agent.model.components import ComponentType
 from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import Value
+from l3agent.model.values import Cidr, Value
 from l3agent.state.daemons import RouterAdvertisement, Vrrp
 from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
 from l3agent.state.nat_log import LogQuota
-from l3agent.state.network import Address, Layout, Mtu, PluggedPort, ProxiedAddress
+from l3agent.state.network import MAIN_TABLE, Address, Layout, Mtu, PluggedPort, ProxiedAddress
 from l3agent.state.tunnels import Tunnel
 
 
@@ -51,6 +51,8 @@ class Namespace(Value, frozen=True, tag=True):
     nat_log: LogQuota | None = None
     # None: unknown, so strongSwan is left as it is.
     tunnels: tuple[Tunnel, ...] | None = ()
+    # Its saved router info is older than this, and could not be removed. The stamp keeps that for a restart.
+    has_outdated_file: bool = False
     # For operators. The dataplane does nothing with it.
     left_out: tuple[LeftOut, ...] = ()
 
@@ -58,6 +60,15 @@ class Namespace(Value, frozen=True, tag=True):
     def addresses(self) -> tuple[Address, ...]:
         """All of them, with those that only an active HA member has."""
         return (*self.layout.addresses, *(self.vrrp.addresses if self.vrrp else ()))
+
+    @property
+    def destinations(self) -> list[tuple[Cidr, str]]:
+        """The subnets and the main table's routes, each with its device, the most specific first."""
+        routes = (*self.layout.routes, *(self.vrrp.routes if self.vrrp else ()))
+        found = [(a.cidr.network, a.device) for a in self.addresses if a.cidr.host_bits]
+        found += [(r.destination, hop.device) for r in routes if r.table == MAIN_TABLE for hop in r.hops]
+        usable = (item for item in found if not item[0].ip.is_link_local_v6)
+        return sorted(usable, key=lambda item: -item[0].length)
 
     def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
         return self.having(FeatureTable(feature, tuple(parts), provisional))

@@ -1,11 +1,13 @@
 """NAT, address scopes and the metadata redirect of one namespace."""
 
+import functools
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from l3agent.model.left_out import Resource
 from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
+from l3agent.state.boundary import Boundary
 from l3agent.state.names import DeviceName
 from l3agent.state.network import Address
 
@@ -14,6 +16,32 @@ GATEWAY_DEVICES = '"qg-*"'
 # Those that have ports.
 Protocol = Literal["tcp", "udp", "dccp", "sctp", "udplite"]
 Mark = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+
+# In the units of `max_forwarded_ports`. A map of ranges gets slower to load with each one that it has.
+_COST_OF_A_RANGE, _COST_OF_A_RULE = 16, 4
+# A shifted range up to this length always takes a map element for each port.
+_SHORT_RANGE = 1024
+
+
+@functools.lru_cache(64)
+def addition_by_xor(offset: int) -> tuple[tuple[int, int], ...]:
+    """Ways to add `offset` to a port by XOR, as nftables cannot add.
+
+    Each is a mask and a value: if `port & mask == value`, the sum is `port ^ mask`. There is one for each
+    pattern of carries, and at most 1,597.
+    """
+    ways = [(0, 0, offset)]
+    for bit in (1 << place for place in range(16)):
+        ways = [
+            way
+            for mask, value, rest in ways
+            for way in (
+                [(mask | bit, value, rest - bit), (mask | bit, value | bit, rest + bit)]
+                if rest & bit
+                else [(mask, value, rest)]
+            )
+        ]
+    return tuple((mask, value) for mask, value, rest in ways if not rest)
 
 
 def _require(version: Version, *addresses: IP | Cidr | None) -> None:
@@ -51,8 +79,24 @@ class Forwarding(Value, frozen=True):
 
     @property
     def is_shifted(self) -> bool:
-        """nftables cannot add to a port, so such a range takes a map element for each."""
+        """Whether it is a range that leads to a range of other port numbers."""
         return self.one_to_one and self.first != self.target_port
+
+    @property
+    def xor_rules(self) -> tuple[tuple[int, int], ...]:
+        """For a shifted range, the rules that shift it. Empty if a map element for each port costs less."""
+        length = self.last - self.first + 1
+        if not self.is_shifted or length <= _SHORT_RANGE:
+            return ()
+        rules = addition_by_xor(self.target_port - self.first)
+        return rules if _COST_OF_A_RANGE + _COST_OF_A_RULE * len(rules) < length else ()
+
+    @property
+    def cost(self) -> int:
+        """What it counts as towards `max_forwarded_ports`."""
+        if self.is_shifted and not self.xor_rules:
+            return self.last - self.first + 1
+        return 1 if self.first == self.last else _COST_OF_A_RANGE + _COST_OF_A_RULE * len(self.xor_rules)
 
     def port_for(self, port: int) -> int:
         return self.target_port + (port - self.first if self.one_to_one else 0)
@@ -112,9 +156,10 @@ class NatAndScopes(Value, frozen=True):
     random_fully: bool = True
     floating: tuple[FloatingNat, ...] = ()
     scopes: tuple[Scope, ...] = ()
-    # The router's IPv4 addresses on its tenant networks. No rule has them; they tell east-west traffic.
+    # The router's IPv4 addresses on its tenant networks.
     inner_addresses: tuple[Address, ...] = ()
     metadata: MetadataRules | None = None
+    boundary: Boundary = Boundary()
     # The router can be a standby, which must send nothing.
     quiet_standby: bool = False
     learns_default: bool = False
@@ -127,6 +172,17 @@ class NatAndScopes(Value, frozen=True):
     def external_devices(self) -> str | None:
         """As an nftables rule names them."""
         return GATEWAY_DEVICES if self.gateway else '"rfp-*"' if self.fip_link else None
+
+    @property
+    def external_scope(self) -> Scope | None:
+        """The IPv4 scope of the external network."""
+        return next((scope for scope in self.scopes if scope.external and scope.version == 4), None)
+
+    @property
+    def routed_devices(self) -> tuple[DeviceName, ...]:
+        """The devices in the external network's IPv4 scope, if that is a named one. They need no SNAT."""
+        scope = self.external_scope
+        return scope.devices if scope and scope.number else ()
 
     def __post_init__(self) -> None:
         if self.gateway and self.fip_link:

@@ -25,6 +25,14 @@ class NatEvent(Value, frozen=True, array_like=True):
     # For an end, if the kernel knows when the connection began.
     since: float | None = None
 
+    @property
+    def translations(self) -> list[tuple[str, str]]:
+        """The public and the fixed address of each end that is translated."""
+        (source, destination), (new_source, new_destination) = (
+            [end.partition(":")[0] for end in ends] for ends in (self.original, self.translated)
+        )
+        return [pair for pair in ((new_source, source), (destination, new_destination)) if pair[0] != pair[1]]
+
 
 class NatEvents(Value, frozen=True):
     events: dict[NamespaceId, list[NatEvent]] = {}  # noqa: RUF012 (msgspec copies it)

@@ -13,9 +13,13 @@ EXIT_TABLE = 16
 FIRST_PRIORITY = 32768
 FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
 
+# Ahead of the main table, for what a distributed component must not deliver by itself.
+EAST_WEST_PRIORITY = FIRST_PRIORITY - 3
 # After the main table, and ahead of the floating IPs.
 VPN_PRIORITY = FIRST_PRIORITY - 1
 LAST_PRIORITY = 2**32 - 1
+# The bits of a packet's mark that are ours. While the stock agent's rules are loaded, they set the others.
+ROUTER_MARKS = 0xFFFF
 
 U32 = Annotated[int, Meta(ge=1, le=2**32 - 1)]
 Mtu = Annotated[int, Meta(ge=1, le=65535)]
@@ -73,10 +77,13 @@ class Rule(Value, frozen=True):
     source: Cidr | None = None
     incoming: RuleDevice | None = None
     destination: Cidr | None = None
+    # Within ROUTER_MARKS.
+    mark: U32 | None = None
 
     def __str__(self) -> str:
         selectors = f" to {self.destination}" if self.destination else ""
         selectors += f" iif {self.incoming}" if self.incoming else ""
+        selectors += f" fwmark {self.mark:#x}" if self.mark else ""
         priority = f" priority {self.priority}" if self.priority else ""
         return f"from {self.source or f'all (IPv{self.version})'}{selectors} lookup {self.table}{priority}"
 

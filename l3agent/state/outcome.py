@@ -7,6 +7,7 @@ from l3agent.model.values import Cidr, Value
 from l3agent.state.tunnels import TunnelStatus
 
 _SUMMARIZED = 12
+_MINOR = ("sysctl", "nft chain", "nft set", "nft counter")
 
 Action = Literal["add", "change", "remove"]
 # `restart`: a running daemon ends and another starts. `replace`: ours does the work of this stock part.
@@ -87,9 +88,10 @@ class Outcome(Value, frozen=True):
 
     @property
     def summary(self) -> str:
-        """The first changes, for the log."""
+        """Some of the changes, for the log. Those that say least about the router are cut first."""
         more = len(self.changes) - _SUMMARIZED
-        return "; ".join(map(str, self.changes[:_SUMMARIZED])) + (f"; and {more} more" if more > 0 else "")
+        changes = sorted(self.changes, key=lambda change: change.kind in _MINOR)
+        return "; ".join(map(str, changes[:_SUMMARIZED])) + (f"; and {more} more" if more > 0 else "")
 
     @property
     def errors(self) -> tuple[str, ...]:

@@ -44,3 +44,17 @@ class Load(Value, frozen=True):
     # Only for the busiest namespaces, and their busiest addresses on tenant networks.
     connections_by_address: dict[IP, int] = {}  # noqa: RUF012
     traffic_by_address: dict[IP, Rate] = {}  # noqa: RUF012
+
+
+class LiveConnection(Value, frozen=True, array_like=True):
+    """One that a namespace tracks. Its ends are as the firewall sees them, with fixed IPs."""
+
+    protocol: int
+    source: IP
+    source_port: int
+    destination: IP
+    destination_port: int
+    is_translated: bool
+    is_answered: bool
+    # A conntrack helper has let it in.
+    is_expected: bool

@@ -9,7 +9,7 @@ GROUPS, CONNECTIONS = "fwaas/firewall_groups", "vpn/ipsec-site-connections"
 
 
 class ServicesTestCase(base.ScenarioTestCase):
-    extensions, verdicts = "fwaas_v2,fwaas_v2_log,vpnaas", "full"
+    extensions, verdicts = "fwaas_v2,fwaas_v2_log,vpnaas", None
 
     @property
     def server_config(self):

@@ -214,6 +214,19 @@ def undisturbed(test, *tenants, interval=0.01):
         test.assertTrue(all(pinger.sent for pinger in pingers.values()))
 
 
+@contextlib.contextmanager
+def floating_ip_streams(tenant):
+    """Fail unless a stream that the VM has opened, and one that the outside has, both last."""
+    outside = tenant.lab.outside
+    with (
+        Stream(tenant.public, outside, OUTSIDE_IPV4) as out,
+        Stream(outside, tenant.public, tenant.address) as back,
+    ):
+        together(out.check, back.check)
+        yield
+        together(out.check, back.check)
+
+
 def fail_over_under_streams(*tenants):
     """Fail each router over. Its SNAT stream survives only if conntrackd has told the standby."""
     with contextlib.ExitStack() as stack:

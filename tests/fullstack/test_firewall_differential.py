@@ -96,9 +96,7 @@ class DifferentialTest(CloudTestCase):
         return found
 
     def ours(self, verdicts, at_least=frozenset()):
-        self.host.configure(
-            FIREWALL | {"agent": {"extensions": "fwaas_v2"}, "l3agent": {"firewall_verdicts": verdicts}}
-        )
+        self.host.configure(FIREWALL | {"l3agent": {"firewall_verdicts": verdicts}})
         self.host.apply()
         self.assertNotIn("neutron-l3-agent", self.place.run("iptables-save"))
         return self.passing(at_least)

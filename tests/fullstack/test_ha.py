@@ -18,6 +18,7 @@ from tests.fullstack.tenants import (
     NETWORK_HOSTS,
     Tenant,
     fail_over_under_streams,
+    floating_ip_streams,
     undisturbed,
     wait_working,
 )
@@ -62,6 +63,20 @@ class HaTest(base.ScenarioTestCase):
         # A stock server leaves a second gap, when it binds the ports anew.
         for name, losses in gaps.items() if HAS_PLUGIN else ():
             self.assertEqual(1, len(losses), f"{name}: {losses}")
+
+    def test_streams_through_a_floating_ip_outlast_a_failover_with_no_conntrackd(self):
+        def configure(name):
+            config = base.agent_config(name)
+            return config | {"DEFAULT": config["DEFAULT"] | {"ha_conntrackd_enabled": False}}
+
+        tenant = self.tenants[0]
+        self.addCleanup(base.use_hosts, *NETWORK_HOSTS)
+        together(*(host.wait_ready for host in base.use_hosts(*NETWORK_HOSTS, configure=configure)))
+        self.assertEqual(
+            [""] * 2, [host.run("pgrep", "conntrackd", check=False) for host in tenant.members()]
+        )
+        with floating_ip_streams(tenant):
+            tenant.wait_active(tenant.fail_over())
 
     @contextlib.contextmanager
     def gaps(self, *tenants):

@@ -26,6 +26,11 @@ from tests.fullstack.tenants import (
 ANY_PORT = "1:65535"
 
 
+def agent_gateway_hosts(lab):
+    ports = lab.api.find("ports", device_owner="network:floatingip_agent_gateway")
+    return {port["binding:host_id"] for port in ports}
+
+
 class LifecycleTest(ServicesTestCase):
     """Each kind of router has a firewall group that allows TCP and pings, and so drops UDP."""
 
@@ -35,7 +40,12 @@ class LifecycleTest(ServicesTestCase):
     @classmethod
     def build(cls, lab):
         cls.external = lab.api.external_network(EXTERNAL_IPV4)
-        cls.tenants = [Tenant(lab, cls.external, number, kind) for number, kind in enumerate(KINDS, 1)]
+        cls.tenants = []
+        for number, kind in enumerate(KINDS, 1):
+            cls.tenants.append(Tenant(lab, cls.external, number, kind))
+            if kind == "dvr":
+                # A stock agent that builds two DVR routers at once gets an `fg-` port for each, and fails.
+                wait_equal({"net1", "cmp1", "cmp2"}, lambda: agent_gateway_hosts(lab), "the fg- ports")
         cls.legacy, cls.ha, cls.dvr, cls.dvr_ha = cls.tenants
 
     @classmethod
@@ -61,8 +71,11 @@ class LifecycleTest(ServicesTestCase):
         together(*(self.lab.host(name).wait_ready for name in self.hosts))
 
     def switch(self, agent):
-        base.use_hosts(*self.hosts, agent=agent, configure=self.agent_config)
-        self.wait_ready()
+        """`snat-` can filter east-west traffic only once every compute host sends it there."""
+        rounds = [("cmp1", "cmp2"), ("net1", "net2")] if agent == "l3agent" else [self.hosts]
+        for names in rounds:
+            hosts = base.use_hosts(*names, agent=agent, configure=self.agent_config)
+            together(*(host.wait_ready for host in hosts))
 
     def udp_probe(self, tenant, timeout):
         return functools.partial(
@@ -117,6 +130,8 @@ class LifecycleTest(ServicesTestCase):
         for name in self.hosts:
             self.assertEqual([], base.rules_taken_for_foreign(self.lab.host(name)))
         self.wait_udp(*self.tenants, passes=False)
+        for each in self.tenants:
+            self.assertIsNone(probes.udp_exchange(each.inner, each.public, each.public.ipv4, timeout=0.3)[0])
         self.wait_status("ACTIVE", GROUPS, *self.groups.values())
         self.wait_status("ACTIVE", CONNECTIONS, *self.connections)
 

@@ -14,6 +14,7 @@ from tests.fullstack.tenants import (
     EXTERNAL_IPV4,
     EXTERNAL_IPV6,
     Tenant,
+    floating_ip_streams,
     subnet_pool,
     undisturbed,
     wait_paths,
@@ -93,9 +94,13 @@ class Routing:
     def test_live_migration_takes_the_floating_ip_along_and_the_last_port_the_component(self):
         dvr, source, destination = self.dvr, self.lab.host("cmp1"), self.lab.host("cmp2")
         namespace = f"qrouter-{dvr.id}"
-        dvr.public.prepare_migration(destination)
-        dvr.public.finish_migration(destination)
-        wait_working(dvr)
+        with floating_ip_streams(dvr):
+            dvr.public.prepare_migration(destination)
+            wait_for(
+                lambda: dvr.address in destination.namespace(namespace).run("nft", "list", "ruleset"), "cmp2"
+            )
+            dvr.public.finish_migration(destination)
+            wait_working(dvr)
         wait_for(lambda: namespace not in source.namespaces(), "cmp1 to drop the component")
         self.assertEqual([], [port for port in source.ovs_ports() if port.startswith("qr-")])
 

@@ -7,6 +7,7 @@ import re
 
 from lab import probes, services
 from lab.fabric import OUTSIDE_IPV4
+from lab.release import HAS_PLUGIN
 from lab.traffic import Pinger, Poller, Stream
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
@@ -29,6 +30,13 @@ class EachKind:
             for name, path, seen, open_ports in (
                 ("in", (outside, each.public, each.address), UPSTREAM, ingress),
                 ("SNAT", (each.inner, outside, OUTSIDE_IPV4), each.gateway, egress),
+                # Between two compute hosts.
+                (
+                    "east-west",
+                    (each.public, each.inner, each.inner.ipv4),
+                    each.public.ipv4,
+                    {*ingress} & {*egress},
+                ),
             ):
                 # The outside's one listener cannot serve two probes at once.
                 probe = functools.partial(probes.tcp_source, *path, port + 10 * each.number, timeout=1)
@@ -63,6 +71,25 @@ class EachKind:
             )
         self.wait_status("ACTIVE", GROUPS, *groups)
         self.wait_open([8001], [8001])
+
+        # neutron-fwaas tells no agent of this. The standbys must have heard of it all the same.
+        for enabled, status, ports in ((False, "DOWN", []), (True, "ACTIVE", [8001])):
+            for group in groups:
+                self.api.update(GROUPS, group["id"], admin_state_up=enabled)
+            self.wait_status(status, GROUPS, *groups)
+            self.wait_open(ports, ports)
+        for each in (each for each in self.tenants if each.router["ha"]):
+            each.wait_standby_ready()
+            each.wait_active(each.fail_over())
+        self.wait_open([8001], [8001])
+
+        # Up to neutron-fwaas 24 the server cannot describe a group with one policy by its port.
+        for group in groups:
+            self.api.update(GROUPS, group["id"], egress_firewall_policy_id=None)
+        self.wait_status("ACTIVE", GROUPS, *groups)
+        together(*(functools.partial(self.lab.restart_agent, self.lab.host(name)) for name in self.hosts))
+        together(*(self.lab.host(name).wait_ready for name in self.hosts))
+        self.wait_open([8001], [])
         for group in groups:
             self.api.update(GROUPS, group["id"], ports=[])
         self.wait_status("INACTIVE", GROUPS, *groups)
@@ -116,8 +143,10 @@ class StockServerTest(EachKind, ServicesTestCase):
     pass
 
 
-class PluginTest(EachKind, ServicesTestCase):
-    plugin = "l3agent-router"
+if HAS_PLUGIN:
+
+    class PluginTest(EachKind, ServicesTestCase):
+        plugin = "l3agent-router"
 
 
 class TakeoverTest(ServicesTestCase):

@@ -253,9 +253,7 @@ class LegacyTest(EachKind, CheckTestCase):
         self.assertIn("it is away", warnings(self.net, self.floating)[0])
 
     def test_the_tenants_firewall_is_a_cause_only_for_a_named_port_and_hides_no_other(self):
-        self.net.configure(
-            FIREWALL | {"agent": {"extensions": "fwaas_v2"}, "l3agent": {"firewall_verdicts": "full"}}
-        )
+        self.net.configure(FIREWALL)
         allowed = both_families("allow", "tcp", 443)
         self.neutron.firewall_group(self.router.interfaces, allowed, [])
         self.start()

@@ -154,7 +154,7 @@ class DriftTest(CloudTestCase):
 
     def test_a_namespace_of_a_later_format_is_not_touched(self):
         snat = self.host.namespace(self.router.snat)
-        snat.ip("link set lo alias l3agent:3:centralized", "route del default")
+        snat.ip("link set lo alias l3agent:4:centralized", "route del default")
         errors = [error for outcome in self.host.converge().outcomes for error in outcome.errors]
-        self.assertEqual(["the namespace has format '3', from a later l3agent: upgrade again"], errors)
+        self.assertEqual(["the namespace has format '4', from a later l3agent: upgrade again"], errors)
         self.assertEqual([], snat.show("route show default"))

@@ -1,9 +1,15 @@
 """Firewall groups, by packets."""
 
+import contextlib
 import errno
+import io
+import itertools
+import pickle
 import socket
 import threading
 
+from l3agent.agent.workers import saved_routers
+from l3agent.cli import handback
 from l3agent.cli.snapshot import recording
 from l3agent.config import derive
 from l3agent.dataplane.nftables import library
@@ -13,9 +19,10 @@ from lab.traffic import Stream
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
 from tests.functional.support.flows import Flow
-from tests.functional.support.operations import ask, operate, run
-from tests.functional.support.services import FIREWALL, both_families, rule
-from tests.functional.support.sites import BRIEF, PATIENT, SiteTestCase, arrives, seen_as
+from tests.functional.support.kernel import host_state
+from tests.functional.support.operations import ask, operate, run, server_down
+from tests.functional.support.services import both_families, rule
+from tests.functional.support.sites import BRIEF, PATIENT, SiteTestCase, arrives, seen_as, tracked
 
 OPEN = both_families()
 
@@ -28,12 +35,10 @@ def firewall_is_down(name, arguments):
 class FirewallTestCase(SiteTestCase):
     """`web` has a floating IP. It and `plain` are on `red`, and `other` is on `blue`."""
 
-    verdicts = "full"
-
     def setUp(self):
         super().setUp()
         cloud = self.cloud
-        self.use(self.verdicts)
+        self.use()
         self.red = cloud.network("10.1.1.0/24", "2001:db8:1::/64")
         self.blue = cloud.network("10.1.2.0/24", "2001:db8:2::/64")
         router = self.add_router(cloud.network("203.0.113.0/24", "2001:db8:e::/64"), self.red, self.blue)
@@ -44,10 +49,16 @@ class FirewallTestCase(SiteTestCase):
         self.floating = router.add_floating_ip(self.web).address
         self.outside.ip(f"route add 2001:db8::/46 via {router.gateway.ipv6}")
 
-    def use(self, verdicts, extensions="fwaas_v2", **more):
+    def use(self, verdicts=None, extensions="fwaas_v2", **more):
+        """By default the config does nothing but name the extension."""
         for host in self.cloud.hosts.values():
-            options = {"agent": {"extensions": extensions}, "l3agent": {"firewall_verdicts": verdicts}}
-            host.configure(FIREWALL | options | more)
+            chosen = {"l3agent": {"firewall_verdicts": verdicts}} if verdicts else {}
+            host.configure({"agent": {"extensions": extensions}} | chosen | more)
+
+    def refused_by_plan(self):
+        """The source, destination and port of each open connection that `plan` says would be dropped."""
+        reports = (host.converge(dry_run=True) for host in self.cloud.hosts.values())
+        return {(row.source, row.destination, row.port) for report in reports for row in report.refused}
 
     def start(self):
         self.build()
@@ -112,6 +123,42 @@ class EachKind:
         self.assertEqual([False] * 3, [flow.answer(BRIEF) for flow in ended])
         self.assertEqual([None] * 3, [flow.ask(BRIEF) for flow in ended])
 
+    def test_between_two_networks_both_groups_must_allow(self):
+        """On a DVR router the two ends are on different hosts."""
+        if self.distributed:
+            self.other.move(self.cloud.host("cmp2", "dvr"))
+            self.use()
+        dmz, database = self.plain, self.other
+        self.neutron.firewall_group([self.red_port], [], [*both_families("deny", "udp", 53), *OPEN])
+        served = [*both_families("allow", "tcp", 5432), *both_families("allow", "udp", "53:54")]
+        self.neutron.firewall_group([self.blue_port], served)
+        self.build()
+        for source in (dmz, self.web):
+            for family in (4, 6):
+                own, address = source.port.address(family), database.port.address(family)
+                self.assertEqual(own, seen_as(source, database, address, 5432))
+                self.assertEqual(own, probes.udp_source(source, database, address, 54, timeout=PATIENT))
+                self.assertIsNone(probes.tcp_source(source, database, address, 22, timeout=BRIEF))
+                self.assertFalse(arrives(source, database, address, 53))
+                self.assertFalse(arrives(database, source, own, 54))
+
+    def test_a_plan_lists_the_connections_that_a_group_will_refuse(self):
+        self.use(extensions="")
+        self.build()
+        ways = ((self.plain, self.outside, FAR[6]), (self.outside, self.web, self.floating))
+        for way, port in itertools.product(ways, (5000, 5001)):
+            Flow(self, *way, port).open()
+        narrow = both_families("allow", "udp", 5000)
+        self.neutron.firewall_group([self.red_port], narrow, narrow)
+        self.use()
+        refused = {(self.plain.ipv6, FAR[6], 5001), (self.outside.ipv4, self.web.ipv4, 5001)}
+        if self.distributed:
+            # IPv6 has left by `fip-` and come back by `snat-`, so no host knows who opened it.
+            self.assertLessEqual({(self.outside.ipv4, self.web.ipv4, 5001)}, self.refused_by_plan())
+            self.assertNotIn(5000, [port for _, _, port in self.refused_by_plan()])
+        else:
+            self.assertEqual(refused, self.refused_by_plan())
+
 
 class LegacyTest(EachKind, FirewallTestCase):
     def test_a_change_of_translation_spares_the_flows_that_have_none(self):
@@ -156,7 +203,12 @@ class LegacyTest(EachKind, FirewallTestCase):
                 self.neutron.firewall_group([self.red_port], egress=egress)
                 self.neutron.firewall_group([self.blue_port], ingress)
             for verdicts, passes in zip(("stock", "full"), expected, strict=True):
+                self.use(extensions="")
+                self.build()
+                self.edge.run("conntrack", "--flush")
+                Flow(self, self.plain, self.other, self.other.ipv4).open()
                 self.use(verdicts)
+                self.assertEqual(passes, not self.refused_by_plan(), (one_group, egress, ingress, verdicts))
                 self.build()
                 seen, _ = probes.udp_exchange(
                     self.plain, self.other, self.other.ipv4, timeout=PATIENT if passes else BRIEF
@@ -273,6 +325,87 @@ class LegacyTest(EachKind, FirewallTestCase):
         self.assertIsNotNone(seen_as(self.other, self.outside, FAR[4]))
         self.assertFalse(arrives(self.plain, self.outside, FAR[4]))
 
+    def test_a_server_that_cannot_describe_a_group_with_one_policy_by_its_port(self):
+        """As neutron-fwaas 20 to 24."""
+
+        def fail_for_red(name, arguments):
+            if arguments.get("port_id") == self.red_port.id:
+                raise ServerError(f"{name}: the server raised FirewallPolicyNotFound")
+
+        self.neutron.before_call = fail_for_red
+        group = self.neutron.firewall_group([self.red_port], egress=[rule("allow", "tcp")])
+        self.start()
+        wait_equal("ACTIVE", lambda: group["status"], "the status", PATIENT)
+        self.assertTrue(ask(self.net, "status")["ready"])
+        for guest in (self.plain, self.other):
+            self.assertIsNotNone(seen_as(guest, self.outside, FAR[4]))
+        self.assertFalse(arrives(self.plain, self.outside, FAR[4]))
+        self.assertEqual([], self.plan_from_snapshot()["changes"])
+
+    def test_a_restart_during_an_outage_opens_nothing_and_keeps_the_log(self):
+        def restart_without_the_server():
+            self.net.restart()
+            self.neutron.before_call = server_down
+            self.net.start_agent(wait=False)
+            wait_for(lambda: self.net.agent.tracker.routers[bystander.qrouter].applied, "the saved routers")
+            self.net.service.loop.when(lambda: not self.net.agent.reconciling.batches.in_flight).result(
+                PATIENT
+            )
+
+        log = {"network_log": {"local_output_log_base": self.cloud.directory / "firewall.log"}}
+        self.use(extensions="fwaas_v2,fwaas_v2_log", **log)
+        bystander = self.cloud.router(self.router.gateway.network, hosts=[self.net])
+        group = self.neutron.firewall_group([self.red_port], egress=OPEN)
+        self.neutron.add_object("Log", resource_type="firewall_group", resource_id=group["id"])
+        self.start()
+        restart_without_the_server()
+        self.assertIn("log prefix", self.edge.run("nft", "list", "ruleset"))
+
+        self.neutron.before_call = self.neutron.after_call
+        self.start()
+        saved = self.net.state_path / saved_routers.DIRECTORY
+        self.net.run("mount", "--bind", "-o", "ro", saved, saved)
+        self.update(group, egress_rule_list=[])
+        self.net.run("umount", saved)
+        restart_without_the_server()
+        self.assertFalse(arrives(self.plain, self.outside, FAR[4]))
+        self.assertIsNotNone(seen_as(self.other, self.outside, FAR[4]))
+
+        self.neutron.before_call = self.neutron.after_call
+        self.start()
+        self.assertEqual("l3agent:2:legacy", self.edge.show("link show lo")[0]["ifalias"])
+
+    def test_a_hand_back_first_says_which_connections_it_will_reset(self):
+        self.build()
+        Flow(self, self.plain, self.outside, FAR[4]).open()
+        Flow(self, self.web, self.outside, FAR[4]).open()
+        self.assertEqual([], self.net.call(self.net.engine.hand_back_consequences))
+        self.neutron.firewall_group([self.red_port], OPEN, OPEN)
+        self.start()
+        before = host_state(self.net)
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            status = self.net.call(handback.main, ["--config-file", str(self.net.config_file), "--dry-run"])
+        self.assertEqual((0, before), (status, host_state(self.net)))
+        self.assertRegex(said.getvalue(), rf"{self.router.qrouter}: .* reset those through SNAT \(1 now\)")
+
+    def test_tables_that_have_been_compared_leave_no_rules_in_memory(self):
+        def kept_after_a_restart(count):
+            self.neutron.firewall_groups.clear()
+            self.neutron.firewall_group([self.red_port], [rule("allow", "tcp", n + 1) for n in range(count)])
+            self.build()
+            self.net.restart()
+            self.assertEqual([], self.net.apply())
+            return len(pickle.dumps(self.net.engine._drivers.netfilter._translator._listings))
+
+        self.assertLess(kept_after_a_restart(1000), 1.1 * kept_after_a_restart(10))
+
+    def plan_from_snapshot(self):
+        self.net.stop()
+        directory = self.cloud.directory / "snapshot"
+        files, _ = recording.collect(self.neutron, derive.host(self.net.conf), set(), 60, lambda *_: None)
+        recording.write(directory, files)
+        return self.net.call(ask, self.net, "plan", directory)
+
     def test_the_commands_know_it(self):
         ingress = [rule("deny", "udp", 53), rule("allow", "udp", "50:60", source_port="1024:65535")]
         group = self.neutron.firewall_group([self.red_port, self.blue_port], ingress)
@@ -284,13 +417,7 @@ class LegacyTest(EachKind, FirewallTestCase):
         ]
         self.assertEqual(["leaves", "dropped", "dropped"], [trace["verdict"] for trace in traces], traces)
         self.assertRegex(traces[1]["reason"], f"ingress_{group['id']}.* 53 ")
-        self.net.stop()
-        directory = self.cloud.directory / "snapshot"
-        recording.write(
-            directory,
-            recording.collect(self.neutron, derive.host(self.net.conf), set(), 60, lambda *_: None)[0],
-        )
-        plan = self.net.call(ask, self.net, "plan", directory)
+        plan = self.plan_from_snapshot()
         self.assertEqual(([], [], []), (plan["changes"], plan["errors"], plan["unknown"]))
         self.assertEqual([self.router.id], [item["router_id"] for item in plan["advice"]])
 
@@ -338,16 +465,53 @@ class HaTest(EachKind, FirewallTestCase):
 class DistributedTest(EachKind, FirewallTestCase):
     distributed = True
 
-    def test_only_north_south_is_filtered_and_only_under_full(self):
-        group = self.neutron.firewall_group(self.router.interfaces)
-        self.build()
-        self.assertEqual(self.plain.ipv4, seen_as(self.plain, self.other, self.other.ipv4))
-        self.assertEqual([False] * 2, [arrives(vm, self.outside, FAR[4]) for vm in (self.plain, self.web)])
+    def test_east_west_goes_through_snat_only_where_a_group_is(self):
+        green = self.cloud.network("10.1.3.0/24")
+        self.router.add_interface(green)
+        third = self.cloud.vm(green, self.compute)
+        self.neutron.firewall_group([self.red_port], OPEN, OPEN)
+        self.start()
+        # As during a takeover, when the stock agent's rules still mark each packet.
+        marking = (
+            "chain c { type filter hook prerouting priority -150; meta mark set meta mark | 0x4000000; }"
+        )
+        self.compute.namespace(self.router.qrouter).run("nft", f"table ip stock {{ {marking}; }}")
+        self.assertEqual(third.ipv4, seen_as(third, self.plain, self.plain.ipv4))
+        self.assertIn(f"src={third.ipv4}", "".join(tracked(self.edge)))
+        self.compute.namespace(self.router.qrouter).run("nft", "delete table ip stock")
+        trace = ask(self.compute, "trace", "router", third.ipv4, self.plain.ipv4)
+        self.assertEqual(
+            ("leaves", self.router.active_snat_ports[2].ipv4), (trace["verdict"], trace["next_hop"])
+        )
+        for network in self.router.networks:
+            self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.net, network)} down")
+        self.assertEqual(third.ipv4, seen_as(third, self.other, self.other.ipv4))
+        self.assertFalse(arrives(third, self.plain, self.plain.ipv4))
+
+    def test_a_group_that_cannot_be_enforced_is_in_error(self):
+        def reasons():
+            rows = ask(self.compute, "status")["components"]
+            return " ".join(item["reason"] for row in rows for item in row["left_out"])
+
+        group = self.neutron.firewall_group(self.router.interfaces, OPEN, [rule("allow", "udp", 53)])
         self.use("stock")
-        self.assertEqual([group["id"]], [item.id for _, item in self.net.converge().left_out][:1])
-        self.build()
+        self.start()
+        wait_equal("ERROR", lambda: group["status"], "the status", PATIENT)
+        self.assertIn("DVR routers are not filtered", reasons())
         for guest in (self.plain, self.web):
             self.assertIsNotNone(seen_as(guest, self.outside, FAR[4]))
+
+        self.use("full")
+        self.start()
+        wait_equal("ACTIVE", lambda: group["status"], "the status", PATIENT)
+        self.router.set_gateway(None)
+        self.cloud.notify(self.router)
+        wait_equal("ERROR", lambda: group["status"], "the status", PATIENT)
+        self.assertIn("give it a gateway", reasons())
+        self.assertEqual(
+            self.plain.ipv4, probes.udp_source(self.plain, self.other, self.other.ipv4, 53, timeout=PATIENT)
+        )
+        self.assertFalse(arrives(self.plain, self.other, self.other.ipv4, 54))
 
 
 class DistributedHaTest(EachKind, FirewallTestCase):

@@ -1,6 +1,5 @@
 """Address translation, and the end of the connections that a change leaves without one."""
 
-import itertools
 import socket
 
 from l3agent.dataplane.nftables import stale
@@ -11,6 +10,7 @@ from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.flows import Flow
 from tests.functional.support.hosts import METADATA_IPV4, METADATA_IPV6
+from tests.functional.support.operations import ask, operate, server_down
 from tests.functional.support.sites import BRIEF, OPTIONS, PATIENT, SiteTestCase, arrives, seen_as, tracked
 
 
@@ -124,19 +124,20 @@ class LegacyNatTest(NatTests, SiteTestCase):
     def test_the_router_itself_reaches_a_floating_ip(self):
         self.assertIsNotNone(seen_as(self.edge, self.x, self.x_ip.address))
 
-    def test_source_ports_are_random_unless_that_is_turned_off(self):
-        def ports_seen(first):
+    def test_source_ports_of_snat_are_random_unless_that_is_turned_off_and_a_floating_ip_keeps_them(self):
+        def ports_seen(guest, first):
             with probes.listener(self.outside, FAR[4], 0, socket.SOCK_DGRAM) as server:
                 server.settimeout(PATIENT)
-                for guest, port in zip((self.plain, self.x) * 4, itertools.count(first)):
+                for port in range(first, first + 8):
                     with probes.listener(guest, FAR[4], port, socket.SOCK_DGRAM) as client:
                         client.sendto(b"?", (self.outside.ipv4, server.getsockname()[1]))
                     yield server.recvfrom(1)[1][1] == port
 
-        self.assertLess(sum(ports_seen(40000)), 3)
+        self.assertLess(sum(ports_seen(self.plain, 40000)), 3)
+        self.assertTrue(all(ports_seen(self.x, 40000)))
         self.net.configure({"agent": {"use_random_fully": False}})
         self.net.apply()
-        self.assertTrue(all(ports_seen(41000)))
+        self.assertTrue(all(ports_seen(self.plain, 41000)))
 
     def test_snat_serves_a_network_behind_a_second_router(self):
         behind = self.cloud.network("10.1.9.0/24")
@@ -390,3 +391,37 @@ class CentralizedFloatingIpTest(CloudTestCase):
         self.assertEqual(self.router.gateway.ipv4, going.ask())
         self.assertTrue(staying.answer())
         self.assertFalse(arrives(self.outside, self.guest, ips[0].address))
+
+
+class ShiftedRangeTest(SiteTestCase):
+    def test_a_long_range_leads_to_other_ports_and_an_address_whose_forwarding_cannot_work_is_in_error(self):
+        inner = self.cloud.network("10.1.1.0/24")
+        self.add_router(self.cloud.network("203.0.113.0/24"), inner)
+        guest, (ip, odd) = self.cloud.vm(inner), (self.router.add_floating_ip() for _ in range(2))
+        self.neutron.forward(ip, "tcp", "10000:30000", guest.ipv4, "20000:40000")
+        # The offset with the most patterns of carries, downwards.
+        downwards = self.neutron.forward(ip, "udp", "40000:65535", guest.ipv4, "18155:43690")
+        self.neutron.forward(odd, "icmp", 1, guest.ipv4, 1)
+        self.build()
+        operate(self, self.net)
+        wait_equal(["ACTIVE", "ERROR"], lambda: [ip.status, odd.status], "the statuses", PATIENT)
+        for port in (10000, 16383, 22768, 30000):
+            self.assertEqual(self.outside.ipv4, seen_as(self.outside, guest, ip.address, port, port + 10000))
+            trace = ask(self.net, "trace", "router", FAR[4], ip.address, "--tcp", port)
+            self.assertEqual(("leaves", port + 10000), (trace["verdict"], trace["port"]))
+        self.assertIsNone(probes.tcp_source(self.outside, guest, ip.address, 30001, 40001, BRIEF))
+        flows = [
+            Flow(self, self.outside, guest, ip.address, port, port - 21845).open() for port in (40000, 65535)
+        ]
+
+        self.net.restart()
+        self.neutron.before_call = lambda name, arguments: (
+            name == "bulk_pull" and server_down(name, arguments)
+        )
+        self.assertEqual(
+            [], [change for outcome in self.net.converge().outcomes for change in outcome.changes]
+        )
+        self.neutron.before_call = self.neutron.after_call
+        self.neutron.objects["PortForwarding"].remove(downwards)
+        self.net.apply()
+        self.assertEqual([None] * 2, [flow.ask(BRIEF) for flow in flows])

@@ -3,6 +3,7 @@
 import datetime
 import socket
 import struct
+from pathlib import Path
 
 from l3agent.errors import L3AgentError, ServerError
 from l3agent.state import nat_log_lines
@@ -66,16 +67,19 @@ class EachKind:
             (self.net, self.twin, self.other, self.other.edge),
             (self.compute, self.public, self.router, self.router.qrouter),
         ):
-            wait_for(lambda guest=guest: probes.ping(guest, FAR[4], 0.2), "the router", PATIENT)
+            # On a shared network the VM is another project's than the router.
+            guest.port.project_id = f"owner of {guest.port.id}"
             (address, port), (_, far_port), time = self.connect(guest, self.outside, FAR[4])
             wanted = {"translated": f"{address}:{port}>{FAR[4]}:{far_port}", "router_id": router.id}
             wait_for(lambda h=host, w=wanted: self.lines(h, event="start", **w), "the start", PATIENT)
+            named = {"event": "port", "port_id": guest.port.id}
+            wait_for(lambda h=host, w=named: self.lines(h, **w), "its port", PATIENT)
             operate(self, host)
             host.namespace(namespace).run("conntrack", "--flush")
             wait_for(lambda h=host, w=wanted: self.lines(h, event="end", **w), "the end", PATIENT)
             (found,) = ask(host, "who", f"{address}:{port}", "--at", time, "--slack", 0.01)["connections"]
             self.assertEqual(
-                (guest.ipv4, guest.port.id, router.id, "project", "outbound", "tcp", True),
+                (guest.ipv4, guest.port.id, router.id, guest.port.project_id, "outbound", "tcp", True),
                 (
                     found["fixed_address"],
                     found["port"]["id"],
@@ -88,6 +92,7 @@ class EachKind:
             )
             self.assertEqual(1, run(host, "who", f"{address}:{port}", "--at", "2020-01-01T00:00:00Z")[0])
 
+        self.cloud.notify(self.router)
         _, (_, port), _ = self.connect(self.outside, self.public, self.floating)
         (found,) = wait_for(
             lambda: ask(self.compute, "who", f"{self.floating}:{port}")["connections"], "the line", PATIENT
@@ -95,8 +100,16 @@ class EachKind:
         self.assertEqual(
             (self.public.ipv4, "inbound", None), (found["fixed_address"], found["direction"], found["end"])
         )
-        self.public.port.created_at = "2999-01-01T00:00:00Z"
-        self.assertIn("is newer than that connection", run(self.compute, "who", f"{self.floating}:{port}")[1])
+        self.assertEqual(
+            (self.public.port.project_id, self.public.port.id), (found["project_id"], found["port"]["id"])
+        )
+
+        self.neutron.routers.remove(self.router)
+        self.cloud.notify(self.router)
+        wait_for(lambda: self.lines(self.compute, event="gone"), "the router to go", PATIENT)
+        self.assertEqual(
+            1, run(self.compute, "who", f"{self.floating}:{port}", "--at", "2999-01-01T00:00Z")[0]
+        )
 
     def test_where_gives_every_match_and_the_other_commands_take_an_address(self):
         def where(address, host=self.compute):
@@ -172,10 +185,32 @@ class LegacyTest(EachKind, NatLogTestCase):
         self.assertTrue(
             probes.ping(self.plain, "10.1.1.1", PATIENT) and probes.ping(self.plain, FAR[4], PATIENT)
         )
-        (line,) = wait_for(lambda: self.lines(self.net), "a line", PATIENT)
+        (line,) = wait_for(lambda: self.lines(self.net, event="start"), "a line", PATIENT)
         self.assertRegex(
             f"{line['protocol']} {line['original']}", rf"icmp {self.plain.ipv4}:[1-9]\d*>{FAR[4]}:"
         )
+
+    def test_the_file_is_not_for_all_to_read_and_is_written_again_after_its_disk_was_full(self):
+        def is_logged():
+            return (
+                probes.ping(self.plain, FAR[4], PATIENT)
+                and path.exists()
+                and "event=start" in path.read_text()
+            )
+
+        self.assertEqual(0o640, self.path(self.net).stat().st_mode & 0o777)
+        (disk := self.cloud.directory / "disk").mkdir()
+        self.net.run("mount", "-t", "tmpfs", "-o", "size=4k", "small", disk)
+        self.addCleanup(self.net.run, "umount", "--lazy", disk)
+        path = Path(f"/proc/{self.net.tid}/root{disk}/nat.log")
+        path.write_bytes(bytes(4096))
+        path.chmod(0o644)
+        self.net.configure({"network_log": {"local_output_log_base": disk / path.name}})
+        operate(self, self.net)
+        wait_for(lambda: not is_logged() and self.net.agent.nat_log.lost, "a line to be lost", PATIENT)
+        self.assertEqual(0o640, path.stat().st_mode & 0o777)
+        path.unlink()
+        wait_for(is_logged, "the log to resume", PATIENT)
 
     def test_where_without_the_server_and_a_name_that_is_an_address(self):
         self.other.name = self.floating

@@ -141,7 +141,7 @@ class NftablesTest(testtools.TestCase):
         self.assertIn("floating_targets 198.18.0.2 : 10.1.0.2", planned)
         self.assertEqual(planned, [change.what for change in self.netfilter.plan_fresh(FULL)])
 
-    def test_one_more_floating_ip_among_a_thousand_is_two_elements_in_one_transaction(self):
+    def test_one_more_floating_ip_among_a_thousand_is_three_elements_in_one_transaction(self):
         many = tuple(floating(number) for number in range(1001))
         self.apply(tables(replace(samples.PLAIN, floating=many[:-1])))
         before = generation(self.name)
@@ -149,6 +149,7 @@ class NftablesTest(testtools.TestCase):
             [
                 "add nft element floating_targets 198.18.4.1 : 10.1.4.1",
                 "add nft element floating_sources 10.1.4.1 : 198.18.4.1",
+                "add nft element floating_fixed_ips 10.1.4.1",
             ],
             self.apply(tables(replace(samples.PLAIN, floating=many))),
         )

@@ -225,14 +225,16 @@ class ExampleTest(OddTestCase):
         self.assertEqual(0, run(self.net, "show", self.router.id)[0])
 
     def test_ranges_cost_no_more_elements_than_the_limit(self):
-        """The default quota has 50 floating IPs."""
+        """The default quota has 50 floating IPs. One range with the costliest offset fits."""
         for _ in range(50):
-            self.neutron.forward(self.router.add_floating_ip(), "tcp", "1:65534", self.inner.ipv4, "2:65535")
+            self.neutron.forward(
+                self.router.add_floating_ip(), "tcp", "1:43690", self.inner.ipv4, "21846:65535"
+            )
         self.neutron.forward(self.forwarded, "udp", "1:65535", self.inner.ipv4, "1:65535")
         self.neutron.forward(self.forwarded, "tcp", "1000:1099", self.inner.ipv4, "2000:2099")
         self.start()
         self.assert_works()
-        self.assertEqual(50, len(self.left_out()))
+        self.assertEqual(49, len(self.left_out()))
         self.assertEqual(
             100, self.edge.run("nft", "list map inet l3agent forwarded_ports").count(" : 10.1.1.")
         )

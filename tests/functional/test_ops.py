@@ -181,7 +181,7 @@ class ServiceTest(Site):
         )
         self.assertLessEqual(alerts | {re.sub("_bucket$", "", name) for name in dashboard}, served)
         # This host has no firewall group and no VPN connection.
-        self.assertEqual(manual, served | {"l3agent_services"})
+        self.assertEqual(manual, served | {"l3agent_services", "l3agent_boundary_dropped_packets_total"})
 
         self.router.overrides["routes"] = 7
         host.classic.routers_updated({}, routers=[self.router.id])
@@ -212,7 +212,7 @@ class ServiceTest(Site):
         self.neutron.before_call = lambda name, arguments: answering.wait(60)
         operate(self, self.host, wait=False)
         self.assertNotIn("NOTIFY_SOCKET", os.environ)
-        self.assertIn("set net.ipv4.neigh.default.gc_thresh3 to 4096", self.log.output)
+        self.assertIn("set net.ipv4.neigh.default.gc_thresh3 to 524288", self.log.output)
 
         def heard():
             return systemd.recv(4096).decode().splitlines()

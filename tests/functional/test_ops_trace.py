@@ -98,7 +98,7 @@ class LegacyTraceTest(CloudTestCase):
             self.assert_arrives(plain, plain.ipv4, public, self.floating.address)
 
         self.assert_dropped(plain, plain.ipv4, self.apart, self.apart.ipv4, "chain into_ipv4_scope")
-        self.assert_dropped(outside, outside.ipv4, plain, "203.0.113.200", "is not behind")
+        self.assert_dropped(outside, outside.ipv4, plain, "203.0.113.200", "would go back there")
         self.assertEqual("local", ask(self.host, "trace", "web", plain.ipv4, "10.1.1.1")["verdict"])
         self.assertTrue(probes.ping(plain, "10.1.1.1", 10))
         status, text = run(self.host, "trace", self.router.id[:6], plain.ipv4, FAR[4])

@@ -2,19 +2,21 @@
 
 import contextlib
 import json
+import re
 
 from l3agent.cli import review
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
 from l3agent.errors import ServerError
+from lab import probes
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal
 from tests.functional.support import stock
 from tests.functional.support.cloud import FAR, CloudTestCase, Guest
 from tests.functional.support.flows import Flow, matrix
 from tests.functional.support.operations import ask, operate
-from tests.functional.support.sites import BRIEF, OPTIONS, seen_as, tracked
+from tests.functional.support.sites import BRIEF, OPTIONS, PATIENT, arrives, seen_as, tracked
 from tests.tiers import alone
 
 # As the metering agent loads them.
@@ -34,9 +36,9 @@ COMMIT
 
 
 class StockTestCase(CloudTestCase):
-    def build(self, variant):
+    def build(self, variant, **options):
         cloud = self.cloud
-        self.host = cloud.host(stock.HOST, **OPTIONS)
+        self.host = cloud.host(stock.HOST, **OPTIONS | {"l3agent": OPTIONS["l3agent"] | options})
         self.scenario = scenario = stock.Scenario(self.neutron, variant)
         self.router = scenario.router
         self.guests = {name: Guest(cloud, port).boot() for name, port in scenario.ports.items()}
@@ -91,17 +93,23 @@ class DifferentialTest(StockTestCase):
         return results[-1]
 
     def compare(self, variant):
-        self.build(variant)
+        """The stock agent lets anyone on the external network route in. test_boundary.py has our default."""
+        self.build(variant, trusted_external_sources="203.0.113.1")
         ours = self.settled()
         self.become_stock("legacy")
         for namespace in self.namespaces:
             namespace.run("conntrack", "--flush")
 
+        # On a DVR router such a VM answers through `fip-`, where no connection is known. The stock agent lets
+        # that answer leave with its private address.
+        floating = [guest.ipv4 for name, guest in self.guests.items() if name.endswith("-floating")]
+        meant = {("outside", address) for address in floating if self.router.distributed}
+
         def differences():
             return {
                 probe: (ours[probe], theirs)
                 for probe, theirs in self.probe().items()
-                if theirs != ours[probe]
+                if theirs != ours[probe] and probe[:2] not in meant
             }
 
         wait_equal({}, differences, "the stock rules to do as ours", 60)
@@ -275,6 +283,25 @@ class TakeoverTest(StockTestCase):
             stock.load(self.host, self.scenario.commits(), backend)
             self.host.apply()
             self.assertNotIn("neutron-", self.saved(backend))
+
+    def test_a_stock_agent_that_is_started_without_a_hand_back_has_its_way(self):
+        self.build("legacy")
+        guests, ip = self.guests, self.scenario.floating["plain"]
+        old, new = guests["plain-floating"], guests["plain"]
+        forwarded = (self.outside, guests["public"], self.scenario.forwarded["public"].address, 100, 7000)
+        self.assertTrue(probes.udp_source(*forwarded, timeout=PATIENT))
+        # Meanwhile the floating IP has gone to another VM, and the forwardings have been deleted.
+        commits = [
+            (name, program, re.sub(r".*-pf-.*\n", "", lines.replace(old.ipv4, new.ipv4)))
+            for name, program, lines in self.scenario.commits()
+        ]
+        stock.load(self.host, commits, "legacy")
+        self.assertEqual(self.outside.ipv4, seen_as(self.outside, new, ip.address))
+        self.assertEqual(ip.address, seen_as(new, self.outside, FAR[4]))
+        self.assertEqual(self.router.gateway.ipv4, seen_as(old, self.outside, FAR[4]))
+        self.assertFalse(arrives(*forwarded))
+        self.host.apply()
+        self.assertEqual(self.outside.ipv4, seen_as(self.outside, old, ip.address))
 
     def test_a_floating_ip_that_changed_while_no_agent_ran(self):
         self.build("legacy")

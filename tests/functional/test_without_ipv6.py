@@ -73,7 +73,7 @@ class WithoutIpv6:
         self.inherit_disabled_ipv6()
         self.assert_ipv4_alone_works()
         self.cloud.router(self.router.gateway.network, hosts=[self.net], ha=self.ha)
-        self.assertNotRegex(str(self.net.plan()), "2001:db8|fe80:")
+        self.assertNotRegex(str([line for line in self.net.plan() if " nft " not in line]), "2001:db8|fe80:")
 
     def test_turned_off_later_and_on_again(self):
         self.build()

@@ -208,6 +208,28 @@ def tunnel(cloud):
     notify(legacy, dvr)
 
 
+def scan(cloud):
+    """A VM scans its IPv6 subnet through its router. Only here may a test fill the machine's table."""
+    router, (vm, _) = cloud.neutron.routers[0], cloud.paths["legacy SNAT"]
+    limits = {output(f"sysctl -n net.{family}.neigh.default.gc_thresh3") for family in ("ipv4", "ipv6")}
+    assert limits == {"524288"}, limits
+    vm.ip(
+        "address add 2001:db8:1::5/64 dev eth0 nodad",
+        f"route add 2001:db8:1:0:1::/80 via {router.interfaces[0].ipv6}",
+    )
+    wait_for(lambda: probes.ping(vm, router.interfaces[0].ipv6, 5), "IPv6", PATIENCE)
+    with vm.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
+        for number in range(4000):
+            sender.sendto(b"?", (f"2001:db8:1:0:1::{number:x}", 9))
+    made = output(f"ip -n {router.qrouter} -6 neighbour show nud all").count("2001:db8:1:0:1:")
+    (component,) = json.loads(output(f"l3agent show --json {router.id}"))["components"]
+    refused = component["boundary_drops"]["neighbour_limit"]
+    say(f"a scan of 4000 addresses has left {made} neighbour entries, and {refused} packets were dropped")
+    # Under emulation the scan may outlast one turn of the limit.
+    assert 0 < made <= 2048 and refused
+    cloud.wait_for_traffic()
+
+
 def restart(cloud):
     before, agent = daemons(), unit("MainPID")
     with contextlib.ExitStack() as stack:
@@ -238,6 +260,7 @@ def main():
         return
     shell(INSTALL)
     check_host(cloud)
+    scan(cloud)
     restart(cloud)
     tunnel(cloud)
     shell("systemctl reboot")

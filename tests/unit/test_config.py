@@ -103,19 +103,33 @@ class ConfigTest(testtools.TestCase):
             conf = loading.load(["--config-file", str(path)], cfg.ConfigOpts())
             return " ".join(map(str, services.objections(conf)))
 
-        firewall = "[agent]\nextensions = fwaas_v2\n[fwaas]\nenabled = true\n"
+        firewall = "[agent]\nextensions = fwaas_v2\n[fwaas]\n"
         vpn = (
             "[agent]\nextensions = vpnaas\n[vpnagent]\nvpn_device_driver = libreswan_ipsec.LibreSwanDriver\n"
         )
-        for content, cause, choice in (
-            (f"{firewall}[DEFAULT]\nagent_mode = dvr\n", "firewall_verdicts", "firewall_verdicts = stock"),
-            (vpn, "ends each tunnel once", "vpn_replace_libreswan = true"),
-        ):
-            self.assertIn(cause, objections(content))
-            self.assertEqual("", objections(f"{content}[l3agent]\n{choice}"))
-        self.assertEqual(["", ""], [objections(firewall), objections(f"{vpn}[DEFAULT]\nagent_mode = dvr")])
+        self.assertIn("ends each tunnel once", objections(vpn))
+        self.assertEqual("", objections(f"{vpn}[l3agent]\nvpn_replace_libreswan = true"))
+        self.assertEqual(
+            [""] * 2, [objections(f"{each}[DEFAULT]\nagent_mode = dvr") for each in (firewall, vpn)]
+        )
         self.assertIn("needs the stock agent", objections(f"{firewall}driver = vendor.Driver"))
         self.assertIn("needs fwaas_v2", objections(firewall.replace("v2", "v2_log")))
+
+    def test_trusted_sources_are_ipv4_prefixes(self):
+        def trusted(text):
+            path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
+            path.write_text(f"[l3agent]\ntrusted_external_sources = {text}")
+            return derive.host(
+                loading.load(["--config-file", str(path)], cfg.ConfigOpts())
+            ).trusted_external_sources
+
+        self.assertEqual(("10.0.0.0/8", "192.0.2.1/32"), trusted("192.0.2.1 , 10.1.0.0/16,10.0.0.0/8,"))
+        for text, cause in (
+            ("192.0.2.1/24", "host bits"),
+            ("2001:db8::/32", "is IPv6"),
+            ("10.0.0.1 10.0.0.2", "commas"),
+        ):
+            self.assertIn(cause, str(self.assertRaises(ConfigError, trusted, text)))
 
     def test_metadata_is_limited_for_exactly_one_family(self):
         for versions, expected in (("4", 4), ("6", 6), ("4,6", None), ("5", None), ("", None)):

@@ -84,7 +84,7 @@ def _lines_per_second(rig: Rig, router: Router, count: int) -> float:
             text = log.read()
             if b"event=lost" in text:
                 raise LabError("the NAT log lost lines within its quota")
-            lines += text.count(b"\n")
+            lines += text.count(b"event=start")
             return lines >= count
 
         wait_for(is_complete, "the lines")

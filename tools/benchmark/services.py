@@ -12,7 +12,7 @@ from lab.fabric import OUTSIDE
 from lab.hosts import Agent
 from lab.namespaces import Netns
 from lab.waiting import LabError, wait_equal, wait_for
-from tests.functional.support.services import rule
+from tests.functional.support.services import context_at, rule
 from tools.benchmark.bench import Bench
 from tools.benchmark.machine import EXTERNAL_VLAN, PATIENCE
 from tools.benchmark.rig import Rig
@@ -60,7 +60,10 @@ def firewall(bench: Bench, agent: Agent) -> None:
             message = group | {"add-port-ids": group["ports"], "del-port-ids": [], "port_details": {}}
             fanout = rig.replay.client.prepare(topic="firewall_agent", fanout=True, version="1.0")
             fanout.cast(
-                {"project_id": "project"}, "update_firewall_group", firewall_group=message, host="server"
+                {"project_id": "project"} | context_at(time.time()),
+                "update_firewall_group",
+                firewall_group=message,
+                host="server",
             )
 
         cast()

@@ -15,6 +15,7 @@ _STEPS: tuple[Callable[[Subject], Iterator[Finding]], ...] = (
     wiring.vrrp,
     neighbours.answers,
     paths.both_ways,
+    paths.boundary_drops,
     neighbours.pings,
     room.connections,
 )

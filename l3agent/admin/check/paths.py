@@ -10,8 +10,8 @@ from l3agent.admin.tracing import Question
 from l3agent.model.components import ComponentType
 from l3agent.model.router import Router
 from l3agent.model.values import IP
+from l3agent.state import boundary
 from l3agent.state.diagnostics import Level, Trace
-from l3agent.state.network import MAIN_TABLE
 
 # No packet is sent to them. Of each family, the first that the router has no route of its own for is taken.
 _FAR = tuple(
@@ -57,6 +57,8 @@ def _judge(way: _Way, trace: Trace) -> Finding:
     if trace.dropped_by == "firewall":
         text = f"the tenant's firewall drops {way.what} ({trace.reason})"
         return found("firewall", "error" if way.is_asked else "warning", text, _FIREWALL)
+    if trace.dropped_by == "boundary":
+        return found("boundary", way.severity, f"{way.what}: {trace.reason}", _ROUTES)
     if trace.dropped_by or trace.verdict == "unknown":
         verb = "drops" if trace.dropped_by else "may drop"
         return found("rules", "error", f"another program's rule {verb} {way.what}: {trace.reason}", _RULES)
@@ -78,9 +80,7 @@ def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
 
 def _is_behind(place: Place, address: IP) -> bool:
     """On a tenant network, or beyond an appliance there."""
-    ways = [(own, device) for device, own in place.own_addresses(INNER_DEVICES)]
-    ways += [(r.destination, r.hops[0].device) for r in place.routes if r.table == MAIN_TABLE]
-    _, device = max(((cidr.length, device) for cidr, device in ways if cidr.holds(address)), default=(0, ""))
+    device = next((device for cidr, device in place.wanted.destinations if cidr.holds(address)), "")
     return device.startswith(INNER_DEVICES)
 
 
@@ -138,3 +138,17 @@ def both_ways(subject: Subject) -> Iterator[Finding]:
             if inner := place.device_towards(guest.address):
                 for way in _ways(subject, router, place, guest, inner):
                     yield from _follow(subject, way)
+
+
+def boundary_drops(subject: Subject) -> Iterator[Finding]:
+    """What the router's boundary has dropped since the router came to this host."""
+    counters = subject.dataplane.counters([place.wanted.name for place in subject.serving])
+    for name, counted in counters.items():
+        for reason, packets in boundary.drops(counted).items():
+            cause, remedy = boundary.EXPLANATIONS[reason]
+            text = f"the boundary has dropped {packets} packets, each because {cause}"
+            # Every busy router sees the late packets of connections that have ended.
+            if reason == "untranslated":
+                yield Finding("boundary", "ok", text, None, name)
+            else:
+                yield Finding("boundary", "warning", text, remedy, name)

@@ -17,6 +17,8 @@ from l3agent.rpc.topics import Announcement
 
 # For this many seconds it outranks what the server answers. Then the server is asked, in case of a rollback.
 HOLD = 15.0
+# How far a message's time may be from this host's, for its content to count as new.
+_MAX_AGE = 5.0
 
 
 class Announcements:
@@ -27,9 +29,25 @@ class Announcements:
         self._features = {feature.name: feature for feature in features}
         # By resource, oldest first, each with the end of its hold.
         self._held: dict[str, tuple[Announcement, float]] = {}
+        self._started_at = loop.wall_time()
 
     def _concerned(self, news: Announcement) -> list[ComponentKey]:
         return list(dict.fromkeys(key for id_ in news.concerns for key in self._tracker.referring_to(id_)))
+
+    def is_recent(self, sent_at: float | None) -> bool:
+        """Whether a message can be trusted to be the latest. A stream queue repeats old ones at a start."""
+        if sent_at is None:
+            return False
+        return sent_at >= self._started_at and abs(self._loop.wall_time() - sent_at) <= _MAX_AGE
+
+    def committed(self, resource_id: str) -> None:
+        """The server has committed a change to the resource, so its answers count again."""
+        if held := self._held.get(resource_id):
+            self._held[resource_id] = held[0], min(held[1], self._loop.now())
+
+    def outranks_answers_for(self, component: TrackedComponent) -> bool:
+        held = (news for news, until in self._held.values() if until > self._loop.now())
+        return any(not component.references.isdisjoint(news.concerns) for news in held)
 
     def hear(self, news: Announcement, request_id: str | None) -> None:
         self._held.pop(news.resource_id, None)

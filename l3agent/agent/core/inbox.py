@@ -75,10 +75,15 @@ class NotificationInbox:
         self._queue.touch(resource_id, request_id)
         if may_be_early:
             self._rechecks.expect_change(self._tracker.referring_to(resource_id), AFTER_PUSH, deep=True)
+        else:
+            self._announcements.committed(resource_id)
 
     @_posted
-    def announced(self, announcement: Announcement, request_id: str | None) -> None:
-        self._announcements.hear(announcement, request_id)
+    def announced(self, announcement: Announcement, request_id: str | None, sent_at: float | None) -> None:
+        if self._announcements.is_recent(sent_at):
+            return self._announcements.hear(announcement, request_id)
+        for resource_id in announcement.concerns:
+            self.touched(resource_id, request_id, may_be_early=True)
 
     @_posted
     def neighbour_changed(self, update: ArpUpdate, present: bool) -> None:

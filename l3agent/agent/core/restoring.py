@@ -11,6 +11,7 @@ from l3agent.agent.workers.saved_routers import SavedRouters
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router_info import RouterInfo
+from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
 
@@ -21,8 +22,8 @@ _PATIENCE = 2.0
 class Restoring(Observer):
     """It restores only namespaces that were found at the start."""
 
-    def __init__(self, loop: Loop, tracker: Tracker, saved: SavedRouters) -> None:
-        self._loop, self._tracker, self._saved = loop, tracker, saved
+    def __init__(self, loop: Loop, tracker: Tracker, saved: SavedRouters, dataplane: Dataplane) -> None:
+        self._loop, self._tracker, self._saved, self._dataplane = loop, tracker, saved, dataplane
         self._timer = Timer(loop, self._load)
 
     def start(self) -> None:
@@ -35,10 +36,15 @@ class Restoring(Observer):
     def _load(self) -> None:
         if names := [name for name, slot in self._tracker.routers.items() if slot.unanswered]:
             self._loop.submit(
-                functools.partial(self._saved.load, names),
+                functools.partial(self._read, names),
                 self._loaded,
                 lambda error: LOG.error("The saved routers cannot be read", exc_info=error),
             )
+
+    def _read(self, names: list[NamespaceId]) -> list[tuple[ComponentType, RouterInfo]]:
+        """Runs on a worker. An outdated file could open again what the host has closed since."""
+        outdated = set(self._dataplane.with_outdated_file(names))
+        return self._saved.load(name for name in names if name not in outdated)
 
     def _loaded(self, saved: list[tuple[ComponentType, RouterInfo]]) -> None:
         restored = 0

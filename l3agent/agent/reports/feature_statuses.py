@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.reports.status_sender import StatusSender
@@ -35,7 +37,9 @@ class FeatureReports(Observer):
             self._last.pop(name, None)
         elif component and not component.is_restored and feature.name in component.info.features:
             data, last = component.info.features[feature.name], self._last.pop(name, _Last())
-            now, rows = feature.statuses(data, done.outcome), tuple(feature.describe(data, done.outcome))
+            # For a status it is all one whether the decision left something out, or the kernel did.
+            outcome = replace(done.outcome, refused=(*done.job.left_out, *done.outcome.refused))
+            now, rows = feature.statuses(data, outcome), tuple(feature.describe(data, outcome))
             if now or rows:
                 self._last[name] = _Last(data, now, rows)
             self.sender.put(name.owner_id, self._news(data, last, now))

@@ -1,7 +1,7 @@
 """Each floating IP's status, from the outcome of its namespace's pass."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 
 from neutron_lib import constants
 
@@ -15,7 +15,7 @@ from l3agent.routers.component import RouterComponent
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.names import device_name
 from l3agent.state.namespace import Absent, Namespace
-from l3agent.state.outcome import Failure
+from l3agent.state.outcome import Outcome
 
 ACTIVE, DOWN, ERROR = (
     constants.FLOATINGIP_STATUS_ACTIVE,
@@ -29,7 +29,8 @@ _REASSERT_AFTER = 5.0
 class _Damage:
     """What one pass failed to add or change, as far as a floating IP can depend on it."""
 
-    def __init__(self, wanted: Namespace, source: RouterComponent, failures: Sequence[Failure]) -> None:
+    def __init__(self, wanted: Namespace, source: RouterComponent, outcome: Outcome) -> None:
+        failures = outcome.failures
         changes = [
             f.change for f in failures if f.change and f.change.action != "remove" and not f.change.feature
         ]
@@ -43,7 +44,7 @@ class _Damage:
             or (change.device in way_out and (change.prefix == DEFAULT_ROUTE[4] or change.kind == "rule"))
             for change in changes
         )
-        self._left_out = {item.id for item in wanted.left_out}
+        self._left_out = {item.parent_id or item.id for item in (*wanted.left_out, *outcome.refused)}
         self._prefixes = {change.prefix for change in changes}
         self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
         # A step that ended early, or a refused nftables transaction, has left things as they were.
@@ -95,7 +96,7 @@ class FloatingIpReports(Observer):
         self._leave(job.name, before, now.floating_ips, component.info.router.floating_ips)
         if now.floating_ips and isinstance(decision.source, RouterComponent):
             self._served[job.name] = now
-            self._judge(done, _Damage(job, decision.source, done.outcome.failures), before, now)
+            self._judge(done, _Damage(job, decision.source, done.outcome), before, now)
 
     def _leave(
         self, name: NamespaceId, before: _Served | None, staying: Container[str], listed: Iterable[FloatingIP]

@@ -105,7 +105,7 @@ class Programming:
         self._amend(orders, results)
         for order, result in zip(orders, results, strict=True):
             if result.decision and result.decision is not order.last:
-                self._save(order.name, result.decision.source)
+                self._save(order.name, result.decision, result)
         self._reconcile([(result, result.job) for result in results if result.job and not result.amended])
         return results
 
@@ -123,9 +123,14 @@ class Programming:
         result.job = result.decision.wanted if result.decision else None
         return result
 
-    def _save(self, name: NamespaceId, source: RouterComponent | Port) -> None:
-        if self._saved and isinstance(source, RouterComponent):
-            self._saved.save(name, source.type, source.info)
+    def _save(self, name: NamespaceId, decision: Decision, result: PassResult) -> None:
+        if not self._saved or not isinstance(decision.source, RouterComponent):
+            return
+        is_outdated = not self._saved.save(name, decision.source.type, decision.source.info)
+        if is_outdated != decision.wanted.has_outdated_file:
+            wanted = replace(decision.wanted, has_outdated_file=is_outdated)
+            result.decision = dataclasses.replace(decision, wanted=wanted)
+            result.job, result.amended = result.job and wanted, False
 
     def _amend(self, orders: Sequence[PassOrder], results: Sequence[PassResult]) -> None:
         work = [

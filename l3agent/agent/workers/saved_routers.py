@@ -52,6 +52,8 @@ def discard(state_path: str, keep: Container[str] = ()) -> None:
 class SavedRouters:
     """A file is written or removed before its namespace changes, so it is never older than the host.
 
+    Where neither can be done, the namespace's stamp says that its file is out of date.
+
     No file is flushed to the disk, as none is used after a reboot.
     """
 
@@ -64,7 +66,8 @@ class SavedRouters:
     def _path(self, name: NamespaceId) -> str:
         return os.path.join(self._directory, f"{name}.json")
 
-    def save(self, name: NamespaceId, component: ComponentType, info: RouterInfo) -> None:
+    def save(self, name: NamespaceId, component: ComponentType, info: RouterInfo) -> bool:
+        """Returns False if an older file is still there."""
         features = {
             feature: self._features[feature].without_secrets(data)
             for feature, data in info.features.items()
@@ -81,13 +84,15 @@ class SavedRouters:
             if not self._complained:
                 LOG.warning("Routers will not be repaired after a restart during an outage: %s", error)
             self._complained = True
+            return not os.path.lexists(self._path(name))
+        return True
 
     def remove(self, name: NamespaceId) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._path(name))
 
     def load(self, names: Iterable[NamespaceId]) -> list[tuple[ComponentType, RouterInfo]]:
-        # Files that could not be replaced or removed may be out of date.
+        # An earlier release left no mark on a namespace whose file it could not replace.
         if not os.access(self._directory, os.W_OK):
             return []
         found = []

@@ -28,7 +28,7 @@ from l3agent.privsep import client
 from l3agent.rpc.command_client import CommandRpcClient
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method
-from l3agent.state.diagnostics import ADVISED_NEIGHBOUR_LIMIT, CheckResult, ConntrackUse, Level
+from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, CheckResult, ConntrackUse, Level
 
 _ADVISED_CONNTRACK = 65536
 _CALL_SECONDS = 15
@@ -247,9 +247,12 @@ def _state(conf: Conf) -> Iterator[CheckResult]:
         yield CheckResult("other agent", "warning", text, "stop it just before you start l3agent")
     for table in neighbour_tables.read():
         text = f"IPv{table.version}: room for {table.limit}, {table.overflows} overflows since boot"
-        if table.is_small or table.overflows:
-            advised = max(ADVISED_NEIGHBOUR_LIMIT, 2 * table.limit)
-            yield CheckResult("neighbours", "warning", text, f"set {table.sysctl} to {advised}")
+        # Only the machine's first network namespace has the sysctl.
+        if table.is_small and Path("/proc/sys", *table.sysctl.split(".")).exists():
+            yield CheckResult("neighbours", "ok", f"{text}; the agent raises that to {HOST_NEIGHBOUR_LIMIT}")
+        elif table.is_small:
+            remedy = f"set {table.sysctl} to {HOST_NEIGHBOUR_LIMIT}, as the agent cannot here"
+            yield CheckResult("neighbours", "warning", text, remedy)
         else:
             yield CheckResult("neighbours", "ok", text)
 

@@ -18,9 +18,7 @@ from l3agent.state.diagnostics import CheckResult, Level
 def of_config(conf: Conf) -> Iterator[CheckResult]:
     if services.FIREWALL in conf.agent.extensions and not conf.fwaas.enabled:
         text = "[fwaas] enabled is off, so no firewall group has any effect"
-        yield CheckResult(
-            "firewall", "warning", text, "give the flag for fwaas_driver.ini too, or turn it on"
-        )
+        yield CheckResult("firewall", "warning", text, "turn it on, or remove the extension")
     if (log := derive.network_log(conf)) and log.path:
         path = Path(log.path).absolute()
         if not os.access(path if path.exists() else path.parent, os.W_OK) or path.is_dir():
@@ -37,7 +35,7 @@ def _firewall(conf: Conf, server: PluginApi) -> Iterator[CheckResult]:
         level: Level = "warning" if isinstance(error, ServerTimeout) else "error"
         yield CheckResult("firewall", level, one_line(error), "check the server's firewall_v2 plugin")
         return
-    yield CheckResult("firewall", "ok", f"firewall_verdicts is {conf.l3agent.firewall_verdicts or 'not set'}")
+    yield CheckResult("firewall", "ok", f"firewall_verdicts is {conf.l3agent.firewall_verdicts}")
     for raw in routers:
         # `status` names a malformed router.
         with contextlib.suppress(MalformedInput):

@@ -50,6 +50,8 @@ class _Recorder:
         self.subnets: dict[str, Any] = {}
         self.objects: dict[str, dict[str, Any]] = {}
         self.gateways: dict[str, Any] = {}
+        self.firewall_ports: list[str] = []
+        self.groups_by_port: dict[str, Any] = {}
         # The files that only a host with the firewall or the VPN has.
         self.services: dict[str, Any] = {}
 
@@ -61,11 +63,16 @@ class _Recorder:
                     "plan and apply will leave the routers' links into it as they are"
                 )
             return self.gateways[arguments["network_id"]]
+        if method.name == "get_firewall_group_for_port":
+            self.firewall_ports.append(arguments["port_id"])
         reply = self._transport.call(method, arguments, timeout)
         if method.name == "get_ports_by_subnet":
             self.subnets[arguments["subnet_id"]] = reply
         elif method.name == "get_firewall_group_for_port":
-            self.services.setdefault(method.name, {})[arguments["port_id"]] = reply
+            self.groups_by_port[arguments["port_id"]] = reply
+        elif method.name == "get_firewall_groups_for_project":
+            # It stands in for calls about single ports that have failed. Other hosts' groups are not saved.
+            self.groups_by_port |= {port: group for group in reply for port in group["ports"]}
         elif method.name == "get_vpn_services_on_host":
             self.services[method.name] = reply
         elif method.name in ("pull", "bulk_pull"):
@@ -127,6 +134,10 @@ def collect(
                             raise trouble
                         notes.append(one_line(trouble))
         progress(start + len(batch), len(routers))
+    if ports := recorder.firewall_ports:
+        recorder.services["get_firewall_group_for_port"] = {
+            id_: recorder.groups_by_port.get(id_) for id_ in ports
+        }
     files = {
         "snapshot": {
             "format": saved.FORMAT,

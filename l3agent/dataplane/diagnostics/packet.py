@@ -28,6 +28,7 @@ class Packet:
     port: int | None
     incoming: str
     outgoing: str = ""
+    next_hop: IP | None = None
     mark: int = 0
     status: int = 0
     redirected: bool = False

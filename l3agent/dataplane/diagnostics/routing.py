@@ -80,12 +80,15 @@ def look_up(
     )
 
 
-def rule_for(netlink: Netlink, table: int, source: IP, destination: IP, incoming: str) -> str | None:
+def rule_for(
+    netlink: Netlink, table: int, source: IP, destination: IP, incoming: str, mark: int
+) -> str | None:
     """The kernel names only the table. The rule is the first that leads this packet there."""
     for rule in rules.read(netlink):
         if (
             (rule.version, rule.table) == (source.version, table)
             and rule.incoming in (None, incoming)
+            and rule.mark in (None, mark)
             and (rule.source is None or Cidr(rule.source).holds(source))
             and (rule.destination is None or Cidr(rule.destination).holds(destination))
         ):
@@ -93,6 +96,7 @@ def rule_for(netlink: Netlink, table: int, source: IP, destination: IP, incoming
                 f" to {rule.destination}" if rule.destination else ""
             )
             selectors += f" iif {rule.incoming}" if rule.incoming else ""
+            selectors += f" fwmark {rule.mark:#x}" if rule.mark else ""
             return f"{rule.priority}: {selectors} lookup {_TABLE_NAMES.get(table, table)}"
     return None
 

@@ -1,14 +1,18 @@
 """Runs a packet through one nftables table, as the kernel lists it."""
 
+import functools
 import json
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, Literal
 
 from l3agent.dataplane.diagnostics.packet import PROTOCOLS, Dropped, NotUnderstood, Packet
+from l3agent.dataplane.nftables.boundary import NEIGHBOUR_CHAIN
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX
 from l3agent.model.values import IP, Cidr
+from l3agent.state.boundary import EXPLANATIONS, counter_name
 from l3agent.state.diagnostics import Dropper
 
 Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
@@ -20,12 +24,13 @@ _ECHO_REQUEST = {"icmp": 8, "icmpv6": 128}
 # Releases of libnftables differ in which constants they list as numbers.
 _SYMBOLS = PROTOCOLS | {"ipv4": 2, "ipv6": 10, "original": 0, "reply": 1, "ipv6-icmp": 58}
 _SYMBOLS |= {"expected": 1, "confirmed": 8, "snat": _SNAT, "dnat": _DNAT}
-_SYMBOLS |= {"invalid": 1, "established": _ESTABLISHED, "related": 4, "new": _NEW, "syn": _SYN}
+_SYMBOLS |= {"invalid": 1, "established": _ESTABLISHED, "related": 4, "new": _NEW, "syn": _SYN, "ack": 16}
 _NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
 _REFUSING = ("_denied", "_rejected")
 _DEEPEST = 16
 _FIREWALL = f"inet {FEATURE_PREFIX}firewall"
+_BOUNDARY_CAUSES = {counter_name(reason): text.cause for reason, text in EXPLANATIONS.items()}
 # Statements of other programs' rules. Of the rest, none can stop or change a packet.
 _PASSING = frozenset({"accept", "return", "goto"})
 _HARMLESS = frozenset({"match", "limit", "quota", "set", "accept", "return", *_NO_EFFECT})
@@ -83,16 +88,17 @@ class NftTable:
         self._sets: dict[str, list[Any]] = {}
         # The second: an earlier rule may have let the packet past.
         self._translated = self._in_doubt = False
+        large = session.has_many_rules(name.removeprefix("inet "))
         # In a child process, an unknown rule cannot crash us.
-        for entry in json.loads(session.nft.list(f"table {name}", large=is_foreign))["nftables"]:
+        for entry in json.loads(session.nft.list(f"table {name}", large=large or is_foreign))["nftables"]:
             ((kind, body),) = entry.items()
-            if kind == "chain" and "hook" in body:
+            if kind == "chain" and "hook" in body and (is_foreign or body["name"] != NEIGHBOUR_CHAIN):
                 self.base_chains.append(body)
             elif kind == "rule":
                 self._rules.setdefault(body["chain"], []).append(body)
             elif kind in ("set", "map"):
                 self._sets[f"@{body['name']}"] = body.get("elem", [])
-        listed = _RULE_LINE.findall(session.nft.list_as_text(f"table {name}"))
+        listed = _RULE_LINE.findall(session.nft.list_as_text(f"table {name}", large=large))
         self._texts = {int(handle): text for text, handle in listed}
 
     def run(self, chain: dict[str, Any], packet: Packet) -> bool:
@@ -106,6 +112,10 @@ class NftTable:
         if not self._in_doubt:
             raise Dropped(where, self._dropper)
         self._caveats.append(f"another program's rule may drop it: {where}")
+
+    def _boundary_cause(self, rule: dict[str, Any]) -> str | None:
+        counters = (str(statement.get("counter")) for statement in rule["expr"] if not self._is_foreign)
+        return next(filter(None, map(_BOUNDARY_CAUSES.get, counters)), None)
 
     def _doubt(self, rule: dict[str, Any], where: str) -> None:
         if not self._is_foreign:
@@ -127,6 +137,8 @@ class NftTable:
                 self._doubt(rule, where)
                 continue
             match verdict:
+                case {"drop": _} if cause := self._boundary_cause(rule):
+                    raise Dropped(f"the router's boundary drops it, because {cause}", "boundary")
                 case {"drop": _}:
                     self._drop(where)
                     return True
@@ -196,7 +208,7 @@ class NftTable:
         else:
             before = packet.target
             packet.destination, packet.status = IP(address), packet.status | _DNAT
-            packet.port = int(port) if port else packet.port
+            packet.port = int(self._value(port, packet)) if port else packet.port
             self._note("dnat", f"{before} becomes {packet.target}  ({where})")
 
     def _matches(self, body: dict[str, Any], packet: Packet) -> bool:
@@ -215,8 +227,10 @@ class NftTable:
                 return _SYMBOLS.get(str(expression), expression)
             case {"&": [left, right]}:
                 return self._value(left, packet) & self._value(right, packet)
-            case {"|": [left, right]}:
-                return self._value(left, packet) | self._value(right, packet)
+            case {"^": [left, right]}:
+                return self._value(left, packet) ^ self._value(right, packet)
+            case {"|": list(flags)} | list(flags):
+                return functools.reduce(operator.or_, (self._value(flag, packet) for flag in flags))
             case {"concat": parts}:
                 return [self._value(part, packet) for part in parts]
             case {"map": {"key": key, "data": str(name)}}:
@@ -254,6 +268,12 @@ class NftTable:
                 }[key]
             case {"fib": {"result": "oifname", "flags": ["saddr"] | "saddr"}}:
                 return self._way_back(packet.source)
+            case {"fib": {"result": "oifname", "flags": ["daddr"] | "daddr"}}:
+                return self._way_back(packet.destination)
+            case {"rt": {"key": "nexthop", "family": family}}:
+                if (family == "ip") != (packet.source.version == 4):
+                    raise _NoMatch
+                return packet.next_hop
         raise NotUnderstood
 
 

@@ -14,7 +14,7 @@ from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Cidr
-from l3agent.state.usage import Connections, Count, Crowd, Load, Rate
+from l3agent.state.usage import Connections, Count, Crowd, LiveConnection, Load, Rate
 
 _ALL_PROTOCOLS, _IPV4, _IPV6 = 3, 0x0800, 0x86DD
 _INNER = ("qr-", "sg-")
@@ -39,6 +39,26 @@ def connections(name: NamespaceId, *, in_detail: bool) -> Connections:
     crowd = next((Crowd(key[0], f"{key[1]}:{key[2]}", size) for key, size in crowds.most_common(1)), None)
     by_opener, by_answerer = (dict(each.most_common(_NAMED_ADDRESSES)) for each in (opened, answered))
     return Connections(count, limit, by_opener, by_answerer, crowd)
+
+
+def live_connections(name: NamespaceId) -> list[LiveConnection]:
+    if not netns.exists(name):
+        return []
+    with netns.entered(name) as inside, contextlib.closing(NetfilterSocket(inside)) as netlink:
+        return [
+            LiveConnection(
+                each.original.protocol,
+                each.original.source,
+                each.original.source_port,
+                each.reply.source,
+                each.reply.source_port,
+                is_translated=bool(each.status & (conntrack.SOURCE_NAT | conntrack.DESTINATION_NAT)),
+                is_answered=bool(each.status & conntrack.ANSWERED),
+                is_expected=bool(each.status & conntrack.EXPECTED),
+            )
+            for each in (conntrack.everything(netlink, socket.AF_UNSPEC) if conntrack.count(netlink) else ())
+            if not each.is_closed
+        ]
 
 
 def counters(names: Iterable[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:

@@ -8,6 +8,7 @@ from l3agent.dataplane.diagnostics.hooks import Hooks
 from l3agent.dataplane.diagnostics.packet import Dropped, NotUnderstood, Packet
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import Session
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
@@ -55,6 +56,7 @@ class _Walk:
             # A namespace starts with no mark, and tracks the connection anew.
             self._packet = Packet(old.source, old.destination, old.protocol, old.port, self._place.device)
             self._packet.tunnelled, self._packet.is_reply = self._question.tunnelled, self._question.is_reply
+            self._packet.status = conntrack.SOURCE_NAT if self._question.is_reply else 0
             if not netns.exists(name):
                 return self._end("dropped", f"the namespace {name} is missing")
             try:
@@ -113,11 +115,11 @@ class _Walk:
             return None
         if not routing.forwards(packet.source.version, packet.incoming):
             raise Dropped("forwarding is off")
-        if packet.outgoing == packet.incoming and packet.incoming[:2] in ("qg", "fg") and not packet.status:
+        if packet.outgoing == packet.incoming and packet.incoming.startswith("fg-"):
             raise Dropped(f"{packet.destination} is not behind {packet.incoming} on this host")
+        next_hop = packet.next_hop = decision.gateway or packet.destination
         hooks.run("forward", packet)
         hooks.run("postrouting", packet)
-        next_hop = decision.gateway or packet.destination
         self._note("leave", f"by {packet.outgoing} to {next_hop}")
         return next_hop
 
@@ -133,7 +135,7 @@ class _Walk:
                 raise Dropped("forwarding is off") from None
             raise
         if rule := routing.rule_for(
-            netlink, decision.table, packet.source, packet.destination, packet.incoming
+            netlink, decision.table, packet.source, packet.destination, packet.incoming, packet.mark
         ):
             self._note("rule", rule)
         if decision.local:

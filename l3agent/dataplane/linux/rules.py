@@ -10,19 +10,21 @@ from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Dumper, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
 from l3agent.model.values import Cidr
 from l3agent.state.network import (
+    EAST_WEST_PRIORITY,
     EXIT_TABLE,
     FIRST_PRIORITY,
     FLOATING_PRIORITIES,
     MAIN_TABLE,
+    ROUTER_MARKS,
     VPN_PRIORITY,
     Rule,
 )
 
 _RTM_GETRULE = 34
 _RULE_HEADER = struct.Struct("=BBBBBBBBI")
-_DST, _SRC, _IIFNAME, _PRIORITY, _TABLE = 1, 2, 3, 6, 15
+_DST, _SRC, _IIFNAME, _PRIORITY, _MARK, _TABLE, _MARK_MASK = 1, 2, 3, 6, 10, 15, 16
 # The kernel adds the suppress-prefix and protocol attributes to every rule.
-_PLAIN = {_DST, _SRC, _IIFNAME, _PRIORITY, _TABLE, 14, 21}
+_PLAIN = {_DST, _SRC, _IIFNAME, _PRIORITY, _MARK, _TABLE, _MARK_MASK, 14, 21}
 
 
 class KernelRule(NamedTuple):
@@ -32,22 +34,26 @@ class KernelRule(NamedTuple):
     source: str | None
     incoming: str | None
     destination: str | None = None
+    mark: int | None = None
 
     @property
-    def leads_to_vpn(self) -> bool:
-        return self.priority == VPN_PRIORITY and self.table >= FIRST_PRIORITY
+    def is_a_features(self) -> bool:
+        """Whether it leads a VPN's or a firewall's traffic to `snat-`. The stock agent has no such rule."""
+        priority = EAST_WEST_PRIORITY if self.mark is not None else VPN_PRIORITY
+        return self.priority == priority and self.table >= FIRST_PRIORITY
 
     @property
     def is_ours(self) -> bool:
-        if self.destination or self.leads_to_vpn:
-            return self.leads_to_vpn
+        if self.destination or self.mark is not None or self.is_a_features:
+            return self.is_a_features
         return self.priority >= FIRST_PRIORITY and self.table in (EXIT_TABLE, self.priority)
 
     def __str__(self) -> str:
         destination = f" to {self.destination}" if self.destination else ""
         incoming = f" iif {self.incoming}" if self.incoming else ""
         source = self.source or f"all (IPv{self.version})"
-        return f"from {source}{destination}{incoming} lookup {self.table} priority {self.priority}"
+        mark = f" fwmark {self.mark:#x}" if self.mark else ""
+        return f"from {source}{destination}{incoming}{mark} lookup {self.table} priority {self.priority}"
 
 
 # The kernel's own, without which nothing is routed.
@@ -66,7 +72,9 @@ def read(netlink: Dumper, incoming: str | None = None) -> list[KernelRule]:
         if needle not in message or message[0] not in VERSION:
             continue
         values = attributes(message, _RULE_HEADER.size)
-        if values.keys() <= _PLAIN:
+        if values.keys() <= _PLAIN and (
+            _MARK_MASK not in values or number(values[_MARK_MASK]) == ROUTER_MARKS
+        ):
             found.append(
                 KernelRule(
                     VERSION[message[0]],
@@ -75,6 +83,7 @@ def read(netlink: Dumper, incoming: str | None = None) -> list[KernelRule]:
                     f"{address(values[_SRC])}/{message[2]}" if _SRC in values else None,
                     text(values.get(_IIFNAME)) or None,
                     f"{address(values[_DST])}/{message[1]}" if _DST in values else None,
+                    number(values.get(_MARK)) if _MARK_MASK in values else None,
                 )
             )
     return found
@@ -82,6 +91,8 @@ def read(netlink: Dumper, incoming: str | None = None) -> list[KernelRule]:
 
 def _write(netlink: Netlink, command: str, rule: KernelRule) -> None:
     selectors: dict[str, Any] = {"iifname": rule.incoming} if rule.incoming else {}
+    if rule.mark:
+        selectors |= {"fwmark": rule.mark, "fwmask": ROUTER_MARKS}
     for end, prefix in (("src", rule.source), ("dst", rule.destination)):
         if prefix:
             first, _, length = prefix.partition("/")
@@ -107,8 +118,8 @@ def plan(
     netlink: Netlink, present: Iterable[KernelRule], wanted: Iterable[Rule]
 ) -> tuple[list[Change], list[Change]]:
     """Additions, and removals. A floating IP's rule keeps whatever priority it has."""
-    missing: set[tuple[int, int, int | None, str | None, str | None, str | None]] = {
-        (r.version, r.table, r.priority, r.source, r.incoming, r.destination) for r in wanted
+    missing: set[tuple[int, int, int | None, str | None, str | None, str | None, int | None]] = {
+        (r.version, r.table, r.priority, r.source, r.incoming, r.destination, r.mark) for r in wanted
     }
     taken, removals = set(), []
     for rule in present:
@@ -123,6 +134,7 @@ def plan(
             rule.source,
             rule.incoming,
             rule.destination,
+            rule.mark,
         )
         if key in missing:
             missing.discard(key)
@@ -130,7 +142,7 @@ def plan(
             removals.append(removal(netlink, rule))
     free = (priority for priority in FLOATING_PRIORITIES if priority not in taken)
     additions = [
-        _addition(netlink, KernelRule(version, table, priority or next(free), source, incoming, destination))
-        for version, table, priority, source, incoming, destination in sorted(missing, key=str)
+        _addition(netlink, KernelRule(key[0], key[1], key[2] or next(free), *key[3:]))
+        for key in sorted(missing, key=str)
     ]
     return additions, removals

@@ -1,4 +1,4 @@
-"""Lists, deletes and marks the tracked IPv4 connections of a namespace."""
+"""Lists the tracked connections of a namespace, and deletes and marks those of IPv4."""
 
 import contextlib
 import socket
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.model.values import IP
 from l3agent.state.nat_log import NatEvent
 
 EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
@@ -22,7 +23,7 @@ _TIME_WAIT, _CLOSE = b"\7", b"\x08"
 _MARK_MASK, _FILTER, _STATUS_MASK = 21, 25, 26
 _ADDRESSES, _PROTOCOL = 1, 2
 # The numbers of the two addresses in a tuple are also their bits in a filter.
-_SOURCE, _DESTINATION = 1, 2
+_SOURCE, _DESTINATION, _SOURCE_6, _DESTINATION_6 = 1, 2, 3, 4
 _PROTOCOL_NUMBER, _SOURCE_PORT, _DESTINATION_PORT, _ICMP_ID = 1, 2, 3, 4
 
 End = Literal["source", "destination", "reply destination"]
@@ -34,8 +35,8 @@ _ENDS = {
 
 
 class Flow(NamedTuple):
-    source: str
-    destination: str
+    source: IP
+    destination: IP
     protocol: int
     source_port: int
     destination_port: int
@@ -62,16 +63,16 @@ def _flow(data: bytes) -> Flow:
     addresses, protocol = attributes(parts[_ADDRESSES]), attributes(parts[_PROTOCOL])
     echo_id = protocol.get(_ICMP_ID, b"")
     return Flow(
-        socket.inet_ntoa(addresses[_SOURCE]),
-        socket.inet_ntoa(addresses[_DESTINATION]),
+        IP.from_bytes(addresses.get(_SOURCE) or addresses[_SOURCE_6]),
+        IP.from_bytes(addresses.get(_DESTINATION) or addresses[_DESTINATION_6]),
         protocol[_PROTOCOL_NUMBER][0],
         int.from_bytes(protocol.get(_SOURCE_PORT, echo_id)),
         int.from_bytes(protocol.get(_DESTINATION_PORT, echo_id)),
     )
 
 
-def _dump(netlink: NetfilterSocket, selection: bytes) -> Iterator[Connection]:
-    for entry in netlink.dump(_GET, socket.AF_INET, selection):
+def _dump(netlink: NetfilterSocket, selection: bytes, family: int = socket.AF_INET) -> Iterator[Connection]:
+    for entry in netlink.dump(_GET, family, selection):
         key = nested(_ORIGINAL, entry[_ORIGINAL])
         key += b"".join(attribute(kind, entry[kind]) for kind in (_ID, _ZONE) if kind in entry)
         status, mark = int.from_bytes(entry[STATUS]), int.from_bytes(entry.get(_MARK, b""))
@@ -117,8 +118,8 @@ def count(netlink: NetfilterSocket) -> int:
     return int.from_bytes(netlink.request(_GET_STATISTICS, socket.AF_UNSPEC)[_ENTRIES])
 
 
-def everything(netlink: NetfilterSocket) -> Iterator[Connection]:
-    return _dump(netlink, b"")
+def everything(netlink: NetfilterSocket, family: int = socket.AF_INET) -> Iterator[Connection]:
+    return _dump(netlink, b"", family)
 
 
 def with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[Connection]:

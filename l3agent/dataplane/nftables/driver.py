@@ -1,9 +1,10 @@
 """Plans and writes the nftables tables of each namespace."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from l3agent.dataplane.nftables.goal import (
 )
 from l3agent.dataplane.nftables.library import Rejected
 from l3agent.dataplane.nftables.session import Session, Sessions
-from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, TABLE, Table
+from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, STOCK_MARKS, TABLE, Table
 from l3agent.errors import DataplaneError
 from l3agent.model.left_out import LeftOut
 from l3agent.state.nat import FloatingNat, Forwarding
@@ -210,6 +211,18 @@ class Netfilter:
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:
             del table.sets[marker], table.elements[marker]
+
+    @contextlib.contextmanager
+    def not_yielding(self, session: Session, main: Table) -> Iterator[None]:
+        """Have our rules serve every packet, while the stock agent's rules are being removed."""
+        known, marks = self._known[session.inside.name], main.elements.get(STOCK_MARKS)
+        if marks:
+            self._write(session, known, [f"flush set {TABLE} {STOCK_MARKS}"])
+        try:
+            yield
+        finally:
+            if marks:
+                self._write(session, known, [main.adding(STOCK_MARKS, marks)])
 
     def left_out(self, name: str) -> tuple[LeftOut, ...]:
         refused = goal.refused if (goal := self._known[name].goal) else {}

@@ -37,7 +37,7 @@ class WantedTables(NamedTuple):
     @property
     def size(self) -> int:
         """About how many elements it takes."""
-        ports = (item.last - item.first + 1 if item.is_shifted else 1 for item in self.nat.forwardings or ())
+        ports = (item.cost if item.is_shifted else 1 for item in self.nat.forwardings or ())
         parts = [part for table in self.features for part in table.parts]
         objects = sum(len(part.objects) for part in parts)
         # A rule takes about as long as ten elements.

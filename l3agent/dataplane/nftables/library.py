@@ -98,9 +98,9 @@ class Context:
             raise DataplaneError("libnftables was built without JSON")
         return found[1].decode()
 
-    def list_as_text(self, what: str) -> str:
+    def list_as_text(self, what: str, *, large: bool = False) -> str:
         """As `nft --handle list` prints it."""
-        return self._run(f"list {what}", _HANDLES).decode(errors="replace")
+        return (_run_apart if large else self._run)(f"list {what}", _HANDLES).decode(errors="replace")
 
     def close(self) -> None:
         with _lock:

@@ -1,6 +1,7 @@
 """Reads our tables back from the kernel."""
 
 import dataclasses
+import hashlib
 import re
 from typing import Any
 
@@ -35,10 +36,11 @@ _ADDRESS_SET = Set("set", "type ipv4_addr;")
 
 @dataclasses.dataclass(slots=True)
 class Listing:
-    """Rules and declarations are as libnftables words them; `table` has the objects and elements."""
+    """Declarations are as libnftables words them; `table` has the objects and elements."""
 
     hooks: dict[str, Json] = dataclasses.field(default_factory=dict)
-    rules: dict[str, list[Json]] = dataclasses.field(default_factory=dict)
+    # By chain, a digest of its rules. A listing may be kept, and the rules take kilobytes each.
+    rules: dict[str, bytes] = dataclasses.field(default_factory=dict)
     sets: dict[str, Json] = dataclasses.field(default_factory=dict)
     table: Table = dataclasses.field(default_factory=Table)
 
@@ -57,7 +59,7 @@ def _text(value: Any) -> str:
 
 
 def _elements(declaration: Json, listed: list[Any]) -> Elements:
-    if declaration.get("size") == DYNAMIC_SIZE:
+    if declaration.get("size") == DYNAMIC_SIZE or "timeout" in declaration:
         return {}
     if "map" not in declaration:
         quote = '"' if declaration["type"] == "ifname" else ""
@@ -90,7 +92,8 @@ def _parse(table_name: str, document: bytes) -> Listing:
         name = listed.get("name", "")
         body = {key: value for key, value in listed.items() if key not in _PLACE}
         if kind == "rule":
-            listing.rules.setdefault(listed["chain"], []).append(body)
+            earlier = listing.rules.get(listed["chain"], b"")
+            listing.rules[listed["chain"]] = hashlib.sha256(earlier + msgspec.json.encode(body)).digest()
             continue
         if kind == "chain":
             listing.hooks[name] = body
@@ -112,6 +115,7 @@ def is_plain(key: str) -> bool:
 
 
 def read_all(session: Session, *, large: bool = False) -> dict[str, Listing]:
+    """`large` says that the tables have many elements."""
     found = {}
     for name, flags in session.socket.our_tables().items():
         if flags:
@@ -119,8 +123,12 @@ def read_all(session: Session, *, large: bool = False) -> dict[str, Listing]:
             damage = "is dormant" if flags & 1 else f"has the flags {flags:#x}"
             found[name] = Listing(table=Table(name, damage=[damage]))
         else:
-            found[name] = _parse(name, session.nft.list(f"table inet {name}", large=large))
+            found[name] = _read(session, name, large=large)
     return found
+
+
+def _read(session: Session, name: str, *, large: bool = False) -> Listing:
+    return _parse(name, session.nft.list(f"table inet {name}", large=large or session.has_many_rules(name)))
 
 
 class Translator:
@@ -131,15 +139,17 @@ class Translator:
 
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self._listings: dict[str, Listing] = {}
+        # By the skeleton's digest.
+        self._listings: dict[bytes, Listing] = {}
 
     def _listing_of(self, name: str, skeleton: str) -> Listing:
-        if (found := self._listings.get(skeleton)) is None:
+        key = hashlib.sha256(skeleton.encode()).digest()
+        if (found := self._listings.get(key)) is None:
             if len(self._listings) >= _MAX_SKELETONS:
                 self._listings.clear()
             with netns.scratch() as inside, self._sessions.open(inside) as session:
                 session.apply(skeleton)
-                found = self._listings[skeleton] = _parse(name, session.nft.list(f"table inet {name}"))
+                found = self._listings[key] = _read(session, name)
         return found
 
     def put_in_terms_of(self, want: Table, listing: Listing) -> None:

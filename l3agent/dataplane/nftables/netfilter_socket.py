@@ -22,7 +22,7 @@ _OBJECT_TABLE, _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA = 1, 2, 3, 4
 _COUNTER, _BYTES, _PACKETS = 1, 1, 2
 INET, NETDEV = 1, 5
 _TABLE_NAME, _TABLE_FLAGS = 1, 2
-_CHAIN_NAME = 3
+_CHAIN_TABLE, _CHAIN_NAME, _CHAIN_USE = 1, 3, 6
 GENERATION_ID, GENERATION_PROGRAM = 1, 3
 
 
@@ -64,6 +64,13 @@ class NetfilterSocket:
 
     def chain_names(self, family: int) -> list[bytes]:
         return [chain[_CHAIN_NAME] for chain in self.dump(_GET_CHAIN, family)]
+
+    def rule_count(self, table: str) -> int:
+        """About how many rules an `inet` table has. Each jump counts twice."""
+        chains = self.dump(_GET_CHAIN, INET)
+        return sum(
+            int.from_bytes(chain[_CHAIN_USE]) for chain in chains if text(chain[_CHAIN_TABLE]) == table
+        )
 
     def counters(self) -> dict[str, Count]:
         """Those of our tables, by name."""

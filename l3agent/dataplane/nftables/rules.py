@@ -1,29 +1,30 @@
 """Renders NAT and address scopes as our main table. docs/netfilter.md explains the order of the rules."""
 
-from l3agent.dataplane.nftables import forwardings
-from l3agent.dataplane.nftables.table import Table
-from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes, Scope
+from l3agent.dataplane.nftables import boundary, forwardings
+from l3agent.dataplane.nftables.table import (
+    DEFAULT_SOURCE,
+    FLOATING_SOURCES,
+    FLOATING_TARGETS,
+    HAIRPIN_SOURCE,
+    STOCK_MARK,
+    STOCK_MARKS,
+    YIELD_TO_STOCK,
+    Table,
+    scope_name,
+)
+from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes
+from l3agent.state.network import ROUTER_MARKS
 from l3agent.state.tunnels import USERSPACE_DEVICE
 
-FLOATING_TARGETS = "floating_targets"
-FLOATING_SOURCES = "floating_sources"
-DEFAULT_SOURCE = "default_source"
-HAIRPIN_SOURCE = "hairpin_source"
-
-_ROUTER_MARKS = 0xFFFF
 _IPV4 = "2"
 
 
-def scope_name(version: int, number: int) -> str:
-    return f"ipv{version}_scope_{number}"
-
-
 def _set_mark(mark: int) -> str:
-    return f"meta mark set meta mark & {0xFFFFFFFF ^ _ROUTER_MARKS:#x} | {mark & _ROUTER_MARKS:#x}"
+    return f"meta mark set meta mark & {0xFFFFFFFF ^ ROUTER_MARKS:#x} | {mark & ROUTER_MARKS:#x}"
 
 
 def _has_mark(operator: str, mark: int) -> str:
-    return f"meta mark & {_ROUTER_MARKS:#x} {operator} {mark & _ROUTER_MARKS:#x}"
+    return f"meta mark & {ROUTER_MARKS:#x} {operator} {mark & ROUTER_MARKS:#x}"
 
 
 def _requests(metadata: MetadataRules) -> list[str]:
@@ -31,10 +32,6 @@ def _requests(metadata: MetadataRules) -> list[str]:
         f"ip daddr {metadata.ipv4_address} tcp dport 80",
         f"ip6 daddr {metadata.ipv6_address} tcp dport 80",
     ]
-
-
-def _external_scope(wanted: NatAndScopes) -> Scope | None:
-    return next((scope for scope in wanted.scopes if scope.external and scope.version == 4), None)
 
 
 def _arrival(table: Table, wanted: NatAndScopes) -> None:
@@ -55,6 +52,7 @@ def _destination_nat(table: Table, wanted: NatAndScopes, external: str | None) -
     if external:
         targets: dict[str, str] = {ip.address: ip.fixed for ip in reversed(wanted.floating)}
         table.add_set(FLOATING_TARGETS, "ipv4_addr : ipv4_addr", targets)
+        rules.append(YIELD_TO_STOCK)
         translate = f"dnat ip to ip daddr map @{FLOATING_TARGETS}"
         if wanted.gateway:
             rules += translate, *forwardings.forwarding_rules(table, wanted)
@@ -71,13 +69,15 @@ def _source_nat(table: Table, wanted: NatAndScopes, external: str) -> None:
     rules = [
         "meta nfproto ipv6 accept",
         f"oifname != {external} ct status & dnat == 0 accept",
-        f"snat ip to ip saddr map @{FLOATING_SOURCES}{flags}",
+        YIELD_TO_STOCK,
+        # It keeps the source port, so a host that has never seen the connection translates it alike.
+        f"snat ip to ip saddr map @{FLOATING_SOURCES}",
     ]
     gateway = wanted.gateway
     if gateway and gateway.address:
         # A map of one element keeps the address out of the rule, so that all routers have the same rules.
         if gateway.snat:
-            scope = _external_scope(wanted)
+            scope = wanted.external_scope
             if scope and scope.number:
                 rules.append(f"oifname {GATEWAY_DEVICES} iifname @{scope_name(4, scope.number)} accept")
             table.add_set(DEFAULT_SOURCE, "nf_proto : ipv4_addr", {_IPV4: gateway.address})
@@ -91,7 +91,7 @@ def _source_nat(table: Table, wanted: NatAndScopes, external: str) -> None:
 def _scope_rules(table: Table, wanted: NatAndScopes, external: str | None) -> list[str]:
     """Sends a packet that comes from outside its next device's scope to a chain of exceptions."""
     crossing: dict[str, str] = {ip.fixed: "" for scope in wanted.scopes for ip in scope.crossing}
-    outside = _external_scope(wanted) if crossing else None
+    outside = wanted.external_scope if crossing else None
     if outside:
         table.add_set("crossing_fixed_ips", "ipv4_addr", crossing)
     rules = []
@@ -103,7 +103,7 @@ def _scope_rules(table: Table, wanted: NatAndScopes, external: str | None) -> li
         table.add_set(name, "ifname", {f'"{device}"': "" for device in devices})
         rules.append(f"meta nfproto ipv{scope.version} oifname @{name} iifname != @{name} goto into_{name}")
         exceptions = [f"iifname {external} ct direction reply accept"] if external else []
-        exceptions.append("ct status expected accept")
+        exceptions += "ct status expected accept", YIELD_TO_STOCK
         if scope is outside:
             exceptions.append("ip saddr @crossing_fixed_ips accept")
         if scope.crossing:
@@ -150,10 +150,12 @@ def render(wanted: NatAndScopes) -> Table:
         table.add_chain("untracked", "filter hook prerouting priority -310", ["notrack"])
         return table
     external = wanted.external_devices
+    table.add_set(STOCK_MARKS, "mark", {str(STOCK_MARK): ""})
     _arrival(table, wanted)
     _destination_nat(table, wanted, external)
     _forward(table, wanted, external)
     _local(table, wanted)
     if external:
         _source_nat(table, wanted, external)
+    boundary.add_to(table, wanted)
     return table

@@ -15,6 +15,8 @@ from l3agent.threads import WatchedThreads
 # netfilter socket of that namespace blocks, and holds up the next transaction.
 _GRACE_SECONDS = 0.08
 _MAX_WAITING = 96
+# So many rules take long enough to list that other routers would notice.
+_MANY_RULES = 400
 
 
 class Session:
@@ -31,6 +33,10 @@ class Session:
         if self._context is None:
             self._context = Context()
         return self._context
+
+    def has_many_rules(self, table: str) -> bool:
+        """Whether a table of ours is to be listed in a process of its own."""
+        return self.socket.rule_count(table) > _MANY_RULES
 
     def apply(self, commands: str) -> None:
         self.wrote = True

@@ -8,13 +8,19 @@ import itertools
 import re
 from collections.abc import Collection, Iterable
 
-from l3agent.dataplane.nftables import conntrack, rules, untranslated
+from l3agent.dataplane.nftables import conntrack, untranslated
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
 from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
 from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
-from l3agent.dataplane.nftables.table import Table
+from l3agent.dataplane.nftables.table import (
+    DEFAULT_SOURCE,
+    FLOATING_SOURCES,
+    FLOATING_TARGETS,
+    HAIRPIN_SOURCE,
+    Table,
+)
 from l3agent.model.values import IP
 from l3agent.state.nat import Forwarding, NatAndScopes
 
@@ -40,10 +46,10 @@ def _changed(have: Table, want: Table, name: str) -> tuple[dict[str, str], dict[
 def mark(have: Table, want: Table, *, repairing: bool, tracking: bool) -> None:
     """Add to `want` the markers that `have` still holds, and those for the step between the two."""
     addresses, sources = set(have.elements.get(ADDRESSES, ())), set(have.elements.get(SOURCES, ()))
-    old_targets, new_targets = _changed(have, want, rules.FLOATING_TARGETS)
-    old_sources, new_sources = _changed(have, want, rules.FLOATING_SOURCES)
+    old_targets, new_targets = _changed(have, want, FLOATING_TARGETS)
+    old_sources, new_sources = _changed(have, want, FLOATING_SOURCES)
     addresses.update(old_targets, old_sources.values())
-    for name in (rules.DEFAULT_SOURCE, rules.HAIRPIN_SOURCE):
+    for name in (DEFAULT_SOURCE, HAIRPIN_SOURCE):
         addresses.update(_changed(have, want, name)[0].values())
     for name in FORWARDING_MAPS:
         addresses.update(key.partition(" ")[0] for key in itertools.chain(*_changed(have, want, name)))
@@ -53,7 +59,7 @@ def mark(have: Table, want: Table, *, repairing: bool, tracking: bool) -> None:
         sources.update(new_sources)
         addresses.update(new_targets)
         rules_differ = any(have.chains.get(name) != want.chains.get(name) for name in _NAT_CHAINS)
-        if (repairing and rules_differ) or _changed(have, want, rules.DEFAULT_SOURCE)[1]:
+        if (repairing and rules_differ) or _changed(have, want, DEFAULT_SOURCE)[1]:
             sources.add(ANY_SOURCE)
 
     for name, marked in ((ADDRESSES, addresses), (SOURCES, sources)):
@@ -71,7 +77,7 @@ class Translations:
 
     def __init__(self, wanted: NatAndScopes, exempt: Iterable[str] = ()) -> None:
         self._exempt = untranslated.Pairs(exempt)
-        routed = {d for s in wanted.scopes if s.external and s.version == 4 and s.number for d in s.devices}
+        routed = wanted.routed_devices
         self._inner = [
             (range(item.cidr.network.ip.number, item.cidr.last.number + 1), item.device in routed)
             for item in wanted.inner_addresses

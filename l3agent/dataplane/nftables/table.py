@@ -19,6 +19,18 @@ NAME = "l3agent"
 TABLE = f"inet {NAME}"
 FEATURE_PREFIX = f"{NAME}-feature-"
 
+# The maps of the main table.
+FLOATING_TARGETS = "floating_targets"
+FLOATING_SOURCES = "floating_sources"
+DEFAULT_SOURCE = "default_source"
+HAIRPIN_SOURCE = "hairpin_source"
+
+# The stock agent gives each packet a scope mark from 0x04000000 to 0x07ff0000. If it is started without a
+# hand-back, our rules are out of date, and leave such packets to its rules. While one ruleset replaces the
+# other in good order, the set is empty.
+STOCK_MARKS, STOCK_MARK = "stock_marks", 0x04000000
+YIELD_TO_STOCK = f"meta mark & 0xfc000000 @{STOCK_MARKS} accept"
+
 # By key. The elements of a plain set have the value "".
 Elements = dict[str, str]
 
@@ -93,6 +105,10 @@ class Table:
 
 def element_text(key: str, value: str) -> str:
     return f"{key} : {value}" if value else key
+
+
+def scope_name(version: int, number: int) -> str:
+    return f"ipv{version}_scope_{number}"
 
 
 def is_ours(table_name: str) -> bool:

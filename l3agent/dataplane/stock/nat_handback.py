@@ -5,9 +5,17 @@ import socket
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.nftables import conntrack, forwardings, listing, rules, untranslated
+from l3agent.dataplane.nftables import conntrack, forwardings, listing, untranslated
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.nftables.table import NAME, TABLE
+from l3agent.dataplane.nftables.table import (
+    DEFAULT_SOURCE,
+    FLOATING_SOURCES,
+    FLOATING_TARGETS,
+    HAIRPIN_SOURCE,
+    NAME,
+    STOCK_MARKS,
+    TABLE,
+)
 from l3agent.dataplane.stock import iptables
 from l3agent.dataplane.stock.iptables import PREFIX
 from l3agent.dataplane.stock.nat_takeover import SCOPE_MASK, scope_mark
@@ -34,9 +42,7 @@ def prepare(session: Session) -> None:
     ours = listing.read_all(session).get(NAME)
     if ours is None or not _scopes(ours):
         return
-    lines = (
-        [f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept"] if rules.DEFAULT_SOURCE in ours.sets else []
-    )
+    lines = [f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept"] if DEFAULT_SOURCE in ours.sets else []
     for name, version, number in _scopes(ours):
         towards = f"meta nfproto ipv{version} oifname @{name}"
         mark = f"meta mark set meta mark & {0xFFFFFFFF ^ SCOPE_MASK:#x} | {scope_mark(number):#x}"
@@ -47,6 +53,7 @@ def prepare(session: Session) -> None:
             f"ct status & dnat == 0 {unmarked_reply} {mark}"
         )
     commands = [
+        *([f"flush set {TABLE} {STOCK_MARKS}"] if STOCK_MARKS in ours.sets else []),
         f"add chain {TABLE} {_CHAIN} {{ type filter hook forward priority -5; }}",
         f"flush chain {TABLE} {_CHAIN}",
         *(f"add rule {TABLE} {_CHAIN} {line}" for line in lines),
@@ -72,6 +79,20 @@ def has_firewall(session: Session) -> bool:
     return bool(_filtered_ports(listing.read_all(session)))
 
 
+def snat_connections(session: Session) -> int | None:
+    """How many open connections have a source port that NAT chose. None if the namespace has no SNAT."""
+    ours = listing.read_all(session).get(NAME)
+    if ours is None or DEFAULT_SOURCE not in ours.sets:
+        return None
+    connections = conntrack.everything(session.socket) if conntrack.count(session.socket) else ()
+    return sum(
+        bool(each.status & conntrack.SOURCE_NAT)
+        and each.reply.destination_port != each.original.source_port
+        and not each.is_closed
+        for each in connections
+    )
+
+
 def stock_is_ready(session: Session, *, filters: bool = True) -> bool:
     """Whether the stock agent has loaded a rule of each kind that our table has.
 
@@ -90,12 +111,12 @@ def stock_is_ready(session: Session, *, filters: bool = True) -> bool:
         ("untracked" in ours.hooks, 4, "raw", "--notrack"),
         ("input" in ours.hooks, 4, "nat", "-j REDIRECT"),
         ("input" in ours.hooks and (6, "filter") in stock, 6, "nat", "-j REDIRECT"),
-        (has(rules.HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
-        (has(rules.FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
+        (has(HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
+        (has(FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
         (any(map(has, forwardings.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
         (any(name.startswith("helper_") for name in elements), 4, "raw", "--helper"),
         (has("ndp_subnets"), 6, "filter", f"-j {PREFIX}NDP"),
-        (has(untranslated.SET) and has(rules.HAIRPIN_SOURCE), 4, "nat", "--pol ipsec"),
+        (has(untranslated.SET) and has(HAIRPIN_SOURCE), 4, "nat", "--pol ipsec"),
         # Its jumps to a group's default drop come last.
         *(
             (filters, version, "filter", f"-i {device} -j {PREFIX}fwaas-defau")
@@ -158,4 +179,4 @@ def finish(session: Session) -> None:
 def floating_ips(session: Session) -> dict[str, str]:
     """The fixed address of each floating IP in our table."""
     ours = listing.read_all(session).get(NAME)
-    return ours.table.elements.get(rules.FLOATING_TARGETS, {}) if ours else {}
+    return ours.table.elements.get(FLOATING_TARGETS, {}) if ours else {}

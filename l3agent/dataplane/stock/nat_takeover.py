@@ -37,10 +37,9 @@ def _require_known(wanted: WantedTables, tables: dict[str, Saved]) -> None:
             raise DataplaneError(f"the stock agent's iptables rules stay until the router's {what} are known")
 
 
-def _remove_chains(session: Session, backend: Backend, goal: Goal) -> None:
-    netlink, installed, tables = session.socket, goal.nat, iptables.save(session.inside, backend)
-    _require_known(goal.wanted, tables)
-    session.wrote = backend.kind == "nft"
+def _remove_chains(session: Session, backend: Backend, tables: dict[str, Saved], goal: Goal) -> None:
+    netlink, installed = session.socket, goal.nat
+    session.wrote |= backend.kind == "nft"
     nat = (rule for rule in tables.get("nat", Saved()).rules if rule.startswith(PREFIX))
     addresses = {match[1] or match[2] for match in map(foreign_rules.TRANSLATED.search, nat) if match}
     # Some may have changed while no agent ran. Until they are gone, the chains are the marker for that.
@@ -112,8 +111,13 @@ class NatTakeover:
         return goal
 
     def _chains(self, inside: Entered, backend: Backend) -> None:
-        with self._netfilter.sessions.open(inside) as session:
-            _remove_chains(session, backend, self._in_force(inside))
+        goal, tables = self._in_force(inside), iptables.save(inside, backend)
+        _require_known(goal.wanted, tables)
+        with (
+            self._netfilter.sessions.open(inside) as session,
+            self._netfilter.not_yielding(session, goal.tables[NAME]),
+        ):
+            _remove_chains(session, backend, tables, goal)
 
     def _policers(self, inside: Entered, found: policers.Policers) -> None:
         goal = self._in_force(inside)

@@ -8,26 +8,36 @@ from neutron_lib import constants
 
 from l3agent.config import services
 from l3agent.features.feature import Feature, ServiceRow
-from l3agent.features.firewall import log, server, table
-from l3agent.features.firewall.groups import Firewalls, Group
+from l3agent.features.firewall import east_west, log, server, table
+from l3agent.features.firewall.groups import Direction, Firewalls, Group
+from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
+from l3agent.model.host import FirewallVerdicts
 from l3agent.model.router import Port, Router
 from l3agent.routers import distributed
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.names import device_name
 from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
+from l3agent.state.usage import LiveConnection
 
 _NOT_ENFORCED = "with [l3agent] firewall_verdicts = stock, DVR routers are not filtered"
+_NO_GATEWAY = Explanation(
+    "a DVR router without a gateway cannot match answers between hosts", "give it a gateway"
+)
+_ORDER = "Switch or upgrade all compute hosts before the host of its SNAT"
+_CHANGE_THE_RULES = "have the project allow it in the group's policies"
+_IF_IT_ANSWERS = "; if it is the answering half of an allowed connection, it only waits until its peer sends"
 
 
 def where_verdicts_differ(router: Router, filtered_ports: Container[str]) -> str | None:
     """What `firewall_verdicts` decides for this router, if anything."""
     count = sum(port.id in filtered_ports for port in router.all_interfaces)
     if router.distributed and count:
-        return "its firewall groups have no effect under stock, and filter north-south under full"
+        return "its firewall groups have no effect under stock, and are enforced under full. " + _ORDER
     if count > 1:
         return "between its filtered ports one allow is enough under stock, and both must allow under full"
     return None
@@ -51,22 +61,36 @@ def _place(wanted: Namespace, router: Router) -> table.Place:
     else:
         prefix, devices = "qr", {port.id: (device_name("qr", port.id),) for port in router.all_interfaces}
     present = tuple(port.device for port in wanted.ports if port.device.startswith(prefix))
-    return table.Place(prefix, router.distributed, devices, present)
+    return table.Place(prefix, devices, present)
 
 
 def _status(group: Group, outcome: Outcome) -> str:
     if not group.has_ports:
         return str(constants.INACTIVE)
     failed = outcome.broken and any(not f.change or f.change.kind.startswith("nft") for f in outcome.failures)
-    if group.objection or failed or any(item.id == group.id for item in outcome.refused):
+    if failed or any(item.id == group.id for item in outcome.refused):
         return str(constants.ERROR)
     return str(constants.ACTIVE if group.admin_state_up else constants.DOWN)
+
+
+def _refusing_group(
+    groups: dict[Direction, Group], connection: LiveConnection, verdicts: FirewallVerdicts
+) -> tuple[Group, Direction] | None:
+    """The group whose policy stops a connection. `groups` has those of its destination and its source."""
+    actions = {direction: group.action(direction, connection) for direction, group in groups.items()}
+    refusing = [direction for direction, action in actions.items() if action != "allow"]
+    if verdicts == "stock" and "allow" in actions.values():
+        is_within = groups.get("ingress") is groups.get("egress") and actions["ingress"] == "allow"
+        refusing = [] if is_within else [direction for direction in refusing if actions[direction]]
+    return (groups[refusing[0]], refusing[0]) if refusing else None
 
 
 class FirewallFeature(Feature[Firewalls]):
     name = table.NAME
     extensions = (services.FIREWALL,)
-    topics = (server.CASTS,)
+    topics = (server.CASTS, server.PLUGIN_CASTS)
+    # Enabling or disabling a group sends no cast, and nor does a change to one that has no policy.
+    poll_interval = 10.0
     saved_as = Firewalls
 
     def fetch(
@@ -81,7 +105,7 @@ class FirewallFeature(Feature[Firewalls]):
             found = found.with_group(group)
         for port in ports:
             if not (current and port in current.ports) and not found.group_of(port):
-                ask = functools.partial(server.group_of_port, calls.api, port)
+                ask = functools.partial(server.group_of_port, calls, port)
                 if answer := calls.once((self.name, port), ask):
                     found = found.with_group(replace(answer, ports=(port, *answer.ports)))
         return found
@@ -100,44 +124,91 @@ class FirewallFeature(Feature[Firewalls]):
     def size(self, data: Firewalls) -> int:
         return sum(len(group.ingress) + len(group.egress) for group in data.groups)
 
+    def _why_in_error(self, router: Router, group: Group) -> str | None:
+        """Why a group cannot do on this router what its owner has asked for."""
+        if router.distributed and self.host.firewall_verdicts == "stock":
+            return _NOT_ENFORCED
+        if group.objection:
+            return f"its ports are closed: {group.objection}"
+        is_stateless = router.distributed and not router.gw_port and len(router.interfaces) > 1
+        return ": ".join(_NO_GATEWAY) if is_stateless and group.admin_state_up else None
+
     def extend(self, wanted: Namespace, component: RouterComponent, data: Firewalls | None) -> Namespace:
         router, verdicts = component.info.router, self.host.firewall_verdicts
         groups = [group for group in (data.groups if data else ()) if group.ports]
+        wanted = wanted.leaving_out(
+            group.resource.left_out(reason)
+            for group in groups
+            if (reason := self._why_in_error(router, group))
+        )
         if router.distributed and verdicts == "stock":
-            return wanted.leaving_out(group.resource.left_out(_NOT_ENFORCED) for group in groups)
+            return wanted
         is_known = data is not None and all(port.id in data.ports for port in router.all_interfaces)
-        if (groups or not is_known) and not router.enable_ndp_proxy:
+        needs_snat = component.type is ComponentType.DISTRIBUTED and (groups or not is_known)
+        if needs_snat:
+            wanted = east_west.with_rules(wanted, router)
+        if needs_snat and not router.enable_ndp_proxy:
             # Answers arrive at the gateway, and a stateful filter must see both directions.
             wanted = distributed.with_ipv6_through_snat(wanted)
         place = _place(wanted, router)
         if data is None:
             return wanted.having(table.closed(place))
+        filtered = {device for group in groups for device in place.devices_of(group)}
+        redirect = east_west.table_part(wanted, router, filtered) if needs_snat else None
         logs = list(log.table_parts(place, data, component.info.features.get(log.NAME, ()), self.host))
-        wanted = wanted.leaving_out(
-            group.resource.left_out(f"its ports are closed: {group.objection}")
-            for group in groups
-            if group.objection
-        )
-        rules = table.render(place, data.ports, groups, verdicts, logs)
+        rules = table.render(place, data.ports, groups, verdicts, logs, redirect)
         return replace(wanted.having(rules), logs_packets=bool(logs))
 
     def statuses(self, data: Firewalls, outcome: Outcome) -> dict[str, str]:
         return {group.id: _status(group, outcome) for group in data.groups}
 
     def statuses_on_server(self, data: Firewalls) -> dict[str, str]:
-        return {group.id: group.status for group in data.groups}
+        """All hosts share one status. An ERROR may be another's, and is not corrected for being different."""
+        return {group.id: group.status for group in data.groups if group.status != constants.ERROR}
 
     def report(self, api: PluginApi, router_id: str, statuses: dict[str, str]) -> None:
         for group_id, status in statuses.items():
             server.set_status(api, group_id, status)
 
-    def tend(self, api: PluginApi) -> None:
-        """A group whose last cast was lost is on no router, and would stay locked for good."""
-        for group in server.all_groups(api):
+    def poll(self, api: PluginApi) -> dict[str, Group]:
+        """List all groups, by port. A network host also unlocks those whose last cast was lost."""
+        groups = server.all_groups(api)
+        for group in groups if agent_modes.takes_scheduled(self.host.mode) else ():
             if group.status == constants.PENDING_DELETE:
                 server.confirm_deletion(api, group.id)
             elif group.status in server.PENDING and not group.has_ports:
                 server.set_status(api, group.id, constants.INACTIVE)
+        return server.groups_by_port(groups)
+
+    def is_outdated(self, router: Router, data: Firewalls, answer: dict[str, Group]) -> bool:
+        listed = {port: replace(answer[port], ports=()) for port in data.ports if port in answer}
+        return listed != {port: replace(group, ports=()) for group in data.groups for port in group.ports}
+
+    def refusal(
+        self, wanted: Namespace, router: Router, data: Firewalls, crossing: Crossing
+    ) -> Explanation | None:
+        connection, incoming, outgoing = crossing
+        verdicts = self.host.firewall_verdicts
+        if not data.groups or connection.is_expected or (router.distributed and verdicts == "stock"):
+            return None
+        is_one_way = wanted.component is ComponentType.DISTRIBUTED and not connection.is_answered
+        is_east_west = incoming.startswith("qr-") and outgoing.startswith("qr-")
+        if is_one_way and not is_east_west and not connection.is_translated:
+            # The host that has `snat-` knows who opened it.
+            return None
+        place = _place(wanted, router)
+        by_device = {device: group for group in data.groups for device in place.devices_of(group)}
+        ends: dict[Direction, str] = {"ingress": outgoing, "egress": incoming}
+        groups = {direction: by_device[device] for direction, device in ends.items() if device in by_device}
+        if is_one_way and is_east_west and groups and not router.gw_port:
+            return _NO_GATEWAY
+        if not (found := _refusing_group(groups, connection, verdicts)):
+            return None
+        group, direction = found
+        named = f"{group.id} ({group.name or 'no name'})"
+        # Its other direction passes another host, so this may be the half that answers.
+        remedy = _CHANGE_THE_RULES + (_IF_IT_ANSWERS if is_one_way and is_east_west else "")
+        return Explanation(f"the {direction} policy of firewall group {named} does not allow it", remedy)
 
     def describe(self, data: Firewalls, outcome: Outcome) -> Iterable[ServiceRow]:
         for group in (group for group in data.groups if group.ports):

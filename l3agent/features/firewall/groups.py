@@ -11,11 +11,13 @@ from l3agent.errors import MalformedInput
 from l3agent.model.left_out import Resource
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
 from l3agent.model.values import Cidr, Label, Text, Uuid, Value, Version, read_cidr
+from l3agent.state.usage import LiveConnection
 
 # In each direction.
 MAX_RULES = 5000
 
 Action = Literal["allow", "deny", "reject"]
+Direction = Literal["ingress", "egress"]
 PortRange = tuple[int, int]
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
@@ -32,6 +34,19 @@ class Rule(Value, frozen=True):
     destination: Cidr | None = None
     source_ports: PortRange | None = None
     destination_ports: PortRange | None = None
+
+    def matches(self, connection: LiveConnection) -> bool:
+        ends = (self.source, connection.source), (self.destination, connection.destination)
+        ports = (
+            (self.source_ports, connection.source_port),
+            (self.destination_ports, connection.destination_port),
+        )
+        return (
+            self.version == connection.source.version
+            and self.protocol in (None, connection.protocol)
+            and all(prefix is None or prefix.holds(address) for prefix, address in ends)
+            and all(span is None or span[0] <= port <= span[1] for span, port in ports)
+        )
 
 
 class Group(Value, frozen=True):
@@ -56,6 +71,13 @@ class Group(Value, frozen=True):
     @property
     def is_closed(self) -> bool:
         return not self.admin_state_up or self.objection is not None
+
+    def action(self, direction: Direction, connection: LiveConnection) -> Action | None:
+        """That of the first rule that matches, if one does."""
+        if self.is_closed:
+            return "deny"
+        rules = self.ingress if direction == "ingress" else self.egress
+        return next((rule.action for rule in rules if rule.matches(connection)), None)
 
 
 class Firewalls(Value, frozen=True):

@@ -79,6 +79,7 @@ class FirewallLogFeature(Feature[Logs]):
     name = NAME
     extensions = (services.FIREWALL_LOG,)
     topics = (Topic("neutron-vo-Log-1.0", "1.1", {"push": _pushed}, {"Log": "1.0"}, may_be_early=True),)
+    saved_as = Logs
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Logs | None

@@ -1,13 +1,18 @@
 """The RPC methods and casts of neutron-fwaas."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 from neutron_lib import constants
 
+from l3agent.errors import ServerError
 from l3agent.features.firewall import table
 from l3agent.features.firewall.groups import Group, parse_group
-from l3agent.model.parsing import MAX_NEIGHBOURS, parse_list
+from l3agent.model.component_protocol import FIREWALL_TOPIC
+from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
+from l3agent.model.values import Text
+from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.topics import Announcement, Topic
 from l3agent.rpc.transport import Method
@@ -19,15 +24,23 @@ def _call(api: PluginApi, name: str, **arguments: object) -> Any:
     return api.call(Method(name, topic="q-firewall-plugin"), host=api.host, **arguments)
 
 
-def group_of_port(api: PluginApi, port_id: str) -> Group | None:
-    reply = _call(api, "get_firewall_group_for_port", port_id=port_id)
+def group_of_port(calls: BatchCalls, port_id: str) -> Group | None:
+    try:
+        reply = _call(calls.api, "get_firewall_group_for_port", port_id=port_id)
+    except ServerError:
+        # Up to neutron-fwaas 24 that call fails for a group that lacks a policy.
+        return calls.once("firewall groups", lambda: groups_by_port(all_groups(calls.api))).get(port_id)
     return None if reply is None else parse_group(reply)
 
 
+def groups_by_port(groups: Iterable[Group]) -> dict[str, Group]:
+    return {port: group for group in groups for port in group.ports}
+
+
 def all_groups(api: PluginApi) -> list[Group]:
-    """Those of the whole cloud, without their rules. It is a costly call."""
+    """Those of the whole cloud. The call takes the server some milliseconds for each."""
     reply = parse_list(_call(api, "get_firewall_groups_for_project"), "firewall groups", MAX_NEIGHBOURS)
-    return [parse_group(raw, with_rules=False) for raw in reply]
+    return list(map(parse_group, reply))
 
 
 def set_status(api: PluginApi, group_id: str, status: str) -> None:
@@ -56,4 +69,8 @@ CASTS = Topic(
     "firewall_agent",
     "1.0",
     {"create_firewall_group": _changed, "update_firewall_group": _changed, "delete_firewall_group": _deleted},
+)
+# Our plugin names a group and its ports after every change, also one for which neutron-fwaas casts nothing.
+PLUGIN_CASTS = Topic(
+    FIREWALL_TOPIC, "1.0", {"firewall_group_changed": lambda m: parse(m.get("ids"), list[Text], "ids")}
 )

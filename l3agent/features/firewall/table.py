@@ -2,6 +2,9 @@
 
 Rules match a connection's tracked addresses, not the packet's. So they can judge it by any of its packets, in
 either direction. One that passes is marked with the table's revision, and is judged again when that changes.
+
+Linux 6.1 follows every path through the jumps of a table as it loads it. So no rule of a group leads to
+another group's rules: one that allows returns.
 """
 
 import zlib
@@ -9,7 +12,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from l3agent.features.firewall import east_west
 from l3agent.features.firewall.groups import Group, PortRange, Rule
 from l3agent.model.host import FirewallVerdicts
 from l3agent.state.feature_table import REVISION, FeatureTable, FilterChain, NamedSet, TablePart
@@ -20,7 +25,7 @@ LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress":
 
 # A chain must have a rule to be there.
 _NOTHING = ("continue",)
-_VERDICTS = {"allow": "allowed", "deny": "denied", "reject": "rejected"}
+_REFUSALS = {"deny": "denied", "reject": "rejected"}
 
 
 class Place(NamedTuple):
@@ -28,8 +33,6 @@ class Place(NamedTuple):
 
     # How its inner devices' names begin.
     prefix: str
-    # No host sees both directions of a DVR router's east-west connections.
-    north_south_only: bool
     # By the id of each of the router's interfaces.
     devices: Mapping[str, tuple[str, ...]]
     all_devices: tuple[str, ...]
@@ -39,7 +42,7 @@ class Place(NamedTuple):
 
 
 def _devices(name: str, devices: Iterable[str]) -> NamedSet:
-    return NamedSet(name, "ifname", tuple((f'"{device}"', "") for device in sorted(devices)))
+    return NamedSet.of(name, "ifname", (f'"{device}"' for device in sorted(devices)))
 
 
 def _towards(devices: str, verdict: str) -> tuple[str, str]:
@@ -60,8 +63,8 @@ def _range(ports: PortRange) -> str:
     return str(ports[0]) if ports[0] == ports[1] else f"{ports[0]}-{ports[1]}"
 
 
-def _text(rule: Rule, direction: str) -> str:
-    """The reply's source is the destination after NAT, so a rule sees fixed IPs."""
+def _match(rule: Rule) -> str:
+    """The rule's conditions. The reply's source is the destination after NAT, so a rule sees fixed IPs."""
     ip = "ip" if rule.version == 4 else "ip6"
     words = [f"meta nfproto ipv{rule.version}"]
     if rule.protocol is not None:
@@ -70,13 +73,12 @@ def _text(rule: Rule, direction: str) -> str:
         words += [f"ct {end} {ip} saddr {prefix}"] if prefix else []
     for end, ports in (("original", rule.source_ports), ("reply", rule.destination_ports)):
         words += [f"ct {end} proto-src {_range(ports)}"] if ports else []
-    return " ".join([*words, f"goto {direction}_{_VERDICTS[rule.action]}"])
+    return " ".join(words)
 
 
 def _unless_usable(place: Place, outgoing: str, incoming: str) -> list[str]:
     inner = f'"{place.prefix}-*"'
     return [
-        *([f"iifname {inner} oifname {inner} accept"] if place.north_south_only else []),
         f"iifname {inner} iifname != @usable_ports {incoming}",
         f"oifname {inner} oifname != @usable_ports {outgoing}",
     ]
@@ -88,10 +90,11 @@ def _gate(place: Place, open_ports: Iterable[str]) -> TablePart:
     return TablePart("firewall", (chain,), (_devices("usable_ports", open_ports),))
 
 
-def _entrance(place: Place) -> FilterChain:
+def _entrance(place: Place, left_to_snat: Iterable[str]) -> FilterChain:
     rules = (
         f"ct state established ct mark & 0xffff == {REVISION} accept",
         *_unless_usable(place, "goto ingress_denied", "goto egress_denied"),
+        *left_to_snat,
         "oifname @filtered_ports goto judge_connection",
         "iifname @filtered_ports goto judge_connection",
     )
@@ -99,8 +102,14 @@ def _entrance(place: Place) -> FilterChain:
 
 
 def _judging(verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
-    """The destination's ingress rules are asked first. A group's chain returns only if no rule matches."""
-    full, ingress_default = verdicts == "full", _towards("filtered_ports", "goto ingress_denied")
+    """The chains that all groups share. The destination's ingress rules are asked first."""
+    if verdicts == "full":
+        # A group's chain returns only if it allows.
+        steps, ending = ["to_ingress", "to_egress"], ["goto connection_allowed"]
+    else:
+        # A group's chain returns unless it refuses, and a second one has the rules that allow.
+        steps = ["to_ingress", "within_group", "to_egress", "to_ingress_allows", "to_egress_allows"]
+        ending = [*_towards("filtered_ports", "goto ingress_denied"), "goto egress_denied"]
     yield FilterChain(
         "judge_connection",
         (
@@ -108,38 +117,47 @@ def _judging(verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
             "ct state invalid goto egress_denied",
             "ct state related accept",
             "ct status expected accept",
-            "jump to_ingress",
-            *((*ingress_default, "jump to_egress") if full else ("jump to_egress", *ingress_default)),
-            "goto egress_denied",
+            *(f"jump {step}" for step in steps),
+            *ending,
         ),
     )
-    # Between two groups, a refusal wins in both modes.
-    egress = (
-        ("jump to_egress", *_from("filtered_ports", "goto egress_denied"))
-        if full
-        else ("jump within_group", "jump to_egress")
-    )
-    yield FilterChain("ingress_allowed", (*egress, "goto egress_allowed"))
     remember = f"ct mark set ct mark & 0xffff0000 | {REVISION}"
-    yield FilterChain("egress_allowed", (remember, f"ct state new jump {LOG_ACCEPTED}", "accept"))
+    yield FilterChain("connection_allowed", (remember, f"ct state new jump {LOG_ACCEPTED}", "accept"))
     for direction, log in LOG_DROPPED.items():
         yield FilterChain(f"{direction}_denied", (f"jump {log}", "drop"))
         yield FilterChain(f"{direction}_rejected", (f"jump {log}", "reject"))
-    for name in ("to_ingress", "to_egress", "within_group", LOG_ACCEPTED, *LOG_DROPPED.values()):
+    for name in (*steps, LOG_ACCEPTED, *LOG_DROPPED.values()):
         yield FilterChain(name, _NOTHING)
 
 
-def _group_part(group: Group, devices: list[str], common: TablePart) -> TablePart:
-    """It repeats the common chains, so that the kernel can be asked about it alone."""
-    ports = f"ports_{group.id}"
-    chains = [FilterChain("within_group", (f"iifname @{ports} oifname @{ports} goto egress_allowed",))]
+def _group_chains(group: Group, ports: str, verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
     for direction, rules, select in (("ingress", group.ingress, _towards), ("egress", group.egress, _from)):
-        if rules:
-            name = f"{direction}_{group.id}"
-            chains.append(FilterChain(name, tuple(_text(rule, direction) for rule in rules)))
-            chains.append(FilterChain(f"to_{direction}", select(ports, f"jump {name}")))
-    sets = (_devices(ports, devices), _devices("usable_ports", devices), _devices("filtered_ports", ()))
-    return TablePart(f"firewall group {group.id}", (*common.chains, *chains), sets, resource=group.resource)
+        name = f"{direction}_{group.id}"
+        texts = [
+            f"{_match(rule)} "
+            + ("return" if rule.action == "allow" else f"goto {direction}_{_REFUSALS[rule.action]}")
+            for rule in rules
+        ]
+        yield FilterChain(name, (*texts, f"goto {direction}_denied" if verdicts == "full" else "return"))
+        yield FilterChain(f"to_{direction}", select(ports, f"jump {name}"))
+        allows = tuple(f"{_match(rule)} goto connection_allowed" for rule in rules if rule.action == "allow")
+        if verdicts == "stock" and allows:
+            yield FilterChain(f"{name}_allows", allows)
+            yield FilterChain(f"to_{direction}_allows", select(ports, f"jump {name}_allows"))
+            if direction == "ingress":
+                yield FilterChain("within_group", (f"iifname @{ports} oifname @{ports} jump {name}_allows",))
+
+
+def _group_part(group: Group, devices: list[str], verdicts: FirewallVerdicts, common: TablePart) -> TablePart:
+    """A group's chains. It repeats the common part, so that the kernel can be asked about it alone."""
+    ports = f"ports_{group.id}"
+    chains = (*common.chains, *_group_chains(group, ports, verdicts))
+    sets = (
+        _devices(ports, devices),
+        _devices("usable_ports", devices),
+        *(replace(s, elements=()) for s in common.sets),
+    )
+    return TablePart(f"firewall group {group.id}", chains, sets, resource=group.resource)
 
 
 def closed(place: Place) -> FeatureTable:
@@ -153,8 +171,12 @@ def render(
     groups: Iterable[Group],
     verdicts: FirewallVerdicts,
     logs: Iterable[TablePart],
+    redirect: TablePart | None = None,
 ) -> FeatureTable:
-    """The table for these groups. An interface that is not among `known_ports` may be in another."""
+    """The table for these groups. An interface that is not among `known_ports` may be in another.
+
+    `redirect` is a distributed component's `east_west.table_part`.
+    """
     present = [(group, devices) for group in groups if (devices := place.devices_of(group))]
     filtered = {device for _, devices in present for device in devices}
     unknown = (devices for port, devices in place.devices.items() if port not in known_ports)
@@ -162,11 +184,14 @@ def render(
     if not present:
         # The table is there all the same: without it, a restart could not tell open from unknown.
         return FeatureTable(NAME, (gate,))
-    sets = (_devices("usable_ports", ()), _devices("filtered_ports", filtered))
-    common = TablePart("firewall's rules", (_entrance(place), *_judging(verdicts)), sets)
+    sets: tuple[NamedSet, ...] = (_devices("usable_ports", ()), _devices("filtered_ports", filtered))
+    chains = (_entrance(place, east_west.LEFT_TO_SNAT if redirect else ()), *_judging(verdicts))
+    if redirect:
+        chains, sets = (*chains, *redirect.chains), (*sets, *redirect.sets)
+    common = TablePart("firewall's rules", chains, sets)
     parts = (
         gate,
         common,
-        *(_group_part(group, devices, common) for group, devices in present if not group.is_closed),
+        *(_group_part(group, devices, verdicts, common) for group, devices in present if not group.is_closed),
     )
     return FeatureTable(NAME, (*parts, *logs), digest=zlib.crc32(msgspec.msgpack.encode(parts)))

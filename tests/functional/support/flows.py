@@ -81,7 +81,7 @@ class _Matrix:
         self._selector.register(sock, event, (handler, arguments))
 
     def serve(self, name, guest, port):
-        for address in (guest.ipv4, guest.ipv6):
+        for address in guest.port.fixed_ips:
             for kind, handler in ((socket.SOCK_DGRAM, self._echo), (socket.SOCK_STREAM, self._accept)):
                 self._watch(_server(guest, address, port, kind), handler, f"{name}:{port}")
 
@@ -128,8 +128,10 @@ class _Matrix:
         else:
             client, data = probes.echo_socket(guest, address), probes.echo_request(address, data)
         self._watch(client, self._answered, probe)
-        client.connect((address, port))
-        client.send(data)
+        # The guest may have no address of that family.
+        with contextlib.suppress(OSError):
+            client.connect((address, port))
+            client.send(data)
 
     def run(self, quiet):
         while events := self._selector.select(quiet):

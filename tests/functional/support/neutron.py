@@ -217,7 +217,7 @@ class Neutron(Services):
         found = [
             port.describe()
             | {"device_id": device, "binding:host_id": host, "binding:vif_type": port.vif_type}
-            | {"project_id": "project", "created_at": port.created_at}
+            | {"project_id": port.project_id, "created_at": port.created_at}
             | ({"device_owner": "network:router_interface_distributed"} if port in distributed else {})
             for port, device, host in held
         ]

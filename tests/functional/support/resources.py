@@ -68,6 +68,7 @@ class Port:
     vif_type: str = "ovs"
     created_at: str = "2020-01-01T00:00:00Z"
     address_pairs: list = field(default_factory=list)
+    project_id: str = "project"
     id: str = field(default_factory=new_id)
     mac: str = field(default_factory=lambda: "fa:16:3e:" + next(_macs).to_bytes(3).hex(":"))
 
@@ -120,6 +121,7 @@ class FloatingIP:
             "fixed_ip_address": self.port and self.port.ipv4,
             "fixed_ip_address_scope": self.port and self.port.network.scopes.get(4),
             "port_id": self.port and self.port.id,
+            "project_id": self.port.project_id if self.port else "project",
             "status": self.status,
             "qos_policy_id": self.qos_policy_id,
         }

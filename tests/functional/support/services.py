@@ -1,10 +1,12 @@
 """The scripted server's side of the firewall, its log and the VPN."""
 
 import copy
+import datetime
+import time
 
 from tests.functional.support.resources import new_id
 
-FIREWALL = {"fwaas": {"enabled": True, "driver": "iptables_v2"}}
+FIREWALL = {"agent": {"extensions": "fwaas_v2"}}
 STRONGSWAN = {"vpnagent": {"vpn_device_driver": "strongswan_ipsec.StrongSwanDriver"}}
 KEY = "hush-hush-hush"
 
@@ -18,6 +20,11 @@ def rule(action="allow", protocol=None, port=None, version=4, **fields):
 
 def both_families(*arguments, **fields):
     return [rule(*arguments, version=version, **fields) for version in (4, 6)]
+
+
+def context_at(seconds):
+    """A request's context, with its time as Neutron writes it."""
+    return {"timestamp": str(datetime.datetime.fromtimestamp(seconds, datetime.UTC).replace(tzinfo=None))}
 
 
 class Services:
@@ -40,13 +47,15 @@ class Services:
         self.firewall_groups.append(group | fields)
         return self.firewall_groups[-1]
 
-    def update_group(self, agents, group, *, commit=True, **fields):
+    def update_group(self, agents, group, *, commit=True, now=time.time, **fields):
         """Cast the change to these agents. Returns the group as it is cast."""
         changed = group if commit else copy.deepcopy(group)
         changed.update(fields, status="PENDING_UPDATE")
         for agent in agents:
             (endpoint,) = agent.endpoints["firewall_agent"]
-            endpoint.update_firewall_group({}, firewall_group=copy.deepcopy(changed), host="server")
+            endpoint.update_firewall_group(
+                context_at(now()), firewall_group=copy.deepcopy(changed), host="server"
+            )
         return changed
 
     def rpc_get_firewall_group_for_port(self, host, port_id, **_):

@@ -1,5 +1,7 @@
 """The wanted state as an input check, and the pure steps between it and the kernel."""
 
+import random
+
 import msgspec
 import testtools
 from msgspec.structs import replace
@@ -9,7 +11,7 @@ from l3agent.dataplane.stock import iptables
 from l3agent.features import conntrack_helper
 from l3agent.model.values import decode_text, encode_text
 from l3agent.state.feature_table import FeatureTable
-from l3agent.state.nat import Forwarding, NatAndScopes
+from l3agent.state.nat import Forwarding, NatAndScopes, addition_by_xor
 from tests.unit.nftables.samples import FULL, PLAIN, QR, SERVER, SHARED, floating, tables, with_features
 
 
@@ -89,6 +91,24 @@ class TableTest(testtools.TestCase):
         self.assertEqual({"10.1.0.8": "198.18.0.2"}, main.elements["floating_sources"])
         self.assertEqual(2, len(main.elements["floating_targets"]))
 
+    def test_exactly_one_rule_adds_the_offset_to_each_port(self):
+        chance = random.Random(0)
+        for offset in (
+            1,
+            -1,
+            10000,
+            21845,
+            -21845,
+            65534,
+            *(chance.randrange(-65534, 65535) for _ in range(20)),
+        ):
+            ways, ports = addition_by_xor(offset), range(max(1, 1 - offset), min(65536, 65536 - offset))
+            self.assertLessEqual(len(ways), 1597)
+            for port in (ports[0], ports[-1], *chance.choices(ports, k=30)):
+                self.assertEqual(
+                    [port + offset], [port ^ mask for mask, value in ways if port & mask == value]
+                )
+
     def test_only_a_shifted_range_takes_an_element_per_port(self):
         def elements(target_port, one_to_one):
             rule = Forwarding(SHARED, "tcp", 1000, 1999, SERVER, target_port, one_to_one)
@@ -104,7 +124,7 @@ class TableTest(testtools.TestCase):
     def test_a_long_list_of_changes_is_cut_short_in_the_plan_but_not_in_the_transaction(self):
         many = replace(PLAIN, floating=tuple(floating(number) for number in range(1, 501)))
         step = difference.between(rules.render(PLAIN), rules.render(many))
-        self.assertEqual(102, len(step.notes))
+        self.assertEqual(3 * 51, len(step.notes))
         self.assertIn(("change", "nft element", "floating_targets: 448 more"), step.notes)
         self.assertEqual(2 * 498, "".join(step.commands).count(" : "))
 

@@ -43,6 +43,20 @@ class Changes(History):
         self.messages.append(
             ("firewall_agent", "update_firewall_group", {"firewall_group": copy.deepcopy(group)})
         )
+        self._plugin_tells_of(group)
+
+    def change_firewall_state(self, router):
+        """neutron-fwaas casts nothing for this."""
+        for group in self._groups_of(router)[:1]:
+            group["admin_state_up"] = not group["admin_state_up"]
+            self._plugin_tells_of(group)
+        return []
+
+    def _plugin_tells_of(self, group):
+        if self.neutron.plugin:
+            self.messages.append(
+                ("l3agent_firewall", "firewall_group_changed", {"ids": [group["id"], *group["ports"]]})
+            )
 
     def _groups_of(self, router):
         ports = {port.id for port in router.interfaces}
@@ -58,6 +72,12 @@ class Changes(History):
         super().change_forwarding(router)
         for pushed in forwardings[before:]:
             self._push(pushed)
+
+    def change_gateway(self, router):
+        """neutron-vpnaas refuses that while the router has a connection."""
+        if not self.neutron.vpn_prefixes(router.id):
+            return super().change_gateway(router)
+        return []
 
     def change_gateway_qos(self, router):
         router.qos_policy_id = self.random.choice([None, self.neutron.qos_policy(ingress=500)])

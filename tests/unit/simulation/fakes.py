@@ -9,6 +9,8 @@ from l3agent.state.namespace import Absent
 from l3agent.state.outcome import Difference, Failure, Outcome
 from tests.unit.simulation.loop import NothingYet
 
+PERIODIC_CALLS = ("report_state", "get_service_plugin_list", "get_firewall_groups_for_project")
+
 
 class Line:
     """A transport. `fault` is called with a method's name and arguments, and may raise."""
@@ -43,7 +45,7 @@ class Line:
             raise
         finally:
             self.loop.take(latency)
-            if method.name not in ("report_state", "get_service_plugin_list"):
+            if method.name not in PERIODIC_CALLS:
                 self.busy_until = max(self.busy_until, self.loop.now())
 
     def made(self, name):
@@ -140,6 +142,9 @@ class FakeHost:
         for link in filter(None, (wanted.fip_link for wanted in self.namespaces.values())):
             links.setdefault(link.namespace, {})[link.peer] = link.layout.addresses[0].cidr.network
         return Survey(tuple(sorted(self.namespaces)), any(not name.is_fip for name in self.namespaces), links)
+
+    def with_outdated_file(self, names):
+        return [name for name in names if name in self.namespaces and self.namespaces[name].has_outdated_file]
 
     def reconcile(self, jobs, dry_run, patience):
         began = self.loop.now() if self.loop else 0
@@ -283,6 +288,7 @@ class SavedInMemory(dict):
 
     def save(self, name, component, info):
         self[name] = component, info
+        return True
 
     def remove(self, name):
         self.pop(name, None)

@@ -14,14 +14,14 @@ from l3agent.model.host import HostSettings
 from l3agent.state.outcome import Failure
 from tests.functional.support.histories import arp_updates
 from tests.unit.simulation.changes import Changes
-from tests.unit.simulation.fakes import FakeHost, unordered
+from tests.unit.simulation.fakes import PERIODIC_CALLS, FakeHost, unordered
 from tests.unit.simulation.world import EVERY_FEATURE, HOST, World
 
 STEPS = 10
 # Of the server and of the host, for each step, fault and restart.
 MOST_CALLS, MOST_FEATURE_CALLS, MOST_PASSES = 12, 16, 6
 FEATURE_CALLS = {
-    *("get_firewall_group_for_port", "get_firewall_groups_for_project", "set_firewall_group_status"),
+    *("get_firewall_group_for_port", "set_firewall_group_status"),
     *("get_vpn_services_on_host", "update_status", "bulk_pull", "pull"),
 }
 ERRORS = (ServerError, ServerTimeout, ServerUnreachable)
@@ -94,6 +94,9 @@ class Story:
     def answered(self, name, arguments, reply):
         if name == "get_firewall_group_for_port" and reply is None:
             self.in_no_group.add(arguments["port_id"])
+        elif name == "get_firewall_groups_for_project":
+            ports = {port.id for router in self.neutron.routers for port in router.interfaces}
+            self.in_no_group |= ports - self.grouped()
 
     def latency(self, name, arguments):
         slow = self.chance.random() < self.slow
@@ -156,7 +159,8 @@ class Story:
                 self.send(functools.partial(world.notify, router))
         while self.changes.messages:
             message = self.changes.messages.pop(0)
-            self.send(functools.partial(world.cast, *message), in_order=message[0] == "firewall_agent")
+            cast = functools.partial(world.cast, *message, world.loop.wall_time())
+            self.send(cast, in_order=message[0] == "firewall_agent")
         for method, payload in arp_updates(neighbours, self.changes.neighbours()):
             self.send(functools.partial(getattr(world.classic, method), {}, payload=payload), in_order=True)
 
@@ -256,7 +260,7 @@ class Story:
         yield from self.faults_of_statuses()
         if world.agent.tracker.fetch_errors:
             yield f"errors remain: {world.agent.tracker.fetch_errors}"
-        calls = [name in FEATURE_CALLS for _, name, _ in world.line.calls if name != "report_state"]
+        calls = [name in FEATURE_CALLS for _, name, _ in world.line.calls if name not in PERIODIC_CALLS]
         for what, count, most in (
             ("calls", calls.count(False), MOST_CALLS),
             ("calls of features", calls.count(True), MOST_FEATURE_CALLS),
@@ -272,7 +276,17 @@ class Story:
         ]
         ports = {port.id for router in here for port in router.interfaces}
         for group in neutron.firewall_groups:
-            if ports.intersection(group["ports"]) and group["status"] != "ACTIVE":
+            # A DVR router without a gateway cannot do what a group asks between its interfaces.
+            is_stateless = any(
+                r.distributed
+                and not r.gateway
+                and len(r.interfaces) > 1
+                and {port.id for port in r.interfaces}.intersection(group["ports"])
+                for r in here
+            )
+            if ports.intersection(group["ports"]) and group["status"] != (
+                "DOWN" if not group["admin_state_up"] else "ERROR" if is_stateless else "ACTIVE"
+            ):
                 yield f"firewall group {group['id']} is {group['status']}"
         active = (wanted for name, wanted in host.namespaces.items() if host.roles.get(name, True))
         running = {tunnel.id for wanted in active for tunnel in wanted.tunnels or ()}

@@ -6,10 +6,10 @@ import os
 import fixtures
 
 from l3agent.agent.core import fetching
-from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.fetch_queue import FetchQueue
 from l3agent.agent.core.host_events import HostEvents
 from l3agent.agent.core.inbox import NotificationInbox
+from l3agent.agent.core.polling import Polling
 from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
@@ -73,8 +73,8 @@ class MutationTest(HistoriesTestCase):
     def test_ignoring_the_features_messages(self):
         self.assert_caught(NotificationInbox, "touched")
 
-    def test_ignoring_the_firewalls_casts(self):
-        self.assert_caught(Announcements, "hear")
+    def test_not_polling_for_the_firewalls_silent_changes(self):
+        self.assert_caught(Polling, "start")
 
     def test_not_reporting_the_features_statuses(self):
         self.assert_caught(FeatureReports, "reconciled")

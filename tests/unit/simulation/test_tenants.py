@@ -81,7 +81,7 @@ class CostTest(SimulationTestCase):
         names = {router.qrouter for router in large}
         self.host.duration = lambda jobs: 0.005 + 0.2 * sum(job.name in names for job in jobs)
         for router in large:
-            self.neutron.forward(router.add_floating_ip(), "tcp", "1:8000", "10.1.0.9", "2:8001")
+            self.neutron.forward(router.add_floating_ip(), "tcp", "1:1000", "10.1.0.9", "2:1001")
         self.world.notify(*large)
         self.world.run_for(0.15)
         for _ in range(10):

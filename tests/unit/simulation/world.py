@@ -14,6 +14,7 @@ from l3agent.model.host import HostSettings
 from l3agent.rpc.notifications import AGENT_TOPIC
 from l3agent.rpc.transport import RpcTimeouts
 from tests.functional.support.neutron import Neutron
+from tests.functional.support.services import context_at
 from tests.unit.simulation.fakes import FakeHost, Line, SavedInMemory
 from tests.unit.simulation.loop import SimulatedLoop
 
@@ -21,7 +22,6 @@ HOST = "net1"
 NEVER = 10**9
 EVERY_FEATURE = {
     "extensions": tuple(name for feature in registry.BUILT_IN for name in feature.extensions),
-    "firewall_verdicts": "full",
     "max_connections_per_address": 1000,
     "traffic_counters": True,
 }
@@ -79,11 +79,11 @@ class World:
     def notify(self, *routers):
         self.classic.routers_updated({}, routers=[router.id for router in routers])
 
-    def cast(self, topic, method, arguments):
+    def cast(self, topic, method, arguments, sent_at=None):
         """To each of the agent's topics whose name begins so."""
         for name, endpoints in self.agent.endpoints.items():
             if name.startswith(topic):
-                getattr(endpoints[0], method)({}, **arguments)
+                getattr(endpoints[0], method)(context_at(sent_at or self.loop.wall_time()), **arguments)
 
     def push(self, wire_object):
         topic = f"neutron-vo-{wire_object['versioned_object.name']}-"
