@@ -2,7 +2,7 @@
 
 gate=(pep8 py3 functional alone debian13 plugin deployer lab)
 release=(
-  seeds slow debian13-rest debian13-alone hosts fullstack segments upgrade benchmark races
+  seeds slow debian13-rest debian13-alone hosts fullstack segments upgrade upgrade-first benchmark races
   neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
 )
 
@@ -37,7 +37,12 @@ describe() {
   plugin) environment=fullstack only=$plugin_without_lab ;;
   lab) environment=fullstack only=test_lifecycle ;;
   segments) environment=fullstack only='\.test_segments' ;;
-  upgrade) environment=fullstack only='\.test_upgrade' prepare=tools/install-released ;;
+  upgrade) from=a087d83 ;;&
+  upgrade-first) from=d57a81a ;;&
+  upgrade*)
+    environment=fullstack only='\.test_upgrade'
+    variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
+    ;;
   benchmark) environment=fullstack only='\.test_benchmark' ;;
   fullstack) except="$plugin_without_lab|\.test_(lifecycle|segments|upgrade|benchmark)" ;;
   races)

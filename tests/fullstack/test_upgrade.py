@@ -1,4 +1,4 @@
-"""From the last release to the checkout, in place and under traffic."""
+"""From an earlier release to the checkout, in place and under traffic."""
 
 import contextlib
 import functools

@@ -1,13 +1,15 @@
-"""The last release, which tools/install-released installs, and ways to compare it with the checkout."""
+"""An earlier release, which tools/install-released installs, and ways to compare it with the checkout."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 from lab.namespaces import run
 
 TODAY = Path(sys.prefix)
-RELEASED = Path(__file__).resolve().parents[3] / ".tox/released"
+# tools/parts.sh names the commit.
+RELEASED = Path(__file__).resolve().parents[3] / f".tox/released-{os.environ.get('L3AGENT_RELEASE')}"
 
 
 def inspect(venv, *arguments):
