@@ -20,7 +20,7 @@ class DifferentialTest(CloudTestCase):
         cloud = self.cloud
         external = cloud.network("203.0.113.0/24", "2001:db8:e::/64")
         self.networks = [cloud.network(f"10.1.{n}.0/24", f"2001:db8:{n}::/64") for n in (1, 2, 3)]
-        self.host = cloud.host("net1", "legacy")
+        self.host = cloud.host("net1", "legacy", l3agent={"trusted_external_sources": "203.0.113.0/24"})
         self.router = cloud.router(external, *self.networks, hosts=[self.host])
         self.guests = {f"vm{number}": cloud.vm(network) for number, network in enumerate(self.networks)}
         addresses = [address for guest in self.guests.values() for address in (guest.ipv4, guest.ipv6)]

@@ -152,8 +152,10 @@ class InstalledTest(base.ScenarioTestCase):
                 datetime.datetime.now(datetime.UTC).isoformat(),
             )
         namespace.run("conntrack", "--flush")
+        # This VM's port was looked up a moment ago, so the next look-up comes within half a minute.
         (ended,) = wait_for(
-            lambda: [c for c in ask("who", endpoint, "--at", time)["connections"] if c["end"]], "its end"
+            lambda: [c for c in ask("who", endpoint, "--at", time)["connections"] if c["end"] and c["port"]],
+            "its end and its port",
         )
         self.assertEqual((self.vm.id, self.router["project_id"]), (ended["port"]["id"], ended["project_id"]))
 
