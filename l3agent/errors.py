@@ -33,6 +33,10 @@ class ServerTimeout(ServerUnreachable):
     """A call was sent, and no answer came in time."""
 
 
+class Unknown(L3AgentError):
+    """Those who were asked do not say. That is not the same as an empty answer."""
+
+
 class DataplaneError(L3AgentError):
     """The host could not be read or programmed."""
 

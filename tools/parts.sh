@@ -38,7 +38,7 @@ describe() {
   lab) environment=fullstack only=test_lifecycle ;;
   segments) environment=fullstack only='\.test_segments' ;;
   upgrade) from=a087d83 ;;&
-  upgrade-first) from=d57a81a ;;&
+  upgrade-first) from=d57a81a except=VpnUpgradeTest ;;&
   upgrade*)
     environment=fullstack only='\.test_upgrade'
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"

@@ -97,3 +97,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The NAT log of {{ $labels.instance }} is incomplete. Its `event=lost` lines name the router."
+      - alert: L3agentVpnConnectionDown
+        expr: max without (cause) (l3agent_vpn_connection_down) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "VPN connection {{ $labels.connection_id }} of router {{ $labels.router_id }} is down. `l3agent show` says why."

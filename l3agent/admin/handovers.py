@@ -13,7 +13,7 @@ from l3agent.agent.core.pacing import Retries
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.objects import PortObject
-from l3agent.model.parsing import parse
+from l3agent.model.parsing import parse, plain
 from l3agent.model.values import Uuid
 from l3agent.rpc import ha_members
 from l3agent.rpc.ha_members import HaMemberInfo
@@ -142,7 +142,7 @@ class HandoverEndpoint(Endpoint):
         self._handovers = handovers
 
     def list_members(self, context: object) -> object:
-        return ha_members.plain(self._handovers.members())
+        return plain(self._handovers.members())
 
     def hand_over(self, context: object, successors: object) -> object:
-        return ha_members.plain(self._handovers.hand_over(parse(successors, dict[Uuid, Peer], "successors")))
+        return plain(self._handovers.hand_over(parse(successors, dict[Uuid, Peer], "successors")))

@@ -50,6 +50,11 @@ class Place:
             ):
                 yield address.device, address.cidr
 
+    def is_behind(self, address: IP) -> bool:
+        """Whether it is on a tenant network, or beyond an appliance there."""
+        device = next((device for cidr, device in self.wanted.destinations if cidr.holds(address)), "")
+        return device.startswith(INNER_DEVICES)
+
     def device_towards(self, address: IP) -> str | None:
         """The port on the tenant subnet that has the address."""
         return next((device for device, own in self.own_addresses(INNER_DEVICES) if own.holds(address)), None)

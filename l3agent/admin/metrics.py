@@ -116,6 +116,14 @@ class Metrics(Observer, Collector):
         }
         by_status: dict[tuple[str, ...], float] = dict(collections.Counter(services.values()).items())
         yield _gauge("services", "Firewall groups and VPN connections.", by_status, "kind", "status")
+        down: dict[tuple[str, ...], float] = {
+            (row.router_id or "", item["id"], item["cause"]): 1
+            for row in now.components
+            for item in row.services
+            if item["kind"] == "VPN connection" and item["cause"]
+        }
+        text = "1 for each enabled VPN connection that does not work."
+        yield _gauge("vpn_connection_down", text, down, "router_id", "connection_id", "cause")
         agent = self._view.agent
         for name, log in (("network_log", agent.packet_log), ("nat_log", agent.nat_log)):
             lines = CounterMetricFamily(f"l3agent_{name}_lines", "Lines of that log.", labels=["fate"])

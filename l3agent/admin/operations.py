@@ -75,11 +75,11 @@ class Operations:
             return page
 
         health = RouterMetrics(self._inventory)
-        view, metrics = self._view, Metrics(self._view, lambda: self.status(None), health)
+        view, metrics = self._view, Metrics(self._view, lambda: self._status(), health)
         pages = {
             "/metrics": lambda: (True, metrics.render()),
             "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),
-            "/ready": probe(lambda: self.status(None).reasons),
+            "/ready": probe(lambda: self._status().reasons),
         }
         self._servers["Serving metrics"] = WebServer(address, port, pages)
         self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample, health.sample
@@ -121,15 +121,19 @@ class Operations:
         self._view.loop.submit(lambda: notifier.send(*lines), sent, sent)
         self._next_notice.start(min(notifier.watchdog_interval or _STATUS_LINE_SECONDS, _STATUS_LINE_SECONDS))
 
+    def _status(self) -> Status:
+        return self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
+
     def status(self, router: str | None) -> Status:
-        answer = self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
+        answer = self._status()
         if router is not None:
             router_id, _ = where.resolve(self._inventory, answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
+        status.add_tunnel_usage(self._view.dataplane, answer.components)
         return answer
 
     def show(self, router: str) -> dict[str, Any]:
-        rows = self.status(None).components
+        rows = self._status().components
         return show.describe(self._inventory, where.resolve(self._inventory, rows, router)[0], rows)
 
     def trace(
@@ -141,7 +145,7 @@ class Operations:
         port: PortNumber | None,
         device: str | None,
     ) -> Trace:
-        router_id, _ = where.resolve(self._inventory, self.status(None).components, router)
+        router_id, _ = where.resolve(self._inventory, self._status().components, router)
         return tracing.trace(
             self._view, router_id, tracing.Question(source, destination, protocol, port, device)
         )
@@ -151,10 +155,11 @@ class Operations:
         return {"matches": matches, "notes": notes}
 
     def check(self, target: str, peer: IP | None, protocol: Protocol, port: PortNumber | None) -> Verdict:
-        rows = self.status(None).components
+        rows = self._status().components
         router_id, match = where.resolve(self._inventory, rows, target)
         shared = {place.wanted.name for place in self._inventory.places(router_id)}
         own = [row for row in rows if row.router_id == router_id or row.namespace in shared]
+        status.add_tunnel_usage(self._view.dataplane, own)
         return check.run(Subject(self._inventory, router_id, own, match, peer, protocol, port))
 
     def top(

@@ -7,7 +7,7 @@ import msgspec
 
 from l3agent.admin.check.wiring import ha_peers
 from l3agent.admin.inventory import Inventory, Place
-from l3agent.admin.status import ComponentStatus
+from l3agent.admin.status import ComponentStatus, add_tunnel_usage
 from l3agent.errors import L3AgentError
 from l3agent.features import traffic_counters
 from l3agent.features.connection_limits import REFUSED
@@ -93,6 +93,7 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
     outcomes = {o.namespace: o for o in dataplane.reconcile([p.wanted for p in places.values()], True, None)}
     counters = dataplane.counters([place.wanted.name for place in places.values()])
     own = [row for row in rows if row.router_id == router_id or row.namespace in places]
+    add_tunnel_usage(dataplane, own)
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):
         details: dict[str, Any] = {

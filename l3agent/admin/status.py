@@ -3,9 +3,10 @@
 These functions run on the loop.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Container, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,8 +15,11 @@ from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
 from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot
 from l3agent.agent.reports.ha_states import state_name
+from l3agent.errors import L3AgentError
 from l3agent.model import router_names
 from l3agent.model.component_protocol import protocol_name
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.dataplane import Dataplane
 
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
 
@@ -34,8 +38,8 @@ class ComponentStatus:
     error: str | None = None
     # Each with `kind`, `id` and `reason`.
     left_out: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    # Firewall groups and VPN connections, each with `kind`, `id`, `name`, `status` and `detail`.
-    services: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    # Firewall groups and VPN connections, each with the fields of `ServiceRow`, and perhaps of `TunnelUsage`.
+    services: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -158,6 +162,16 @@ def read(view: AgentView, drained: Container[str]) -> Status:
         apply_queue=agent.due.backlog(),
         components=rows,
     )
+
+
+def add_tunnel_usage(dataplane: Dataplane, rows: list[ComponentStatus]) -> None:
+    """Ask each charon for its SAs' age and bytes. Unlike the others here, this must not run on the loop."""
+    named = [row.namespace for row in rows if any(item["kind"] == "VPN connection" for item in row.services)]
+    if names := NamespaceId.among(filter(None, named)):
+        with contextlib.suppress(L3AgentError):
+            usage = dataplane.tunnel_usage(list(names))
+            for item in (item for row in rows for item in row.services if item["id"] in usage):
+                item.update(msgspec.structs.asdict(usage[item["id"]]))
 
 
 def find_router(rows: list[ComponentStatus], text: str) -> str:

@@ -67,11 +67,13 @@ class Agent:
         """`give_up` ends the process with an error."""
         host, interval = settings.host, settings.drift_check_interval
         features = registry.enabled(host, known_features)
-        topics = [topic for feature in features for topic in feature.topics]
+        for feature in features:
+            feature.start(saved.records(feature.name), loop.wall_time)
+        topics = [topic for feature in features for topic in feature.listens_to()]
         third_party = registry.third_party(host, known_features)
         api = self.api = PluginApi(BackingOffTransport(transport, timeouts, loop.now), host.name)
         observers: list[Observer] = [ChangeLog()]
-        self.observers = observers
+        self._loop, self.observers = loop, observers
 
         due = self.due = DueSlots(loop)
         tracker = self.tracker = Tracker(host, due)
@@ -123,6 +125,7 @@ class Agent:
             settings,
             tracker,
             {name: version for topic in topics for name, version in topic.resource_versions.items()},
+            {key: value for feature in features for key, value in feature.reported.items()},
             has_plugin=lambda: self.sync.has_plugin,
             on_registered=self._registered,
             on_revived=self._revived,
@@ -230,6 +233,12 @@ class Agent:
             self._gateway_release.start()
             for polling in self._polls:
                 polling.start()
+            for feature in self.features:
+                self._loop.submit(
+                    feature.synced,
+                    lambda _: None,
+                    lambda error: LOG.error("A feature's records cannot be tidied", exc_info=error),
+                )
 
     def stop(self, *, remove_routers: bool) -> None:
         """Begin nothing more, but the removals. `has_stopped` tells when the host is left alone."""

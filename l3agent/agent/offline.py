@@ -23,6 +23,7 @@ from l3agent.agent.workers.fetcher import (
 from l3agent.agent.workers.programming import Programming
 from l3agent.errors import (
     MalformedInput,
+    Unknown,
     one_line,
 )
 from l3agent.features import registry
@@ -33,7 +34,7 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import parse_router_id
 from l3agent.routers.placement import why_not_here
 from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.transport import NotSaved, Transport
+from l3agent.rpc.transport import Transport
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.names import device_name
 from l3agent.state.namespace import Namespace
@@ -134,7 +135,7 @@ def _track(result: FetchResult, tracker: Tracker, covered: Container[str], repor
         id_: why_not_here(r, tracker.host) for id_, r in result.declined.items() if id_ not in served
     }
     for error in (error for errors in result.failures.values() for error in errors):
-        (report.unknown if isinstance(error, NotSaved) else report.errors).append(one_line(error))
+        (report.unknown if isinstance(error, Unknown) else report.errors).append(one_line(error))
 
 
 def converge(

@@ -63,8 +63,7 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
         extensions.find(name)
     replies = SavedReplies(arguments.directory)
     dry_run = command == "plan"
-    if not dry_run:
-        services.check(conf)
+    services.check(conf)
     with contextlib.ExitStack() as stack:
         if not dry_run:
             stack.enter_context(exclusion.claim(conf.state_path))

@@ -6,6 +6,7 @@ from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP
 from l3agent.cli.status import COLOURS, ago
 from l3agent.state.boundary import EXPLANATIONS
+from l3agent.state.service_text import condition
 
 _DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, limits, traffic, and any drift.
 
@@ -21,9 +22,9 @@ def _title(component: dict[str, Any]) -> str:
 
 def _print_services(component: dict[str, Any]) -> None:
     if services := component.get("services"):
-        output.print_table(
-            ("SERVICE", "ID", "NAME", "STATUS", "DETAIL"), (row.values() for row in services), COLOURS
-        )
+        keys = ("kind", "id", "name", "status", "detail")
+        rows = ((*(row[key] for key in keys), condition(row)) for row in services)
+        output.print_table(("SERVICE", "ID", "NAME", "STATUS", "DETAIL", "CONDITION"), rows, COLOURS)
 
 
 def _print_troubles(component: dict[str, Any]) -> None:

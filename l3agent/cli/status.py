@@ -5,6 +5,7 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP
+from l3agent.state.service_text import condition
 
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 
@@ -72,13 +73,20 @@ def _print(status: dict[str, Any], if_empty: str) -> None:
 
 def _print_services(components: list[dict[str, Any]]) -> None:
     rows = dict.fromkeys(
-        (row["router_id"][:8], item["kind"], item["id"][:8], item["name"][:40], item["status"])
+        (
+            row["router_id"][:8],
+            item["kind"],
+            item["id"][:8],
+            item["name"][:40],
+            item["status"],
+            condition(item),
+        )
         for row in components
         for item in row.get("services", ())
     )
     if rows:
         print()
-        output.print_table(("ROUTER", "SERVICE", "ID", "NAME", "STATUS"), rows, COLOURS)
+        output.print_table(("ROUTER", "SERVICE", "ID", "NAME", "STATUS", "CONDITION"), rows, COLOURS)
 
 
 def _print_left_out(components: list[dict[str, Any]]) -> None:

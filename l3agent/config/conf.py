@@ -38,7 +38,6 @@ class OwnGroup(Protocol):
     metrics_address: str
     metrics_port: int | None
     vpn_replace_libreswan: bool
-    vpn_strict_proposals: bool
 
 
 class FwaasGroup(Protocol):

@@ -87,7 +87,6 @@ def host(conf: Conf) -> HostSettings:
         firewall_verdicts=conf.l3agent.firewall_verdicts,
         log_rate=max(conf.network_log.rate_limit, 100),
         log_burst=max(conf.network_log.burst_limit, 25),
-        vpn_strict_proposals=conf.l3agent.vpn_strict_proposals,
         max_connections_per_address=conf.l3agent.max_connections_per_address,
         max_new_connections_per_second=conf.l3agent.max_new_connections_per_second,
         traffic_counters=conf.l3agent.traffic_counters or conf.l3agent.traffic_metrics,

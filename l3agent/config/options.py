@@ -192,7 +192,8 @@ _IPSEC_DIRECTORY = cfg.StrOpt(
 _STRONGSWAN_AREA = cfg.StrOpt(
     "default_config_area",
     default="/etc/strongswan.d",
-    help="The settings that each router's strongSwan gets.",
+    help="The settings that each router's strongSwan gets. On the RHEL family the default stands for "
+    "/etc/strongswan/strongswan.d.",
 )
 
 _OURS = [
@@ -263,11 +264,6 @@ _OURS = [
         "vpn_replace_libreswan",
         default=False,
         help="Run the tunnels on strongSwan though the config names libreswan. Each is negotiated anew once.",
-    ),
-    cfg.BoolOpt(
-        "vpn_strict_proposals",
-        default=False,
-        help="Accept only a policy's own algorithms. If off, strongSwan's defaults are accepted too.",
     ),
     cfg.FloatOpt(
         "agent_gateway_port_grace",

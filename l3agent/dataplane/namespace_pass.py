@@ -14,7 +14,7 @@ from l3agent.dataplane.scheduling import Steps
 from l3agent.errors import DataplaneError, L3AgentError, one_line
 from l3agent.model.left_out import LeftOut
 from l3agent.state.outcome import Difference, Failure, Outcome
-from l3agent.state.tunnels import TunnelStatus
+from l3agent.state.tunnels import TunnelState
 
 LOG = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class NamespacePass:
         self.in_use = False
         self.unwired = False
         self.refused: tuple[LeftOut, ...] = ()
-        self.tunnels: dict[str, TunnelStatus] | None = None
+        self.tunnels: dict[str, TunnelState] | None = None
         # None while the namespace is not one that events are to be watched in.
         self.expected: Expected | None = None
 

@@ -26,12 +26,15 @@ from l3agent.state.daemons import Vrrp
 from l3agent.state.names import device_name, is_port
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress
+from l3agent.state.tunnels import GUARD_TABLE
 
 _READ_BACKS = 3
 
 
 class NamespaceUpdate:
     def __init__(self, drivers: Drivers, attempt: NamespacePass, wanted: Namespace) -> None:
+        if not attempt.dry_run and any(tunnel.ike.key is None for tunnel in wanted.tunnels or ()):
+            wanted = replace(wanted, tunnels=None)
         self._drivers, self.attempt, self._wanted = drivers, attempt, wanted
         self._netlink: Netlink = NoNamespace()
         self._links = Links()
@@ -106,11 +109,23 @@ class NamespaceUpdate:
             attempt.unwired = not (vrrp.may_start or member.is_drained() or member.keepalived.speaker(name))
 
     def _hold_takeover(self) -> None:
+        """Leave a namespace of the stock agent's alone while we could not replace its firewall or its VPN."""
+        if not self._adopting:
+            return
         for table in self._wanted.tables:
-            if self._adopting and table.provisional and table.holds_takeover:
+            has_vpn = table.provisional and table.feature == GUARD_TABLE and self._stock_has_vpn()
+            if has_vpn or (table.provisional and table.holds_takeover):
                 raise DataplaneError(
                     f"it stays as the stock agent left it until its {table.feature} is known"
                 )
+        kept = (replace(table, parts=()) if table.only_if_new else table for table in self._wanted.tables)
+        self._tables = self._tables._replace(features=tuple(kept))
+
+    def _stock_has_vpn(self) -> bool:
+        """An HA standby has no daemon, but it has the rules."""
+        with self._netlink.entered() as inside:
+            has_files = self._drivers.tunnels.has_files(self._wanted.name)
+            return has_files or self._drivers.nat_takeover.has_ipsec_rules(inside)
 
     def _settle_daemons(self) -> Steps:
         """One that dies after the plan has found it running stays expected, so that its end brings a pass."""
@@ -123,13 +138,9 @@ class NamespaceUpdate:
 
     def _settle_tunnels(self) -> Steps:
         name, tunnels, driver = self._wanted.name, self._wanted.tunnels, self._drivers.tunnels
-        if tunnels:
-            is_ha = self._wanted.vrrp is not None
-            yield (
-                future := self._drivers.daemon_pool.submit(
-                    driver.settle, self.attempt, name, tunnels, is_ha=is_ha
-                )
-            )
+        # A dry run names the SAs that would end with a charon that is to go.
+        if tunnels or (tunnels is not None and self.attempt.dry_run and driver.has_files(name)):
+            yield (future := self._drivers.daemon_pool.submit(driver.settle, self.attempt, self._wanted))
             future.result()
         elif tunnels is not None:
             self.attempt.tunnels = {}

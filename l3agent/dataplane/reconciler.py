@@ -41,6 +41,7 @@ from l3agent.state.namespace import Job, Namespace
 from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
+from l3agent.state.tunnels import TunnelUsage
 from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 # Each leaves some garbage with cycles.
@@ -223,6 +224,10 @@ class Reconciler:
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:
         return usage.counters(names)
+
+    def tunnel_usage(self, names: list[NamespaceId]) -> dict[str, TunnelUsage]:
+        found = self._drivers.daemon_pool.map(self._drivers.tunnels.usage, names)
+        return {id_: used for each in found for id_, used in each.items()}
 
     def measure_load(
         self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float

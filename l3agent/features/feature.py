@@ -1,11 +1,12 @@
 """All that the agent knows of a feature. docs/architecture.md shows how to add one."""
 
-import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+from l3agent.errors import L3AgentError
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Router
 from l3agent.model.router_info import RouterInfo
 from l3agent.model.values import Value
@@ -28,6 +29,16 @@ class ServiceRow(Value, frozen=True):
     name: str
     status: str
     detail: str
+    # Why it does not work: a word for programs, and a sentence for people.
+    cause: str | None = None
+    reason: str | None = None
+
+
+class PartialAnswer(Exception):
+    """Raised by a `fetch` that has failed, and yet knows better than the last answer. It is tried again."""
+
+    def __init__(self, data: object, error: L3AgentError) -> None:
+        self.data, self.error = data, error
 
 
 class Limit(Value, frozen=True):
@@ -38,20 +49,21 @@ class Limit(Value, frozen=True):
     unit: str
 
 
-@dataclasses.dataclass(frozen=True)
 class Feature(Generic[Data]):
-    """It holds no state, as its methods run on any thread. Only `fetch`, `report` and `poll` may do I/O.
+    """An extension of the agent. Its methods run on any thread, so what state it has needs a lock.
+
+    Only `fetch`, `report`, `poll` and the three methods that keep its own records may do I/O.
 
     `Data` is a frozen value: what the feature fetches for one component. None stands for it while no fetch
     has succeeded, and then the feature leaves what it has on the host as it is.
     """
 
-    host: HostSettings
-
     name: ClassVar[str]
     # Any of these in `[agent] extensions` turns it on.
     extensions: ClassVar[tuple[str, ...]] = ()
     topics: ClassVar[tuple[Topic, ...]] = ()
+    # What it adds to the `configurations` of the agent's heartbeat.
+    reported: ClassVar[Mapping[str, object]] = {}
     # The type of `Data`, which is then saved for a restart during an outage.
     saved_as: ClassVar[Any] = None
     # The seconds between calls of `poll` with a stock server. With the plugin it is called once per resync.
@@ -59,14 +71,29 @@ class Feature(Generic[Data]):
     # What is reported once for a resource that has left `statuses_on_server`.
     status_when_gone: ClassVar[Hashable] = None
 
+    def __init__(self, host: HostSettings) -> None:
+        self.host = host
+
     @classmethod
     def is_on(cls, host: HostSettings) -> bool:
         return not set(cls.extensions).isdisjoint(host.extensions)
 
+    def listens_to(self) -> Iterable[Topic]:
+        return self.topics
+
+    def start(self, records: MutableMapping[str, str], wall_time: Callable[[], float]) -> None:
+        """The running agent calls this first. `records` outlast a reboot, by router id."""
+
+    def synced(self) -> None:
+        """Every router of the host has been fetched once."""
+
+    def forget(self, name: NamespaceId) -> None:
+        """The namespace is being removed."""
+
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None
     ) -> Data | None:
-        """`current` is the last answer, if no message on the topics has outdated it."""
+        """`current` is the last answer, if no message on the topics has outdated it. None keeps the last."""
         return None
 
     def revise(self, router: Router, data: Data, content: Any) -> Data:

@@ -1,17 +1,14 @@
 """NDP proxy: chosen IPv6 addresses behind a router can be reached from its external network."""
 
-import contextlib
-import json
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.features.feature import Feature
-from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
-from l3agent.model.objects import PortObject, VersionedObject
+from l3agent.model.objects import AgentObject, PortObject, VersionedObject
 from l3agent.model.router import Port, Router
 from l3agent.model.values import IP, Cidr, Text, Value, merged
 from l3agent.routers import interfaces
@@ -37,24 +34,6 @@ class NdpProxy(VersionedObject, frozen=True):
     def __post_init__(self) -> None:
         if self.ip_address.version != 6:
             raise ValueError(f"ip_address {self.ip_address} is not an IPv6 address")
-
-
-class AgentObject(VersionedObject, frozen=True):
-    resource_type: ClassVar[str] = "Agent"
-    resource_version: ClassVar[str] = "1.1"
-
-    host: Text
-    # Versioned objects carry a dict as its JSON text.
-    configurations: dict[str, Any] | str
-
-    @property
-    def has_fip_namespaces(self) -> bool:
-        settings: Any = self.configurations
-        with contextlib.suppress(ValueError, RecursionError):
-            settings = json.loads(settings) if isinstance(settings, str) else settings
-        return isinstance(settings, dict) and agent_modes.has_fip_namespaces(
-            agent_modes.reported_in(settings)
-        )
 
 
 class PublishedAddress(Value, frozen=True):

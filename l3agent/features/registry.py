@@ -14,6 +14,7 @@ from l3agent.features.port_forwarding import PortForwardingFeature
 from l3agent.features.qos import QosFeature
 from l3agent.features.traffic_counters import TrafficCountersFeature
 from l3agent.features.vpn.feature import VpnFeature
+from l3agent.features.vpn.guard import VpnGuardFeature
 from l3agent.model.host import HostSettings
 
 FeatureTypes = Iterable[type[Feature[Any]]]
@@ -25,6 +26,7 @@ BUILT_IN: FeatureTypes = (
     NdpProxyFeature,
     FirewallFeature,
     FirewallLogFeature,
+    VpnGuardFeature,
     VpnFeature,
     NatLogFeature,
     ConnectionLimitsFeature,

@@ -35,7 +35,6 @@ class HostSettings(Value, frozen=True):
     # A second, and at once: packets for each port, direction, family and verdict; a router's connections.
     log_rate: int = 100
     log_burst: int = 25
-    vpn_strict_proposals: bool = False
     # 0 is no limit.
     max_connections_per_address: int = 0
     max_new_connections_per_second: int = 0

@@ -1,8 +1,11 @@
 """Neutron's versioned objects, read from their wire format without Neutron's classes."""
 
-from typing import ClassVar, TypeVar
+import contextlib
+import json
+from typing import Any, ClassVar, TypeVar
 
 from l3agent.errors import MalformedInput
+from l3agent.model import agent_modes
 from l3agent.model.parsing import MAX_NESTING, MAX_PER_ROUTER, parse, parse_list
 from l3agent.model.values import IP, Text, Value
 
@@ -38,6 +41,28 @@ class PortObject(VersionedObject, frozen=True):
     @property
     def host(self) -> str | None:
         return next((b.host for b in self.bindings or () if b.status != "INACTIVE"), None)
+
+
+class AgentObject(VersionedObject, frozen=True):
+    resource_type: ClassVar[str] = "Agent"
+    resource_version: ClassVar[str] = "1.1"
+
+    host: Text
+    # Versioned objects carry a dict as its JSON text.
+    configurations: dict[str, Any] | str
+    admin_state_up: bool = True
+
+    @property
+    def reported(self) -> dict[str, Any]:
+        """The `configurations` of its last heartbeat."""
+        settings: Any = self.configurations
+        with contextlib.suppress(ValueError, RecursionError):
+            settings = json.loads(settings) if isinstance(settings, str) else settings
+        return settings if isinstance(settings, dict) else {}
+
+    @property
+    def has_fip_namespaces(self) -> bool:
+        return bool(self.reported) and agent_modes.has_fip_namespaces(agent_modes.reported_in(self.reported))
 
 
 def _unwrap(raw: object, depth: int = 0) -> object:

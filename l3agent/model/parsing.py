@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from l3agent.errors import MalformedInput
-from l3agent.model.values import decode_text
+from l3agent.model.values import decode_text, encode_text
 
 T = TypeVar("T")
 
@@ -25,6 +25,11 @@ def parse(raw: object, kind: type[T], what: str) -> T:
         return msgspec.convert(raw, kind, dec_hook=decode_text)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise MalformedInput(f"{what}: {str(error).replace('`$.', '`')}") from None
+
+
+def plain(value: object) -> Any:
+    """The reverse of `parse`: a value as lists, dicts and text."""
+    return msgspec.to_builtins(value, enc_hook=encode_text)
 
 
 def parse_list(raw: object, what: str, limit: int) -> list[Any]:

@@ -54,6 +54,8 @@ class Port(Value, frozen=True):
     extra_subnets: Annotated[tuple[Subnet, ...], _PER_PORT] = ()
     address_scopes: Scopes = Scopes()
     host: Text | None = field(default=None, name="binding:host_id")
+    # The plugin leaves it out.
+    created_at: Text | None = None
 
     def __post_init__(self) -> None:
         versions = {subnet.id: subnet.cidr.version for subnet in self.subnets}
@@ -121,15 +123,11 @@ class Neighbour(Value, frozen=True):
     mac_address: Mac
 
 
-class PrefixPair(Value, frozen=True, order=True):
-    """Traffic between these belongs in a VPN tunnel."""
+class VpnPrefixes(Value, frozen=True):
+    """The two sides of a VPN connection, in the tenant's notation. In saved routers 1, each is one text."""
 
-    local: Cidr
-    peer: Cidr
-
-    def __post_init__(self) -> None:
-        if self.local.version != self.peer.version:
-            raise ValueError(f"{self.local} and {self.peer} are not of one family")
+    local: Text | tuple[Text, ...]
+    peer: Text | tuple[Text, ...]
 
 
 Ports = Annotated[tuple[Port, ...], Meta(max_length=MAX_PORTS)]
@@ -164,8 +162,8 @@ class Router(Value, frozen=True):
     neighbours: Annotated[dict[Text, Neighbours], _PER_ROUTER] | None = field(
         default=None, name="_neighbours"
     )
-    # Likewise, and only for a distributed component.
-    vpn_prefixes: Annotated[tuple[PrefixPair, ...], _PER_ROUTER] = field(default=(), name="_vpn_prefixes")
+    # Only the plugin and snapshots have these. None says nothing about the router's connections.
+    vpn_prefixes: tuple[VpnPrefixes, ...] | None = field(default=None, name="_vpn_prefixes")
 
     @property
     def interfaces(self) -> list[Port]:

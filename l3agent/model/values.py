@@ -3,7 +3,7 @@
 import functools
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -142,6 +142,20 @@ def merged(prefixes: Iterable[Cidr]) -> tuple[Cidr, ...]:
         if not widest or not widest[-1].covers(prefix):
             widest.append(prefix)
     return tuple(widest)
+
+
+def nested(inner: Iterable[Cidr], outer: Iterable[Cidr]) -> Iterator[tuple[Cidr, Cidr]]:
+    """Each pair of an inner prefix and an outer one that covers it, without comparing all pairs."""
+    index: dict[tuple[Version, int], dict[int, Cidr]] = {}
+    for prefix in outer:
+        index.setdefault((prefix.version, prefix.host_bits), {})[prefix.ip.number >> prefix.host_bits] = (
+            prefix
+        )
+    for prefix in inner:
+        for (version, bits), known in index.items():
+            may_cover = version == prefix.version and bits >= prefix.host_bits
+            if may_cover and (wider := known.get(prefix.ip.number >> bits)):
+                yield prefix, wider
 
 
 @functools.lru_cache(4096)

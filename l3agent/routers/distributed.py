@@ -12,14 +12,15 @@ from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port, Router
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Mac
-from l3agent.routers import gateway, interfaces, nat, vpn_prefixes
+from l3agent.routers import gateway, interfaces, nat
 from l3agent.routers.component import RouterComponent
 from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import (
     EXIT_TABLE,
     FIRST_PRIORITY,
-    VPN_PRIORITY,
+    TO_SNAT_MARK,
+    TO_SNAT_PRIORITY,
     Address,
     Hop,
     Layout,
@@ -53,7 +54,7 @@ def _snat_neighbours(router: Router) -> dict[str, tuple[IP, Port]]:
     return {subnet: (cidr.ip, port) for port in ports for subnet, cidr in port.addresses_by_subnet()}
 
 
-def snat_routes(router: Router, ports: dict[str, Port]) -> Iterator[tuple[Cidr, Route]]:
+def _snat_routes(router: Router, ports: dict[str, Port]) -> Iterator[tuple[Cidr, Route]]:
     """The ports' addresses, each with the default route to `snat-` in the table of that address."""
     snat = _snat_neighbours(router)
     for device, port in ports.items():
@@ -63,6 +64,17 @@ def snat_routes(router: Router, ports: dict[str, Port]) -> Iterator[tuple[Cidr, 
                     cidr,
                     Route(DEFAULT_ROUTE[cidr.version], (Hop(device, snat[subnet][0]),), table_index(cidr)),
                 )
+
+
+def with_marked_to_snat(wanted: Namespace, router: Router) -> Namespace:
+    """Add the routes and the rules that send packets with TO_SNAT_MARK to `snat-`. A feature marks them."""
+    ports = interfaces.devices("qr", router.interfaces)
+    routes = {(route.hops[0].device, cidr.version): route for cidr, route in _snat_routes(router, ports)}
+    layout = replace(wanted.layout, routes=interfaces.merge_routes({}, wanted.layout.routes, routes.values()))
+    return replace(wanted, layout=layout).with_rules(
+        Rule(version, route.table, TO_SNAT_PRIORITY, incoming=device, mark=TO_SNAT_MARK)
+        for (device, version), route in routes.items()
+    )
 
 
 def with_ipv6_through_snat(wanted: Namespace) -> Namespace:
@@ -105,28 +117,14 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
 
     def _snat_redirects(self, ports: dict[str, Port]) -> tuple[list[Route], list[Rule]]:
         routes, rules = [], []
-        for cidr, route in snat_routes(self._router, ports):
+        for cidr, route in _snat_routes(self._router, ports):
             index, device = route.table, route.hops[0].device
-            own = [
-                Rule(
-                    cidr.version,
-                    index,
-                    VPN_PRIORITY,
-                    pair.local,
-                    None,
-                    pair.peer if pair.peer.length else None,
-                )
-                for pair in self._router.vpn_prefixes
-                if pair.local.holds(cidr.ip)
-            ]
             if not self._exits_fast(ports[device]):
-                own.append(Rule(cidr.version, index, index, cidr))
+                routes.append(route)
+                rules.append(Rule(cidr.version, index, index, cidr))
                 # A network behind another router on this subnet takes the same way out.
                 behind = {r.network for r in self._router.routes if cidr.holds(r.nexthop)}
-                own += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
-            if own:
-                routes.append(route)
-                rules += own
+                rules += [Rule(cidr.version, index, index, n, device) for n in sorted(behind) if n.length]
         return routes, rules
 
     def neighbours(self) -> tuple[list[NeighbourEntry], list[str]]:
@@ -222,7 +220,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         sysctls = interfaces.sysctls(ports)
         # The redirect sends a packet back out of its own port, which would draw an ICMP redirect.
         sysctls |= {f"net/ipv4/conf/{device}/send_redirects": 0 for device in ("all", *ports)}
-        wanted = Namespace(
+        return Namespace(
             name=NamespaceId.qrouter(router.id),
             component=self.type,
             ports=interfaces.plugs(ports),
@@ -248,6 +246,3 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
             adverts=interfaces.adverts(ports),
             metadata_proxy=host.metadata_proxy,
         )
-        if any(pair.local.version == 6 for pair in router.vpn_prefixes):
-            wanted = with_ipv6_through_snat(wanted)
-        return wanted.having(vpn_prefixes.at_distributed(router.vpn_prefixes))

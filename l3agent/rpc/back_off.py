@@ -23,7 +23,9 @@ class BackingOffTransport:
         self._timeouts: dict[Method, float] = {}
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
-        """`timeout` is the least that the call gets."""
+        """`timeout` is the least that a call to the server gets. Another agent gets just that."""
+        if method.is_for_agents:
+            return self._transport.call(method, arguments, timeout)
         current, began = self._timeouts.get(method, self._base), self._now()
         try:
             reply = self._transport.call(method, arguments, min(max(current, timeout or 0), self._longest))

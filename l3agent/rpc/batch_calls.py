@@ -29,6 +29,9 @@ class BatchCalls:
         self.needed: set[str] = set()
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        # One agent's silence says nothing of the others on its topic.
+        if method.is_for_agents:
+            return self._transport.call(method, arguments, timeout)
         self.needed.add(method.topic)
         if error := self._silent.get(method.topic):
             raise type(error)(str(error))

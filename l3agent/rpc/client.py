@@ -101,9 +101,10 @@ class RpcClient:
             namespace=method.namespace,
             version=method.version,
             timeout=timeout,
+            fanout=method.fanout,
         )
         try:
-            return prepared.call(caller, method.name, **arguments)
+            return (prepared.cast if method.fanout else prepared.call)(caller, method.name, **arguments)
         except oslo_messaging.RemoteError as error:
             kind = Unsupported if error.exc_type in _NOT_THERE else ServerError
             cause = str(error.value).strip().partition("\n")[0][:300]

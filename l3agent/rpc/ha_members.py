@@ -1,11 +1,7 @@
 """The calls by which `l3agent rebalance` asks network hosts' agents to move HA routers."""
 
-from typing import Any
-
-import msgspec
-
-from l3agent.model.parsing import parse
-from l3agent.model.values import Label, Text, Uuid, Value, encode_text
+from l3agent.model.parsing import parse, plain
+from l3agent.model.values import Label, Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport
 from l3agent.state.handover import Peer
 from l3agent.state.refusal import Refusal
@@ -21,10 +17,6 @@ class HaMemberInfo(Value, frozen=True):
     # As in `l3agent status`.
     ha_state: Text
     port: Peer
-
-
-def plain(value: object) -> Any:
-    return msgspec.to_builtins(value, enc_hook=encode_text)
 
 
 class AgentApi:

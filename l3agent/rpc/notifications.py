@@ -174,6 +174,12 @@ class TopicEndpoint(_InboxEndpoint):
         self.version, self._may_be_early = topic.version, topic.may_be_early
         for name, read in topic.methods.items():
             setattr(self, name, functools.partial(self._hear, name, read))
+        for name, answer in topic.queries.items():
+            setattr(self, name, functools.partial(self._answer, answer))
+
+    @staticmethod
+    def _answer(answer: Callable[[dict[str, Any]], object], context: Any, /, **arguments: Any) -> object:
+        return answer(arguments)
 
     def _hear(self, name: str, read: Reading, context: Any, /, **arguments: Any) -> None:
         with _ignoring_malformed(name):

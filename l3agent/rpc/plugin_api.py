@@ -56,8 +56,11 @@ class PluginApi:
 
     def lists_plugin(self) -> bool:
         """It leaves no traceback in a stock server's log, but misses the plugin of our first release."""
+        return RPC_NAMESPACE in self.service_plugins()
+
+    def service_plugins(self) -> list[str]:
         reply = self.call(Method("get_service_plugin_list", "1.3"))
-        return RPC_NAMESPACE in parse(reply, list[Text], "get_service_plugin_list")
+        return parse(reply, list[Text], "get_service_plugin_list")
 
     def _ids(self, method: Method, **arguments: Any) -> list[str]:
         reply = parse_list(self.call(method, host=self.host, **arguments), method.name, MAX_ROUTERS)

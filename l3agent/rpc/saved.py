@@ -15,6 +15,7 @@ FORMAT = 1
 
 class _Manifest(Value, frozen=True):
     format: int
+    host: str | None = None
 
 
 def _check_nesting(value: object, path: Path) -> None:
@@ -64,14 +65,19 @@ class SavedReplies:
         "get_centralized_router_ids",
         "get_distributed_router_ids",
         "get_vpn_services_on_host",
+        "get_service_plugin_list",
     )
 
     def __init__(self, directory: Path) -> None:
         if not (directory / "sync_routers.json").exists():
             raise MalformedInput(f"{directory} has no sync_routers.json: name a directory of saved replies")
         manifest = directory / "snapshot.json"
-        if manifest.exists() and parse(read_json(manifest), _Manifest, str(manifest)).format != FORMAT:
+        stated = (
+            parse(read_json(manifest), _Manifest, str(manifest)) if manifest.exists() else _Manifest(FORMAT)
+        )
+        if stated.format != FORMAT:
             raise MalformedInput(f"{manifest}: this l3agent reads format {FORMAT} only; upgrade it")
+        self._host = stated.host
         self._files: dict[str, Any] = {}
         for name in (*self._LISTS, *self._BY_KEY):
             path = directory / f"{name}.json"
@@ -116,6 +122,10 @@ class SavedReplies:
                 return self._by_key(method.name, arguments["subnet_id"])
             case "get_firewall_group_for_port":
                 return self._by_key(method.name, arguments["port_id"])
+            case "get_service_plugin_list":
+                return self._files.get(method.name, ["VPN"] * ("get_vpn_services_on_host" in self._files))
+            case "get_vpn_services_on_host" if self._host not in (None, arguments["host"]):
+                raise NotSaved(f"the VPN services of {arguments['host']} are not saved")
             case "get_vpn_services_on_host" if method.name in self._files:
                 return self._files[method.name]
             case "get_vpn_services_on_host":

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from l3agent.errors import L3AgentError, ServerError
+from l3agent.errors import ServerError, Unknown
 
 L3_TOPIC = "q-l3-plugin"
 
@@ -14,6 +14,12 @@ class Method(NamedTuple):
     namespace: str | None = None
     # One host among those that listen on the topic.
     server: str | None = None
+    # It is cast to all that listen on the topic, and has no answer.
+    fanout: bool = False
+
+    @property
+    def is_for_agents(self) -> bool:
+        return self.fanout or self.server is not None
 
 
 class RpcTimeouts(NamedTuple):
@@ -27,8 +33,8 @@ class Unsupported(ServerError):
     """The server does not have this method."""
 
 
-class NotSaved(L3AgentError):
-    """The saved replies do not say. That is not the same as an empty answer."""
+class NotSaved(Unknown):
+    """The saved replies do not say."""
 
 
 class Transport(Protocol):

@@ -83,10 +83,10 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
             l2population.send_tables_to_standbys(directory.get_plugin())
-            registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
+        registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
 
     def _all_plugins_loaded(self, *_: object, payload: object = None) -> None:
-        vpn.notify_distributed_components(self._l3_rpc_notifier)
+        vpn.notify_all_components(self._l3_rpc_notifier)
 
     def get_plugin_description(self) -> str:
         return "L3 routing, with the centralized and distributed components of DVR routers bound separately"

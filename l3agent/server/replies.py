@@ -25,6 +25,7 @@ def centralized(context: t.Context, agent: L3AgentRecord, router_ids: Collection
     with db_api.CONTEXT_READER.using(context):
         hosted = placement.centralized_routers(context, agent, among=router_ids)
         routers = _build(context, agent, hosted, ComponentType.CENTRALIZED)
+    vpn.add_prefixes(context, routers)
     # An HA router is bound first and gets its port afterwards. The agent is notified again then.
     return [router for router in routers if not router["ha"] or constants.HA_INTERFACE_KEY in router]
 
@@ -37,7 +38,7 @@ def distributed(context: t.Context, agent: L3AgentRecord, router_ids: Collection
         neighbours = port_replies.neighbours(context, set().union(*subnets.values()))
     for router in routers:
         router[NEIGHBOURS_KEY] = {subnet_id: neighbours[subnet_id] for subnet_id in subnets[router["id"]]}
-    vpn.add_prefixes(context, {router["id"]: router for router in routers if "gw_port" in router})
+    vpn.add_prefixes(context, routers)
     return routers
 
 

@@ -25,6 +25,7 @@ from l3agent.state.namespace import Job, Namespace
 from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
 from l3agent.state.refusal import Refusal
+from l3agent.state.tunnels import TunnelUsage
 from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 
@@ -136,6 +137,9 @@ class Dataplane(Protocol):
         """Those of both families that are not closed. A namespace that is missing has none."""
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
+
+    def tunnel_usage(self, names: list[NamespaceId]) -> dict[str, TunnelUsage]:
+        """By connection id. A charon that does not answer is left out."""
 
     def measure_load(
         self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float

@@ -12,7 +12,7 @@ from l3agent.state.network import Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
-Dropper = Literal["firewall", "boundary", "another program"]
+Dropper = Literal["firewall", "boundary", "vpn", "another program"]
 Level = Literal["ok", "warning", "error"]
 
 
@@ -69,7 +69,7 @@ class Trace(Value, frozen=True):
     steps: tuple[TraceStep, ...] = ()
     # What the answer does not take into account.
     caveats: tuple[str, ...] = ()
-    # What drops it, unless that is a route, an address scope or a VPN's rule.
+    # What drops it, unless that is a route or an address scope.
     dropped_by: Dropper | None = None
 
 

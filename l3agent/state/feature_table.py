@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta
 
 from l3agent.model.left_out import Resource
-from l3agent.model.router import PrefixPair
-from l3agent.model.values import Value, Word
+from l3agent.model.values import Cidr, Value, Version, Word, merged
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
 MAX_BYTES_PER_SECOND = 14_000_000_000
@@ -54,6 +53,19 @@ class NamedSet(Value, frozen=True):
     def of(cls, name: str, type: str, members: Iterable[str], *, interval: bool = False) -> Self:
         """A plain set."""
         return cls(name, type, tuple((str(member), "") for member in members), interval)
+
+    @classmethod
+    def of_prefixes(cls, name: str, version: Version, prefixes: Iterable[Cidr]) -> Self:
+        """An interval set of those prefixes that are of this version."""
+        members = (p if p.host_bits else p.ip for p in merged(prefixes) if p.version == version)
+        return cls.of(name, f"ipv{version}_addr", members, interval=True)
+
+
+class PrefixSets(Value, frozen=True, order=True):
+    """The traffic between any of the local prefixes and any of the peer's. All are of one family."""
+
+    local: tuple[Cidr, ...]
+    peer: tuple[Cidr, ...]
 
 
 class RateLimit(Value, frozen=True, tag=True):
@@ -110,7 +122,9 @@ class FeatureTable(Value, frozen=True):
     provisional: bool = False
     # Of what its verdicts depend on, if its rules use REVISION.
     digest: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
-    # Its rules keep these from NAT. When a pair comes or goes, the connections that it contradicts are ended.
-    untranslated: tuple[PrefixPair, ...] = ()
+    # Its rules keep these from NAT. When one comes or goes, the connections that it contradicts are ended.
+    untranslated: tuple[PrefixSets, ...] = ()
     # While it is provisional, a namespace of the stock agent's is left alone, with the rules that it has.
     holds_takeover: bool = False
+    # While it is provisional, only a namespace that is being built gets its parts.
+    only_if_new: bool = False

@@ -15,8 +15,8 @@ from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
 from l3agent.state.nat_log import LogQuota
-from l3agent.state.network import MAIN_TABLE, Address, Layout, Mtu, PluggedPort, ProxiedAddress
-from l3agent.state.tunnels import Tunnel
+from l3agent.state.network import MAIN_TABLE, Address, Layout, Mtu, PluggedPort, ProxiedAddress, Rule
+from l3agent.state.tunnels import Bypass, Tunnel
 
 
 class FipLink(Value, frozen=True):
@@ -51,6 +51,7 @@ class Namespace(Value, frozen=True, tag=True):
     nat_log: LogQuota | None = None
     # None: unknown, so strongSwan is left as it is.
     tunnels: tuple[Tunnel, ...] | None = ()
+    tunnel_bypasses: tuple[Bypass, ...] = ()
     # Its saved router info is older than this, and could not be removed. The stamp keeps that for a restart.
     has_outdated_file: bool = False
     # For operators. The dataplane does nothing with it.
@@ -75,6 +76,10 @@ class Namespace(Value, frozen=True, tag=True):
 
     def having(self, table: FeatureTable) -> "Namespace":
         return replace(self, tables=(*self.tables, table)) if table.parts or table.provisional else self
+
+    def with_rules(self, more: Iterable[Rule]) -> "Namespace":
+        rules = tuple(dict.fromkeys((*self.layout.rules, *more)))
+        return replace(self, layout=replace(self.layout, rules=rules))
 
     def leaving_out(self, more: Iterable[LeftOut]) -> "Namespace":
         return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, *more))))

@@ -163,7 +163,7 @@ class NatAndScopes(Value, frozen=True):
     # The router can be a standby, which must send nothing.
     quiet_standby: bool = False
     learns_default: bool = False
-    # What strongSwan decrypts in userspace belongs to the gateway's scope.
+    # The boundary lets decrypted packets in. Those of strongSwan's own device belong to the gateway's scope.
     has_tunnels: bool = False
     # None: unknown, so keep what is there.
     forwardings: tuple[Forwarding, ...] | None = ()

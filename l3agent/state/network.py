@@ -13,10 +13,10 @@ EXIT_TABLE = 16
 FIRST_PRIORITY = 32768
 FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
 
-# Ahead of the main table, for what a distributed component must not deliver by itself.
-EAST_WEST_PRIORITY = FIRST_PRIORITY - 3
-# After the main table, and ahead of the floating IPs.
-VPN_PRIORITY = FIRST_PRIORITY - 1
+# Ahead of the main table, for the marked packets that a distributed component must send to `snat-`.
+TO_SNAT_PRIORITY, TO_SNAT_MARK = FIRST_PRIORITY - 3, 0xFEED
+# Ahead of strongSwan's table, for the packets that are for no tunnel.
+VPN_BYPASS_PRIORITY, VPN_BYPASS_MARK = 219, 0xBEEF
 LAST_PRIORITY = 2**32 - 1
 # The bits of a packet's mark that are ours. While the stock agent's rules are loaded, they set the others.
 ROUTER_MARKS = 0xFFFF

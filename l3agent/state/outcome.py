@@ -4,7 +4,7 @@ from typing import Literal
 
 from l3agent.model.left_out import LeftOut
 from l3agent.model.values import Cidr, Value
-from l3agent.state.tunnels import TunnelStatus
+from l3agent.state.tunnels import TunnelState
 
 _SUMMARIZED = 12
 _MINOR = ("sysctl", "nft chain", "nft set", "nft counter")
@@ -83,8 +83,8 @@ class Outcome(Value, frozen=True):
     pending: bool = False
     # What this kernel does not take.
     refused: tuple[LeftOut, ...] = ()
-    # By id. None if strongSwan has not been asked.
-    tunnels: dict[str, TunnelStatus] | None = None
+    # By id, those that are loaded. None if it is unknown how they fare.
+    tunnels: dict[str, TunnelState] | None = None
 
     @property
     def summary(self) -> str:

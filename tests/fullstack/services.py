@@ -1,5 +1,7 @@
 """Firewall groups and VPN tunnels, made through the REST API."""
 
+import re
+
 from lab import probes, services
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
@@ -51,12 +53,12 @@ class ServicesTestCase(base.ScenarioTestCase):
         )
         return group, *rules
 
-    def tunnel(self, one, other, version="v2", first="bi-directional"):
+    def tunnel(self, one, other, version="v2", first="bi-directional", **ipsec_policy):
         """Between all IPv4 subnets of two tenants. `first` is `one`'s role. Returns the two connections."""
         api, policy = self.api, {"auth_algorithm": "sha256", "pfs": "group14"}
         ike, ipsec = (
             api.create("vpn/ikepolicies", ike_version=version, **policy),
-            api.create("vpn/ipsecpolicies", **policy),
+            api.create("vpn/ipsecpolicies", **policy, **ipsec_policy),
         )
         connections = []
         for near, far in ((one, other), (other, one)):
@@ -88,6 +90,16 @@ class ServicesTestCase(base.ScenarioTestCase):
     def swanctl(self, tenant, *words):
         uri = f"unix:///var/lib/neutron/ipsec/{tenant.id}/var/run/charon.vici"
         return self.lab.host("net1").run("swanctl", *words, "--uri", uri, check=False)
+
+    def finished_sas(self):
+        script = "for s in /var/lib/neutron/ipsec/*/var/run/charon.vici; do swanctl -l -u unix://$s; done"
+
+        def listed():
+            text = "".join(self.lab.host(name).run("sh", "-c", script, check=False) for name in self.hosts)
+            is_busy = re.search(r"CONNECTING|CREATED|INSTALLING|active: |queued: ", text)
+            return not is_busy and re.findall(r"^ +in +([0-9a-f]{8})", text, re.MULTILINE)
+
+        return set(wait_for(listed, "the tunnels' negotiations to end"))
 
     def leave_one_sa(self, ends):
         """The stock agent has both ends initiate. One then stalls for minutes, or drops a duplicate SA."""

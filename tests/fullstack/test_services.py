@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import json
-import re
 
 from lab import probes, services
+from lab.api import L3_AGENT
 from lab.fabric import OUTSIDE_IPV4
 from lab.release import HAS_PLUGIN
 from lab.traffic import Pinger, Poller, Stream
@@ -17,6 +17,13 @@ from tests.fullstack.tenants import EXTERNAL_IPV4, KINDS, UPSTREAM, Tenant, wait
 
 
 class EachKind:
+    @property
+    def server_config(self):
+        config = super().server_config
+        return config | {
+            "DEFAULT": config["DEFAULT"] | {"enable_services_on_agents_with_admin_state_down": True}
+        }
+
     @classmethod
     def build(cls, lab):
         external = lab.api.external_network(EXTERNAL_IPV4)
@@ -95,17 +102,15 @@ class EachKind:
         self.wait_status("INACTIVE", GROUPS, *groups)
         self.wait_open([8000, 8001], [8000, 8001])
 
-    def finished_sas(self):
-        script = "for s in /var/lib/neutron/ipsec/*/var/run/charon.vici; do swanctl -l -u unix://$s; done"
-
-        def listed():
-            text = "".join(self.lab.host(name).run("sh", "-c", script, check=False) for name in self.hosts)
-            is_busy = re.search(r"CONNECTING|CREATED|INSTALLING|active: |queued: ", text)
-            return not is_busy and re.findall(r"^ +in +([0-9a-f]{8})", text, re.MULTILINE)
-
-        return set(wait_for(listed, "the tunnels' negotiations to end"))
-
     def test_vpn(self):
+        def restart_agents():
+            hosts = list(map(self.lab.host, self.hosts))
+            together(*(functools.partial(self.lab.restart_agent, host) for host in hosts))
+            for host in hosts:
+                wait_for(
+                    lambda h=host: '"synced": true' in h.l3agent("status", "--json", check=False), "the sync"
+                )
+
         legacy, ha, dvr, dvr_ha = self.tenants
         for each in (ha, dvr_ha):
             each.wait_standby_ready()
@@ -115,23 +120,42 @@ class EachKind:
         self.wait_status("ACTIVE", CONNECTIONS, *connections)
         paths = [(legacy.public, dvr.inner), (dvr_ha.inner, ha.public)]
         # These have a distributed floating IP.
-        paths += [(dvr.public, legacy.inner), (ha.inner, dvr_ha.public)] if self.plugin != "router" else []
+        paths += [(dvr.public, legacy.inner), (ha.inner, dvr_ha.public)]
         for path in paths:
             self.wait_tunnelled(*path)
         self.lab.wait_settled()
         sas = self.finished_sas()
         with contextlib.ExitStack() as stack:
             pingers = [stack.enter_context(Pinger(source, target.ipv4, 0.05)) for source, target in paths]
-            together(
-                *(functools.partial(self.lab.restart_agent, host) for host in map(self.lab.host, self.hosts))
-            )
-            together(*(self.lab.host(name).wait_ready for name in self.hosts))
+            restart_agents()
         self.assertEqual(([[]] * len(paths), sas), ([p.gaps() for p in pingers], self.finished_sas()))
 
         dvr_ha.wait_active(dvr_ha.fail_over())
         for path in paths:
             self.wait_tunnelled(*path)
         self.wait_status("ACTIVE", CONNECTIONS, *connections)
+
+        # This id makes the server fail for every host that has the router.
+        self.api.update(CONNECTIONS, connections[2]["id"], peer_id="10.0.0.0/8")
+        restart_agents()
+        for path in paths[::2]:
+            self.wait_tunnelled(*path)
+        wait_working(legacy, dvr)
+        self.api.update(CONNECTIONS, connections[2]["id"], peer_id=dvr_ha.gateway)
+        for name in self.hosts:
+            self.lab.host(name).wait_ready()
+        wait_working(*self.tenants)
+
+        for agent in (agents := self.api.find("agents", agent_type=L3_AGENT)):
+            self.addCleanup(self.api.update, "agents", agent["id"], admin_state_up=True)
+            self.api.update("agents", agent["id"], admin_state_up=False)
+        restart_agents()
+        for path in paths:
+            self.wait_tunnelled(*path)
+        for agent in agents:
+            self.api.update("agents", agent["id"], admin_state_up=True)
+        restart_agents()
+
         self.api.delete(CONNECTIONS, connections[0]["id"])
         self.wait_status("DOWN", CONNECTIONS, connections[1])
         self.assertEqual(

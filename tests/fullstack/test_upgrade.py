@@ -4,12 +4,13 @@ import contextlib
 import functools
 import json
 import os
+import re
 import urllib.request
 
 import fixtures
 from prometheus_client.parser import text_string_to_metric_families
 
-from lab import metadata
+from lab import metadata, services
 from lab.api import L3_AGENT
 from lab.config import METADATA_IPV4
 from lab.fabric import OUTSIDE_IPV4, OUTSIDE_IPV6
@@ -17,6 +18,7 @@ from lab.traffic import Pinger, Poller
 from lab.waiting import wait_equal
 from tests.fullstack import base
 from tests.fullstack.base import together
+from tests.fullstack.services import CONNECTIONS, ServicesTestCase
 from tests.fullstack.tenants import (
     EXTERNAL_IPV4,
     EXTERNAL_IPV6,
@@ -235,3 +237,53 @@ class UpgradeTest(base.LabTestCase):
         self.lab.wipe()
         ids = [tenant.id for tenant in self.tenants]
         wait_equal({}, lambda: base.leftovers(self.hosts, *ids), "all that the release made to be gone")
+
+
+class VpnUpgradeTest(ServicesTestCase):
+    """The first release has no VPN, and tools/parts.sh leaves this out for it."""
+
+    plugin, hosts, extensions = PLUGIN, ("net1", "cmp1", "cmp2"), "vpnaas"
+
+    @classmethod
+    def build(cls, lab):
+        lab.server.use(PLUGIN, services.server(PLUGIN), RELEASED)
+        for name in cls.hosts:
+            start_agent(lab.host(name), RELEASED)
+        external = lab.api.external_network(EXTERNAL_IPV4)
+        kinds = ("legacy", "dvr", "legacy", "legacy")
+        cls.tenants = [Tenant(lab, external, number, kind) for number, kind in enumerate(kinds, 1)]
+        wait_working(*cls.tenants)
+
+    def test_a_tunnel_that_fits_its_policy_keeps_its_sas_and_plan_names_another(self):
+        self.use_up()
+        (legacy, dvr, *others), net1 = self.tenants, self.lab.host("net1")
+        kept = self.tunnel(legacy, dvr, first="response-only")
+        self.wait_status("ACTIVE", CONNECTIONS, *kept)
+        sas = self.finished_sas()
+        ended = self.tunnel(*others, first="response-only", encapsulation_mode="transport")
+        self.wait_status("ACTIVE", CONNECTIONS, *ended)
+        paths = [(legacy.inner, dvr.public), (dvr.inner, legacy.public)]
+        for path in paths:
+            self.wait_tunnelled(*path)
+        self.lab.wait_settled()
+
+        self.addCleanup(net1.run, "rm", "-rf", SNAPSHOT)
+        self.assertEqual(0, ask(net1, TODAY, "snapshot", SNAPSHOT, *net1.config_flags)[0])
+        plan = ask(net1, TODAY, "plan", SNAPSHOT, *net1.config_flags)[1]
+        named = {
+            re.match(r"SA of ([^:]+)", row["what"])[1]
+            for row in plan["changes"]
+            if row["what"].startswith("SA of")
+        }
+        self.assertEqual(("affects traffic", {each["id"] for each in ended}), (plan["verdict"], named))
+
+        with contextlib.ExitStack() as stack:
+            pingers = [stack.enter_context(Pinger(source, target.ipv4, 0.05)) for source, target in paths]
+            for name in reversed(self.hosts):
+                start_agent(self.lab.host(name), TODAY)
+            self.wait_status("ERROR", CONNECTIONS, *ended)
+        self.assertEqual(([[], []], sas), ([pinger.gaps() for pinger in pingers], self.finished_sas()))
+        self.wait_status("ACTIVE", CONNECTIONS, *kept)
+        self.assertNotIn(
+            "32767:\tfrom 10.", self.lab.host("cmp1").namespace(f"qrouter-{dvr.id}").run("ip", "rule")
+        )

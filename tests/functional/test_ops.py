@@ -175,6 +175,8 @@ class ServiceTest(Site):
         }
         # With no more traffic, the kernel may have forgotten the gateway by now.
         served.add("l3agent_trouble")
+        # test_vpn_negotiation.py has a connection that is down.
+        served.add("l3agent_vpn_connection_down")
         alerts, dashboard, manual = (
             set(re.findall(r"l3agent_\w+", (ROOT / path).read_text()))
             for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")

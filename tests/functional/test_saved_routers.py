@@ -57,7 +57,7 @@ class SavedRoutersTest(CloudTestCase):
         self.assertEqual(3, len(files))
         for file in files:
             self.assertEqual(
-                (1, 0o600), (json.loads(file.read_text())["format"], file.stat().st_mode & 0o777)
+                (2, 0o600), (json.loads(file.read_text())["format"], file.stat().st_mode & 0o777)
             )
             self.assertNotIn("hush", file.read_text())
 
@@ -65,7 +65,7 @@ class SavedRoutersTest(CloudTestCase):
         legacy, distributed = self.routers
         file = self.directory / f"{legacy.qrouter}.json"
         saved = json.loads(file.read_text())
-        for text in (json.dumps(saved | {"boot_id": "other"}), json.dumps(saved | {"format": 2}), "{"):
+        for text in (json.dumps(saved | {"boot_id": "other"}), json.dumps(saved | {"format": 3}), "{"):
             file.write_text(text)
             damaged = [self.host.namespace(name) for name in (legacy.qrouter, distributed.snat)]
             for namespace in damaged:

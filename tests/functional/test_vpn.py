@@ -11,104 +11,21 @@ from pathlib import Path
 from l3agent import files
 from l3agent.cli.snapshot import recording
 from l3agent.config import derive
-from l3agent.dataplane.daemons.daemon import Daemon
+from l3agent.dataplane.daemons import strongswan
 from l3agent.dataplane.daemons.process import has_ended
-from lab import probes, services
+from lab import probes
 from lab.traffic import Pinger
-from lab.waiting import wait_equal, wait_for
-from tests.functional.support.cloud import FAR, CloudTestCase
-from tests.functional.support.flows import Flow
+from lab.waiting import wait_for
+from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import FAST, HaTestCase
 from tests.functional.support.operations import ask, operate, run, server_down
-from tests.functional.support.services import KEY, STRONGSWAN
-from tests.functional.support.sites import BRIEF, PATIENT, arrives, seen_as
+from tests.functional.support.services import KEY
+from tests.functional.support.sites import PATIENT, arrives, seen_as
+from tests.functional.support.vpn import FAR_SIDE, NEAR, Vpn, VpnTestCase
 from tests.tiers import alone
 
-NEAR, FAR_SIDE = ["10.1.1.0/24"], ["10.2.1.0/24"]
 
-
-class Vpn:
-    """`far` is a legacy router on a host of its own, and `remote` a VM behind it."""
-
-    def options(self):
-        area = {"default_config_area": services.userspace_esp(self.cloud.directory)}
-        return STRONGSWAN | {"agent": {"extensions": "vpnaas"}, "strongswan": area}
-
-    def build_far_side(self):
-        self.far_host = self.cloud.host("far", "legacy", **self.options())
-        self.far_network = self.cloud.network("10.2.1.0/24", "2001:db8:2::/64")
-        self.far = self.cloud.router(self.external, self.far_network, hosts=[self.far_host])
-        self.remote = self.cloud.vm(self.far_network)
-
-    def changed(self):
-        for host in (host for host in self.cloud.hosts.values() if host.agent):
-            for router in self.neutron.centralized_on(host.name):
-                (endpoint,) = host.agent.endpoints["ipsec_agent"]
-                endpoint.vpnservice_updated({}, router={"id": router.id})
-        self.cloud.notify(*self.neutron.routers)
-
-    def wait_status(self, expected, *connections):
-        wait_equal({expected}, lambda: {each["status"] for each in connections}, "the status", 2 * PATIENT)
-
-    def assert_carries(self, guest, remote=None, version=4):
-        remote = remote or self.remote
-        near, far = guest.port.address(version), remote.port.address(version)
-        wait_for(lambda: probes.ping(guest, far, 0.2), "the tunnel to carry packets", 2 * PATIENT)
-        self.assertEqual((near, far), (seen_as(guest, remote, far), seen_as(remote, guest, near)))
-
-
-class VpnTestCase(Vpn, CloudTestCase):
-    distributed = False
-
-    def setUp(self):
-        super().setUp()
-        cloud = self.cloud
-        self.net = cloud.host(**self.options())
-        self.compute = cloud.host("cmp1", "dvr") if self.distributed else self.net
-        self.external, self.inner = (
-            cloud.network("203.0.113.0/24"),
-            cloud.network("10.1.1.0/24", "2001:db8:1::/64"),
-        )
-        self.router = cloud.router(self.external, self.inner, hosts=[self.net], distributed=self.distributed)
-        self.plain, self.public = (cloud.vm(self.inner, self.compute) for _ in range(2))
-        self.floating = self.router.add_floating_ip(self.public).address
-        self.outside = cloud.outside(self.external)
-        self.build_far_side()
-
-    def start(self):
-        for host in self.cloud.hosts.values():
-            operate(self, host)
-
-    def connect(self, near=NEAR, far=FAR_SIDE, **fields):
-        return self.neutron.tunnel(self.router, self.far, near, far, **fields)
-
-    def directory(self):
-        return Path(self.net.settings.ipsec.confs_path, self.router.id)
-
-    def charon(self):
-        return int((self.directory() / "var/run/charon.pid").read_text())
-
-
-class NeverInTheClear:
-    def test_what_is_for_the_peer_is_never_translated_and_never_leaves_in_the_clear(self):
-        """The peer does not answer, and its prefix is one that the outside has."""
-        self.start()
-        flows = [Flow(self, guest, self.outside, FAR[4]).open() for guest in (self.plain, self.public)]
-        connection = self.neutron.site_connection(self.router, self.far, NEAR, ["198.51.100.0/24", FAR[4]])
-        self.changed()
-        self.wait_status("DOWN", connection)
-        for enabled in (True, False):
-            connection["admin_state_up"] = enabled
-            self.changed()
-            self.assertEqual([None] * 2, [flow.ask(BRIEF) for flow in flows])
-            self.assertEqual(
-                [False] * 2, [arrives(vm, self.outside, FAR[4]) for vm in (self.plain, self.public)]
-            )
-            self.assertEqual(self.floating, seen_as(self.public, self.outside, self.outside.ipv4))
-        self.neutron.delete_connection(connection)
-        self.changed()
-        self.assertEqual([self.router.gateway.ipv4, self.floating], [flow.ask() for flow in flows])
-
+class OnEveryKind:
     def test_a_tunnel_carries_both_families_also_for_a_floating_ip(self):
         ends = [*self.connect(), *self.connect(["2001:db8:1::/64"], ["2001:db8:2::/64"])]
         self.start()
@@ -118,19 +35,11 @@ class NeverInTheClear:
         self.assertEqual(self.floating, seen_as(self.public, self.outside, FAR[4]))
 
 
-class DistributedTest(NeverInTheClear, VpnTestCase):
-    distributed = plugin = True
+class DistributedTest(OnEveryKind, VpnTestCase):
+    distributed = True
 
 
-class LegacyTest(NeverInTheClear, VpnTestCase):
-    def test_the_exemption_from_nat_holds_by_itself(self):
-        """With ESP in the kernel, packets pass the gateway's rules before they are encrypted."""
-        self.neutron.site_connection(self.router, self.far, NEAR, [FAR[4]], admin_state_up=False)
-        self.cloud.apply()
-        self.net.namespace(self.router.edge).run("nft", "flush chain inet l3agent-feature-vpn only_encrypted")
-        for guest in (self.plain, self.public):
-            self.assertEqual(guest.ipv4, Flow(self, guest, self.outside, FAR[4]).ask())
-
+class LegacyTest(OnEveryKind, VpnTestCase):
     @alone
     def test_a_restart_keeps_the_sa_even_with_the_server_down_and_a_dead_charon_is_replaced(self):
         self.start()
@@ -150,7 +59,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         os.kill(charon, signal.SIGKILL)
         self.assert_carries(self.plain)
 
-    def test_it_takes_the_place_of_a_pluto(self):
+    def test_it_takes_the_place_of_a_pluto_once_it_is_known_to_work(self):
         """A program of that name stands in for libreswan's, with its mount, its pid file and its port."""
         self.net.apply()
         run_directory = self.directory() / "var/run"
@@ -166,10 +75,40 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         wait_for(lambda: files.read(f"/proc/{pluto.pid}/cmdline").startswith("pluto"), "pluto")
         ends = self.connect()
         self.assertIn("charon, in place of libreswan", str(self.net.plan()))
+        self.patch(strongswan, "START_TIMEOUT", 2)
+        plugins = Path(self.net.settings.ipsec.default_config_area, "charon/plugins.conf")
+        working = plugins.read_text()
+        for lacking, cause in (("vici", "charon has no VICI socket"), ("xcbc", "no plugin for AES_XCBC_96")):
+            ends[0]["ikepolicy"]["auth_algorithm"] = "aes-xcbc"
+            plugins.write_text(working.replace(f"{lacking} {{\n  load = 1", f"{lacking} {{\n  load = no"))
+            self.net.restart()
+            (error,) = (error for outcome in self.net.converge().outcomes for error in outcome.errors)
+            self.assertRegex(error, f"left alone.*{cause}")
+            self.assertEqual((None, {self.router.qrouter}), (pluto.poll(), self.net.namespaces()))
+        ends[0]["ikepolicy"]["auth_algorithm"] = "sha256"
+        plugins.write_text(working)
         self.start()
         self.wait_status("ACTIVE", *ends)
         self.assert_carries(self.plain)
         self.assertEqual(-signal.SIGTERM, pluto.poll())
+
+    def test_a_charon_without_vici_stays_until_that_is_installed(self):
+        self.patch(strongswan, "START_TIMEOUT", 2)
+        plugins = Path(self.net.settings.ipsec.default_config_area, "charon/plugins.conf")
+        working = plugins.read_text()
+        plugins.write_text(working.replace("vici {\n  load = 1", "vici {\n  load = no"))
+        near, _ = self.connect()
+        self.net.converge()
+        (self.directory() / "etc/ipsec.conf").write_text("# As the stock agent has left it.\n")
+        charon, near["status"] = self.charon(), "ACTIVE"
+        operate(self, self.net, wait=False)
+        self.net.wait_until_synced()
+        wait_for(lambda: "left alone" in str(ask(self.net, "status")["components"]), "the error", PATIENT)
+        self.assertEqual((False, "ACTIVE"), (has_ended(charon), near["status"]))
+        plugins.write_text(working)
+        self.start()
+        self.assert_carries(self.plain)
+        self.assertTrue(has_ended(charon))
 
     @alone
     def test_a_change_ends_the_sa_of_its_own_connection_alone(self):
@@ -201,14 +140,12 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         self.assertEqual((False, True), (self.directory().exists(), has_ended(charon)))
 
     def test_options(self):
-        for host in (self.net, self.far_host):
-            host.configure({"l3agent": {"vpn_strict_proposals": True}})
         self.start()
         odd = 'a "b" \\ # ü\n}'
         for fields in (
             {
                 "ike": {"ike_version": "v1", "pfs": "group5"},
-                "far": ["10.2.9.0/24", *FAR_SIDE],
+                "far": ["10.2.1.0/25", "10.2.1.0/24"],
                 "dpd_action": "disabled",
             },
             {
@@ -222,11 +159,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
                 "peer_id": "@x y",
             },
             {
-                "ipsec": {
-                    "transform_protocol": "ah-esp",
-                    "encapsulation_mode": "transport",
-                    "auth_algorithm": "sha512",
-                },
+                "ipsec": {"auth_algorithm": "sha512"},
                 "mtu": 1200,
             },
         ):
@@ -236,8 +169,6 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
             self.changed()
             self.wait_status("ACTIVE", near, far)
             self.assert_carries(self.plain)
-        (component,) = ask(self.net, "status")["components"]
-        self.assertEqual(["VPN option"] * 2, [item["kind"] for item in component["left_out"]])
         with (
             probes.listener(self.remote, self.remote.ipv4) as server,
             self.plain.socket(socket.AF_INET, socket.SOCK_STREAM) as client,
@@ -247,6 +178,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
 
     def test_a_connection_that_cannot_work_is_in_error_alone(self):
         good = self.connect()
+        good[0]["status"] = "DOWN"
         bad = [
             self.neutron.site_connection(self.router, self.far, NEAR, [f"10.9.{number}.0/24"], **fields)
             for number, fields in enumerate(
@@ -257,6 +189,12 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
                     {"ike": {"ike_version": "v1", "encryption_algorithm": "aes-128-gcm-8"}},
                     {"peer_id": "@\n"},
                     {"mtu": "large"},
+                    {"ipsec": {"encapsulation_mode": "transport"}},
+                    {"ipsec": {"transform_protocol": "ah-esp"}},
+                    {"ipsec": {"lifetime_units": "kilobytes"}},
+                    # The tests' strongSwan has no plugin for it.
+                    {"ike": {"auth_algorithm": "aes-cmac"}},
+                    {"psk": "another"},
                     {"peer_cidrs": [f"10.8.{n // 250}.{n % 250}/32" for n in range(1001)]},
                 )
             )
@@ -281,7 +219,11 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
         self.assertIn('l3agent_services{kind="VPN connection",status="ACTIVE"} 1.0', metrics)
         texts = [run(self.net, *command)[1] for command in (["status"], ["show", "router"])]
         for text in texts:
-            self.assertRegex(text, f"VPN connection +{near['id'][:8]}.* office +ACTIVE")
+            self.assertRegex(
+                text, rf"VPN connection +{near['id'][:8]}.* office +ACTIVE .* s old, with [1-9]\d* bytes in"
+            )
+        (verdict,) = ask(self.net, "check", self.public.ipv4, "--peer", self.remote.ipv4)["routers"]
+        self.assertEqual((True, None), (verdict["works"], verdict["cause"]))
         trace = ask(self.net, "trace", "router", self.public.ipv4, self.remote.ipv4, "--tcp", 22)
         self.assertEqual(
             ("encrypted, through the VPN tunnel", self.public.ipv4), (trace["reason"], trace["source"])
@@ -322,19 +264,7 @@ class LegacyTest(NeverInTheClear, VpnTestCase):
 class HaTest(Vpn, HaTestCase):
     def setUp(self):
         super().setUp()
-        processes = Daemon.processes
-
-        def on_its_own_host(daemon):
-            """The hosts share their processes here, and a charon is known by its router alone."""
-            _, is_ike, _ = daemon.pid_file.partition("/var/run/")
-            mount = "/".join(Path(daemon.pid_file).parts[-6:-1])
-            return [
-                pid
-                for pid in processes(daemon)
-                if not is_ike or mount in (files.read(f"/proc/{pid}/mountinfo") or "")
-            ]
-
-        self.patch(Daemon, "processes", on_its_own_host)
+        self.tell_charons_apart()
 
     def test_the_tunnel_returns_after_each_failover_with_no_agent_running(self):
         self.build(FAST | self.options())

@@ -257,6 +257,9 @@ def main():
     if Path("/etc/neutron").exists():
         check_host(cloud)
         say(f"after the reboot, these daemons run: {sorted(daemons().values())}")
+        shell(
+            f"systemctl stop l3agent; tools/isolate {sys.executable} -m testtools.run tests.guest.libreswan"
+        )
         return
     shell(INSTALL)
     check_host(cloud)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from l3agent.admin.check import neighbours, paths, room, wiring
+from l3agent.admin.check import neighbours, paths, room, vpn, wiring
 from l3agent.admin.check.subject import Finding, Subject, Verdict
 from l3agent.errors import L3AgentError, one_line
 
@@ -14,6 +14,7 @@ _STEPS: tuple[Callable[[Subject], Iterator[Finding]], ...] = (
     wiring.daemons_and_drift,
     wiring.vrrp,
     neighbours.answers,
+    vpn.tunnels,
     paths.both_ways,
     paths.boundary_drops,
     neighbours.pings,

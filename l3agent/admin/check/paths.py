@@ -12,6 +12,7 @@ from l3agent.model.router import Router
 from l3agent.model.values import IP
 from l3agent.state import boundary
 from l3agent.state.diagnostics import Level, Trace
+from l3agent.state.tunnels import USERSPACE_DEVICE
 
 # No packet is sent to them. Of each family, the first that the router has no route of its own for is taken.
 _FAR = tuple(
@@ -57,6 +58,9 @@ def _judge(way: _Way, trace: Trace) -> Finding:
     if trace.dropped_by == "firewall":
         text = f"the tenant's firewall drops {way.what} ({trace.reason})"
         return found("firewall", "error" if way.is_asked else "warning", text, _FIREWALL)
+    if trace.dropped_by == "vpn":
+        text = f"{way.what} is dropped, because it may pass only through a VPN tunnel, and none carries it"
+        return found("VPN", way.severity, text, "see the VPN connections in `l3agent show`")
     if trace.dropped_by == "boundary":
         return found("boundary", way.severity, f"{way.what}: {trace.reason}", _ROUTES)
     if trace.dropped_by or trace.verdict == "unknown":
@@ -78,18 +82,12 @@ def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
             return
 
 
-def _is_behind(place: Place, address: IP) -> bool:
-    """On a tenant network, or beyond an appliance there."""
-    device = next((device for cidr, device in place.wanted.destinations if cidr.holds(address)), "")
-    return device.startswith(INNER_DEVICES)
-
-
 def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: str) -> Iterator[_Way]:
     """`inner` is the device of the guest's subnet."""
     wanted, far = place.wanted, _far(subject, guest.address.version)
     who = guest.address if guest.is_real else f"a host such as {guest.address}"
-    is_east_west = _is_behind(place, far)
-    exits = INNER_DEVICES if is_east_west else EXTERNAL_DEVICES
+    is_east_west = place.is_behind(far)
+    exits = INNER_DEVICES if is_east_west else (*EXTERNAL_DEVICES, USERSPACE_DEVICE)
     # A distributed component sends the rest to the SNAT host.
     via_snat = (inner,) if wanted.component is ComponentType.DISTRIBUTED and not guest.floating else ()
     # A subnet that is routed, and not translated, may be kept from the outside on purpose.

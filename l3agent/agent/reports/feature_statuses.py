@@ -1,6 +1,7 @@
 """The statuses of a feature's resources."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,11 @@ from l3agent.agent.reports.status_sender import StatusSender
 from l3agent.features.feature import Feature, ServiceRow
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.namespace import Absent
+
+LOG = logging.getLogger(__name__)
+
+# Causes that are no trouble.
+_PASSING = ("negotiating", "waiting")
 
 
 class _Last(NamedTuple):
@@ -40,6 +46,9 @@ class FeatureReports(Observer):
             # For a status it is all one whether the decision left something out, or the kernel did.
             outcome = replace(done.outcome, refused=(*done.job.left_out, *done.outcome.refused))
             now, rows = feature.statuses(data, outcome), tuple(feature.describe(data, outcome))
+            for row in rows:
+                if row.reason and row.cause not in _PASSING and row not in last.rows:
+                    LOG.warning("The %s %s of %s is %s: %s", row.kind, row.id, name, row.status, row.reason)
             if now or rows:
                 self._last[name] = _Last(data, now, rows)
             self.sender.put(name.owner_id, self._news(data, last, now))

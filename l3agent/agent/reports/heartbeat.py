@@ -36,6 +36,7 @@ class Heartbeat:
         settings: AgentSettings,
         tracker: Tracker,
         resource_versions: Mapping[str, str],
+        reported_by_features: Mapping[str, object],
         *,
         has_plugin: Callable[[], bool | None],
         on_registered: Callable[[], None],
@@ -43,6 +44,7 @@ class Heartbeat:
         on_reconnected: Callable[[], None],
     ) -> None:
         self._loop, self._api, self._tracker, self._resource_versions = loop, api, tracker, resource_versions
+        self._reported_by_features = reported_by_features
         self._host, self._settings = settings.host, settings.heartbeat
         self._on_registered, self._on_revived, self._on_reconnected = (
             on_registered,
@@ -74,6 +76,7 @@ class Heartbeat:
                 "interface_driver": self._settings.interface_driver,
                 "log_agent_heartbeats": self._settings.log_agent_heartbeats,
                 "extensions": list(self._host.extensions),
+                **self._reported_by_features,
                 "component_rpc_version": RPC_VERSION,
                 PROTOCOL_KEY: protocol_name(self._has_plugin()),
                 "routers": len(routers),

@@ -4,12 +4,12 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
 from l3agent.errors import L3AgentError, ServerError
-from l3agent.features.feature import Feature
+from l3agent.features.feature import Feature, PartialAnswer
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.neighbours import keeping_owners
@@ -71,6 +71,9 @@ class RouterDetails:
         def attempt(ask: Callable[[], T], otherwise: T | None) -> T | None:
             try:
                 return ask()
+            except PartialAnswer as partial:
+                errors.append(partial.error)
+                return cast(T, partial.data)
             except L3AgentError as error:
                 errors.append(error)
                 return otherwise
@@ -95,7 +98,7 @@ class RouterDetails:
         for feature in self._features:
             last = before.features.get(feature.name)
             fetch = functools.partial(feature.fetch, self._calls, router, component, None if deep else last)
-            if (data := attempt(fetch, last)) is not None:
+            if (data := attempt(fetch, last)) is not None or (data := last) is not None:
                 features[feature.name] = data
         info = RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features)
         return info, errors, can_route

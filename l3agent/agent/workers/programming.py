@@ -114,6 +114,8 @@ class Programming:
         if isinstance(source, Absent):
             if self._saved:
                 self._saved.remove(order.name)
+            for feature in self._features:
+                feature.forget(order.name)
             return PassResult(None, job=source)
         if source is not None and (order.last is None or order.last.source != source):
             try:

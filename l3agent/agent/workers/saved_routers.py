@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import os
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from l3agent import files
+from l3agent.agent.workers.feature_records import FeatureRecords
 from l3agent.errors import MalformedInput, one_line
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
@@ -21,7 +22,9 @@ from l3agent.model.values import Value, encode_text
 
 LOG = logging.getLogger(__name__)
 
-FORMAT = 1
+# In format 1, a router has one item of `_vpn_prefixes` for each pair, and [] also where they are unknown.
+FORMAT = 2
+_READABLE = (1, 2)
 DIRECTORY = "l3agent.routers"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
@@ -58,10 +61,13 @@ class SavedRouters:
     """
 
     def __init__(self, state_path: str, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
-        self._directory = os.path.join(state_path, DIRECTORY)
+        self._state_path, self._directory = state_path, os.path.join(state_path, DIRECTORY)
         self._header = _Header(FORMAT, (files.read(_BOOT_ID) or "").strip(), host.name, host.mode)
         self._features = {feature.name: feature for feature in features if feature.saved_as}
         self._complained = False
+
+    def records(self, feature: str) -> MutableMapping[str, str]:
+        return FeatureRecords(self._state_path, feature)
 
     def _path(self, name: NamespaceId) -> str:
         return os.path.join(self._directory, f"{name}.json")
@@ -109,7 +115,8 @@ class SavedRouters:
         if text is None:
             return None
         raw = msgspec.json.decode(text)
-        if parse(raw, _Header, "its header") != self._header:
+        header = parse(raw, _Header, "its header")
+        if header.format not in _READABLE or replace(header, format=FORMAT) != self._header:
             return None
         saved = parse(raw, _SavedRouter, "its router")
         if NamespaceId.of(saved.info.router.id, saved.component) != name:

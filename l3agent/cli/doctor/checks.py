@@ -307,7 +307,7 @@ def _control_plane(conf: Conf) -> Iterator[CheckResult]:
         yield CheckResult("server", "error", one_line(error), remedy)
     else:
         yield CheckResult("server", "ok", f"it speaks the {protocol} protocol")
-        yield from services.of_server(conf, server, has_plugin=protocol != "classic")
+        yield from services.of_server(conf, server)
         yield from _bound_to_linux_bridge(conf.host, routers)
 
 

@@ -1,4 +1,4 @@
-"""What the firewall and the VPN need of the config and the server, and what a takeover would change."""
+"""What the firewall needs of the config and the server, and what a takeover would change."""
 
 import contextlib
 import os
@@ -47,10 +47,6 @@ def _firewall(conf: Conf, server: PluginApi) -> Iterator[CheckResult]:
                 )
 
 
-def of_server(conf: Conf, server: PluginApi, *, has_plugin: bool) -> Iterator[CheckResult]:
-    names = services.extensions(conf)
-    if services.FIREWALL in names:
+def of_server(conf: Conf, server: PluginApi) -> Iterator[CheckResult]:
+    if services.FIREWALL in services.extensions(conf):
         yield from _firewall(conf, server)
-    if services.VPN in names and conf.agent_mode != "legacy" and not has_plugin:
-        text = "on a DVR router, a VM with a floating IP reaches a peer's prefix outside the tunnel"
-        yield CheckResult("VPN", "warning", text, "run the server plugin, or give such VMs no floating IP")

@@ -12,11 +12,14 @@ from typing import Any
 
 import l3agent
 from l3agent.agent.workers.details import AgentGateways, RouterDetails
-from l3agent.errors import L3AgentError, MalformedInput, one_line
+from l3agent.errors import L3AgentError, MalformedInput, Unknown, one_line
 from l3agent.features import registry
-from l3agent.model.components import QUERIED_TYPES
+from l3agent.features.vpn.guard import VpnGuardFeature
+from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.model.host import HostSettings
+from l3agent.model.parsing import plain
 from l3agent.model.router import Router, parse_router, parse_router_id
+from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import component_here
 from l3agent.rpc import saved
 from l3agent.rpc.batch_calls import BatchCalls
@@ -45,8 +48,8 @@ def scrubbed(value: Any) -> Any:
 class _Recorder:
     """A transport that keeps the details which routers need. It never asks for a port to be made."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, host: str) -> None:
+        self._transport, self._host = transport, host
         self.subnets: dict[str, Any] = {}
         self.objects: dict[str, dict[str, Any]] = {}
         self.gateways: dict[str, Any] = {}
@@ -73,7 +76,10 @@ class _Recorder:
         elif method.name == "get_firewall_groups_for_project":
             # It stands in for calls about single ports that have failed. Other hosts' groups are not saved.
             self.groups_by_port |= {port: group for group in reply for port in group["ports"]}
-        elif method.name == "get_vpn_services_on_host":
+        elif method.name == "get_service_plugin_list" or (
+            # Of another host's services only the prefixes are saved, with their router.
+            method.name == "get_vpn_services_on_host" and arguments["host"] == self._host
+        ):
             self.services[method.name] = reply
         elif method.name in ("pull", "bulk_pull"):
             items = filter(None, reply if isinstance(reply, list) else [reply])
@@ -105,7 +111,7 @@ def collect(
     progress: Callable[[int, int], None],
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the files' contents by name, and notes. `known` routers are asked for by id too."""
-    recorder = _Recorder(transport)
+    recorder = _Recorder(transport, host.name)
     server = PluginApi(recorder, host.name)
     ids = (server.component_ids(schedule=False) if server.has_plugin() else None) or {}
     raws = _routers(server, known.union(*ids.values()), timeout)
@@ -129,10 +135,17 @@ def collect(
         for router in batch:
             for side in QUERIED_TYPES:
                 if kind := component_here(router, side, host, from_plugin=router.id in ids.get(side, ())):
-                    for trouble in details.gather(router, kind, None, deep=True)[1]:
-                        if not isinstance(trouble, NotSaved | MalformedInput):
+                    info, troubles, _ = details.gather(router, kind, None, deep=True)
+                    for trouble in troubles:
+                        if not isinstance(trouble, Unknown | MalformedInput):
                             raise trouble
                         notes.append(one_line(trouble))
+                    if (
+                        (guarded := info.features.get(VpnGuardFeature.name))
+                        and kind is ComponentType.DISTRIBUTED
+                        and external_network(router, host)
+                    ):
+                        raws[router.id]["_vpn_prefixes"] = plain(guarded.connections)
         progress(start + len(batch), len(routers))
     if ports := recorder.firewall_ports:
         recorder.services["get_firewall_group_for_port"] = {

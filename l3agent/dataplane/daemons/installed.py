@@ -21,7 +21,7 @@ LOWEST_VERSIONS: dict[ProgramName, str] = {
     "charon": "5.9",
 }
 # strongSwan keeps its daemons out of PATH.
-_STRONGSWAN = "/usr/lib/ipsec:/usr/libexec/ipsec:/usr/local/libexec/ipsec"
+_STRONGSWAN = "/usr/lib/ipsec:/usr/libexec/strongswan:/usr/libexec/ipsec:/usr/local/libexec/ipsec"
 _VERSION = re.compile(r"(?:\bv|[Vv]ersion:? |strongSwan )(\d+(?:\.\d+)+)")
 _BFD = re.compile(r"^Config options:.* BFD\b", re.MULTILINE)
 

@@ -14,7 +14,7 @@ from l3agent.dataplane.linux import netns
 STATE_MONITOR = "neutron-keepalived-state-change"
 _PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")
 _IKE_PROGRAMS, OF_ROUTER = ("charon", "starter", "pluto"), "of router "
-_ROUTERS_RUN_DIRECTORY = re.compile(r"/([0-9a-z-]{36})/var/run(//deleted)? (/var)?/run ")
+_ROUTERS_RUN_DIRECTORY = re.compile(r"/([0-9a-z-]{36})/var/run(//deleted)? (/var)?/run(/strongswan)? ")
 # The stock agent's names for them, where they differ. They name the kill scripts.
 _SERVICES = {"conntrackd": "default-service", STATE_MONITOR: f"{STATE_MONITOR}-monitor"}
 # For this many seconds a process may still be a container's way to a daemon: it keeps its pid at exec.

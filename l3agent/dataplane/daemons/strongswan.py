@@ -6,16 +6,22 @@ where that is installed, only because the stock agent can reload or stop no othe
 
 import contextlib
 import functools
+import math
 import os
+import secrets
 import shutil
 import signal
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import cast
 
 from pyroute2.netlink import NETLINK_XFRM
 
 from l3agent import files, unix_sockets
-from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import commands, programs, state_files
+from l3agent.config.dataplane_settings import IpsecSettings
+from l3agent.dataplane.change import Change, nothing
+from l3agent.dataplane.daemons import commands, programs, state_files, vici_session
 from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
 from l3agent.dataplane.daemons.driver import DaemonDriver, guarded
 from l3agent.dataplane.daemons.keepalived_config import HEADER, SHELL
@@ -26,10 +32,14 @@ from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
 from l3agent.errors import DataplaneError
 from l3agent.model.namespace_id import NamespaceId
+from l3agent.state.names import TRIAL_PREFIX
 from l3agent.state.namespace import Namespace
+from l3agent.state.tunnels import Tunnel
 
 _FLUSH_STATES, _FLUSH_POLICIES = 0x1C, 0x1D
 _FAREWELL = 2
+# For so many seconds one trial of charon serves all routers.
+_TRIAL_HOLDS = 10
 _NO_CONNECTIONS = f"{HEADER}\nconfig setup\n"
 _SETTINGS = f"""{HEADER}
 charon {{
@@ -44,6 +54,10 @@ include strongswan.d/*.conf
 
 def _script(directory: str, area: str, libexec: str) -> str:
     """AppArmor lets strongSwan use only its usual paths, so the router's are mounted there."""
+    # The RHEL family has a directory of that name in /etc and in /run.
+    links = f"ln -sfn . {directory}/etc/strongswan && ln -sfn . {directory}/var/run/strongswan || exit 1\n"
+    if is_rhel := libexec.endswith("/strongswan"):
+        area = "/etc/strongswan/strongswan.d" if area == IpsecSettings("").default_config_area else area
     return f"""#!/bin/sh
 {HEADER}
 [ "$1" = inside ] || exec unshare --mount --propagation slave {SHELL} "$0" inside "$@"
@@ -51,6 +65,7 @@ shift
 if [ "$1" = start ]; then
     rm -rf {directory}/etc/strongswan.d && cp -RL {area} {directory}/etc/strongswan.d || exit 1
 fi
+{links if is_rhel else ""}\
 mount -n --bind {directory}/etc /etc && mount -n --bind {directory}/var/run /var/run || exit 1
 step=$1
 shift
@@ -59,6 +74,7 @@ start)
     [ ! -x {libexec}/starter ] || exec {libexec}/starter --daemon charon
     exec setsid --fork {libexec}/charon >/dev/null 2>&1;;
 reread) exec {libexec}/stroke rereadsecrets;;
+swanctl) exec swanctl "$@";;
 initiate) for child; do swanctl --initiate --child $child --timeout -1; done;;
 terminate) for ike; do swanctl --terminate --ike $ike --force --timeout -1; done;;
 esac
@@ -84,6 +100,7 @@ class Strongswan:
         self.directory = self._paths.ipsec
         self.socket = f"{self.directory}/var/run/charon.vici"
         self._owner_file = f"{self.directory}/l3agent-namespace"
+        self._secret_file = f"{self.directory}/l3agent-secret"
         self._stock_config = f"{self.directory}/etc/ipsec.conf"
 
         def daemon(program: str, pid_file: str) -> Daemon:
@@ -106,7 +123,26 @@ class Strongswan:
         pid = self.charon.pid()
         return pid is not None and runs_in(pid, name) and os.path.exists(self.socket)
 
-    def plan(self, name: str) -> list[Change]:
+    def has_other_daemon(self, name: str) -> bool:
+        """Whether a daemon runs here that we cannot talk to: libreswan, or a charon without VICI."""
+        pid = self.charon.pid()
+        is_stock = pid is not None and runs_in(pid, name) and self.has_stock_config()
+        return bool(self._pluto.pid()) or (is_stock and not os.path.exists(self.socket))
+
+    def algorithms(self) -> set[str]:
+        """The names of all that charon implements."""
+        with vici_session.opened(self.socket) as session:
+            return {name for kind in session.get_algorithms().values() for name in kind}
+
+    def secret(self, *, create: bool) -> bytes:
+        """Random bytes that only root can read, to make a key's name of."""
+        text = files.read(self._secret_file)
+        if not text and create:
+            state_files.write(self._secret_file, text := secrets.token_hex(), 0o600)
+        return (text or "").encode()
+
+    def plan(self, name: str, try_first: Callable[[], None] = nothing) -> list[Change]:
+        """`try_first` raises if a new charon would not work. It is called before another daemon is ended."""
         charon = os.path.dirname(self._launcher.find("charon").require())
         places = (self.directory, self._settings.default_config_area, charon)
         own = {
@@ -119,13 +155,17 @@ class Strongswan:
                 state_files.write(path, text)
 
         def start() -> None:
+            if self.has_other_daemon(name):
+                try_first()
             self.discard(self.namespace())
             write()
             self._start(name)
 
+        if self.has_other_daemon(name):
+            what = f"charon, in place of {'libreswan' if self._pluto.pid() else 'one without VICI'}"
+            return [Change("add", "daemon", what, start, effect="restart")]
         if not self.serves(name):
-            what = "charon, in place of libreswan" if self._pluto.pid() else "charon"
-            return [Change("add", "daemon", what, start, effect="restart" if self._pluto.pid() else None)]
+            return [Change("add", "daemon", "charon", start)]
         is_written = all(files.read(path) == text for path, text in own.items())
         return [] if is_written else [Change("add", "file", self._paths.ipsec_script, write)]
 
@@ -160,6 +200,20 @@ class Strongswan:
         if pid := self.starter.pid():
             self.starter.send(pid, signal.SIGHUP)
 
+    def plan_tuning(self, text: str, reload: Callable[[], None]) -> list[Change]:
+        """Write our own settings. They come after the operator's, also in the stock agent's charon."""
+        path = f"{self.directory}/etc/strongswan.d/zz-l3agent.conf"
+
+        def write() -> None:
+            state_files.write(path, f"{HEADER}\n{text}")
+            try:
+                reload()
+            except Exception:
+                files.remove(path)
+                raise
+
+        return [] if files.read(path) == f"{HEADER}\n{text}" else [Change("add", "file", path, write)]
+
     def plan_hook(self, children: Iterable[str], ikes: Iterable[str]) -> list[Change]:
         """What keepalived's script does to the tunnels, with or without an agent."""
         path, script = self._paths.ipsec_hook, f"{SHELL} {state_files.plain(self._paths.ipsec_script)}"
@@ -175,7 +229,7 @@ class Strongswan:
         )
 
     def forget(self) -> None:
-        for path in (self._paths.ipsec_hook, self._paths.ipsec_script, self._owner_file):
+        for path in (self._paths.ipsec_hook, self._paths.ipsec_script, self._owner_file, self._secret_file):
             files.remove(path)
 
     def discard(self, name: str | None) -> None:
@@ -198,13 +252,44 @@ class StrongswanDriver(DaemonDriver):
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._trial_lock = threading.Lock()
+        # When the last trial ended, and the algorithms that it found or its error.
+        self._tried_at, self._trial = -math.inf, cast(set[str] | str, "")
+
+    def _try_charon(self) -> set[str] | str:
+        name = NamespaceId.qrouter(f"{TRIAL_PREFIX}{0:012}")
+        trial = self.of(name)
+        try:
+            if not netns.exists(name):
+                netns.create(name)
+            for change in trial.plan(name):
+                change.run()
+            return trial.algorithms()
+        except DataplaneError as error:
+            return str(error)
+        finally:
+            trial.discard(None)
+            netns.remove(name)
+
+    def _require_successor(self, tunnels: Iterable[Tunnel]) -> None:
+        """Raise unless a charon, started in a namespace of its own, could run these tunnels."""
+        with self._trial_lock:
+            if time.monotonic() > self._tried_at + _TRIAL_HOLDS:
+                self._trial = self._try_charon()
+                self._tried_at = time.monotonic()
+            found = self._trial
+        if isinstance(found, set) and (lacking := {a for t in tunnels for a in t.needed_algorithms} - found):
+            found = f"strongSwan has no plugin for {min(lacking)}"
+        if isinstance(found, str):
+            raise DataplaneError(f"the daemon that runs is left alone, because a new one would fail: {found}")
 
     def of(self, name: NamespaceId) -> Strongswan:
         return Strongswan(name.owner_id, self._runtime)
 
     def plan(self, wanted: Namespace, primary: bool | None) -> list[Change]:
         if wanted.tunnels:
-            return guarded("charon", lambda: self.of(wanted.name).plan(wanted.name))
+            try_first = functools.partial(self._require_successor, wanted.tunnels)
+            return guarded("charon", lambda: self.of(wanted.name).plan(wanted.name, try_first))
         return [] if wanted.tunnels is None else self.plan_removal(wanted.name)
 
     def plan_removal(self, name: NamespaceId) -> list[Change]:

@@ -23,7 +23,6 @@ from l3agent.dataplane.daemons.radvd import Radvd
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.daemons.shard import Shard
 from l3agent.dataplane.daemons.strongswan import Strongswan
-from l3agent.dataplane.ipsec.charon import talking_to
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError, one_line
@@ -138,8 +137,7 @@ class _Trial:
     def charon(self) -> str:
         strongswan = Strongswan(self._id, self._runtime)
         _carry_out(strongswan.plan(self._name))
-        with talking_to(strongswan.socket) as charon:
-            charon.loaded()
+        strongswan.algorithms()
         if not shutil.which("swanctl", path=programs.search_path()) and not self._settings.keeper_path:
             raise DataplaneError("swanctl is not installed, and an HA router's tunnels need it")
         return "answered" + (

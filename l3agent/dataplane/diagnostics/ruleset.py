@@ -29,7 +29,10 @@ _NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
 _REFUSING = ("_denied", "_rejected")
 _DEEPEST = 16
-_FIREWALL = f"inet {FEATURE_PREFIX}firewall"
+_DROPPERS: dict[str, Dropper] = {
+    f"inet {FEATURE_PREFIX}firewall": "firewall",
+    f"inet {FEATURE_PREFIX}vpn": "vpn",
+}
 _BOUNDARY_CAUSES = {counter_name(reason): text.cause for reason, text in EXPLANATIONS.items()}
 # Statements of other programs' rules. Of the rest, none can stop or change a packet.
 _PASSING = frozenset({"accept", "return", "goto"})
@@ -79,9 +82,7 @@ class NftTable:
         note: Note,
     ) -> None:
         self._name, self._caveats, self._way_back, self._note = name, caveats, way_back, note
-        self._dropper: Dropper | None = (
-            "another program" if is_foreign else "firewall" if name == _FIREWALL else None
-        )
+        self._dropper: Dropper | None = "another program" if is_foreign else _DROPPERS.get(name)
         self._is_foreign, self._prefix = is_foreign, f"table {name} " if is_foreign else ""
         self.base_chains: list[dict[str, Any]] = []
         self._rules: dict[str, list[dict[str, Any]]] = {}

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import vici
-from vici.exception import CommandException, DeserializationException, SessionException
+from vici.exception import CommandException
 
-from l3agent import unix_sockets
-from l3agent.dataplane.ipsec.connections import Connection
+from l3agent.dataplane.daemons import vici_session
+from l3agent.dataplane.ipsec.connections import Key, Message
 from l3agent.errors import DataplaneError
+from l3agent.model.values import Cidr, read_cidr
 
-PATIENCE = 5
 _AT_ONCE = {"timeout": "-1"}
 _GOING = (b"DELETING", b"DELETED", b"DESTROYING")
 
@@ -24,6 +23,16 @@ class ChildSa(NamedTuple):
     name: str
     number: str
     is_installed: bool
+    # Such as "esp" and "tunnel".
+    protocol: str
+    mode: str
+    algorithms: frozenset[str]
+    # Without selectors that have a protocol or a port, or are no prefix.
+    local: tuple[Cidr, ...]
+    remote: tuple[Cidr, ...]
+    age: int
+    bytes_in: int
+    bytes_out: int
 
 
 class IkeSa(NamedTuple):
@@ -32,22 +41,51 @@ class IkeSa(NamedTuple):
     # It is negotiating, and may yet get more children.
     is_busy: bool
     is_half_open: bool
+    version: int
+    hosts: tuple[str, str]
+    algorithms: frozenset[str]
+    age: int
     children: list[ChildSa]
 
 
+def _algorithms(sa: dict[str, Any]) -> frozenset[str]:
+    """In the form of `Proposal.algorithms`."""
+    cipher = b"-".join(sa[key] for key in ("encr-alg", "encr-keysize") if key in sa)
+    names = (cipher, *(sa.get(key) for key in ("integ-alg", "prf-alg", "dh-group")))
+    return frozenset(name.decode() for name in names if name)
+
+
+def _prefixes(selectors: list[bytes]) -> tuple[Cidr, ...]:
+    return tuple(filter(None, (read_cidr(selector.decode()) for selector in selectors)))
+
+
+def _child_sa(sa: dict[str, Any]) -> ChildSa:
+    return ChildSa(
+        sa["name"].decode(),
+        sa["uniqueid"].decode(),
+        sa["state"] in (b"INSTALLED", b"REKEYING", b"REKEYED"),
+        sa.get("protocol", b"").decode().lower(),
+        sa["mode"].decode().lower(),
+        _algorithms(sa),
+        _prefixes(sa["local-ts"]),
+        _prefixes(sa["remote-ts"]),
+        *(int(sa.get(key, 0)) for key in ("install-time", "bytes-in", "bytes-out")),
+    )
+
+
 def _ike_sa(name: str, sa: dict[str, Any]) -> IkeSa:
-    children = [
-        ChildSa(
-            child["name"].decode(),
-            child["uniqueid"].decode(),
-            child["state"] in (b"INSTALLED", b"REKEYING", b"REKEYED"),
-        )
-        for child in sa["child-sas"].values()
-        if child["state"] not in _GOING
-    ]
     is_half_open = sa["state"] in (b"CREATED", b"CONNECTING")
-    is_busy = is_half_open or "tasks-active" in sa or "tasks-queued" in sa
-    return IkeSa(name, sa["uniqueid"].decode(), is_busy, is_half_open, children)
+    return IkeSa(
+        name,
+        sa["uniqueid"].decode(),
+        is_half_open or "tasks-active" in sa or "tasks-queued" in sa,
+        is_half_open,
+        int(sa["version"]),
+        (sa["local-host"].decode(), sa["remote-host"].decode()),
+        _algorithms(sa),
+        int(sa.get("established", 0)),
+        [_child_sa(child) for child in sa["child-sas"].values() if child["state"] not in _GOING],
+    )
 
 
 class Charon:
@@ -69,19 +107,22 @@ class Charon:
         listed = (item for each in self._session.list_sas() for item in each.items())
         return [_ike_sa(name, sa) for name, sa in listed if sa["state"] not in _GOING]
 
-    def algorithms(self) -> set[str]:
-        return {name for kind in self._session.get_algorithms().values() for name in kind}
+    def encrypts_in_userspace(self) -> bool:
+        return b"kernel-libipsec" in self._session.stats()["plugins"]
 
-    def load_key(self, connection: Connection) -> None:
+    def reload_settings(self) -> None:
+        self._session.reload_settings()
+
+    def load_key(self, key: Key) -> None:
         try:
-            self._session.load_shared(connection.key())
+            self._session.load_shared(key.message())
         except CommandException:
             # Its words might repeat the key.
             raise Refused("strongSwan refuses its key or ids") from None
 
-    def load(self, connection: Connection) -> None:
+    def load(self, config: Message) -> None:
         try:
-            self._session.load_conn(connection.config())
+            self._session.load_conn(config)
         except CommandException as error:
             raise Refused(f"strongSwan refuses it: {error}"[:300]) from None
 
@@ -108,9 +149,6 @@ class Charon:
 
 
 @contextlib.contextmanager
-def talking_to(path: str) -> Iterator[Charon]:
-    try:
-        with unix_sockets.connect(path, PATIENCE) as connection:
-            yield Charon(vici.Session(connection))
-    except (OSError, CommandException, DeserializationException, SessionException) as error:
-        raise DataplaneError(f"charon does not answer ({error})") from None
+def talking_to(path: str, timeout: int = vici_session.TIMEOUT) -> Iterator[Charon]:
+    with vici_session.opened(path, timeout) as session:
+        yield Charon(session)

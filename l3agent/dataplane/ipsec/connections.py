@@ -1,23 +1,30 @@
 """Tunnels as VICI takes them.
 
 Each name holds a digest of the settings. So charon itself tells whether what it has loaded, and each SA, is
-up to date, and no file must remember that.
+up to date, and no file must remember that. Names are in charon's log, so a key goes only into its own name,
+mixed with a secret.
 """
 
 import hashlib
-import itertools
+import hmac
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from l3agent.model.values import encode_text
-from l3agent.state.tunnels import Ike, Tunnel
+from l3agent.model.values import Cidr, encode_text
+from l3agent.state.network import ROUTER_MARKS, VPN_BYPASS_MARK
+from l3agent.state.tunnels import Bypass, Ike, Tunnel
 
-IKE_PREFIX = "ike-"
+# Of the names of all that we load.
+PREFIX = "vpn-"
 # Seconds before its end at which an SA is renewed, as under the stock agent.
 _MARGIN = 180
+# A payload holds no more selectors.
+_MOST_SELECTORS = 255
+# charon repeats a request five times, and waits 1.8 times as long after each.
+_LONGEST_FIRST_WAIT, _WAITS = 4, sum(1.8**number for number in range(6))
 
 Message = dict[str, Any]
 
@@ -31,22 +38,69 @@ def tunnel_id(child: str) -> str:
     return child.partition("_")[0]
 
 
+class Key(NamedTuple):
+    name: str
+    ike: Ike
+
+    def message(self) -> Message:
+        data = (self.ike.key or "").encode(errors="surrogatepass")
+        owners = [str(self.ike.local_id), str(self.ike.peer_id)]
+        return {"id": self.name, "type": "IKE", "data": data, "owners": owners}
+
+
+def connection_of_key(name: str) -> str:
+    return name.partition("_")[0]
+
+
+class Child(NamedTuple):
+    tunnel: Tunnel
+    # None for the child that has all of an IKEv2 tunnel's prefixes.
+    pair: tuple[Cidr, Cidr] | None
+
+    def config(self) -> Message:
+        tunnel = self.tunnel
+        local, peer = (
+            ([prefix] for prefix in self.pair) if self.pair else (tunnel.local_prefixes, tunnel.peer_prefixes)
+        )
+        return {
+            f"{tunnel.protocol}_proposals": [tunnel.proposal.text],
+            "local_ts": list(map(str, local)),
+            "remote_ts": list(map(str, peer)),
+            "rekey_time": tunnel.lifetime - _margin(tunnel.lifetime),
+            "life_time": tunnel.lifetime,
+            "dpd_action": tunnel.dpd_action if self.pair or tunnel.dpd_action == "restart" else "clear",
+            # SAs that stem from one trap cannot be told apart by the kernel, so each pair has its own.
+            "start_action": "trap" if tunnel.initiates and self.pair else "none",
+        }
+
+
+def _children(tunnel: Tunnel) -> dict[str, Child]:
+    """One for each pair, as IKEv1 and libreswan need. IKEv2 has one more, with all prefixes."""
+    name = f"{tunnel.id}_{_digest(replace(tunnel, ike=replace(tunnel.ike, key=None)))}"
+    found = {f"{name}_{number}": Child(tunnel, pair) for number, pair in enumerate(tunnel.pairs)}
+    fits = max(len(tunnel.local_prefixes), len(tunnel.peer_prefixes)) <= _MOST_SELECTORS
+    return found | (
+        {f"{name}_all": Child(tunnel, None)} if tunnel.ike.version == 2 and len(found) > 1 and fits else {}
+    )
+
+
 class Connection(NamedTuple):
     """One IKE SA's worth. As a responder, charon looks for a child only in the first that fits the peer."""
 
     name: str
     ike: Ike
     # By name.
-    children: dict[str, Tunnel]
+    children: dict[str, Child]
 
-    def key(self) -> Message:
-        owners = [str(self.ike.local_id), str(self.ike.peer_id)]
-        return {
-            "id": self.name,
-            "type": "IKE",
-            "data": self.ike.key.encode(errors="surrogatepass"),
-            "owners": owners,
-        }
+    @property
+    def tunnels(self) -> dict[str, Tunnel]:
+        return {child.tunnel.id: child.tunnel for child in self.children.values()}
+
+    def key(self, secret: bytes) -> Key | None:
+        if self.ike.key is None:
+            return None
+        digest = hmac.new(secret, self.ike.key.encode(errors="surrogatepass"), "sha256").hexdigest()[:12]
+        return Key(f"{self.name}_{digest}", self.ike)
 
     def config(self) -> Message:
         ike, margin = self.ike, _margin(self.ike.lifetime)
@@ -55,7 +109,7 @@ class Connection(NamedTuple):
                 "version": ike.version,
                 "local_addrs": [str(ike.local_address)],
                 "remote_addrs": [str(ike.peer_address)],
-                "proposals": list(ike.proposals),
+                "proposals": [ike.proposal.text],
                 "aggressive": "yes" if ike.aggressive else "no",
                 "mobike": "no",
                 # Otherwise, if both ends begin at once, one may silently drop the SA that the other uses.
@@ -63,10 +117,11 @@ class Connection(NamedTuple):
                 "rekey_time": ike.lifetime - margin,
                 "over_time": margin,
                 "dpd_delay": ike.dpd_interval,
-                "dpd_timeout": ike.dpd_timeout,
+                # A second is left for telling the server.
+                "dpd_timeout": max(ike.dpd_timeout - 1, ike.dpd_interval + 1) if ike.dpd_timeout else 0,
                 "local": {"auth": "psk", "id": str(ike.local_id)},
                 "remote": {"auth": "psk", "id": str(ike.peer_id)},
-                "children": {name: _child(tunnel) for name, tunnel in self.children.items()},
+                "children": {name: child.config() for name, child in self.children.items()},
             }
         }
 
@@ -75,32 +130,40 @@ def _margin(lifetime: int) -> int:
     return min(_MARGIN, lifetime // 4)
 
 
-def _child(tunnel: Tunnel) -> Message:
-    return {
-        f"{tunnel.protocol}_proposals": list(tunnel.proposals),
-        "local_ts": list(map(str, tunnel.local_prefixes)),
-        "remote_ts": list(map(str, tunnel.peer_prefixes)),
-        "rekey_time": tunnel.lifetime - _margin(tunnel.lifetime),
-        "life_time": tunnel.lifetime,
-        "dpd_action": tunnel.dpd_action,
-        "start_action": "trap" if tunnel.initiates else "none",
-    }
-
-
-def _children(tunnel: Tunnel) -> list[Tunnel]:
-    if tunnel.ike.version == 2:
-        return [tunnel]
-    # IKEv1 negotiates one prefix of each side.
-    pairs = itertools.product(tunnel.local_prefixes, tunnel.peer_prefixes)
-    return [
-        replace(tunnel, local_prefixes=(a,), peer_prefixes=(b,)) for a, b in pairs if a.version == b.version
-    ]
-
-
 def connections(tunnels: Iterable[Tunnel]) -> dict[str, Connection]:
     found: dict[str, Connection] = {}
     for tunnel in tunnels:
-        name, digest = IKE_PREFIX + _digest(tunnel.ike), _digest(tunnel)
-        children = {f"{tunnel.id}_{digest}_{number}": child for number, child in enumerate(_children(tunnel))}
-        found.setdefault(name, Connection(name, tunnel.ike, {})).children.update(children)
+        name = PREFIX + _digest(replace(tunnel.ike, key=None))
+        found.setdefault(name, Connection(name, tunnel.ike, {})).children.update(_children(tunnel))
     return found
+
+
+def bypass_connections(bypasses: Iterable[Bypass]) -> dict[str, Message]:
+    """By name, a connection for each that only installs its policies."""
+    found = {}
+    for bypass in bypasses:
+        name, mark = f"{PREFIX}bypass-{_digest(bypass)}", f"{VPN_BYPASS_MARK}/{ROUTER_MARKS}"
+        child = {
+            "mode": "pass",
+            "start_action": "trap",
+            "local_ts": list(map(str, bypass.local)),
+            "remote_ts": list(map(str, bypass.remote)),
+            **({"mark_in": mark, "mark_out": mark} if bypass.is_marked else {}),
+        }
+        # No peer has this address, so none is ever given the connection.
+        found[name] = {name: {"remote_addrs": ["127.0.0.1"], "children": {name: child}}}
+    return found
+
+
+def tuning(tunnels: Iterable[Tunnel]) -> str:
+    """charon's settings. It gives up on a peer when its repeats run out, so they must fit `dpd_timeout`."""
+    times = (ike.dpd_timeout - ike.dpd_interval - 1 for tunnel in tunnels if (ike := tunnel.ike).dpd_timeout)
+    first_wait = min([_LONGEST_FIRST_WAIT, *(max(seconds, 1) / _WAITS for seconds in times)])
+    return f"""charon {{
+    retransmit_timeout = {first_wait:.3f}
+    retransmit_base = 1.8
+    retransmit_tries = 5
+    # libreswan begins the quick modes for all pairs at once.
+    max_ikev1_exchanges = 1000
+}}
+"""

@@ -206,7 +206,7 @@ class Netfilter:
             addresses, sources, pairs = (table.elements.get(marker, {}) for marker in stale.MARKERS)
             exempt = untranslated.recorded(goal.tables, goal.tables)
             stale.sweep(session.socket, goal.nat, addresses, sources, exempt)
-            untranslated.sweep(session.socket, pairs, exempt)
+            stale.sweep_pairs(session.socket, goal.nat, pairs, exempt)
             markers = [marker for marker in stale.MARKERS if marker in table.sets]
             self._write(session, known, [f"delete set {TABLE} {marker}" for marker in markers])
         for marker in markers:

@@ -42,7 +42,8 @@ class WantedTables(NamedTuple):
         objects = sum(len(part.objects) for part in parts)
         # A rule takes about as long as ten elements.
         rules = sum(len(chain.rules) for part in parts for chain in part.chains if not chain.hook)
-        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + objects + 10 * rules
+        elements = sum(len(each.elements) for part in parts for each in part.sets if each.interval)
+        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + objects + elements + 10 * rules
 
 
 @dataclasses.dataclass(slots=True)
@@ -93,6 +94,8 @@ def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refuse
         name = FEATURE_PREFIX + table.feature
         if table.provisional and name in present:
             goal.kept.add(name)
+        elif table.only_if_new and NAME in present:
+            continue
         elif parts := [part for part in table.parts if not refused or part not in refused]:
             goal.tables[name] = _feature_table(table, parts, present.get(name, Table()))
     return goal

@@ -12,7 +12,6 @@ from l3agent.dataplane.nftables import conntrack, untranslated
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
 from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
-from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.dataplane.nftables.table import (
     DEFAULT_SOURCE,
@@ -69,7 +68,11 @@ def mark(have: Table, want: Table, *, repairing: bool, tracking: bool) -> None:
 
 def mark_pairs(have: Table, want: Table, changed: set[str], *, tracking: bool) -> None:
     if marked := {*have.elements.get(PAIRS, ()), *(changed if tracking else ())}:
-        want.add_set(PAIRS, untranslated.TYPE, dict.fromkeys(sorted(filter(is_plain, marked)), ""))
+        want.add_set(
+            PAIRS,
+            untranslated.TYPE,
+            dict.fromkeys(sorted(filter(untranslated.ELEMENT.fullmatch, marked)), ""),
+        )
 
 
 class Translations:
@@ -103,6 +106,12 @@ class Translations:
         return asked.source in self._fixed or bool(
             self._gateway and self._gateway.snat and not in_external_scope
         )
+
+    def contradicts_exemptions(self, connection: Connection) -> bool:
+        """Whether it has source NAT and is now exempt, or the reverse. One to a floating IP is neither."""
+        if connection.status & _NAT:
+            return not connection.status & DESTINATION_NAT and self._exempt.hold(connection)
+        return self.would_translate(connection)
 
     def has_better_source(self, connection: Connection) -> bool:
         """It has the default SNAT, and its sender has since got a floating IP."""
@@ -177,3 +186,13 @@ def sweep(
 
     for connection in list(filter(is_stale, _candidates(netlink, count, addresses, sources))):
         conntrack.delete(netlink, connection)
+
+
+def sweep_pairs(
+    netlink: NetfilterSocket, wanted: NatAndScopes, changed: Collection[str], exempt: Iterable[str]
+) -> None:
+    """End the connections that were begun before `untranslated` prefixes came or went."""
+    if changed and conntrack.count(netlink):
+        touched = filter(untranslated.Pairs(changed).hold, conntrack.everything(netlink))
+        for connection in list(filter(Translations(wanted, exempt).contradicts_exemptions, touched)):
+            conntrack.delete(netlink, connection)

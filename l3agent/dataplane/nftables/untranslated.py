@@ -1,23 +1,31 @@
-"""The pairs of prefixes that a feature keeps from NAT, and the connections that a change of them outdates."""
+"""The prefixes that a feature keeps from NAT, as its table records them for the next pass."""
 
-import contextlib
-from collections.abc import Collection, Iterable, Mapping
+import bisect
+import re
+import zlib
+from collections.abc import Iterable, Mapping
 
-from l3agent.dataplane.nftables import conntrack
-from l3agent.dataplane.nftables.conntrack import DESTINATION_NAT, SOURCE_NAT, Connection
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.conntrack import Connection
 from l3agent.dataplane.nftables.table import Table
-from l3agent.model.router import PrefixPair
 from l3agent.model.values import IP
+from l3agent.state.feature_table import PrefixSets
 
 SET = "untranslated_pairs"
-# Each prefix as its first and last address. Unlike intervals, these may overlap.
-TYPE = " . ".join(["ipv4_addr"] * 4)
+# A number, and a prefix's first and last address. The local prefixes of one `PrefixSets` have an even number
+# that is made of all its prefixes, and its peer's have the next.
+TYPE = "mark . ipv4_addr . ipv4_addr"
+_ADDRESS = r"[0-9]{1,3}(\.[0-9]{1,3}){3}"
+ELEMENT = re.compile(rf"[0-9]+ \. {_ADDRESS} \. {_ADDRESS}")
 
 
-def record(table: Table, pairs: Iterable[PrefixPair]) -> None:
-    ends = ((pair.local.ip, pair.local.last, pair.peer.ip, pair.peer.last) for pair in pairs)
-    table.add_set(SET, TYPE, dict.fromkeys(map(" . ".join, ends), ""))
+def record(table: Table, untranslated: Iterable[PrefixSets]) -> None:
+    elements = (
+        f"{zlib.crc32(repr(sets).encode()) & ~1 | side} . {prefix.ip} . {prefix.last}"
+        for sets in untranslated
+        for side, prefixes in enumerate((sets.local, sets.peer))
+        for prefix in prefixes
+    )
+    table.add_set(SET, TYPE, dict.fromkeys(elements, ""))
 
 
 def recorded(tables: Mapping[str, Table], names: Iterable[str]) -> set[str]:
@@ -25,30 +33,21 @@ def recorded(tables: Mapping[str, Table], names: Iterable[str]) -> set[str]:
 
 
 class Pairs:
+    """Tells whether a connection is between the two sides of any of the recorded sets."""
+
     def __init__(self, elements: Iterable[str]) -> None:
-        self._peers: dict[tuple[int, int], list[tuple[int, int]]] = {}
-        for element in elements:
-            # Another program may have written it.
-            with contextlib.suppress(ValueError):
-                first, last, peer_first, peer_last = (IP(text).number for text in element.split(" . "))
-                self._peers.setdefault((first, last), []).append((peer_first, peer_last))
+        self._ranges: dict[int, list[tuple[int, int]]] = {}
+        for element in filter(ELEMENT.fullmatch, elements):
+            number, first, last = element.split(" . ")
+            self._ranges.setdefault(int(number), []).append((IP(first).number, IP(last).number))
+        for ranges in self._ranges.values():
+            ranges.sort()
+
+    def _has(self, side: int, address: int) -> bool:
+        ranges = self._ranges.get(side, [])
+        place = bisect.bisect(ranges, address, key=lambda each: each[0])
+        return place > 0 and address <= ranges[place - 1][1]
 
     def hold(self, connection: Connection) -> bool:
-        ends = IP(connection.original.source).number, IP(connection.reply.source).number
-        return any(
-            peer_first <= peer <= peer_last
-            for local, peer in (ends, ends[::-1])
-            for (first, last), peers in self._peers.items()
-            if first <= local <= last
-            for peer_first, peer_last in peers
-        )
-
-
-def sweep(netlink: NetfilterSocket, changed: Collection[str], current: Collection[str]) -> None:
-    """In a changed pair, a connection goes if it is translated and must not be, or the reverse."""
-    if not changed or not conntrack.count(netlink):
-        return
-    touched, now = Pairs(changed), Pairs(current)
-    for connection in list(filter(touched.hold, conntrack.everything(netlink))):
-        if bool(connection.status & (SOURCE_NAT | DESTINATION_NAT)) == now.hold(connection):
-            conntrack.delete(netlink, connection)
+        source, destination = IP(connection.original.source).number, IP(connection.reply.source).number
+        return any(self._has(side, source) and self._has(side ^ 1, destination) for side in self._ranges)

@@ -104,6 +104,13 @@ class NatTakeover:
                 )
         return changes
 
+    def has_ipsec_rules(self, inside: Entered) -> bool:
+        """Whether the stock agent has kept a VPN's traffic from NAT here."""
+        with self._netfilter.sessions.open(inside) as session:
+            backends = [*iptables.in_nft(session.socket), *iptables.in_legacy(inside)]
+        tables = (iptables.save(inside, backend).get("nat", Saved()) for backend in backends)
+        return any("--pol ipsec" in rule for table in tables for rule in table.rules)
+
     def _in_force(self, inside: Entered) -> Goal:
         goal = self._netfilter.in_force(inside.name)
         if goal is None or NAME not in goal.tables:

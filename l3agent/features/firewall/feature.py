@@ -146,7 +146,7 @@ class FirewallFeature(Feature[Firewalls]):
         is_known = data is not None and all(port.id in data.ports for port in router.all_interfaces)
         needs_snat = component.type is ComponentType.DISTRIBUTED and (groups or not is_known)
         if needs_snat:
-            wanted = east_west.with_rules(wanted, router)
+            wanted = distributed.with_marked_to_snat(wanted, router)
         if needs_snat and not router.enable_ndp_proxy:
             # Answers arrive at the gateway, and a stateful filter must see both directions.
             wanted = distributed.with_ipv6_through_snat(wanted)

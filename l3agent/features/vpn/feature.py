@@ -1,5 +1,6 @@
 """`vpnaas`: IPsec tunnels from the namespace that has a router's gateway."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,25 +8,19 @@ from msgspec.structs import replace
 
 from l3agent.config.services import VPN
 from l3agent.features.feature import Feature, ServiceRow
-from l3agent.features.vpn import services, tunnels
+from l3agent.features.vpn import services, tunnel_rules, tunnels
+from l3agent.features.vpn.known_prefixes import Guarded
 from l3agent.features.vpn.services import Connection, Service, Services
 from l3agent.model.components import ComponentType
-from l3agent.model.left_out import LeftOut
 from l3agent.model.parsing import MAX_VPN_PREFIX_PAIRS
-from l3agent.model.router import Router, parse_router_id
+from l3agent.model.router import Router, VpnPrefixes
 from l3agent.model.values import Value
-from l3agent.routers import vpn_prefixes
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.topics import Topic
 from l3agent.rpc.transport import Method
-from l3agent.state.feature_table import FeatureTable, FilterChain, TablePart
 from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
-
-_PLUGIN_TOPIC = "ipsec_driver"
-_SMALLEST_MSS = 88
 
 
 class ServiceStatus(Value, frozen=True):
@@ -36,49 +31,50 @@ class ServiceStatus(Value, frozen=True):
     connections: tuple[tuple[str, str], ...] = ()
 
 
-def _within_limit(data: Services) -> Iterator[tuple[Service, Connection, bool]]:
-    """The smallest go first, so that one huge connection pushes no other out."""
-    room = MAX_VPN_PREFIX_PAIRS
-    found = ((service, connection) for service in data for connection in service.connections)
-    for service, connection in sorted(found, key=lambda item: item[1].pair_count):
-        room -= connection.pair_count
-        yield service, connection, room >= 0
+def _enabled(data: Services) -> list[Connection]:
+    return [c for service in data if service.admin_state_up for c in service.connections if c.admin_state_up]
 
 
-def _mss_clamp(connection: Connection, mtu: int, inner: str) -> TablePart:
-    rules = [f'iifname "{inner}-*" oifname "{inner}-*" accept']
-    for both_ways in vpn_prefixes.matches(connection.pairs()):
-        mss = min(max(mtu - (40 if both_ways[0].startswith("ip ") else 60), _SMALLEST_MSS), 65535)
-        rules += (f"{match} tcp flags syn tcp option maxseg size set {mss}" for match in both_ways)
-    chain = FilterChain("clamp_mss", tuple(rules), "forward", -15)
-    return TablePart(f"MTU of {connection.id}", (chain,), resource=connection.resource)
+def _still_listed(connections: list[Connection], router: Router) -> list[Connection]:
+    """The plugin tells of a deletion also while the VPN plugin is silent, or hides the services."""
+    if router.vpn_prefixes is None:
+        return connections
+    listed = {Guarded.of([each]) for each in router.vpn_prefixes}
+    return [c for c in connections if Guarded.of([VpnPrefixes(c.local_cidrs, c.peer_cidrs)]) in listed]
 
 
-def _connection_status(service: Service, connection: Connection, outcome: Outcome) -> str:
+def _state(service: Service, connection: Connection, outcome: Outcome) -> tuple[str, str | None, str | None]:
+    """A connection's status, with the cause and the reason if it is enabled and does not work."""
     if not (service.admin_state_up and connection.admin_state_up):
-        return "DOWN"
-    return (outcome.tunnels or {}).get(connection.id, "ERROR")
+        return "DOWN", None, None
+    if reason := next((item.reason for item in outcome.refused if item.id == connection.id), None):
+        return "ERROR", "error", reason
+    if outcome.tunnels is None:
+        return "UNKNOWN", None, None
+    if (state := outcome.tunnels.get(connection.id)) is None:
+        return ("ERROR", "error", outcome.errors[0]) if outcome.errors else ("DOWN", None, None)
+    return "DOWN" if state.cause else "ACTIVE", state.cause, state.reason
 
 
 class VpnFeature(Feature[Services]):
-    name = vpn_prefixes.TABLE
+    """The guard listens to the server's casts for it, and has the routers that they name fetched."""
+
+    name = "vpn"
     extensions = (VPN,)
-    topics = (
-        Topic("ipsec_agent", "1.0", {"vpnservice_updated": lambda m: [parse_router_id(m.get("router"))]}),
-    )
     saved_as = Services
     status_when_gone = ServiceStatus("DOWN")
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Services | None
-    ) -> Services:
-        if component is ComponentType.DISTRIBUTED or not router.gw_port:
+    ) -> Services | None:
+        if component is ComponentType.DISTRIBUTED or not router.gw_port or router.vpn_prefixes == ():
             return ()
         if current is not None:
             return current
-        method = Method("get_vpn_services_on_host", topic=_PLUGIN_TOPIC)
-        found = calls.once(self.name, lambda: services.by_router(calls.api.call(method, host=calls.api.host)))
-        return tuple(sorted(map(services.parse_service, found.get(router.id, ())), key=lambda each: each.id))
+        # A disabled agent keeps what it has.
+        with contextlib.suppress(services.AgentDisabled):
+            return services.of_router(calls, self.host.name, router.id)
+        return None
 
     def without_secrets(self, data: Services) -> Services:
         def keyless(connection: Connection) -> Connection:
@@ -91,43 +87,20 @@ class VpnFeature(Feature[Services]):
         )
 
     def size(self, data: Services) -> int:
-        return sum(connection.pair_count for _, connection, fits in _within_limit(data) if fits)
+        return min(sum(connection.pair_count for connection in _enabled(data)), MAX_VPN_PREFIX_PAIRS)
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: Services | None) -> Namespace:
-        gateway = component.info.router.gw_port
-        if component.type is ComponentType.DISTRIBUTED or not gateway or data == ():
+        router = component.info.router
+        if component.type is ComponentType.DISTRIBUTED or not router.gw_port or data == ():
             return wanted
-        wanted = replace(wanted, nat=replace(wanted.nat, has_tunnels=True))
         if data is None:
-            unknown = FeatureTable(self.name, (), provisional=True, holds_takeover=True)
-            return replace(wanted.having(unknown), tunnels=None)
-        addresses = {address.ip for address in gateway.addresses}
-        inner = "sg" if component.type is ComponentType.CENTRALIZED else "qr"
-        pairs, clamps, found, left_out = set(), [], [], list[LeftOut]()
-        for service, connection, fits in _within_limit(data):
-            resource = connection.resource
-            if not fits:
-                left_out.append(
-                    resource.left_out(f"a router can have {MAX_VPN_PREFIX_PAIRS} pairs of prefixes")
-                )
-                continue
-            pairs.update(connection.pairs())
-            if service.admin_state_up and connection.admin_state_up:
-                try:
-                    found.append(tunnels.tunnel(connection, addresses, strict=self.host.vpn_strict_proposals))
-                except tunnels.Unusable as reason:
-                    left_out.append(resource.left_out(str(reason)))
-                else:
-                    assert connection.settings
-                    left_out += (
-                        LeftOut("VPN option", connection.id, text)
-                        for text in tunnels.deviations(connection.settings)
-                    )
-                    clamps.append(_mss_clamp(connection, connection.settings.mtu, inner))
-        table = vpn_prefixes.at_gateway(tuple(sorted(pairs)), addresses, clamps)
-        wanted = wanted.having(table).leaving_out(left_out)
-        has_keys = all(c.settings.psk is not None for s in data for c in s.connections if c.settings)
-        return replace(wanted, tunnels=tuple(found) if has_keys else None)
+            return replace(wanted.with_table(tunnel_rules.TABLE, (), provisional=True), tunnels=None)
+        addresses = {address.ip for address in router.gw_port.addresses}
+        found, left_out = tunnels.decide(_still_listed(_enabled(data), router), addresses)
+        if found:
+            mtus = {each.id: each.settings.mtu for each in _enabled(data) if each.settings}
+            wanted = tunnel_rules.add(wanted, router, found, mtus)
+        return replace(wanted.leaving_out(left_out), tunnels=tuple(found))
 
     def statuses(self, data: Services, outcome: Outcome) -> dict[str, ServiceStatus]:
         """Of an HA router's members, only the active one reports."""
@@ -135,7 +108,7 @@ class VpnFeature(Feature[Services]):
             return {}
         found = {}
         for service in data:
-            each = {c.id: _connection_status(service, c, outcome) for c in service.connections}
+            each = {c.id: _state(service, c, outcome)[0] for c in service.connections}
             running = [each[c.id] for c in service.connections if service.admin_state_up and c.admin_state_up]
             status = "DOWN" if not running else "ERROR" if set(running) == {"ERROR"} else "ACTIVE"
             found[service.id] = ServiceStatus(status, tuple(each.items()))
@@ -153,13 +126,14 @@ class VpnFeature(Feature[Services]):
             entry(s.status, id=id_, ipsec_site_connections={c: entry(status) for c, status in s.connections})
             for id_, s in statuses.items()
         ]
-        api.call(Method("update_status", topic=_PLUGIN_TOPIC), status=report)
+        api.call(Method("update_status", topic=services.PLUGIN_TOPIC), status=report)
 
     def describe(self, data: Services, outcome: Outcome) -> Iterator[ServiceRow]:
         for service in data:
             for c in service.connections:
-                status = "UNKNOWN" if outcome.tunnels is None else _connection_status(service, c, outcome)
-                status = "STANDBY" if outcome.primary is False and status == "DOWN" else status
+                status, cause, reason = _state(service, c, outcome)
+                if outcome.primary is False and status == "DOWN":
+                    status, cause, reason = "STANDBY", None, None
                 peer = f" at {c.settings.peer_address}" if c.settings else ""
                 detail = f"{', '.join(c.local_prefixes[:5])} to {', '.join(c.peer_prefixes[:5])}{peer}"
-                yield ServiceRow(c.resource.kind, c.id, str(c.name or ""), status, detail)
+                yield ServiceRow(c.resource.kind, c.id, str(c.name or ""), status, detail, cause, reason)

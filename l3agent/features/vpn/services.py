@@ -1,17 +1,26 @@
 """VPN services, as neutron-vpnaas describes them."""
 
 import collections
+import contextlib
 from typing import Annotated, Any
 
 from msgspec import Meta
+from neutron_lib import constants
 
-from l3agent.errors import MalformedInput
+from l3agent.errors import MalformedInput, Unknown
 from l3agent.model.left_out import Resource
+from l3agent.model.objects import AgentObject
 from l3agent.model.parsing import MAX_PER_ROUTER, MAX_ROUTERS, parse, parse_list
-from l3agent.model.router import PrefixPair
 from l3agent.model.values import Cidr, Label, Secret, Text, Uuid, Value, read_cidr
+from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.rpc.transport import Method, NotSaved
 
+PLUGIN_TOPIC = "ipsec_driver"
 _Prefixes = Annotated[tuple[Text, ...], Meta(max_length=MAX_PER_ROUTER)]
+
+
+class AgentDisabled(Unknown):
+    """The server lists no VPN service for a disabled agent, whatever its routers have."""
 
 
 class Policy(Value, frozen=True):
@@ -56,8 +65,7 @@ class Settings(Value, frozen=True):
 
 
 def _prefixes(texts: tuple[str, ...]) -> tuple[Cidr, ...]:
-    """In the server's order: with IKEv1, the stock agent's SA is for the first of each side."""
-    return tuple(dict.fromkeys(cidr.network for cidr in map(read_cidr, texts) if cidr))
+    return tuple(sorted({cidr.network for cidr in map(read_cidr, texts) if cidr}))
 
 
 class Connection(_Outline, frozen=True, kw_only=True):
@@ -80,10 +88,6 @@ class Connection(_Outline, frozen=True, kw_only=True):
     @property
     def pair_count(self) -> int:
         return len(self.local_cidrs) * len(self.peer_cidrs)
-
-    def pairs(self) -> list[PrefixPair]:
-        peers = self.peer_prefixes
-        return [PrefixPair(a, b) for a in self.local_prefixes for b in peers if a.version == b.version]
 
 
 class Service(Value, frozen=True):
@@ -116,7 +120,7 @@ def _connection(raw: object, what: str) -> Connection:
         return Connection(**fields, settings=None, objection=str(error))
 
 
-def by_router(reply: object) -> dict[str, list[object]]:
+def _by_router(reply: object) -> dict[str, list[object]]:
     """Each router's services are parsed alone, so that a bad one harms no other."""
     found = collections.defaultdict(list)
     for raw in parse_list(reply, "VPN services", MAX_ROUTERS):
@@ -124,9 +128,30 @@ def by_router(reply: object) -> dict[str, list[object]]:
     return dict(found)
 
 
-def parse_service(raw: object) -> Service:
+def _service(raw: object) -> Service:
     found = parse(raw, _RawService, "VPN service")
     connections = (_connection(each, f"VPN service {found.id}") for each in found.ipsec_site_connections)
     return Service(
         found.id, found.status, found.admin_state_up, tuple(sorted(connections, key=lambda c: c.id))
     )
+
+
+def l3_agent(calls: BatchCalls, host: str) -> AgentObject | None:
+    return next(iter(calls.pull_all(AgentObject, host=[host], agent_type=[constants.AGENT_TYPE_L3])), None)
+
+
+def _on_host(calls: BatchCalls, host: str) -> dict[str, list[object]]:
+    method = Method("get_vpn_services_on_host", topic=PLUGIN_TOPIC)
+    if found := _by_router(calls.api.call(method, host=host)):
+        return found
+    with contextlib.suppress(NotSaved):
+        if (agent := l3_agent(calls, host)) and not agent.admin_state_up:
+            raise AgentDisabled(f"the agent on {host} is disabled, so the server hides its routers' VPNs")
+    # The agent may have been enabled just now.
+    return _by_router(calls.api.call(method, host=host))
+
+
+def of_router(calls: BatchCalls, host: str, router_id: str) -> Services:
+    """The services of a router that is scheduled to this host. A batch asks once for each host."""
+    found = calls.once((PLUGIN_TOPIC, host), lambda: _on_host(calls, host))
+    return tuple(sorted(map(_service, found.get(router_id, ())), key=lambda each: each.id))

@@ -1,15 +1,19 @@
-"""From the API's words to strongSwan's."""
+"""Turns a router's connections into strongSwan's tunnels: exactly as their policies say, or not at all."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from l3agent.features.vpn.services import Connection, Policy, Settings
-from l3agent.model.values import IP, Label, Secret
-from l3agent.state.tunnels import Ike, Tunnel
+from l3agent.model.left_out import LeftOut
+from l3agent.model.parsing import MAX_VPN_PREFIX_PAIRS
+from l3agent.model.values import IP, Label
+from l3agent.state.tunnels import Ike, Proposal, Tunnel
 
 _AES = re.compile(r"aes-(128|192|256)(?:-(ctr)|-([cg]cm)-(8|12|16))?")
-_LONGEST, _DEFAULT_LIFETIME = 2**31 - 1, 3600
+_LONGEST = 2**31 - 1
 
 
 class Unusable(Exception):
@@ -27,6 +31,12 @@ _INTEGRITY = {
     **{f"sha{n}": _Algorithm(f"sha{n}", f"HMAC_SHA2_{n}_{n // 2}") for n in (256, 384, 512)},
     "aes-xcbc": _Algorithm("aesxcbc", "AES_XCBC_96"),
     "aes-cmac": _Algorithm("aescmac", "AES_CMAC_96"),
+}
+_PRFS = {
+    "sha1": "PRF_HMAC_SHA1",
+    **{f"sha{n}": f"PRF_HMAC_SHA2_{n}" for n in (256, 384, 512)},
+    "aes-xcbc": "PRF_AES128_XCBC",
+    "aes-cmac": "PRF_AES128_CMAC",
 }
 _MODP = {2: 1024, 5: 1536, 14: 2048, 15: 3072, 16: 4096, 17: 6144, 18: 8192}
 _SUBGROUPS = {22: (1024, 160), 23: (2048, 224), 24: (2048, 256)}
@@ -54,9 +64,8 @@ def _cipher(text: str) -> _Algorithm:
     if not (found := _AES.fullmatch(text)):
         raise Unusable(f"the cipher {text!a:.40} is unknown")
     bits, counter, combined, tag = found.groups("")
-    return _Algorithm(
-        f"aes{bits}{counter}{combined}{tag}", f"AES_{counter or combined or 'cbc'}_{tag}".upper().rstrip("_")
-    )
+    name = f"AES_{counter or combined or 'cbc'}_{tag}".upper().rstrip("_")
+    return _Algorithm(f"aes{bits}{counter}{combined}{tag}", f"{name}-{bits}")
 
 
 def _algorithms(policy: Policy) -> tuple[_Algorithm, _Algorithm, _Algorithm]:
@@ -70,12 +79,38 @@ def _authenticates_too(cipher: _Algorithm) -> bool:
     return "cm" in cipher.keyword
 
 
+def _proposal(*algorithms: _Algorithm, implied: Iterable[str] = ()) -> Proposal:
+    """The last of `algorithms` is the group."""
+    names = (*(each.name for each in algorithms), *implied)
+    return Proposal("-".join(each.keyword for each in algorithms), names, algorithms[-1].name)
+
+
+def _ike_proposal(policy: Policy) -> Proposal:
+    cipher, integrity, group = _algorithms(policy)
+    if _authenticates_too(cipher) and policy.ike_version != "v2":
+        raise Unusable("CCM and GCM in an IKE policy need IKEv2")
+    return _proposal(cipher, integrity, group, implied=[_PRFS[policy.auth_algorithm]])
+
+
+def _child_proposal(policy: Policy) -> Proposal:
+    if policy.transform_protocol not in ("esp", "ah"):
+        raise Unusable("strongSwan cannot combine AH and ESP")
+    if policy.encapsulation_mode != "tunnel":
+        raise Unusable("transport mode cannot carry the packets of hosts behind a router")
+    cipher, integrity, group = _algorithms(policy)
+    if policy.transform_protocol == "ah":
+        return _proposal(integrity, group)
+    return _proposal(cipher, group) if _authenticates_too(cipher) else _proposal(cipher, integrity, group)
+
+
 def _seconds(value: int) -> int:
     return min(max(value, 0), _LONGEST)
 
 
 def _lifetime(policy: Policy) -> int:
-    return _seconds(policy.lifetime_value) if policy.lifetime_units == "seconds" else _DEFAULT_LIFETIME
+    if policy.lifetime_units != "seconds":
+        raise Unusable("a lifetime must be in seconds")
+    return _seconds(policy.lifetime_value)
 
 
 def _addresses(settings: Settings, gateway: Container[IP]) -> tuple[IP, IP]:
@@ -92,65 +127,86 @@ def _addresses(settings: Settings, gateway: Container[IP]) -> tuple[IP, IP]:
     return local, peer
 
 
-def deviations(settings: Settings) -> Iterator[str]:
-    """The options that do not take effect as they are, though the tunnel can work."""
-    ike, child = settings.ikepolicy, settings.ipsecpolicy
-    if child.transform_protocol == "ah-esp":
-        yield "strongSwan cannot combine AH and ESP, so it uses ESP alone"
-    if child.encapsulation_mode != "tunnel":
-        yield "transport mode cannot carry other hosts' packets, so it uses tunnel mode"
-    if {ike.lifetime_units, child.lifetime_units} != {"seconds"}:
-        yield f"a lifetime that is not in seconds is taken as {_DEFAULT_LIFETIME} s"
-    if ike.phase1_negotiation_mode == "aggressive" and ike.ike_version != "v2":
-        yield "strongSwan initiates in aggressive mode, but answers in it only if its settings allow that"
+def _ike(settings: Settings, gateway: Container[IP]) -> Ike:
+    policy, (local, peer) = settings.ikepolicy, _addresses(settings, gateway)
+    is_v2 = policy.ike_version == "v2"
+    timeout = 0 if settings.dpd_action == "disabled" else _seconds(settings.dpd_timeout)
+    return Ike(
+        2 if is_v2 else 1,
+        local,
+        peer,
+        settings.local_id or Label(local),
+        settings.peer_id,
+        settings.psk,
+        _ike_proposal(policy),
+        _lifetime(policy),
+        aggressive=not is_v2 and policy.phase1_negotiation_mode == "aggressive",
+        # The other half of the timeout is for repeating a probe that gets no answer.
+        dpd_interval=timeout and max(min(settings.dpd_interval, timeout // 2), 1),
+        dpd_timeout=timeout,
+    )
 
 
-def tunnel(connection: Connection, gateway: Container[IP], *, strict: bool) -> Tunnel:
-    """Without the key it has an empty one."""
+def _tunnel(connection: Connection, gateway: Container[IP]) -> Tunnel:
     if (settings := connection.settings) is None:
         raise Unusable(connection.objection)
-    if not connection.pairs():
+    local, peer = connection.local_prefixes, connection.peer_prefixes
+    if not (local and peer) or len({prefix.version for prefix in (*local, *peer)}) > 1:
         raise Unusable("its prefixes are not of one family")
     if settings.dpd_action not in _DPD_ACTIONS:
         raise Unusable(f"the DPD action {settings.dpd_action!a:.40} is unknown")
-    local, peer = _addresses(settings, gateway)
-    ike, (cipher, integrity, group) = _algorithms(settings.ikepolicy), _algorithms(settings.ipsecpolicy)
-    is_v2, is_ah = settings.ikepolicy.ike_version == "v2", settings.ipsecpolicy.transform_protocol == "ah"
-    if _authenticates_too(ike[0]) and not is_v2:
-        raise Unusable("CCM and GCM in an IKE policy need IKEv2")
-    child = (
-        (integrity, group)
-        if is_ah
-        else (cipher, group)
-        if _authenticates_too(cipher)
-        else (cipher, integrity, group)
-    )
-
-    def proposals(algorithms: tuple[_Algorithm, ...]) -> tuple[str, ...]:
-        return "-".join(each.keyword for each in algorithms), *(() if strict else ("default",))
-
     initiates = settings.initiator != "response-only"
     return Tunnel(
         connection.id,
-        Ike(
-            2 if is_v2 else 1,
-            local,
-            peer,
-            settings.local_id or Label(local),
-            settings.peer_id,
-            settings.psk or Secret(),
-            proposals(ike),
-            _lifetime(settings.ikepolicy),
-            aggressive=not is_v2 and settings.ikepolicy.phase1_negotiation_mode == "aggressive",
-            dpd_interval=0 if settings.dpd_action == "disabled" else _seconds(settings.dpd_interval),
-            dpd_timeout=_seconds(settings.dpd_timeout),
-        ),
-        "ah" if is_ah else "esp",
-        proposals(child),
+        _ike(settings, gateway),
+        "ah" if settings.ipsecpolicy.transform_protocol == "ah" else "esp",
+        _child_proposal(settings.ipsecpolicy),
         _lifetime(settings.ipsecpolicy),
-        connection.local_prefixes,
-        connection.peer_prefixes,
+        local,
+        peer,
         initiates,
         _DPD_ACTIONS[settings.dpd_action] if initiates else "clear",
-        tuple(dict.fromkeys(each.name for each in (*ike, group))),
     )
+
+
+def _as_a_responder_sees(ike: Ike) -> Ike:
+    """It picks a connection by the addresses, the ids, the mode and with IKEv2 the proposal."""
+    proposal = ike.proposal if ike.version == 2 else Proposal("", (), "")
+    return replace(ike, proposal=proposal, lifetime=0, dpd_interval=0, dpd_timeout=0)
+
+
+def _shared(one: Ike, other: Ike) -> Ike:
+    """Connections that a responder cannot tell apart share an IKE SA, with the shortest of their timers."""
+    if one.proposal != other.proposal:
+        raise Unusable("with IKEv1, all connections to one peer need the same IKE algorithms")
+    timers = {
+        name: min(filter(None, (getattr(one, name), getattr(other, name))), default=0)
+        for name in ("lifetime", "dpd_interval", "dpd_timeout")
+    }
+    return replace(one, **timers)
+
+
+def decide(connections: Iterable[Connection], gateway: Container[IP]) -> tuple[list[Tunnel], list[LeftOut]]:
+    """The tunnels for a router's enabled connections, and why any gets none.
+
+    Where two cannot both work, the one that works already goes first.
+    """
+    tunnels, left_out, room = [], [], MAX_VPN_PREFIX_PAIRS
+    keys: dict[tuple[str, str], str | None] = {}
+    ikes: dict[Ike, Ike] = {}
+    for each in sorted(connections, key=lambda c: (c.status != "ACTIVE", c.status != "DOWN", c.pair_count)):
+        try:
+            if each.pair_count > room:
+                raise Unusable(f"a router's tunnels can have {MAX_VPN_PREFIX_PAIRS} pairs of prefixes")
+            tunnel = _tunnel(each, gateway)
+            ike, seen = tunnel.ike, _as_a_responder_sees(tunnel.ike)
+            if keys.setdefault((ike.local_id, ike.peer_id), ike.key) != ike.key:
+                raise Unusable("another connection has the same two ids, and another key")
+            ikes[seen] = _shared(ikes.get(seen, ike), ike)
+        except Unusable as reason:
+            left_out.append(each.resource.left_out(str(reason)))
+        else:
+            tunnels.append(tunnel)
+            room -= each.pair_count
+    shared = (replace(tunnel, ike=ikes[_as_a_responder_sees(tunnel.ike)]) for tunnel in tunnels)
+    return sorted(shared, key=lambda tunnel: tunnel.id), sorted(left_out, key=lambda item: item.id)

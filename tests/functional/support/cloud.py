@@ -81,6 +81,9 @@ class Cloud(fixtures.Fixture):
         self.neutron = Neutron(plugin)
         self.network, self.router = self.neutron.network, self.neutron.router
         self.hosts = {}
+        self.neutron.listeners = lambda: {
+            name: agent.endpoints for name, host in self.hosts.items() if (agent := host.agent)
+        }
         self._wired = set()
         self.repairs_paused = False
 

@@ -149,11 +149,11 @@ class Host:
         (endpoint,) = next(found for name, found in self.agent.endpoints.items() if name.startswith(topic))
         endpoint.push({}, resource_list=objects, event_type=event_type)
 
-    def is_idle(self):
-        agent = self.agent
+    def is_idle(self, with_retries=True):
+        agent, queue = self.agent, self.agent.queue
         return not self.service.loop.ask(
             lambda: (
-                len(agent.queue)
+                (len(queue) if with_retries else queue.in_flight or any(queue._ready.values()))
                 or agent.fetching.will_ask_again()
                 or agent.due.backlog()
                 or agent.reconciling.batches.in_flight
@@ -161,9 +161,9 @@ class Host:
             )
         )
 
-    def settle(self):
+    def settle(self, with_retries=True):
         """Wait until the agent has done all that it has been told of."""
-        wait_for(self.is_idle, f"{self.name} to be idle", 60)
+        wait_for(lambda: self.is_idle(with_retries), f"{self.name} to be idle", 60)
         self.pin_distributed_ports()
 
     def pin_distributed_ports(self):

@@ -3,7 +3,7 @@
 import json
 import threading
 
-from l3agent.errors import ServerError
+from l3agent.errors import ServerError, ServerTimeout
 from l3agent.rpc.transport import Unsupported
 from tests.functional.support.resources import NEEDS_BINDING, Network, Router, Subnet, new_id
 from tests.functional.support.services import Services
@@ -46,6 +46,8 @@ class Neutron(Services):
         self.heartbeat_reply = "alive"
         # Faults: called with the method's name and arguments, before the reply is built and after.
         self.before_call = self.after_call = lambda name, arguments: None
+        # Returns the endpoints of each running agent, by host and topic.
+        self.listeners = dict
         # Hold it to make several changes look like one.
         self.lock = threading.RLock()
 
@@ -170,6 +172,8 @@ class Neutron(Services):
 
     def call(self, method, arguments, timeout=None):
         self.before_call(method.name, arguments)
+        if method.is_for_agents:
+            return self._call_agents(method, json.loads(json.dumps(arguments)))
         if method.namespace and not self.plugin:
             self.refused.append(method.name)
             raise Unsupported(f"{method.name}: UnsupportedVersion")
@@ -178,8 +182,17 @@ class Neutron(Services):
         self.after_call(method.name, arguments)
         return reply
 
+    def _call_agents(self, method, arguments):
+        """The broker's part in a message from one agent to others."""
+        hosts = self.listeners() if method.fanout else [method.server]
+        if not method.fanout and method.server not in self.listeners():
+            raise ServerTimeout(f"{method.name}: no answer")
+        replies = [getattr(self.listeners()[h][method.topic][0], method.name)({}, **arguments) for h in hosts]
+        return None if method.fanout else json.loads(json.dumps(replies[0]))
+
     def rpc_get_service_plugin_list(self):
         return [
+            *(["VPN"] if self.has_vpn else []),
             "CORE",
             "L3_ROUTER_NAT",
             *(["l3_components"] if self.plugin and self.plugin_is_listed else []),
@@ -217,7 +230,7 @@ class Neutron(Services):
         found = [
             port.describe()
             | {"device_id": device, "binding:host_id": host, "binding:vif_type": port.vif_type}
-            | {"project_id": port.project_id, "created_at": port.created_at}
+            | {"project_id": port.project_id}
             | ({"device_owner": "network:router_interface_distributed"} if port in distributed else {})
             for port, device, host in held
         ]
@@ -259,7 +272,13 @@ class Neutron(Services):
         elif resource_type == "Agent":
             found = [
                 wire_object(
-                    "Agent", host=host, agent_type="L3 agent", configurations=json.dumps({"agent_mode": mode})
+                    "Agent",
+                    host=host,
+                    agent_type="L3 agent",
+                    admin_state_up=host not in self.disabled,
+                    configurations=json.dumps(
+                        {"agent_mode": mode, "shares_vpn_prefixes": host not in self.stock_hosts}
+                    ),
                 )
                 for host, mode in self.modes.items()
             ]
@@ -303,16 +322,19 @@ class Neutron(Services):
         return [router.id for router in self.distributed_on(host)]
 
     def rpc_sync_centralized_routers(self, host, router_ids):
-        return self._describe_all(self.centralized_on(host), host, router_ids)
+        return self._with_vpn_prefixes(self._describe_all(self.centralized_on(host), host, router_ids))
+
+    def _with_vpn_prefixes(self, replies):
+        for reply in (reply for reply in replies if self.has_vpn and "gw_port" in reply):
+            reply["_vpn_prefixes"] = self.vpn_prefixes(reply["id"])
+        return replies
 
     def rpc_sync_distributed_routers(self, host, router_ids):
         replies = self._describe_all(self.distributed_on(host), host, router_ids)
         for reply in replies:
             subnets = [subnet["id"] for port in reply["_interfaces"] for subnet in port["subnets"]]
             reply["_neighbours"] = {subnet: self._neighbours(host, subnet) for subnet in subnets}
-            if prefixes := self.vpn_prefixes(reply["id"]):
-                reply["_vpn_prefixes"] = prefixes
-        return replies
+        return self._with_vpn_prefixes(replies)
 
     def _neighbours(self, host, subnet_id):
         found = []

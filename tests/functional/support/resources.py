@@ -91,6 +91,7 @@ class Port:
             "admin_state_up": self.admin_state_up,
             "status": self.status,
             "mtu": self.network.mtu,
+            "created_at": self.created_at,
             "fixed_ips": [
                 {"ip_address": ip, "subnet_id": subnet.id, "prefixlen": subnet.range.prefixlen}
                 for ip, subnet in self.fixed_ips.items()

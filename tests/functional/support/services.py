@@ -4,6 +4,7 @@ import copy
 import datetime
 import time
 
+from l3agent.errors import ServerError
 from tests.functional.support.resources import new_id
 
 FIREWALL = {"agent": {"extensions": "fwaas_v2"}}
@@ -32,6 +33,10 @@ class Services:
 
     def __init__(self):
         self.firewall_groups, self.vpn_services = [], []
+        # Whether the server lists the VPN plugin. The first connection turns it on.
+        self.has_vpn = False
+        # Hosts whose L3 agent is disabled, and those that have the stock agent.
+        self.disabled, self.stock_hosts = set(), set()
 
     def firewall_group(self, ports, ingress=(), egress=(), **fields):
         group = {
@@ -76,6 +81,7 @@ class Services:
 
     def site_connection(self, router, peer, local, remote, *, ike=(), ipsec=(), **fields):
         """`peer` is the other router. `local` and `remote` are lists of prefixes."""
+        self.has_vpn = True
         service = next((s for s in self.vpn_services if s["router_id"] == router.id), None)
         if service is None:
             service = {
@@ -131,12 +137,14 @@ class Services:
         connections = (
             c for s in self.vpn_services if s["router_id"] == router_id for c in s["ipsec_site_connections"]
         )
-        pairs = ((a, b) for c in connections for a in c["local_cidrs"] for b in c["peer_cidrs"])
-        return [{"local": local, "peer": peer} for local, peer in pairs]
+        return [{"local": c["local_cidrs"], "peer": c["peer_cidrs"]} for c in connections]
 
     def rpc_get_vpn_services_on_host(self, host):
-        here = {router.id for router in self.routers if host in router.hosts}
-        return [s for s in self.vpn_services if s["router_id"] in here and s["ipsec_site_connections"]]
+        here = {router.id for router in self.routers if host in router.hosts and host not in self.disabled}
+        found = [s for s in self.vpn_services if s["router_id"] in here and s["ipsec_site_connections"]]
+        if any("/" in c["peer_id"] for service in found for c in service["ipsec_site_connections"]):
+            raise ServerError("get_vpn_services_on_host: the server raised ValueError")
+        return found
 
     def rpc_update_status(self, status):
         self.reports.append(("update_status", status))

@@ -17,6 +17,17 @@ class Changes(History):
         self.steps = random.choice([self.steps, few, few, [self.change_guest_added, self.change_guest_moved]])
         self._peer = neutron.router(self.externals[0], hosts=["elsewhere"])
         neutron.routers.remove(self._peer)
+        # This stands in for the agent on the other network host.
+        neutron.listeners = lambda: {"elsewhere": {"l3agent_vpn": [self]}}
+
+    def _guarded(self, router_id):
+        return {"connections": self.neutron.vpn_prefixes(router_id)}
+
+    def get_vpn_prefixes(self, context, router_ids):
+        return {router_id: self._guarded(router_id) for router_id in router_ids}
+
+    def vpn_prefixes_changed(self, context, router_id, guarded):
+        pass
 
     def create(self):
         (router,) = super().create()
@@ -124,6 +135,10 @@ class Changes(History):
         elif router.gateway and router.interfaces:
             local = router.interfaces[0].network.subnets[0].cidr
             self.neutron.site_connection(router, self._peer, [local], ["172.16.0.0/24"])
-        self.messages.append(("ipsec_agent", "vpnservice_updated", {"router": {"id": router.id}}))
+        if self.host in router.hosts:
+            self.messages.append(("ipsec_agent", "vpnservice_updated", {"router": {"id": router.id}}))
+        else:
+            news = {"router_id": router.id, "guarded": self._guarded(router.id)}
+            self.messages.append(("l3agent_vpn", "vpn_prefixes_changed", news))
         # The plugin tells the distributed components too.
         return [router] if self.neutron.plugin else []

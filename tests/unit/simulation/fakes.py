@@ -1,5 +1,7 @@
 """A host and a line to the server that can be slow and fail."""
 
+import collections
+
 from msgspec.structs import replace
 
 from l3agent.errors import DataplaneEnded, ServerTimeout
@@ -7,9 +9,15 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Events, Maintenance, Survey
 from l3agent.state.namespace import Absent
 from l3agent.state.outcome import Difference, Failure, Outcome
+from l3agent.state.tunnels import TunnelState
 from tests.unit.simulation.loop import NothingYet
 
 PERIODIC_CALLS = ("report_state", "get_service_plugin_list", "get_firewall_groups_for_project")
+
+
+def is_periodic(name, arguments):
+    """The VPN's poll asks which agent a gateway's host has."""
+    return name in PERIODIC_CALLS or arguments.get("resource_type") == "Agent"
 
 
 class Line:
@@ -45,7 +53,7 @@ class Line:
             raise
         finally:
             self.loop.take(latency)
-            if method.name not in PERIODIC_CALLS:
+            if not is_periodic(method.name, arguments):
                 self.busy_until = max(self.busy_until, self.loop.now())
 
     def made(self, name):
@@ -97,7 +105,8 @@ def unordered(wanted):
 def keeping_what_is_unknown(job, present):
     there = {table.feature: table for table in present.tables}
     tables = tuple(there.get(table.feature, table) if table.provisional else table for table in job.tables)
-    return replace(job, tables=tables, tunnels=present.tunnels if job.tunnels is None else job.tunnels)
+    is_unknown = job.tunnels is None or any(tunnel.ike.key is None for tunnel in job.tunnels)
+    return replace(job, tables=tables, tunnels=present.tunnels if is_unknown else job.tunnels)
 
 
 class FakeHost:
@@ -227,7 +236,7 @@ class FakeHost:
             self._watched.add(name)
             self.set_role(name, self.roles.get(name, False))
         self._watched.add(name)
-        tunnels = None if job.tunnels is None else {tunnel.id: "ACTIVE" for tunnel in job.tunnels}
+        tunnels = None if job.tunnels is None else {tunnel.id: TunnelState() for tunnel in job.tunnels}
         return Outcome(name, tuple(changes), failures, primary=self.roles.get(name), tunnels=tunnels)
 
     def _remove(self, name):
@@ -282,6 +291,10 @@ class FakeHost:
 
 class SavedInMemory(dict):
     """Stands in for `SavedRouters`."""
+
+    def __init__(self):
+        super().__init__()
+        self.records = collections.defaultdict(dict).__getitem__
 
     def __bool__(self):
         return True

@@ -14,7 +14,7 @@ from l3agent.model.host import HostSettings
 from l3agent.state.outcome import Failure
 from tests.functional.support.histories import arp_updates
 from tests.unit.simulation.changes import Changes
-from tests.unit.simulation.fakes import PERIODIC_CALLS, FakeHost, unordered
+from tests.unit.simulation.fakes import FakeHost, is_periodic, unordered
 from tests.unit.simulation.world import EVERY_FEATURE, HOST, World
 
 STEPS = 10
@@ -22,15 +22,22 @@ STEPS = 10
 MOST_CALLS, MOST_FEATURE_CALLS, MOST_PASSES = 12, 16, 6
 FEATURE_CALLS = {
     *("get_firewall_group_for_port", "set_firewall_group_status"),
-    *("get_vpn_services_on_host", "update_status", "bulk_pull", "pull"),
+    *(
+        "get_vpn_services_on_host",
+        "update_status",
+        "vpn_prefixes_changed",
+        "get_vpn_prefixes",
+        "bulk_pull",
+        "pull",
+    ),
 }
 ERRORS = (ServerError, ServerTimeout, ServerUnreachable)
 # The topics that can fail alone, each with the features that need it.
 TOPICS = {
     "q-firewall-plugin": {"firewall"},
-    "ipsec_driver": {"vpn"},
+    "ipsec_driver": {"vpn", "vpn_tunnels"},
     # The firewall's table has the rules of its log, and the others count and limit forwarded addresses.
-    "q-plugin": {feature.name for feature in registry.BUILT_IN} - {"vpn"},
+    "q-plugin": {feature.name for feature in registry.BUILT_IN} | {"vpn_tunnels"},
 }
 
 
@@ -260,7 +267,7 @@ class Story:
         yield from self.faults_of_statuses()
         if world.agent.tracker.fetch_errors:
             yield f"errors remain: {world.agent.tracker.fetch_errors}"
-        calls = [name in FEATURE_CALLS for _, name, _ in world.line.calls if name not in PERIODIC_CALLS]
+        calls = [name in FEATURE_CALLS for _, name, asked in world.line.calls if not is_periodic(name, asked)]
         for what, count, most in (
             ("calls", calls.count(False), MOST_CALLS),
             ("calls of features", calls.count(True), MOST_FEATURE_CALLS),

@@ -1,0 +1,153 @@
+"""The rules that keep the traffic for a VPN peer's prefixes from NAT, and from leaving in the clear.
+
+They go by the prefixes alone, so they hold whether or not there is a tunnel. A connection that was opened to
+a floating IP or a port forwarding is not the VPN's, whoever opened it.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from l3agent.features.vpn.known_prefixes import Guarded
+from l3agent.model.components import ComponentType
+from l3agent.model.left_out import LeftOut
+from l3agent.model.router import Router
+from l3agent.model.values import Cidr, Version, merged, nested
+from l3agent.routers import distributed
+from l3agent.state.feature_table import FeatureTable, FilterChain, NamedSet, PrefixSets, TablePart
+from l3agent.state.namespace import Namespace
+from l3agent.state.nat import GATEWAY_DEVICES
+from l3agent.state.network import MAIN_TABLE, TO_SNAT_MARK, VPN_BYPASS_MARK, VPN_BYPASS_PRIORITY, Rule
+from l3agent.state.tunnels import GUARD_TABLE, USERSPACE_DEVICE
+
+# Neighbour discovery uses these, and no router forwards them.
+ON_LINK_IPV6 = Cidr("fe80::/10"), Cidr("ff00::/8")
+IS_TO_PUBLIC_ADDRESS = "ct status dnat"
+
+_BEFORE_OTHER_MARKS, _BEFORE_SCOPES, _BEFORE_SOURCE_NAT = -170, -20, 80
+_FIP_LINK = '"rfp-*"'
+_HEADERS: dict[Version, str] = {4: "ip", 6: "ip6"}
+_CLOSED = "the router's VPN has changed, and the server does not say how, so only tunnels and answers get out"
+
+
+class Match(NamedTuple):
+    """Two sets of a table, and the expressions that match the packets between them."""
+
+    version: Version
+    sets: tuple[NamedSet, ...]
+    outbound: str
+    inbound: str
+
+    @classmethod
+    def of(cls, prefixes: PrefixSets) -> "Match":
+        version, digest = prefixes.local[0].version, hashlib.sha256(repr(prefixes).encode()).hexdigest()[:16]
+        ip, local, peer = _HEADERS[version], f"local_{digest}", f"peer_{digest}"
+        return cls(
+            version,
+            (
+                NamedSet.of_prefixes(local, version, prefixes.local),
+                NamedSet.of_prefixes(peer, version, prefixes.peer),
+            ),
+            f"{ip} saddr @{local} {ip} daddr @{peer}",
+            f"{ip} saddr @{peer} {ip} daddr @{local}",
+        )
+
+
+def own_networks(router: Router, peers: Collection[Cidr]) -> tuple[Cidr, ...]:
+    """The router's networks that overlap a peer's prefix, and stay local all the same.
+
+    A route to an appliance is one of them, unless a peer's prefix is as specific.
+    """
+    subnets = [address.network for port in router.interfaces for address in port.addresses]
+    via = nested((route.nexthop.with_length() for route in router.routes), subnets)
+    inner_hops = {hop.ip for hop, _ in via}
+    routes = {route.network for route in router.routes if route.nexthop in inner_hops}
+    routes -= {route for _, route in nested(peers, routes)}
+    ha = router.ha_interface.addresses if router.ha_interface else ()
+    own = [*subnets, *routes, *(address.network for address in ha), *ON_LINK_IPV6]
+    return merged([*(net for net, _ in nested(own, peers)), *(net for _, net in nested(peers, own))])
+
+
+def own_sets(own: Collection[Cidr]) -> dict[str, NamedSet]:
+    """A set for each family of `own_networks`, by the expression that matches the packets for it."""
+    return {
+        f"{_HEADERS[version]} daddr @own_ipv{version}": NamedSet.of_prefixes(
+            f"own_ipv{version}", version, own
+        )
+        for version in sorted({prefix.version for prefix in own})
+    }
+
+
+def _closing(way_out: str) -> TablePart:
+    """For prefixes that are unknown: only what is encrypted, and answers from public addresses, get out."""
+    rules = (
+        f"{IS_TO_PUBLIC_ADDRESS} accept",
+        f"oifname {way_out} rt ipsec missing drop"
+        if way_out == GATEWAY_DEVICES
+        else f"oifname {way_out} drop",
+    )
+    return TablePart("way out", (FilterChain("unknown_prefixes", rules, "forward", _BEFORE_SCOPES),))
+
+
+def _filters(matches: list[Match], way_out: str, passed: list[str], in_clear: str) -> Iterator[FilterChain]:
+    """`passed` match what may go to a peer's prefix, and `in_clear` what may not come from one."""
+    outbound = (*(f"{match} accept" for match in passed), *(f"{m.outbound} drop" for m in matches))
+    yield FilterChain("only_encrypted", outbound)
+    inbound = (f"iifname {way_out} {m.inbound} {in_clear}drop" for m in matches)
+    forward = (f"{IS_TO_PUBLIC_ADDRESS} accept", *inbound, "jump only_encrypted")
+    yield FilterChain("guard_forward", forward, "forward", _BEFORE_SCOPES)
+    yield FilterChain("guard_output", ("jump only_encrypted",), "output", _BEFORE_SCOPES)
+
+
+def _at_gateway(router: Router, matches: list[Match], to_own: Collection[str]) -> Iterator[FilterChain]:
+    passed = ["rt ipsec exists", f'oifname "{USERSPACE_DEVICE}"']
+    passed += (f"oifname != {GATEWAY_DEVICES} {match}" for match in to_own)
+    yield from _filters(matches, GATEWAY_DEVICES, passed, "meta ipsec missing ")
+    # The default SNAT would give the router's own IKE and ESP another port, or another of its addresses.
+    addresses = router.gw_port.addresses if router.gw_port else ()
+    exempt = [f"ip saddr {address.ip}" for address in sorted(addresses) if address.version == 4]
+    exempt += (f"oifname {GATEWAY_DEVICES} {m.outbound}" for m in matches if m.version == 4)
+    # The first NAT chain that translates is the last that is asked, even if it changes nothing.
+    rules = tuple(f"{match} snat ip to ip saddr" for match in exempt)
+    yield FilterChain("never_translated", rules, "postrouting", _BEFORE_SOURCE_NAT, "nat")
+
+
+def _at_distributed(matches: list[Match], to_own: Collection[str]) -> Iterator[FilterChain]:
+    yield from _filters(matches, _FIP_LINK, [f"oifname != {_FIP_LINK}"], "")
+    passed = (f"{match} accept" for match in ('iifname != "qr-*"', IS_TO_PUBLIC_ADDRESS, *to_own))
+    marks = (f"{m.outbound} meta mark set {TO_SNAT_MARK:#x}" for m in matches)
+    yield FilterChain("mark_for_snat", (*passed, *marks), "prerouting", _BEFORE_OTHER_MARKS)
+
+
+def _bypass_rules(matches: list[Match], own: Collection[Cidr]) -> Iterator[Rule]:
+    """strongSwan's table routes all that is for a peer's prefix, so what is for no tunnel must skip it."""
+    for version in sorted({match.version for match in matches}):
+        yield Rule(version, MAIN_TABLE, VPN_BYPASS_PRIORITY, mark=VPN_BYPASS_MARK)
+    yield from (Rule(net.version, MAIN_TABLE, VPN_BYPASS_PRIORITY, destination=net) for net in own)
+
+
+def add(wanted: Namespace, router: Router, guarded: Guarded | None) -> Namespace:
+    """Add the guard to a namespace that has a way out. With None, nothing is known of the router's VPN."""
+    is_distributed = wanted.component is ComponentType.DISTRIBUTED
+    way_out = _FIP_LINK if is_distributed else GATEWAY_DEVICES
+    if is_distributed:
+        wanted = distributed.with_marked_to_snat(wanted, router)
+    else:
+        wanted = replace(wanted, nat=replace(wanted.nat, has_tunnels=True))
+    if guarded is None:
+        return wanted.having(FeatureTable(GUARD_TABLE, (_closing(way_out),), True, only_if_new=True))
+    parts, prefixes = [], guarded.prefix_sets()
+    if matches := list(map(Match.of, prefixes)):
+        own = own_networks(router, [peer for sets in prefixes for peer in sets.peer])
+        to_own = own_sets(own)
+        chains = _at_distributed(matches, to_own) if is_distributed else _at_gateway(router, matches, to_own)
+        sets = (*to_own.values(), *(each for match in matches for each in match.sets))
+        parts.append(TablePart("VPN prefixes", tuple(chains), sets))
+        wanted = wanted if is_distributed else wanted.with_rules(_bypass_rules(matches, own))
+    if guarded.is_outdated:
+        parts.append(_closing(way_out))
+        wanted = wanted.leaving_out([LeftOut("way out", router.id, _CLOSED)])
+    untranslated = tuple(sets for sets in prefixes if sets.local[0].version == 4)
+    return wanted.having(FeatureTable(GUARD_TABLE, tuple(parts), untranslated=untranslated))
