@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from l3agent.config.dataplane_settings import DataplaneSettings
 from l3agent.dataplane.daemons.supervisor import Supervisor
 from l3agent.dataplane.events.connections import ConnectionEvents
+from l3agent.dataplane.events.drift import DriftDetector
 from l3agent.dataplane.events.ha_roles import HaRoles
 from l3agent.dataplane.events.kernel import KernelEvents
 from l3agent.dataplane.events.packet_logs import PacketLogs
 from l3agent.dataplane.events.ports import PortEvents
-from l3agent.dataplane.events.suspicions import Suspicions
 from l3agent.dataplane.events.watcher import EventWatcher
 from l3agent.dataplane.ipsec.tunnels import Tunnels
 from l3agent.dataplane.linux.announcer import Announcer
@@ -50,7 +50,7 @@ class Drivers:
         self._threads = threads = WatchedThreads()
         self.watcher = EventWatcher(threads)
         self._ha_roles = HaRoles(self.watcher)
-        self._suspicions = Suspicions(self.watcher)
+        self._drift = DriftDetector(self.watcher)
         self._sources: tuple[KernelEvents, PortEvents] | None = None
         self.interfaces = _interface_driver(settings)
         self.plugger = Plugger(self.interfaces, threads)
@@ -79,8 +79,8 @@ class Drivers:
         """A pass calls this before it reads the namespace. A dry run does not."""
         with self.watcher.lock:
             if self._sources is None:
-                kernel = KernelEvents(self.watcher, self._suspicions)
-                self._sources = kernel, PortEvents(self.watcher, self._suspicions, self.interfaces)
+                kernel = KernelEvents(self.watcher, self._drift)
+                self._sources = kernel, PortEvents(self.watcher, self._drift, self.interfaces)
             self._sources[0].watch(name)
 
     @contextlib.contextmanager
@@ -91,17 +91,17 @@ class Drivers:
             return
         name = NamespaceId(attempt.namespace)
         with self.watcher.lock:
-            self._suspicions.pass_begins(name)
+            self._drift.pass_begins(name)
         try:
             yield
         finally:
             with self.watcher.lock:
-                self._suspicions.pass_ended(name, attempt.expected, failed=attempt.broken)
+                self._drift.pass_ended(name, attempt.expected, attempt.changes, failed=attempt.broken)
 
     @contextlib.contextmanager
     def amending(self, name: NamespaceId) -> Iterator[None]:
         with self.watcher.lock:
-            expected = self._suspicions.amendment_begins(name)
+            expected = self._drift.amendment_begins(name)
         if expected is None:
             raise DataplaneError("it may have changed since its last pass")
         try:
@@ -109,7 +109,7 @@ class Drivers:
         finally:
             with self.watcher.lock:
                 expected.nftables_generation = self.netfilter.generation(name)
-                self._suspicions.pass_ended(name, expected, failed=False)
+                self._drift.pass_ended(name, expected, (), failed=False)
 
     def watch_member(self, name: NamespaceId, vrrp: Vrrp) -> None:
         self._beacons.watch(name, vrrp)

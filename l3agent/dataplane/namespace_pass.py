@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.events.suspicions import Expected
+from l3agent.dataplane.events.drift import Expected
 from l3agent.dataplane.ports.driver import PortStep
 from l3agent.dataplane.ports.plugger import Plugger
 from l3agent.dataplane.scheduling import Steps

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from l3agent.dataplane import fip_link, lo_alias
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.drivers import Drivers
-from l3agent.dataplane.events.suspicions import Expected
+from l3agent.dataplane.events.drift import Expected
 from l3agent.dataplane.linux import addresses, links, netns, rules, sysctls, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace

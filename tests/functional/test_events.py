@@ -11,6 +11,8 @@ from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
 from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.ha import tap
+from tests.functional.support.hosts import wait_for_the_watcher
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import EXTENSIONS, PATIENT, seen_as
 from tests.functional.support.switch import Switch
@@ -154,6 +156,45 @@ class KernelTest(EventTestCase):
             lambda: fip.ip(f"link del {fg}"), f"add route 0.0.0.0/0 via 203.0.113.1 dev {fg} table"
         )
         self.assertEqual(floating.address, seen_as(guest, outside, FAR[4]))
+
+    def test_a_device_that_goes_down_and_up_at_once(self):
+        router = self.cloud.router(self.cloud.network("198.18.0.0/24"), hosts=[self.host])
+        # Without IPv6 it loses no address, so the device's own two events are all that is heard.
+        router.gateway.network.mtu = 1200
+        self.start()
+        qg = router.gateway.device("qg")
+
+        def blink():
+            with self.host.engine._drivers.watcher.lock:
+                self.host.namespace(router.qrouter).ip(f"link set {qg} down", f"link set {qg} up")
+
+        self.assert_repaired(blink, "add route 0.0.0.0/0")
+
+    def test_damage_late_in_a_routers_first_pass(self):
+        self.add_router(distributed=True)
+        self.start()
+        fip, plan = self.host.namespace(f"fip-{self.external.id}"), Supervisor.plan
+        for damage, expected in (
+            (lambda router: fip.ip(f"route del {router.floating_ips[0].address}"), "add route 203."),
+            (lambda router: fip.ip(f"link set fpr-{router.id[:10]} down"), "state up"),
+            (lambda router: self.host.netns.ip(f"link set {tap(router.interfaces[0])} nomaster"), "bridge"),
+        ):
+            router = self.add_router(distributed=True)
+            once = [damage]
+
+            def damaging(supervisor, wanted, primary, router=router, once=once):
+                if wanted.name == router.qrouter and once:
+                    once.pop()(router)
+                    wait_for_the_watcher(self.host)
+                return plan(supervisor, wanted, primary)
+
+            def is_repaired(router=router, expected=expected):
+                later = [done for done in self.passes.done if done.job.name == router.qrouter][1:]
+                return any(expected in str(change) for done in later for change in done.outcome.changes)
+
+            self.patch(Supervisor, "plan", damaging)
+            self.cloud.notify(router)
+            wait_for(is_repaired, f"the repair {expected!r}", PATIENT)
 
     def test_a_repair_that_is_paused_comes_afterwards(self):
         router = self.add_router()

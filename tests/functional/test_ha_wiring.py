@@ -4,9 +4,11 @@ import concurrent.futures
 
 from l3agent.agent import offline
 from l3agent.config import derive
+from l3agent.dataplane.daemons.supervisor import Supervisor
 from lab.namespaces import run
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.ha import HaTestCase
+from tests.functional.support.hosts import wait_for_the_watcher
 from tests.functional.support.operations import ha_state, operate
 from tests.functional.support.switch import Switch
 
@@ -52,3 +54,17 @@ class WiringTest(HaTestCase):
         self.set_vlan(4095)
         wait_for(lambda: ha_state(self.host) == "unwired", "the stop", 20)
         self.assertEqual((None, None), self.keepalived(self.host))
+
+    def test_a_port_that_is_wired_late_in_the_first_pass(self):
+        plan, once = Supervisor.plan, [7]
+
+        def wiring(*arguments):
+            if once:
+                self.set_vlan(once.pop())
+                wait_for(lambda: self.host.engine._drivers.interfaces.is_wired(self.device), "the tag", 20)
+                wait_for_the_watcher(self.host)
+            return plan(*arguments)
+
+        self.patch(Supervisor, "plan", wiring)
+        operate(self, self.host)
+        wait_equal("standby", lambda: ha_state(self.host), "the start", 20)

@@ -17,8 +17,8 @@ from pyroute2.netlink import NETLINK_NETFILTER, rtnl
 
 from l3agent import files
 from l3agent.dataplane.events import packet_filter
+from l3agent.dataplane.events.drift import DriftDetector, Expected
 from l3agent.dataplane.events.packet_filter import AND, DROP, IF_EQUAL, KEEP, LOAD_BYTE, LOAD_HALF, LOAD_WORD
-from l3agent.dataplane.events.suspicions import Expected, Suspicions
 from l3agent.dataplane.events.watcher import EventWatcher, queued
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink_socket import (
@@ -96,8 +96,8 @@ def _program(sender: int) -> str | None:
 
 
 class KernelEvents:
-    def __init__(self, watcher: EventWatcher, suspicions: Suspicions) -> None:
-        self._watcher, self._suspicions = watcher, suspicions
+    def __init__(self, watcher: EventWatcher, drift: DriftDetector) -> None:
+        self._watcher, self._drift = watcher, drift
         self._names: dict[int, NamespaceId] = {}
         # The sockets hear each namespace that has an id in theirs. In a new one, only ours will.
         with netns.scratch() as inside:
@@ -128,7 +128,7 @@ class KernelEvents:
         def read() -> None:
             for event in queued(receiver):
                 if event is None:
-                    for each in self._suspicions.expected:
+                    for each in self._drift.watched():
                         self._watcher.mark_dirty(each)
                 elif event[1] and (name := self._names.get(number(event[1][0][2]))):
                     handle(name, notification(event[0]))
@@ -154,15 +154,13 @@ class KernelEvents:
             start = offset + _INOTIFY_EVENT.size
             offset = start + _INOTIFY_EVENT.unpack_from(events, offset)[-1]
             for name in NamespaceId.among([text(events[start:offset])]):
-                self._suspicions.add(name, "name", functools.partial(_is_gone, name))
+                self._drift.add(name, "name", functools.partial(_is_gone, name))
 
     def _nftables_changed(self, name: NamespaceId, event: Notification) -> None:
         values = attributes(event.payload, netfilter_socket.HEADER_SIZE)
         generation = int.from_bytes(values[netfilter_socket.GENERATION_ID])
         program = text(values.get(netfilter_socket.GENERATION_PROGRAM))
-        self._suspicions.add(
-            name, "nftables", lambda was: generation > (was.nftables_generation or 0), program
-        )
+        self._drift.add(name, "nftables", lambda was: generation > (was.nftables_generation or 0), program)
 
     def _network_changed(self, name: NamespaceId, event: Notification) -> None:
         kind, payload = event.kind, event.payload
@@ -176,8 +174,6 @@ class KernelEvents:
                 if table == MAIN_TABLE
                 else (name, "table", table)
             )
-        # In `fip-`, most objects are a router's.
-        owner = self._suspicions.owners.get(about, name)
 
         def link_differs(expected: Expected) -> bool:
             was = expected.links.get((name, index))
@@ -194,12 +190,12 @@ class KernelEvents:
 
         if kind in _LINKS:
             if payload[0] == socket.AF_UNSPEC:
-                self._suspicions.add(owner, about, link_differs)
+                self._drift.add(name, about, link_differs)
         elif kind in _ADDRESSES and payload[0] == socket.AF_INET6:
             address = addresses.parse(payload)
-            self._suspicions.add(owner, (about, address.cidr), address_differs)
+            self._drift.add(name, about, address_differs, detail=address.cidr)
         else:
-            self._suspicions.add(owner, event.sender, lambda _: True, _program(event.sender))
+            self._drift.add(name, about, lambda _: True, _program(event.sender), "foreign write")
 
     def close(self) -> None:
         self._ids.close()

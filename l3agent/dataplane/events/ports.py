@@ -5,8 +5,8 @@ import socket
 
 from pyroute2.netlink import rtnl
 
+from l3agent.dataplane.events.drift import DriftDetector, Expected
 from l3agent.dataplane.events.kernel import listener
-from l3agent.dataplane.events.suspicions import Expected, Suspicions
 from l3agent.dataplane.events.watcher import EventWatcher, queued
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
@@ -15,8 +15,8 @@ from l3agent.dataplane.ports.driver import InterfaceDriver, outer_name
 
 
 class PortEvents:
-    def __init__(self, watcher: EventWatcher, suspicions: Suspicions, driver: InterfaceDriver) -> None:
-        self._suspicions, self._driver = suspicions, driver
+    def __init__(self, watcher: EventWatcher, drift: DriftDetector, driver: InterfaceDriver) -> None:
+        self._drift, self._driver = drift, driver
         self._host = Netlink(netns.HOST)
         self._socket = listener(socket.NETLINK_ROUTE, rtnl.RTMGRP_LINK)
         watcher.add_reader(os.dup(self._socket.fileno()), self._read)
@@ -39,9 +39,8 @@ class PortEvents:
                 if name in (None, port.device, outer_name(port.device))
             )
 
-        owners = [self._suspicions.owners.get(name)] if name else self._suspicions.expected
-        for owner in filter(None, owners):
-            self._suspicions.add(owner, ("port", name), is_faulty)
+        for place in [None] if name else self._drift.watched():
+            self._drift.add(place, name, is_faulty)
 
     def close(self) -> None:
         self._host.close()

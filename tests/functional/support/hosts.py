@@ -196,6 +196,14 @@ class Host:
             self._thread.shutdown()
 
 
+def wait_for_the_watcher(host):
+    """Wait until the dataplane has read the events that have happened so far."""
+    for _ in range(2):
+        done = threading.Event()
+        host.engine._drivers.watcher.post(done.set)
+        assert done.wait(60)
+
+
 def _changes(report):
     errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]
     assert not errors, errors
