@@ -82,8 +82,12 @@ class FloatingIpReports(Observer):
         self._loop = loop
         self.sender = StatusSender(loop, "floating IPs", api.report_floating_ips)
         self._served: dict[NamespaceId, _Served] = {}
-        # By floating IP: the namespace that took it last, which alone speaks for it.
-        self._homes: dict[str, NamespaceId] = {}
+        # By floating IP, the namespaces that have it, in the order in which they took it.
+        self._holders: dict[str, list[NamespaceId]] = {}
+
+    def _speaks_for(self, name: NamespaceId, ip_id: str) -> bool:
+        """Whether this namespace reports the status. Of several, the last to take the address does."""
+        return self._holders.get(ip_id, [])[-1:] == [name]
 
     def reconciled(self, done: Reconciled) -> None:
         job, component, decision = done.job, done.component, done.slot.decision
@@ -102,11 +106,20 @@ class FloatingIpReports(Observer):
         self, name: NamespaceId, before: _Served | None, staying: Container[str], listed: Iterable[FloatingIP]
     ) -> None:
         gone = [ip for ip in before.floating_ips.values() if ip.id not in staying] if before else []
-        if gone := [ip for ip in gone if self._homes.get(ip.id) == name and self._homes.pop(ip.id)]:
-            # The sibling component, or the target of the migration, speaks for these now.
-            passed_on = {ip.id for ip in listed if ip.fixed_ip_address}
-            down = (ip.id for ip in gone if ip.id not in passed_on and not ip.dest_host)
-            self.sender.put(name.owner_id, dict.fromkeys(down, DOWN))
+        # The sibling component, or the target of the migration, speaks for these now.
+        passed_on = {ip.id for ip in listed if ip.fixed_ip_address} if gone else ()
+        down = []
+        for ip in gone:
+            spoke, holders = self._speaks_for(name, ip.id), self._holders[ip.id]
+            holders.remove(name)
+            if not holders:
+                del self._holders[ip.id]
+                if ip.id not in passed_on and not ip.dest_host:
+                    down.append(ip.id)
+            elif spoke:
+                # It took the address on an outdated answer, after the namespace that keeps it.
+                self._report_again(holders[-1], [ip.id])
+        self.sender.put(name.owner_id, dict.fromkeys(down, DOWN))
 
     def _judge(self, done: Reconciled, damage: _Damage, before: _Served | None, now: _Served) -> None:
         name, news, repeats = done.job.name, {}, []
@@ -115,9 +128,9 @@ class FloatingIpReports(Observer):
             # At the start, the server's word is all that is known of the past.
             status = now.statuses[ip.id] = damage.status(ip, before.status_of(ip) if before else ip.status)
             earlier = before.statuses.get(ip.id) if before else None
-            if earlier is None or (fresh and ip.id not in self._homes):
-                self._homes[ip.id] = name
-            if self._homes.get(ip.id) != name:
+            if earlier is None:
+                self._holders.setdefault(ip.id, []).append(name)
+            if not self._speaks_for(name, ip.id):
                 continue
             arrived = earlier is None and bool(done.outcome.changes)
             if arrived or status != (earlier or status) or (fresh and status != ip.status):
@@ -126,8 +139,8 @@ class FloatingIpReports(Observer):
                 repeats.append(ip.id)
         self.sender.put(name.owner_id, news)
         if repeats:
-            Timer(self._loop, lambda: self._reassert(name, repeats)).start(_REASSERT_AFTER)
+            Timer(self._loop, lambda: self._report_again(name, repeats)).start(_REASSERT_AFTER)
 
-    def _reassert(self, name: NamespaceId, ids: list[str]) -> None:
-        ours = [id_ for id_ in ids if self._homes.get(id_) == name]
+    def _report_again(self, name: NamespaceId, ids: list[str]) -> None:
+        ours = [id_ for id_ in ids if self._speaks_for(name, id_)]
         self.sender.put(name.owner_id, {id_: self._served[name].statuses[id_] for id_ in ours})

@@ -103,6 +103,29 @@ class History:
         if router.floating_ips:
             router.floating_ips.remove(self.random.choice(router.floating_ips))
 
+    def change_floating_ip_moved(self, router):
+        """To another router on the same external network."""
+        others = [
+            other
+            for other in self.neutron.routers
+            if other is not router and other.gateway and router.gateway
+            if other.gateway.network is router.gateway.network
+        ]
+        free = [
+            (other, port)
+            for other in others
+            for port in self._guests(other)
+            if all(ip.port is not port for ip in other.floating_ips)
+        ]
+        movable = [ip for ip in router.floating_ips if ip.port]
+        if not (free and movable):
+            return []
+        ip = self.random.choice(movable)
+        other, ip.port = self.random.choice(free)
+        router.floating_ips.remove(ip)
+        other.floating_ips.append(ip)
+        return [router, other]
+
     def change_forwarding(self, router):
         if router.gateway and self._guests(router):
             target = self.random.choice(self._guests(router)).ipv4

@@ -169,3 +169,22 @@ class SilentTopicTest(SimulationTestCase):
         del self.line.dead_topics["ipsec_driver"]
         world.run_for(70)
         self.assertEqual("ACTIVE", connection["status"])
+
+
+class SlowAnswerTest(SimulationTestCase):
+    def test_a_floating_ip_that_moves_twice_is_active_though_the_older_answer_comes_last(self):
+        world = self.build()
+        first, second, third = self.router(floating_ips=1), self.router(), self.router()
+        (ip,) = first.floating_ips
+        world.start()
+        world.settle()
+        self.line.latency = lambda name, asked: 10 if asked.get("router_ids") == [second.id] else 0.01
+        for source, target in ((first, second), (second, third)):
+            ip.port = self.neutron.port(target.interfaces[0].network, "net1")
+            target.floating_ips.append(source.floating_ips.pop())
+            for router in (target, source):
+                world.notify(router)
+                world.run_for(0.5)
+        world.settle()
+        self.assertEqual([ip.address], [n.address for n in self.host.namespaces[third.qrouter].nat.floating])
+        self.assertEqual("ACTIVE", ip.status)
