@@ -1,5 +1,9 @@
 """Errors whose message is meant for the operator."""
 
+import contextlib
+import errno
+from types import TracebackType
+
 
 class L3AgentError(Exception):
     """The message is one line that names the cause and, where there is one, the remedy."""
@@ -56,3 +60,18 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, L3AgentError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class failure_means_no(contextlib.suppress):
+    """Suppress an OSError, which shows that something is gone or does not answer.
+
+    A lack of descriptors or memory in this process shows nothing of the kind, and is raised.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(OSError)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        return isinstance(error, OSError) and error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)

@@ -23,7 +23,7 @@ from l3agent.dataplane.daemons.keeper_protocol import KeeperReply
 from l3agent.dataplane.daemons.launcher import LocalLauncher
 from l3agent.dataplane.daemons.process import OF_ROUTER, ProcessTable, Signature
 from l3agent.dataplane.linux import netns
-from l3agent.errors import ConfigError, L3AgentError, RefusedCall, one_line
+from l3agent.errors import ConfigError, L3AgentError, RefusedCall, failure_means_no, one_line
 
 LOG = logging.getLogger(__name__)
 
@@ -141,6 +141,6 @@ class Keeper(socketserver.ThreadingUnixStreamServer):
 
 
 def _cgroup(pid: int) -> str | None:
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         return files.read(f"/proc/{pid}/cgroup")
     return None

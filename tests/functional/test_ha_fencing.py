@@ -1,9 +1,13 @@
 """A member holds the router's addresses only while its keepalived speaks."""
 
 import ctypes
+import errno
 import os
+import re
 import signal
 import socket
+
+import fixtures
 
 from l3agent.agent.workers import saved_routers
 from l3agent.dataplane.vrrp import watchdog
@@ -102,6 +106,30 @@ class FencingTest(HaTestCase):
         self.second.call(self.second.engine.maintain)
         self.wait_for_adverts(20)
         self.assertEqual(before, (self.keepalived(self.first), self.keepalived(self.second)))
+
+    def test_a_keepalived_that_cannot_be_looked_at_is_not_taken_for_dead(self):
+        self.build()
+        self.join()
+        before, real_open = self.keepalived(self.first), open
+        reconcile = self.first.engine.reconcile
+        for name in ("cmdline", "stat"):
+
+            def exhausted(path, *arguments, name=name, **keywords):
+                if re.fullmatch(rf"/proc/\d+/{name}", str(path)):
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                return real_open(path, *arguments, **keywords)
+
+            def reconcile_exhausted(*arguments, exhausted=exhausted):
+                with fixtures.MonkeyPatch("builtins.open", exhausted):
+                    return reconcile(*arguments)
+
+            self.first.engine.reconcile = reconcile_exhausted
+            (outcome,) = (o for o in self.first.converge().outcomes if o.namespace == self.router.edge)
+            self.first.engine.reconcile = reconcile
+            self.assertEqual((), outcome.changes)
+            self.assertIn("Too many open files", outcome.errors[0])
+            self.assertTrue(self.is_active(self.first))
+            self.assertEqual(before, self.keepalived(self.first))
 
     def test_at_the_start_without_a_server_or_saved_routers(self):
         self.build()

@@ -1,6 +1,5 @@
 """Starting a shard's next haproxy, and finding out why it does not start."""
 
-import contextlib
 import re
 import socket
 
@@ -11,7 +10,7 @@ from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
 from l3agent.dataplane.daemons.paths import ShardPaths
 from l3agent.dataplane.daemons.programs import ProgramResult
 from l3agent.dataplane.linux import netns
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.model.namespace_id import NamespaceId
 
 
@@ -111,7 +110,7 @@ def _why_not_free(name: str, port: int) -> str | None:
 
 def _answering_process(control_socket: str) -> int | None:
     """Until the old process is told to stop, either may answer."""
-    with contextlib.suppress(OSError), unix_sockets.connect(control_socket, timeout=2) as connection:
+    with failure_means_no(), unix_sockets.connect(control_socket, timeout=2) as connection:
         connection.sendall(b"show info\n")
         with connection.makefile("rb") as reply:
             if found := re.search(rb"^Pid: (\d+)", reply.read(), re.MULTILINE):

@@ -1,6 +1,5 @@
 """What /proc says of the daemons' processes."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from l3agent import files
 from l3agent.dataplane.linux import netns
+from l3agent.errors import failure_means_no
 
 STATE_MONITOR = "neutron-keepalived-state-change"
 _PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")
@@ -24,11 +24,9 @@ _PULSE = re.compile(r"\nState:\s(.).*\nvoluntary_ctxt_switches:\s(\d+)", re.DOTA
 
 def _describe(pid: int | str) -> tuple[str, str] | None:
     """The program and command line, if it is a daemon of a kind that we look after."""
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-            line = file.read(8192).replace(b"\0", b" ").decode(errors="replace")
-    except OSError:
-        return None
+    line = ""
+    with failure_means_no(), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+        line = file.read(8192).replace(b"\0", b" ").decode(errors="replace")
     program = os.path.basename(line.partition(" ")[0])
     if program == "conntrackd" and " -d " not in line:
         return None
@@ -36,7 +34,7 @@ def _describe(pid: int | str) -> tuple[str, str] | None:
         return program, line
     if program in _IKE_PROGRAMS:
         # Their command lines are alike for all routers, and for a VPN of the host's own.
-        with contextlib.suppress(OSError):
+        with failure_means_no():
             if found := _ROUTERS_RUN_DIRECTORY.search(files.read(f"/proc/{pid}/mountinfo") or ""):
                 return program, f"{OF_ROUTER}{found[1]}"
     # A script, so its interpreter comes first.
@@ -62,7 +60,7 @@ class Signature(NamedTuple):
 
 def _status(pid: int) -> list[str]:
     """The fields of /proc/PID/stat from the state on."""
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         return (files.read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
     return []
 
@@ -88,7 +86,7 @@ class Pulse(NamedTuple):
 
 
 def pulse(pid: int) -> Pulse | None:
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         if found := _PULSE.search(files.read(f"/proc/{pid}/status") or ""):
             return Pulse(int(found[2]), found[1] in "RD")
     return None
@@ -96,7 +94,7 @@ def pulse(pid: int) -> Pulse | None:
 
 def has_unread_adverts(pid: int) -> bool:
     """In any VRRP socket of its namespace."""
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         rows = (line.split() for line in (files.read(f"/proc/{pid}/net/raw") or "").splitlines()[1:])
         return any(row[1].endswith((":0070", ":0033")) and not row[4].endswith(":00000000") for row in rows)
     return False
@@ -120,10 +118,9 @@ def handles(pid: int, number: signal.Signals) -> bool:
 
 def _place(pid: int | str) -> int | None:
     """A number for the process's network namespace. Unlike ns/net, this needs no right to trace it."""
-    try:
+    with failure_means_no():
         return os.stat(f"/proc/{pid}/net/dev").st_ino
-    except OSError:
-        return None
+    return None
 
 
 def runs_in(pid: int, namespace: str) -> bool:

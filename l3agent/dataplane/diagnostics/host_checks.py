@@ -11,7 +11,7 @@ from l3agent.dataplane.nftables import conntrack, rules
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import Table, of_feature
 from l3agent.dataplane.requirements import check_kernel
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import CheckResult, ConntrackUse
 from l3agent.state.feature_table import CtHelper, FilterChain, RateLimit, TablePart
@@ -72,6 +72,6 @@ def conntrack_use(namespaces: Iterable[str]) -> ConntrackUse:
     counts = []
     for name in namespaces:
         # It may have gone since it was listed.
-        with contextlib.suppress(OSError), netns.entered(name):
+        with failure_means_no(), netns.entered(name):
             counts.append(conntrack.count_and_limit()[0])
     return ConntrackUse(sum(counts), max(counts, default=0), conntrack.count_and_limit()[1])

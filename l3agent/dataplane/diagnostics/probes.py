@@ -12,6 +12,7 @@ from typing import NamedTuple
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.announcer import internet_checksum
 from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.errors import failure_means_no
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Probe
 
@@ -101,7 +102,7 @@ def send(probes: Sequence[Probe]) -> list[str | None]:
         waiting: dict[int, _Asker] = {}
         for number, probe in enumerate(probes):
             make = _ping if probe.kind == "ping" else _arp if probe.target.version == 4 else _ndp
-            with contextlib.suppress(OSError), netns.entered(probe.place.namespace):
+            with failure_means_no(), netns.entered(probe.place.namespace):
                 waiting[number] = make(probe, opened)
                 waiting[number].channel.setblocking(False)
                 selector.register(waiting[number].channel, selectors.EVENT_READ, number)

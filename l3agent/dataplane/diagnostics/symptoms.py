@@ -1,6 +1,5 @@
 """Signs that a namespace carries no traffic, which cost little and no packet to read."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 
 from l3agent import files
@@ -9,6 +8,7 @@ from l3agent.dataplane.linux import links, neighbours, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.ports.driver import InterfaceDriver
+from l3agent.errors import failure_means_no
 from l3agent.state.diagnostics import Symptom, Watchpoint
 
 _NEARLY_FULL = 0.8
@@ -36,7 +36,7 @@ def find(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) -> list[Sym
         faults = ((device, switch.vlan_fault(device)) for device in point.ports)
         found += [Symptom(point.name, "vlan", f"{device} {fault}") for device, fault in faults if fault]
         # It may have gone, or be yet to come.
-        with contextlib.suppress(OSError):
+        with failure_means_no():
             found += _inside(point)
     return found
 

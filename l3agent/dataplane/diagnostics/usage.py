@@ -12,6 +12,7 @@ from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.errors import failure_means_no
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.usage import Connections, Count, Crowd, LiveConnection, Load, Rate
@@ -65,7 +66,7 @@ def counters(names: Iterable[NamespaceId]) -> dict[NamespaceId, dict[str, Count]
     found = {}
     for name in names:
         with (
-            contextlib.suppress(OSError),
+            failure_means_no(),
             netns.entered(name) as inside,
             contextlib.closing(NetfilterSocket(inside)) as netlink,
         ):
@@ -77,7 +78,7 @@ def _totals(names: Iterable[NamespaceId]) -> dict[NamespaceId, tuple[float, int,
     """The time, the connections, and what the ports on tenant networks have carried."""
     found = {}
     for name in names:
-        with contextlib.suppress(OSError), netns.entered(name), open("/proc/thread-self/net/dev") as file:
+        with failure_means_no(), netns.entered(name), open("/proc/thread-self/net/dev") as file:
             rows = [line.replace(":", " ").split() for line in file if line.lstrip().startswith(_INNER)]
             carried = Count(
                 *(sum(int(row[column]) + int(row[column + 8]) for row in rows) for column in (1, 2))
@@ -93,7 +94,7 @@ def _sample(rates: Mapping[NamespaceId, Rate], seconds: float) -> dict[Namespace
     one_in = {name: rate.packets_per_second // _SAMPLES_PER_SECOND + 1 for name, rate in rates.items()}
     with contextlib.ExitStack() as opened, selectors.EpollSelector() as selector:
         for name in rates:
-            with contextlib.suppress(OSError), netns.entered(name):
+            with failure_means_no(), netns.entered(name):
                 tap = opened.enter_context(
                     high_socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(_ALL_PROTOCOLS))
                 )
@@ -136,7 +137,7 @@ def _is_inner(address: IP, subnets: Sequence[Cidr]) -> bool:
 
 
 def _by_address(name: NamespaceId, subnets: Sequence[Cidr]) -> dict[IP, int]:
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         found = connections(name, in_detail=True)
         both = collections.Counter(found.opened_by) + collections.Counter(found.answered_by)
         return {IP(address): count for address, count in both.items() if _is_inner(IP(address), subnets)}

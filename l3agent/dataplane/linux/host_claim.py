@@ -5,7 +5,7 @@ import socket
 import time
 
 from l3agent import files, unix_sockets
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, failure_means_no
 
 _NAME = "\0l3agent-dataplane"
 # The dataplane of an agent that was just killed may be finishing a batch.
@@ -16,7 +16,7 @@ _EXIT_PATIENCE = 60.0
 
 def _holder() -> unix_sockets.Peer | None:
     """The process and user that listen on the name."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+    with failure_means_no(), socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         probe.connect(_NAME)
         return unix_sockets.peer(probe)
@@ -25,7 +25,7 @@ def _holder() -> unix_sockets.Peer | None:
 
 def _is_exiting(pid: int) -> bool:
     """A process loses its command line before its sockets."""
-    with contextlib.suppress(OSError):
+    with failure_means_no():
         return pid != 0 and not files.read(f"/proc/{pid}/cmdline")
     return True
 

@@ -15,6 +15,7 @@ from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.announcer import internet_checksum
 from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.dataplane.vrrp.adverts import ETH_P_IP, GROUP, payload
+from l3agent.errors import failure_means_no
 from l3agent.state.diagnostics import VrrpMember
 
 _IGMP, _QUERY, _OLD_REPORTS, _REPORT = 2, 0x11, (0x12, 0x16), 0x22
@@ -47,7 +48,7 @@ def _listening(members: Sequence[VrrpMember]) -> Iterator[Listeners]:
     with contextlib.ExitStack() as stack:
         listeners = {}
         for member in members:
-            with contextlib.suppress(OSError), netns.entered(member.place.namespace):
+            with failure_means_no(), netns.entered(member.place.namespace):
                 listener = stack.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_DGRAM))
                 listener.bind((member.place.device, ETH_P_IP))
                 listeners[listener] = member
@@ -73,7 +74,7 @@ def _hear(listeners: Listeners, seconds: float) -> list[VrrpMember]:
 
 def _ask(member: VrrpMember) -> None:
     with (
-        contextlib.suppress(OSError),
+        failure_means_no(),
         netns.entered(member.place.namespace),
         socket.socket(socket.AF_INET, socket.SOCK_RAW, _IGMP) as sender,
     ):

@@ -18,7 +18,7 @@ from l3agent.dataplane.events.watcher import EventWatcher
 from l3agent.dataplane.linux import addresses, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.vrrp import fence
-from l3agent.errors import one_line
+from l3agent.errors import failure_means_no, one_line
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
 
@@ -41,7 +41,7 @@ class _Watched:
     silent_as_primary: int = 0
 
     def holds_addresses(self) -> bool:
-        with contextlib.suppress(OSError), netns.entered(self.name):
+        with failure_means_no(), netns.entered(self.name):
             return addresses.holds(self.primary_address)
         return False
 
