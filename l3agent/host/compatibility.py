@@ -14,7 +14,8 @@ from packaging.version import Version
 
 from l3agent.config import services
 from l3agent.config.conf import Conf, for_library
-from l3agent.errors import ConfigError
+from l3agent.errors import ConfigError, failure_means_no
+from l3agent.host import running
 
 # The oslo.service that Neutron 27 asks for, the first Neutron on that backend.
 _THREADING_SINCE = Version("4.2.1")
@@ -70,11 +71,11 @@ def backend(conf: Conf) -> str:
     raise ConfigError(f"[l3agent] backend: {name} needs {obstacle}", remedy)
 
 
-def _running(program: str) -> Iterator[Path]:
-    """Its directories in /proc, whether it is a script or not, and also if it rewrites its command line."""
+def _running(conf: Conf, program: str) -> Iterator[Path]:
+    """A program's directories in /proc, also if it is a script, or rewrites its command line."""
     command = re.compile(rf"([^\0]*python[\d.]*\0(-\w+\0)*)?([^\0 ]*/)?{program}[\0 ]".encode())
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
+    for process in running.processes(conf.state_path):
+        with failure_means_no():
             if command.match((process / "cmdline").read_bytes()):
                 yield process
 
@@ -94,7 +95,7 @@ def _check_prefix_delegation(conf: Conf) -> None:
                     f"a stock agent, or if it has left, remove {Path(conf['pd_confs'], entry)}",
                 )
     # The directories may have gone with the stock agent's container.
-    for process in _running("dibbler-client"):
+    for process in _running(conf, "dibbler-client"):
         with contextlib.suppress(OSError):
             if found := re.search(rb"\0-w\0.*/([0-9a-f-]{36}):", (process / "cmdline").read_bytes()):
                 raise ConfigError(
@@ -108,11 +109,9 @@ def _check_linux_bridge_agent(conf: Conf) -> None:
     """That L2 agent's interface driver has the name of ours, which makes and removes the bridges itself."""
     if "bridge" not in conf.interface_driver.lower():
         return
-    # Unlike the namespace's own link, this file of another user's process is open to anybody.
-    here = os.stat("/proc/thread-self/net/dev").st_ino
-    for process in _running("neutron-linuxbridge-agent"):
-        with contextlib.suppress(OSError):
-            if (process / "net/dev").stat().st_ino == here:
+    for process in _running(conf, "neutron-linuxbridge-agent"):
+        with failure_means_no():
+            if running.is_in_this_namespace(process):
                 raise linux_bridge_refusal(f"it runs on this host as process {process.name}")
 
 

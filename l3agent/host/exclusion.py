@@ -12,8 +12,8 @@ from l3agent.host import running
 _LOCK = "l3agent.lock"
 
 
-def stock_agent() -> running.RunningAgent | None:
-    return next((agent for agent in running.agents() if not agent.ours), None)
+def stock_agent(state_path: str) -> running.RunningAgent | None:
+    return next((agent for agent in running.agents(state_path) if not agent.ours), None)
 
 
 def _unusable(path: Path, error: OSError) -> ConfigError:
@@ -57,7 +57,7 @@ def claim(state_path: str, *, beside_stock: bool = False) -> IO[str]:
     except BlockingIOError:
         lock.close()
         raise L3AgentError("another l3agent is running on this host", "stop it first") from None
-    if not beside_stock and (stock := stock_agent()):
+    if not beside_stock and (stock := stock_agent(state_path)):
         lock.close()
         raise L3AgentError(
             f"{running.STOCK_NAME} is running on this host (process {stock.pid})", "stop it first"

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from l3agent import files
+from l3agent.errors import failure_means_no
+
 STOCK_NAME = "neutron-l3-agent"
 RECORD = "l3agent.flags"
 _FORMAT = 1
@@ -62,6 +65,11 @@ def _is_our_script(process: Path, script: str) -> bool:
     return False
 
 
+def _user(process: Path) -> int:
+    """Its real user: the owner of its directory is root also for a set-uid program that anybody can run."""
+    return int(re.findall(r"(?m)^Uid:\s+(\d+)", (process / "status").read_text(errors="replace"))[0])
+
+
 def _read(process: Path) -> RunningAgent | None:
     words = os.fsdecode((process / "cmdline").read_bytes()).rstrip("\0 ").split("\0")
     program, *flags = _without_interpreter(words)
@@ -74,50 +82,61 @@ def _read(process: Path) -> RunningAgent | None:
         ours, known = True, flags[1:]
     else:
         return None
-    uid = int(re.findall(r"(?m)^Uid:\s+(\d+)", (process / "status").read_text(errors="replace"))[0])
     directory = None
     with contextlib.suppress(OSError):
         directory = os.readlink(process / "cwd")
-    return RunningAgent(int(process.name), ours, uid, known, directory)
+    return RunningAgent(int(process.name), ours, _user(process), known, directory)
 
 
-def agents() -> Iterator[RunningAgent]:
-    """The others in this network namespace, as far as the pid namespace shows them."""
-    # Unlike the namespace's own link, this file of another user's process is open to anybody.
-    here = os.stat("/proc/thread-self/net/dev").st_ino
+def processes(state_path: str | None = None) -> Iterator[Path]:
+    """The /proc directories of trusted users' processes, but for this one."""
+    trusted = _trusted(state_path)
     for process in Path("/proc").iterdir():
         if process.name.isdigit() and int(process.name) != os.getpid():
-            with contextlib.suppress(OSError):
-                if (process / "net/dev").stat().st_ino == here and (agent := _read(process)):
-                    yield agent
+            with failure_means_no():
+                if _user(process) in trusted:
+                    yield process
 
 
-def _trusted() -> set[int]:
-    """Anybody can give a process the agent's name, and must not choose the config that root then reads."""
+def is_in_this_namespace(process: Path) -> bool:
+    # Unlike the namespace's own link, this file of another user's process is open to anybody.
+    return (process / "net/dev").stat().st_ino == os.stat("/proc/thread-self/net/dev").st_ino
+
+
+def agents(state_path: str | None = None) -> Iterator[RunningAgent]:
+    """The other L3 agents in this network namespace."""
+    for process in processes(state_path):
+        with failure_means_no():
+            if is_in_this_namespace(process) and (agent := _read(process)):
+                yield agent
+
+
+def _trusted(state_path: str | None = None) -> set[int]:
+    """The users who may run an agent.
+
+    Anybody can give a process an agent's name. That must neither keep ours from starting, nor choose the
+    config that root reads.
+    """
     users = {0, os.geteuid()}
     with contextlib.suppress(KeyError):
         users.add(pwd.getpwnam("neutron").pw_uid)
-    with contextlib.suppress(OSError):
-        users.add(os.stat("/etc/neutron").st_uid)
+    for path in filter(None, ("/etc/neutron", state_path)):
+        with failure_means_no():
+            users.add(os.stat(path).st_uid)
     return users
 
 
 def find() -> RunningAgent | None:
-    """Of the stock agent's processes, one that shows its flags."""
-    trusted = _trusted()
-    candidates = (agent for agent in agents() if agent.uid in trusted)
-    return min(candidates, key=lambda agent: (agent.flags is None, agent.pid), default=None)
+    """This host's agent. Of the stock agent's processes, one that shows its flags."""
+    return min(agents(), key=lambda agent: (agent.flags is None, agent.pid), default=None)
 
 
 def remember(state_path: str) -> None:
     """Leave this agent's flags for the commands that run once it has stopped, such as `handback`."""
     with contextlib.suppress(OSError):
         if agent := _read(Path("/proc", str(os.getpid()))):
-            draft = Path(state_path, f"{RECORD}.new")
-            draft.unlink(missing_ok=True)
-            with draft.open("x") as file:
-                json.dump({"format": _FORMAT, "flags": agent.flags, "directory": agent.directory}, file)
-            draft.replace(Path(state_path, RECORD))
+            record = {"format": _FORMAT, "flags": agent.flags, "directory": agent.directory}
+            files.write(os.path.join(os.path.abspath(state_path), RECORD), json.dumps(record))
 
 
 def forget(state_path: str) -> None:

@@ -221,7 +221,7 @@ def _metrics(conf: Conf) -> Iterator[CheckResult]:
     if not port:
         return
     # The running agent gives its port up when it is restarted, so only the address is tried then.
-    ours = any(agent.ours and _listens(agent, port) for agent in running.agents())
+    ours = any(agent.ours and _listens(agent, port) for agent in running.agents(conf.state_path))
     try:
         WebServer(address, 0 if ours else port, {}).close()
     except ConfigError as error:
@@ -242,7 +242,7 @@ def _state(conf: Conf) -> Iterator[CheckResult]:
         )
     else:
         yield CheckResult("state", "ok", str(path))
-    if stock := exclusion.stock_agent():
+    if stock := exclusion.stock_agent(conf.state_path):
         text = f"{running.STOCK_NAME} is running (process {stock.pid})"
         yield CheckResult("other agent", "warning", text, "stop it just before you start l3agent")
     for table in neighbour_tables.read():
