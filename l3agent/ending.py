@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from l3agent.errors import L3AgentError, one_line
 
-_TROUBLE = 2
+TROUBLE = 2
 
 
 def now(status: int, message: str = "") -> NoReturn:
@@ -31,13 +31,13 @@ def on_failure() -> Iterator[None]:
     try:
         yield
     except L3AgentError as error:
-        now(_TROUBLE, f"l3agent run: {one_line(error)}\n")
+        now(TROUBLE, f"l3agent run: {one_line(error)}\n")
     except KeyboardInterrupt:
         now(130)
     except SystemExit as request:
         # From `--help`, a bad flag, or an extension.
         if isinstance(request.code, int | None):
             now(request.code or 0)
-        now(_TROUBLE, f"l3agent run: {request.code}\n")
+        now(TROUBLE, f"l3agent run: {request.code}\n")
     except Exception:
-        now(_TROUBLE, traceback.format_exc())
+        now(TROUBLE, traceback.format_exc())

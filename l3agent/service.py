@@ -32,12 +32,13 @@ class Service:
         timeouts: RpcTimeouts,
         dataplane: Dataplane,
         ask_to_stop: Callable[[], None],
+        on_fault: Callable[[], object],
         known_features: registry.FeatureTypes = registry.BUILT_IN,
     ) -> None:
-        """`ask_to_stop` has another thread call `stop`."""
+        """`ask_to_stop` has another thread call `stop`. `on_fault` ends the process at once."""
         self._settings, self._dataplane, self._ask_to_stop = settings, dataplane, ask_to_stop
         threads = WatchedThreads()
-        self.loop = ThreadedLoop(threads)
+        self.loop = ThreadedLoop(threads, on_fault)
         host = settings.host
         saved = saved_routers.SavedRouters(settings.state_path, host, registry.enabled(host, known_features))
         self.agent = Agent(

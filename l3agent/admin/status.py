@@ -64,8 +64,6 @@ def stuck(view: AgentView) -> str | None:
     """Why the agent is not live. A server that is away is no reason: a restart would not help."""
     if ended := [*view.threads.ended(), *view.agent.housekeeping.ended_threads]:
         return f"a thread has ended: {ended[0]}"
-    if view.loop.fault:
-        return f"the loop met an unexpected error: {view.loop.fault}"
     seconds = max(
         (view.loop.now() - batch.began for batch in view.agent.reconciling.batches.in_flight), default=0
     )

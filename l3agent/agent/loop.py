@@ -1,7 +1,6 @@
 """The loop on a real clock: one thread runs the callbacks, and a pool does the work."""
 
 import concurrent.futures
-import contextlib
 import functools
 import logging
 import queue
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from l3agent.agent.core.clock import Loop
-from l3agent.errors import L3AgentError, one_line
+from l3agent.errors import L3AgentError
 from l3agent.threads import WatchedThreads
 
 LOG = logging.getLogger(__name__)
@@ -26,15 +25,14 @@ _ANSWER_PATIENCE = 10
 
 
 class ThreadedLoop(Loop):
-    def __init__(self, threads: WatchedThreads) -> None:
+    def __init__(self, threads: WatchedThreads, on_fault: Callable[[], object]) -> None:
+        """If a callback raises, the state cannot be trusted. The loop then ends, and calls `on_fault`."""
         super().__init__(random.Random())
-        self._threads = threads
+        self._threads, self._on_fault = threads, on_fault
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._workers = concurrent.futures.ThreadPoolExecutor(_WORKERS, "Worker")
         self._waits: dict[concurrent.futures.Future[None], Callable[[], bool]] = {}
         self._running = False
-        # The first callback that raised. The agent goes on, but its state can no longer be trusted.
-        self.fault: str | None = None
 
     def now(self) -> float:
         return time.monotonic()
@@ -92,24 +90,27 @@ class ThreadedLoop(Loop):
         self.post(lambda: None)
 
     def _run(self, advance: Callable[[], None]) -> None:
-        while self._running:
-            due = self.next_timer()
-            with contextlib.suppress(queue.Empty):
-                self._guarded(self._posted.get(timeout=None if due is None else max(due - self.now(), 0)))
-                for _ in range(_BURST):
-                    self._guarded(self._posted.get_nowait())
-            for callback in self.due_timers():
-                self._guarded(callback)
-            self._guarded(advance)
-            for reached in [reached for reached, condition in self._waits.items() if condition()]:
-                del self._waits[reached]
-                reached.set_result(None)
+        try:
+            while self._running:
+                self._turn(advance)
+        except Exception:
+            LOG.exception("The agent's loop met an unexpected error, so the agent ends")
+            self._on_fault()
         self._workers.shutdown(wait=False, cancel_futures=True)
 
-    def _guarded(self, callback: Callable[[], object]) -> None:
-        try:
+    def _turn(self, advance: Callable[[], None]) -> None:
+        due = self.next_timer()
+        timeout = None if due is None else max(due - self.now(), 0)
+        for _ in range(_BURST):
+            try:
+                callback = self._posted.get(timeout=timeout)
+            except queue.Empty:
+                break
             callback()
-        except Exception as error:
-            if one_line(error) != self.fault:
-                LOG.exception("The agent's loop met an unexpected error")
-            self.fault = self.fault or one_line(error)
+            timeout = 0
+        for callback in self.due_timers():
+            callback()
+        advance()
+        for reached in [reached for reached, condition in self._waits.items() if condition()]:
+            del self._waits[reached]
+            reached.set_result(None)

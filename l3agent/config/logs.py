@@ -1,5 +1,6 @@
 """Setting up the log as the config says."""
 
+import contextlib
 import logging
 
 from oslo_log import handlers, log
@@ -17,10 +18,35 @@ def _follow_neutron() -> None:
     ours.setLevel(ours.level)
 
 
+_handle = logging.Handler.handle
+
+
+def _handle_without_raising(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    """Lose a line that cannot be logged, in place of failing the code that logs it.
+
+    A file handler raises when it reopens a rotated file on a full disk. Its old file is then closed, which
+    frees the space if that was deleted, and the next line opens the new one.
+    """
+    try:
+        return _handle(handler, record)
+    except Exception:
+        handler.handleError(record)
+    if isinstance(handler, logging.FileHandler):
+        handler.acquire()
+        stream, handler.stream = handler.stream, None
+        handler.release()
+        if stream:
+            with contextlib.suppress(OSError):
+                stream.close()
+    return False
+
+
 def set_up(conf: Conf, *, on_eventlet: bool = False) -> None:
     quiet = ["oslo_privsep=WARN", "oslo.privsep=WARN", "oslo_service=ERROR", "ovsdbapp=WARN", "asyncio=WARN"]
     log.set_defaults(default_log_levels=[*log.get_default_log_levels(), *quiet])
     handlers.journal = handlers.journal or journal  # type: ignore[attr-defined]
+    # For all handlers, as SIGHUP can make new ones from `log_config_append`.
+    logging.Handler.handle = _handle_without_raising  # type: ignore[assignment]
     try:
         log.setup(for_library(conf), "l3agent", fix_eventlet=on_eventlet)
     except Exception as error:

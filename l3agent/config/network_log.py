@@ -56,7 +56,7 @@ class NetworkLog:
         record = logging.LogRecord("l3agent.network_log", logging.INFO, "", 0, line, (), None)
         record.created = time
         try:
-            self._handler.handle(record)
+            self._handler.emit(record)
         except OSError:
             return False
         return True

@@ -13,7 +13,10 @@ _PINNED = "# It allows the dataplane with these config flags alone. Print it aga
 # What any unit that runs the agent needs. The reasons are in l3agent.service.
 _SERVICE = """\
 Type=notify
+Restart=always
+RestartSec=2
 TimeoutStartSec=15min
+WatchdogSec=60
 KillMode=process
 TasksMax=infinity
 LimitNOFILE=65536

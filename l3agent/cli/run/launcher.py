@@ -120,6 +120,7 @@ def run(conf: Conf, flags: list[str], backend: str) -> int:
         RpcTimeouts(client.timeout, client.max_timeout),
         dataplane,
         ask_to_stop=lambda: os.kill(os.getpid(), signal.SIGTERM),
+        on_fault=lambda: ending.now(ending.TROUBLE),
     )
     runtime_tuning.tune()
     with exclusion.claim(conf.state_path):

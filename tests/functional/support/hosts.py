@@ -128,8 +128,9 @@ class Host:
         """The whole service on threads, talking to the scripted server."""
         self.cloud.wire()
         self.asked_to_stop = threading.Event()
-        parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set, self.features)
-        service = self.call(Service, derive.agent(self.conf), *parts)
+        parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set)
+        # After a fault the loop has ended, and the next question to it fails the test.
+        service = self.call(Service, derive.agent(self.conf), *parts, lambda: None, self.features)
         service.agent.due.pause_repairs(self.cloud.repairs_paused)
         self.classic, self.components = service.agent.endpoints[AGENT_TOPIC]
         self.operations = self.call(service.open_sockets, SystemdNotifier()) if sockets else None
