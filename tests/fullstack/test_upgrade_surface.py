@@ -87,6 +87,8 @@ class SurfaceTest(testtools.TestCase):
         # CHANGELOG.md has these new defaults. A value that is set means the same.
         defaults[0] |= {"[fwaas] enabled": True, "[l3agent] firewall_verdicts": "full"}
         for before, after in (defaults, changed):
+            # CHANGELOG.md has its removal. A file that still sets it has loaded above.
+            before.pop("[l3agent] vpn_strict_proposals", None)
             self.assertEqual({}, {k: (v, after.get(k)) for k, v in before.items() if after.get(k, ...) != v})
 
     def test_rpc_methods(self):
