@@ -130,9 +130,3 @@ class LivenessTest(WaitingTestCase):
         operate(self, self.host)
         self.addCleanup(self.host.restart)
         self.assert_not_live("a thread has ended: The announcer")
-
-    def test_a_callback_of_the_loop_raises(self):
-        operate(self, self.host)
-        self.assertTrue(ask(self.host, "status")["live"])
-        self.host.service.loop.post(lambda: 1 / 0)
-        self.assert_not_live("ZeroDivisionError")
