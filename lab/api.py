@@ -187,3 +187,9 @@ class Api:
 def gateway_address(router: Resource, version: int = 4) -> str:
     addresses = (fixed["ip_address"] for fixed in router["external_gateway_info"]["external_fixed_ips"])
     return str(next(address for address in addresses if ipaddress.ip_address(address).version == version))
+
+
+def upper_pool(cidr: str) -> Resource:
+    """Fields that keep Neutron's random choices in the upper half of a /24, so a test can name the others."""
+    prefix = ipaddress.ip_network(cidr)
+    return {"allocation_pools": [{"start": str(prefix[128]), "end": str(prefix[-2])}]}

@@ -123,10 +123,9 @@ class HaTest(base.ScenarioTestCase):
 
     def test_twenty_floating_ips_at_once_disturb_nothing(self):
         tenant = self.tenants[0]
-        fixed = [
-            {"ip_address": f"10.1.0.{last}"} for last in range(2, 23) if f"10.1.0.{last}" != tenant.inner.ipv4
-        ]
-        vm = self.lab.vm("many", tenant.networks[0], "cmp1", fixed_ips=fixed[:20])
+        network = tenant.networks[0]
+        vm = self.lab.vm("many", network, "cmp1", fixed_ips=[{"subnet_id": network["subnets"][0]}] * 20)
+        fixed = self.api.show("ports", vm.id)["fixed_ips"]
         namespace = self.lab.host(tenant.wait_active()).namespace(tenant.edge)
         before = namespace.addresses()
 
@@ -136,7 +135,7 @@ class HaTest(base.ScenarioTestCase):
         with undisturbed(self, tenant):
             # The API takes a second for each, so the agents are held until they have all 20 notifications.
             with base.paused(*NETWORK_HOSTS):
-                floating_ips = [add(each) for each in fixed[:20]]
+                floating_ips = [add(each) for each in fixed]
             addresses = {each["floating_ip_address"] for each in floating_ips}
             wait_equal(before | addresses, namespace.addresses, "the floating IPs to be added")
             wait_equal(

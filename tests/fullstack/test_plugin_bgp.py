@@ -2,6 +2,7 @@
 
 import testtools
 
+from lab.api import upper_pool
 from tests.fullstack.plugin_support import PLUGIN, call_in_server
 from tests.fullstack.tenants import subnet_pool
 
@@ -52,8 +53,8 @@ class BgpTest(testtools.TestCase):
                 rows.host(host, components=components)
         pool = subnet_pool(api, 4, "203.0.113.0/24", "10.1.0.0/16")
         external, inside = api.external_network(), api.network("inside")
-        api.subnet(external, "203.0.113.0/24", **pool)
-        api.subnet(inside, "10.1.0.0/24", **pool)
+        api.subnet(external, "203.0.113.0/24", **pool, **upper_pool("203.0.113.0/24"))
+        api.subnet(inside, "10.1.0.0/24", **pool, **upper_pool("10.1.0.0/24"))
         announced = speaker_for(server, external)
         # Scheduling waits for the agent's answer.
         with server.listening(["net1"]):

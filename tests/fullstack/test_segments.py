@@ -6,7 +6,7 @@ import sys
 import uuid
 
 from lab import config
-from lab.api import L3_AGENT, ApiError
+from lab.api import L3_AGENT, ApiError, upper_pool
 from lab.waiting import DEADLINE, wait_equal, wait_for
 from tests.fullstack.base import LabTestCase, shared_lab
 from tests.fullstack.segments import commands
@@ -60,12 +60,12 @@ def setUpModule():
     # Dual stack on racks 1 and 2, no subnet on rack 3.
     main = World.main = RoutedNetwork(lab.api, ["rack1", "rack2", "rack3"], name="main", project_id="tenant")
     for rack in (1, 2):
-        main.subnet(f"rack{rack}", f"10.1.{rack}.0/24")
+        main.subnet(f"rack{rack}", f"10.1.{rack}.0/24", **upper_pool(f"10.1.{rack}.0/24"))
         main.subnet(f"rack{rack}", f"2001:db8:1:{rack}::/64")
     main.subnet(None, "10.1.9.0/24", service_types=["network:routed"])
     other = World.other = RoutedNetwork(lab.api, ["rack2", "rack3"], name="other")
     other.subnet("rack2", "10.2.2.0/24")
-    other.subnet("rack3", "10.2.3.0/24")
+    other.subnet("rack3", "10.2.3.0/24", **upper_pool("10.2.3.0/24"))
     stack.wait_published(main.segments["rack1"], main.segments["rack2"], *other.segments.values())
 
 
@@ -439,11 +439,11 @@ class CommandsTest(SegmentsTestCase):
         self.assertEqual(RACK3, self.boot(network))
 
     def test_ports_and_routers_of_a_rewired_host_are_misplaced(self):
-        network = self.network(rack2={})
+        network = self.network(rack2=upper_pool("10.3.2.0/24"))
         self.api.update("networks", network.id, **{"router:external": True})
         port = self.plug(network, "b1")
         self.addCleanup(self.api.delete, "agents", register_agent(self.lab, "b1", L3_AGENT))
-        gateway = {"network_id": network.id, "external_fixed_ips": [{"ip_address": "10.3.2.200"}]}
+        gateway = {"network_id": network.id, "external_fixed_ips": [{"ip_address": "10.3.2.20"}]}
         router = self.api.create("routers", external_gateway_info=gateway)
         self.assertEqual(set(), self.findings(network))
 

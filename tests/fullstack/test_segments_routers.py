@@ -1,7 +1,7 @@
 """Routers on routed networks, with the stock plugin and with ours."""
 
 from lab import probes
-from lab.api import L3_AGENT, OVS_AGENT, ApiError, gateway_address
+from lab.api import L3_AGENT, OVS_AGENT, ApiError, gateway_address, upper_pool
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack.base import LabTestCase, shared_lab, use_hosts
 from tests.fullstack.segments import commands
@@ -63,7 +63,7 @@ class RouterCases:
         """net1 reaches the segment of 203.0.113.0/24, and net2 that of 198.51.100.0/24."""
         network = RoutedNetwork(self.api, ["public", "edge2"], flat=True, **{"router:external": True})
         network.subnet("public", "203.0.113.0/24", gateway_ip="203.0.113.1")
-        network.subnet("edge2", "198.51.100.0/24", gateway_ip="198.51.100.1")
+        network.subnet("edge2", "198.51.100.0/24", gateway_ip="198.51.100.1", **upper_pool("198.51.100.0/24"))
         return network
 
     def recorded_network(self, **edge1_fields):
@@ -76,7 +76,7 @@ class RouterCases:
         self.addCleanup(self.lab.wipe)
         network = RoutedNetwork(self.api, ["edge1", "edge3", "rack1"], **{"router:external": True})
         network.subnet("edge1", "10.5.1.0/24", **edge1_fields)
-        network.subnet("edge3", "10.5.3.0/24")
+        network.subnet("edge3", "10.5.3.0/24", **upper_pool("10.5.3.0/24"))
         network.subnet("rack1", "10.5.9.0/24")
         return network
 
