@@ -91,7 +91,9 @@ class Host(Machine):
     def start_ovs_agent(self, extra: Config | None = None) -> None:
         config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
         command: list[Word] = [
-            NEUTRON_VENV / "bin/neutron-openvswitch-agent",
+            NEUTRON_VENV / "bin/python",
+            "-P",
+            Path(__file__).with_name("serve_ovs_agent.py"),
             "--config-file",
             self.config_file,
             "--config-file",
