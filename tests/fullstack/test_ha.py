@@ -125,7 +125,7 @@ class HaTest(base.ScenarioTestCase):
         tenant = self.tenants[0]
         network = tenant.networks[0]
         vm = self.lab.vm("many", network, "cmp1", fixed_ips=[{"subnet_id": network["subnets"][0]}] * 20)
-        fixed = self.api.show("ports", vm.id)["fixed_ips"]
+        fixed = [each for each in self.api.show("ports", vm.id)["fixed_ips"] if "." in each["ip_address"]]
         namespace = self.lab.host(tenant.wait_active()).namespace(tenant.edge)
         before = namespace.addresses()
 
