@@ -126,6 +126,7 @@ class HaTest(base.ScenarioTestCase):
         network = tenant.networks[0]
         vm = self.lab.vm("many", network, "cmp1", fixed_ips=[{"subnet_id": network["subnets"][0]}] * 20)
         fixed = [each for each in self.api.show("ports", vm.id)["fixed_ips"] if "." in each["ip_address"]]
+        self.assertEqual(20, len(fixed))
         namespace = self.lab.host(tenant.wait_active()).namespace(tenant.edge)
         before = namespace.addresses()
 

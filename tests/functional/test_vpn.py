@@ -13,7 +13,6 @@ from l3agent.cli.snapshot import recording
 from l3agent.config import derive
 from l3agent.dataplane.daemons import strongswan
 from l3agent.dataplane.daemons.process import has_ended
-from lab import probes
 from lab.traffic import Pinger
 from lab.waiting import wait_for
 from tests.functional.support.cloud import FAR
@@ -169,12 +168,7 @@ class LegacyTest(OnEveryKind, VpnTestCase):
             self.changed()
             self.wait_status("ACTIVE", near, far)
             self.assert_carries(self.plain)
-        with (
-            probes.listener(self.remote, self.remote.ipv4) as server,
-            self.plain.socket(socket.AF_INET, socket.SOCK_STREAM) as client,
-        ):
-            client.connect((self.remote.ipv4, server.getsockname()[1]))
-            self.assertLessEqual(client.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), 1160)
+        self.assertLessEqual(self.tunnel_mss(), 1160)
 
     def test_a_connection_that_cannot_work_is_in_error_alone(self):
         good = self.connect()

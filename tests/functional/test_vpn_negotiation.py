@@ -238,12 +238,7 @@ class PairsTest(NegotiationTestCase):
         self.connect(mtu=0)
         self.start()
         self.assert_carries(self.plain)
-        with (
-            probes.listener(self.remote, self.remote.ipv4) as server,
-            self.plain.socket(socket.AF_INET, socket.SOCK_STREAM) as client,
-        ):
-            client.connect((self.remote.ipv4, server.getsockname()[1]))
-            self.assertGreater(client.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), 1300)
+        self.assertGreater(self.tunnel_mss(), 1300)
 
 
 class TroubleTest(NegotiationTestCase):

@@ -1,5 +1,6 @@
 """Two sites, each behind a router, for the tests of the VPN."""
 
+import socket
 from pathlib import Path
 
 from l3agent import files
@@ -93,6 +94,15 @@ class VpnTestCase(Vpn, CloudTestCase):
 
     def connect(self, near=NEAR, far=FAR_SIDE, **fields):
         return self.neutron.tunnel(self.router, self.far, near, far, **fields)
+
+    def tunnel_mss(self):
+        """The MSS that a new TCP connection through the tunnel gets."""
+        with (
+            probes.listener(self.remote, self.remote.ipv4) as server,
+            self.plain.socket(socket.AF_INET, socket.SOCK_STREAM) as client,
+        ):
+            client.connect((self.remote.ipv4, server.getsockname()[1]))
+            return client.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
 
     def directory(self):
         return Path(self.net.settings.ipsec.confs_path, self.router.id)
