@@ -75,7 +75,7 @@ class Operations:
             return page
 
         health = RouterMetrics(self._inventory)
-        view, metrics = self._view, Metrics(self._view, lambda: self._status(), health)
+        view, metrics = self._view, Metrics(self._view, self._status, health)
         pages = {
             "/metrics": lambda: (True, metrics.render()),
             "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),

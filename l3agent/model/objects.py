@@ -62,7 +62,8 @@ class AgentObject(VersionedObject, frozen=True):
 
     @property
     def has_fip_namespaces(self) -> bool:
-        return bool(self.reported) and agent_modes.has_fip_namespaces(agent_modes.reported_in(self.reported))
+        reported = self.reported
+        return bool(reported) and agent_modes.has_fip_namespaces(agent_modes.reported_in(reported))
 
 
 def _unwrap(raw: object, depth: int = 0) -> object:

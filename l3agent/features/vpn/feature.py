@@ -96,9 +96,10 @@ class VpnFeature(Feature[Services]):
         if data is None:
             return replace(wanted.with_table(tunnel_rules.TABLE, (), provisional=True), tunnels=None)
         addresses = {address.ip for address in router.gw_port.addresses}
-        found, left_out = tunnels.decide(_still_listed(_enabled(data), router), addresses)
+        connections = _still_listed(_enabled(data), router)
+        found, left_out = tunnels.decide(connections, addresses)
         if found:
-            mtus = {each.id: each.settings.mtu for each in _enabled(data) if each.settings}
+            mtus = {each.id: each.settings.mtu for each in connections if each.settings}
             wanted = tunnel_rules.add(wanted, router, found, mtus)
         return replace(wanted.leaving_out(left_out), tunnels=tuple(found))
 
