@@ -9,16 +9,15 @@ from l3agent.admin.operations import Operations
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
-from l3agent.agent.core.pacing import Retries
-from l3agent.agent.loop import ThreadedLoop
 from l3agent.agent.workers import saved_routers
-from l3agent.config.agent_settings import AgentSettings
+from l3agent.config.settings import AgentSettings
 from l3agent.errors import L3AgentError
 from l3agent.features import registry
+from l3agent.loop import Retries
 from l3agent.rpc.notifications import Endpoint
 from l3agent.rpc.transport import RpcTimeouts, Transport
 from l3agent.state.dataplane import Dataplane
-from l3agent.threads import WatchedThreads
+from l3agent.threads import ThreadedLoop, WatchedThreads
 
 # Opens the agent's queues, with these endpoints by topic. It may wait for the broker.
 Listen = Callable[[dict[str, list[Endpoint]]], None]
@@ -33,17 +32,14 @@ class Service:
         dataplane: Dataplane,
         ask_to_stop: Callable[[], None],
         on_fault: Callable[[], object],
-        known_features: registry.FeatureTypes = registry.BUILT_IN,
     ) -> None:
         """`ask_to_stop` has another thread call `stop`. `on_fault` ends the process at once."""
         self._settings, self._dataplane, self._ask_to_stop = settings, dataplane, ask_to_stop
         threads = WatchedThreads()
         self.loop = ThreadedLoop(threads, on_fault)
         host = settings.host
-        saved = saved_routers.SavedRouters(settings.state_path, host, registry.enabled(host, known_features))
-        self.agent = Agent(
-            self.loop, settings, transport, timeouts, dataplane, saved, self._give_up, known_features
-        )
+        saved = saved_routers.SavedRouters(settings.state_path, host, registry.enabled(host, settings.conf))
+        self.agent = Agent(self.loop, settings, transport, timeouts, dataplane, saved, self._give_up)
         self._view = AgentView(settings, self.loop, self.agent, dataplane, threads)
         self._operations: Operations | None = None
         self.stopping = threading.Event()

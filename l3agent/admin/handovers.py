@@ -9,8 +9,9 @@ from neutron_lib import constants
 from l3agent.admin import status
 from l3agent.admin.view import AgentView
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Retries
 from l3agent.errors import L3AgentError, one_line
+from l3agent.features.ha.feature import Drained, HandOver, Handover, Undrain, VrrpMember, WithLivePeer
+from l3agent.loop import Retries
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.objects import PortObject
 from l3agent.model.parsing import parse, plain
@@ -18,15 +19,14 @@ from l3agent.model.values import Uuid
 from l3agent.rpc import ha_members
 from l3agent.rpc.ha_members import HaMemberInfo
 from l3agent.rpc.notifications import Endpoint
-from l3agent.state.daemons import Vrrp
-from l3agent.state.diagnostics import Interface, VrrpMember
-from l3agent.state.handover import Handover, Peer
+from l3agent.state.diagnostics import Interface
+from l3agent.state.handover import Peer, Rejection
 from l3agent.state.namespace import Namespace
-from l3agent.state.refusal import Refusal
+from l3agent.state.network import Vrrp
 
 LOG = logging.getLogger(__name__)
 
-_GONE = Refusal("it is no longer an HA router here")
+_GONE = Rejection("it is no longer an HA router here")
 _SERVER_PATIENCE = 10
 
 
@@ -41,7 +41,9 @@ class Handovers(Observer):
         self.drained: set[NamespaceId] = set()
 
     def load(self) -> None:
-        self._view.loop.submit(self._view.dataplane.drained, self.drained.update, self._retries.failed)
+        self._view.loop.submit(
+            lambda: Drained().put_to(self._view.dataplane), self.drained.update, self._retries.failed
+        )
 
     def reconciled(self, done: Reconciled) -> None:
         if not (isinstance(done.job, Namespace) and done.job.vrrp):
@@ -54,23 +56,23 @@ class Handovers(Observer):
 
         return self._view.loop.ask(read)
 
-    def _carry_out(self, orders: list[Handover], done: str) -> dict[NamespaceId, Refusal]:
+    def _carry_out(self, orders: list[Handover], done: str) -> dict[NamespaceId, Rejection]:
         with self._one_at_a_time:
-            refusals = self._view.dataplane.hand_over(orders)
+            refusals = HandOver(orders).put_to(self._view.dataplane)
             drained = [order.name for order in orders if order.drain and order.name not in refusals]
             self._view.loop.ask(lambda: self.drained.update(drained))
         for name in (order.name for order in orders):
             LOG.info("%s is %s", name, f"not {done}: {refusals[name].reason}" if name in refusals else done)
         return refusals
 
-    def drain_members(self, namespaces: list[NamespaceId]) -> dict[NamespaceId, Refusal]:
+    def drain_members(self, namespaces: list[NamespaceId]) -> dict[NamespaceId, Rejection]:
         groups = self._groups(namespaces)
         refusals = self._carry_out(
             [Handover(name, vrrp, drain=True) for name, vrrp in groups.items()], "drained"
         )
         return refusals | {name: _GONE for name in namespaces if name not in groups}
 
-    def hand_over(self, successors: dict[Uuid, Peer]) -> dict[str, Refusal]:
+    def hand_over(self, successors: dict[Uuid, Peer]) -> dict[str, Rejection]:
         """Both are by router id."""
         groups = self._groups(
             [kind(id_) for id_ in successors for kind in (NamespaceId.qrouter, NamespaceId.snat)]
@@ -91,7 +93,7 @@ class Handovers(Observer):
         with self._one_at_a_time:
             for name in namespaces:
                 try:
-                    if not self._view.dataplane.undrain(name):
+                    if not Undrain(name).put_to(self._view.dataplane):
                         failures[name] = "it is no longer drained, and rejoins when its HA port is wired"
                 except L3AgentError as error:
                     failures[name] = one_line(error)
@@ -116,7 +118,7 @@ class Handovers(Observer):
             own = (port for port in ports if port.device_id == name.owner_id)
             addresses = {ip.ip_address for port in own for ip in port.fixed_ips or ()} - {vrrp.own_address}
             members.append(VrrpMember(Interface(name, vrrp.device), tuple(sorted(addresses))))
-        return sorted(set(namespaces).difference(self._view.dataplane.with_live_peer(members)))
+        return sorted(set(namespaces).difference(WithLivePeer(members).put_to(self._view.dataplane)))
 
     def members(self) -> list[HaMemberInfo]:
         def read() -> list[HaMemberInfo]:

@@ -4,38 +4,67 @@ import collections
 import itertools
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from l3agent.admin import status
+from l3agent.admin.inventory import Inventory, watchpoints
 from l3agent.admin.view import AgentView
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Retries
 from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.reports.ha_states import state_name
+from l3agent.features.feature import Sample, Series
+from l3agent.loop import Retries
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.diagnostics import ConntrackUse, NeighbourTable
+from l3agent.state import boundary
+from l3agent.state.diagnostics import ConntrackUse, Finding, NeighbourTable
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
-_SAMPLE_SECONDS = 15
+T = TypeVar("T")
+
+# Seconds between two looks at the host, and at each router.
+_HOST_SAMPLING, _ROUTER_SAMPLING = 15, 60
 
 
-def _gauge(name: str, text: str, values: float | Mapping[tuple[str, ...], float], *labels: str) -> Metric:
-    family = GaugeMetricFamily(f"l3agent_{name}", text, labels=labels)
-    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-        family.add_metric(key, value)
-    return family
+def _gauge(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Series:
+    return Series(name, text, labels, values if isinstance(values, Mapping) else {(): values})
+
+
+class _Sampler(Generic[T]):
+    """Reads something from the dataplane again and again, so that a scrape never waits for it."""
+
+    def __init__(
+        self, view: AgentView, what: str, interval: float, prepare: Callable[[], Callable[[], T]]
+    ) -> None:
+        """`prepare` runs on the loop, and what it returns on a worker."""
+        self._loop, self._prepare = view.loop, prepare
+        self._interval = min(interval, view.settings.drift_check_interval)
+        self._retries = Retries(view.loop, f"Sampling {what}", self.start)
+        # None while it is unknown.
+        self.last: T | None = None
+
+    def start(self) -> None:
+        self._loop.submit(self._prepare(), self._sampled, self._failed)
+
+    def _sampled(self, sample: T) -> None:
+        self.last = sample
+        self._retries.succeeded()
+        self._retries.timer.start(self._interval)
+
+    def _failed(self, error: Exception) -> None:
+        self.last = None
+        self._retries.failed(error)
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, view: AgentView, read_status: Callable[[], status.Status], routers: Collector) -> None:
-        self._view, self._read_status = view, read_status
-        self._sampling = Retries(view.loop, "Sampling conntrack", self.sample)
-        self._conntrack: ConntrackUse | None = None
-        self._neighbour_tables: list[NeighbourTable] = []
+    def __init__(self, source: Inventory, read_status: Callable[[], status.Status]) -> None:
+        self._source, self._view, self._read_status = source, source.view, read_status
+        self._host = _Sampler(source.view, "conntrack", _HOST_SAMPLING, lambda: self._read_host)
+        self._routers = _Sampler(source.view, "the routers", _ROUTER_SAMPLING, self._router_reader)
         self._registry = registry = CollectorRegistry(auto_describe=False)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -54,7 +83,6 @@ class Metrics(Observer, Collector):
         self._members_seen: set[NamespaceId] = set()
         ProcessCollector(registry=registry)
         registry.register(self)
-        registry.register(routers)
 
     def fetched(self, seconds: float, failures: int) -> None:
         self._fetch_seconds.observe(seconds)
@@ -75,28 +103,38 @@ class Metrics(Observer, Collector):
             self._transitions[bool(slot.primary)].inc()
         self._members_seen.add(slot.name)
 
-    def sample(self) -> None:
-        """It repeats on the loop, so that a scrape never waits for the dataplane."""
-        dataplane = self._view.dataplane
-        self._view.loop.submit(
-            lambda: (dataplane.conntrack_use(), dataplane.neighbour_tables()),
-            self._sampled,
-            self._not_sampled,
-        )
+    def start_sampling(self) -> None:
+        self._host.start()
+        self._routers.start()
 
-    def _sampled(self, sample: tuple[ConntrackUse, list[NeighbourTable]]) -> None:
-        self._conntrack, self._neighbour_tables = sample
-        self._sampling.succeeded()
-        self._sampling.timer.start(min(_SAMPLE_SECONDS, self._view.settings.drift_check_interval))
+    def _read_host(self) -> tuple[ConntrackUse, list[NeighbourTable]]:
+        return self._view.dataplane.conntrack_use(), self._view.dataplane.neighbour_tables()
 
-    def _not_sampled(self, error: Exception) -> None:
-        self._conntrack, self._neighbour_tables = None, []
-        self._sampling.failed(error)
+    def _router_reader(self) -> Callable[[], tuple[list[Finding], list[Sample]]]:
+        places, dataplane = self._source.on_the_loop(), self._view.dataplane
+
+        def read() -> tuple[list[Finding], list[Sample]]:
+            projects = {p.wanted.name: p.info.router.project_id or "" for p in places if p.info}
+            samples = [
+                Sample(name, projects[name], each)
+                for name, each in dataplane.counters(list(projects)).items()
+            ]
+            return dataplane.symptoms(watchpoints(places)), samples
+
+        return read
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        for series in itertools.chain(self._of_agent(), self._of_routers(), self._of_host()):
+            kind = CounterMetricFamily if series.is_counter else GaugeMetricFamily
+            family = kind(f"l3agent_{series.name}", series.text, labels=series.labels)
+            for labels, value in series.values.items():
+                family.add_metric(labels, value)
+            yield family
+
+    def _of_agent(self) -> Iterator[Series]:
         now = self._read_status()
         identity = (now.version, now.host, now.mode, now.protocol or "unknown")
         yield _gauge("info", "Always 1.", {identity: 1}, "version", "host", "mode", "protocol")
@@ -107,55 +145,61 @@ class Metrics(Observer, Collector):
             itertools.product((*ComponentType, "floating"), typing.get_args(status.State)), 0
         )
         counts |= collections.Counter((row.kind or "unknown", row.state) for row in now.components)
-        yield _gauge("components", "Components on this host.", dict(counts.items()), "kind", "state")
+        yield _gauge("components", "Components on this host.", counts, "kind", "state")
         left_out = {(r.router_id or "", i["kind"], i["id"]) for r in now.components for i in r.left_out}
-        by_router: dict[tuple[str, ...], float] = dict(collections.Counter(item[:2] for item in left_out))
+        by_router = collections.Counter(item[:2] for item in left_out)
         yield _gauge("left_out", "Resources that a router does without.", by_router, "router_id", "kind")
         services = {
             (r.router_id, i["id"]): (i["kind"], i["status"]) for r in now.components for i in r.services
         }
-        by_status: dict[tuple[str, ...], float] = dict(collections.Counter(services.values()).items())
-        yield _gauge("services", "Firewall groups and VPN connections.", by_status, "kind", "status")
-        down: dict[tuple[str, ...], float] = {
-            (row.router_id or "", item["id"], item["cause"]): 1
-            for row in now.components
-            for item in row.services
-            if item["kind"] == "VPN connection" and item["cause"]
-        }
-        text = "1 for each enabled VPN connection that does not work."
-        yield _gauge("vpn_connection_down", text, down, "router_id", "connection_id", "cause")
-        agent = self._view.agent
-        for name, log in (("network_log", agent.packet_log), ("nat_log", agent.nat_log)):
-            lines = CounterMetricFamily(f"l3agent_{name}_lines", "Lines of that log.", labels=["fate"])
-            lines.add_metric(["written"], log.written if log else 0)
-            lines.add_metric(["lost"], log.lost if log else 0)
-            yield lines
-        depths: dict[tuple[str, ...], float] = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
+        by_status = collections.Counter(services.values())
+        yield _gauge("services", "The features' resources, by their status.", by_status, "kind", "status")
+        depths = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
         yield _gauge("queue_depth", "Components that wait.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]
-        active: dict[tuple[str, ...], float] = {(str(r.router_id),): r.ha_state == "active" for r in members}
+        active = {(str(r.router_id),): r.ha_state == "active" for r in members}
         yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
         yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
-        if use := self._conntrack:
+
+    def _of_routers(self) -> Iterator[Series]:
+        agent, (symptoms, samples) = self._view.agent, self._routers.last or ([], [])
+        faults = ((NamespaceId(symptom.namespace or ""), symptom.check) for symptom in symptoms)
+        trouble = {("" if name.is_fip else name.owner_id, name, check): 1 for name, check in faults}
+        yield _gauge("trouble", "1 while a check fails.", trouble, "router_id", "netns", "check")
+        drops = {
+            (s.name.owner_id, s.name, why): n
+            for s in samples
+            for why, n in boundary.drops(s.counters).items()
+        }
+        labels = ["router_id", "netns", "reason"]
+        yield Series("boundary_dropped_packets", "At a router's boundary.", labels, drops, is_counter=True)
+        rows = self._view.loop.ask(
+            lambda: [
+                (n.owner_id, row)
+                for n in agent.tracker.routers
+                for r in agent.feature_reports
+                for row in r.rows(n)
+            ]
+        )
+        for feature in agent.all_features:
+            yield from feature.metrics(rows, samples)
+
+    def _of_host(self) -> Iterator[Series]:
+        use, tables = self._host.last or (None, [])
+        if use:
             yield _gauge("conntrack_entries", "Tracked connections in all routers.", use.total)
             yield _gauge("conntrack_fullest_entries", "Those of the namespace that has most.", use.fullest)
             yield _gauge("conntrack_limit", "nf_conntrack_max, which holds for each namespace.", use.limit)
-        yield from self._neighbours(self._neighbour_tables)
-
-    def _neighbours(self, tables: list[NeighbourTable]) -> Iterator[Metric]:
         wanted = self._view.loop.ask(lambda: [s.wanted for s in self._view.agent.tracker.slots() if s.wanted])
         layouts = [*(w.layout for w in wanted), *(w.fip_link.layout for w in wanted if w.fip_link)]
-        permanent = collections.Counter(n.ip.version for layout in layouts for n in layout.neighbours)
-        entries = GaugeMetricFamily(
-            "l3agent_neighbour_entries", "The host's, without our permanent ones.", labels=["family"]
+        permanent = collections.Counter[int](n.ip.version for layout in layouts for n in layout.neighbours)
+        by_family = {(f"ipv{table.version}",): table for table in tables}
+        entries = {key: max(table.entries - permanent[table.version], 0) for key, table in by_family.items()}
+        yield _gauge("neighbour_entries", "The host's, without our permanent ones.", entries, "family")
+        yield _gauge(
+            "neighbour_limit", "gc_thresh3.", {key: t.limit for key, t in by_family.items()}, "family"
         )
-        limit = GaugeMetricFamily("l3agent_neighbour_limit", "gc_thresh3.", labels=["family"])
-        overflows = CounterMetricFamily(
-            "l3agent_neighbour_overflows", "Entries refused for lack of room.", labels=["family"]
+        overflows = {key: table.overflows for key, table in by_family.items()}
+        yield Series(
+            "neighbour_overflows", "Entries refused for lack of room.", ["family"], overflows, is_counter=True
         )
-        for table in tables:
-            family = [f"ipv{table.version}"]
-            entries.add_metric(family, max(table.entries - permanent[4 if table.version == 4 else 6], 0))
-            limit.add_metric(family, table.limit)
-            overflows.add_metric(family, table.overflows)
-        yield from (entries, limit, overflows)

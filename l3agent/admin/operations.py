@@ -15,8 +15,8 @@ from l3agent.admin.server_thread import ServerThread
 from l3agent.admin.status import Status
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.admin.view import AgentView
-from l3agent.agent.core.clock import Timer
 from l3agent.host import running
+from l3agent.loop import Timer
 from l3agent.model import agent_modes
 from l3agent.model.values import IP, PortNumber
 from l3agent.rpc import ha_members
@@ -64,7 +64,6 @@ class Operations:
 
     def _open_web(self, address: str, port: int) -> None:
         from l3agent.admin.metrics import Metrics
-        from l3agent.admin.router_metrics import RouterMetrics
         from l3agent.admin.web import Page, WebServer
 
         def probe(read_reasons: Callable[[], list[str]]) -> Page:
@@ -74,15 +73,14 @@ class Operations:
 
             return page
 
-        health = RouterMetrics(self._inventory)
-        view, metrics = self._view, Metrics(self._view, self._status, health)
+        view, metrics = self._view, Metrics(self._inventory, self._status)
         pages = {
             "/metrics": lambda: (True, metrics.render()),
             "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),
             "/ready": probe(lambda: self._status().reasons),
         }
         self._servers["Serving metrics"] = WebServer(address, port, pages)
-        self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.sample, health.sample
+        self._on_the_loop += lambda: view.agent.observers.append(metrics), metrics.start_sampling
 
     def start(self) -> None:
         for table in self._view.dataplane.neighbour_tables():
@@ -129,7 +127,7 @@ class Operations:
         if router is not None:
             router_id, _ = where.resolve(self._inventory, answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
-        status.add_tunnel_usage(self._view.dataplane, answer.components)
+        status.add_details(self._view, answer.components)
         return answer
 
     def show(self, router: str) -> dict[str, Any]:
@@ -147,7 +145,7 @@ class Operations:
     ) -> Trace:
         router_id, _ = where.resolve(self._inventory, self._status().components, router)
         return tracing.trace(
-            self._view, router_id, tracing.Question(source, destination, protocol, port, device)
+            self._view, router_id, tracing.TraceQuestion(source, destination, protocol, port, device)
         )
 
     def where(self, address: IP) -> dict[str, Any]:
@@ -159,7 +157,7 @@ class Operations:
         router_id, match = where.resolve(self._inventory, rows, target)
         shared = {place.wanted.name for place in self._inventory.places(router_id)}
         own = [row for row in rows if row.router_id == router_id or row.namespace in shared]
-        status.add_tunnel_usage(self._view.dataplane, own)
+        status.add_details(self._view, own)
         return check.run(Subject(self._inventory, router_id, own, match, peer, protocol, port))
 
     def top(

@@ -1,16 +1,13 @@
 """One router's components: what they should hold, and how the host differs."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
-
-import msgspec
 
 from l3agent.admin.check.wiring import ha_peers
 from l3agent.admin.inventory import Inventory, Place
-from l3agent.admin.status import ComponentStatus, add_tunnel_usage
+from l3agent.admin.status import ComponentStatus, add_details
 from l3agent.errors import L3AgentError
-from l3agent.features import traffic_counters
-from l3agent.features.connection_limits import REFUSED
 from l3agent.routers.component import RouterComponent
 from l3agent.state import boundary
 from l3agent.state.namespace import Namespace
@@ -64,20 +61,19 @@ def _routes(place: Place) -> list[dict[str, Any]]:
     ]
 
 
-def _limits(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]]:
+def _of_features(inventory: Inventory, wanted: Namespace, counters: Mapping[str, Count]) -> dict[str, Any]:
     agent = inventory.view.agent
     decision = inventory.view.loop.ask(
         lambda: (slot := agent.tracker.routers.get(wanted.name)) and slot.decision
     )
-    if not (decision and isinstance(component := decision.source, RouterComponent)):
-        return []
-    found = (f.limits(wanted, component, component.info.features.get(f.name)) for f in agent.features)
-    return [msgspec.structs.asdict(limit) for limits in found for limit in limits]
-
-
-def _traffic(counters: dict[str, Count]) -> list[dict[str, Any]]:
-    rows = sorted(traffic_counters.by_address(counters), key=lambda row: row[0])
-    return [{"address": address, "ingress": ingress, "egress": egress} for address, ingress, egress in rows]
+    found: dict[str, Any] = {}
+    if decision and isinstance(component := decision.source, RouterComponent):
+        for feature in agent.features:
+            for key, value in feature.show(
+                wanted, component, component.info.features.get(feature.name), counters
+            ).items():
+                found[key] = [*found.get(key, ()), *value] if isinstance(value, list) else value
+    return found
 
 
 def _peers(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]] | None:
@@ -90,10 +86,10 @@ def _peers(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]] | No
 
 def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) -> dict[str, Any]:
     dataplane, places = inventory.view.dataplane, {str(p.wanted.name): p for p in inventory.places(router_id)}
-    outcomes = {o.namespace: o for o in dataplane.reconcile([p.wanted for p in places.values()], True, None)}
+    outcomes = {o.namespace: o for o in dataplane.reconcile([p.wanted for p in places.values()], True)}
     counters = dataplane.counters([place.wanted.name for place in places.values()])
     own = [row for row in rows if row.router_id == router_id or row.namespace in places]
-    add_tunnel_usage(dataplane, own)
+    add_details(inventory.view, own)
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):
         details: dict[str, Any] = {
@@ -103,15 +99,13 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
         if place := places.get(row.namespace or ""):
             wanted, outcome = place.wanted, outcomes[place.wanted.name]
             counted = counters.get(wanted.name, {})
-            details = {
+            details |= {
                 "ports": _ports(wanted),
                 "nat": _nat(wanted),
                 "drift": [*map(str, outcome.changes), *outcome.errors],
                 "routes": _routes(place),
-                "limits": _limits(inventory, wanted),
-                "traffic": _traffic(counted),
+                **_of_features(inventory, wanted, counted),
                 "peers": _peers(inventory, wanted),
-                "refused_connections": counted[REFUSED].packets if REFUSED in counted else None,
                 "boundary_drops": boundary.drops(counted),
             }
         components.append(vars(row) | details)

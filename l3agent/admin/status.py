@@ -8,8 +8,6 @@ import dataclasses
 from collections.abc import Container, Iterator
 from typing import Any, Literal
 
-import msgspec
-
 import l3agent
 from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
@@ -19,7 +17,6 @@ from l3agent.errors import L3AgentError
 from l3agent.model import router_names
 from l3agent.model.component_protocol import protocol_name
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.dataplane import Dataplane
 
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
 
@@ -38,7 +35,7 @@ class ComponentStatus:
     error: str | None = None
     # Each with `kind`, `id` and `reason`.
     left_out: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    # Firewall groups and VPN connections, each with the fields of `ServiceRow`, and perhaps of `TunnelUsage`.
+    # The features' resources, each a `ServiceRow` with what `Feature.add_details` adds.
     services: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
@@ -62,7 +59,7 @@ class Status:
 
 def stuck(view: AgentView) -> str | None:
     """Why the agent is not live. A server that is away is no reason: a restart would not help."""
-    if ended := [*view.threads.ended(), *view.agent.housekeeping.ended_threads]:
+    if ended := [*view.threads.ended(), *view.agent.host_events.ended_threads]:
         return f"a thread has ended: {ended[0]}"
     seconds = max(
         (view.loop.now() - batch.began for batch in view.agent.reconciling.batches.in_flight), default=0
@@ -119,7 +116,7 @@ def components(agent: Agent, drained: Container[str]) -> list[ComponentStatus]:
     ]
     for row in rows:
         described = (item for reports in agent.feature_reports for item in reports.rows(row.namespace or ""))
-        row.services = [msgspec.structs.asdict(item) for item in described]
+        row.services = [item.as_json() for item in described]
         if row.state == "unconfirmed":
             row.error = row.error or never_fetched.get(row.router_id or "")
     listed = {row.router_id for row in rows if row.error}
@@ -162,14 +159,12 @@ def read(view: AgentView, drained: Container[str]) -> Status:
     )
 
 
-def add_tunnel_usage(dataplane: Dataplane, rows: list[ComponentStatus]) -> None:
-    """Ask each charon for its SAs' age and bytes. Unlike the others here, this must not run on the loop."""
-    named = [row.namespace for row in rows if any(item["kind"] == "VPN connection" for item in row.services)]
-    if names := NamespaceId.among(filter(None, named)):
+def add_details(view: AgentView, rows: list[ComponentStatus]) -> None:
+    """Have the features ask their drivers. Unlike the others here, this must not run on the loop."""
+    services = {NamespaceId(row.namespace): row.services for row in rows if row.namespace and row.services}
+    for feature in view.agent.features:
         with contextlib.suppress(L3AgentError):
-            usage = dataplane.tunnel_usage(list(names))
-            for item in (item for row in rows for item in row.services if item["id"] in usage):
-                item.update(msgspec.structs.asdict(usage[item["id"]]))
+            feature.add_details(view.dataplane, services)
 
 
 def find_router(rows: list[ComponentStatus], text: str) -> str:

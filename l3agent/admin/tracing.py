@@ -5,13 +5,14 @@ from typing import NamedTuple
 from l3agent.admin.view import AgentView
 from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import L3AgentError
+from l3agent.features.feature import DropReport
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Interface, LocalNextHop, Protocol, Trace, TraceQuery
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import MAIN_TABLE
 
 
-class Question(NamedTuple):
+class TraceQuestion(NamedTuple):
     source: IP
     destination: IP
     protocol: Protocol = "icmp"
@@ -19,7 +20,7 @@ class Question(NamedTuple):
     # Where it arrives. By default that follows from the two addresses.
     device: str | None = None
     is_reply: bool = False
-    without_firewall: bool = False
+    without_table: str | None = None
 
 
 def _inner_device(wanted: Namespace, source: IP) -> str | None:
@@ -62,8 +63,12 @@ def _namespaces(tracker: Tracker, router_id: str) -> list[Namespace]:
     return [slot.wanted for slot in (*slots, *(slot.fip for slot in slots)) if slot and slot.wanted]
 
 
-def trace(view: AgentView, router_id: str, asked: Question) -> Trace:
-    source, destination, protocol, port, device, is_reply, without_firewall = asked
+def drop_reports(view: AgentView) -> dict[str, DropReport]:
+    return {f.drop_report.table: f.drop_report for f in view.agent.all_features if f.drop_report}
+
+
+def trace(view: AgentView, router_id: str, asked: TraceQuestion) -> Trace:
+    source, destination, protocol, port, device, is_reply, without_table = asked
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
     tracker = view.agent.tracker
@@ -85,6 +90,9 @@ def trace(view: AgentView, router_id: str, asked: Question) -> Trace:
     if arrives.namespace in standby:
         reason = "this member is a standby: trace on the active one's host"
         return Trace("dropped", reason, arrives.namespace, None, None, source, destination, port)
+    encrypting = (
+        f.encrypts(wanted, source, destination) for wanted in namespaces for f in view.agent.features
+    )
     question = TraceQuery(
         arrives,
         source,
@@ -99,10 +107,9 @@ def trace(view: AgentView, router_id: str, asked: Question) -> Trace:
             for address in wanted.addresses
             if address.device.startswith("sg-")
         ),
-        any(
-            t.id in up and t.joins(source, destination) for wanted in namespaces for t in wanted.tunnels or ()
-        ),
+        next((way for id_, way in filter(None, encrypting) if id_ in up), None),
+        tuple(drop_reports(view)),
         is_reply,
-        without_firewall,
+        without_table,
     )
     return view.dataplane.trace(question)

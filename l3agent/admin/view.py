@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from l3agent.agent.assembly import Agent
-from l3agent.agent.loop import ThreadedLoop
-from l3agent.config.agent_settings import AgentSettings
+from l3agent.config.settings import AgentSettings
 from l3agent.errors import ServerTimeout
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.dataplane import Dataplane
-from l3agent.threads import WatchedThreads
+from l3agent.threads import ThreadedLoop, WatchedThreads
 
 T = TypeVar("T")
 

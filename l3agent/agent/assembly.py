@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 
 from l3agent.agent.core.announcements import Announcements
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.daemon_exit import DaemonExit
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.fetch_queue import FetchQueue
@@ -28,15 +27,14 @@ from l3agent.agent.reports.floating_ips import FloatingIpReports
 from l3agent.agent.reports.gateway_release import GatewayRelease
 from l3agent.agent.reports.ha_states import HaReports
 from l3agent.agent.reports.heartbeat import Heartbeat
-from l3agent.agent.reports.nat_log import NatLog
-from l3agent.agent.reports.packet_log import PacketLog
+from l3agent.agent.workers.decider import Decider
 from l3agent.agent.workers.fetcher import Fetcher
-from l3agent.agent.workers.programming import Programming
 from l3agent.agent.workers.saved_routers import SavedRouters
-from l3agent.config import services
-from l3agent.config.agent_settings import AgentSettings
-from l3agent.config.network_log import NetworkLog
+from l3agent.config.settings import AgentSettings, OvsSettings
 from l3agent.features import registry
+from l3agent.features.feature import Context
+from l3agent.features.ha.feature import VrrpSettings
+from l3agent.loop import Loop
 from l3agent.model import agent_modes
 from l3agent.rpc import notifications
 from l3agent.rpc.back_off import BackingOffTransport
@@ -45,9 +43,6 @@ from l3agent.rpc.transport import RpcTimeouts, Transport
 from l3agent.state.dataplane import Dataplane, Survey
 
 LOG = logging.getLogger(__name__)
-
-# How long a batch waits for the switch and the daemons, before the passes that need them go on by themselves.
-_PATIENCE = 0.5
 
 
 class Agent:
@@ -62,21 +57,21 @@ class Agent:
         dataplane: Dataplane,
         saved: SavedRouters,
         give_up: Callable[[], None],
-        known_features: registry.FeatureTypes = registry.BUILT_IN,
     ) -> None:
         """`give_up` ends the process with an error."""
         host, interval = settings.host, settings.drift_check_interval
-        features = registry.enabled(host, known_features)
-        for feature in features:
-            feature.start(saved.records(feature.name), loop.wall_time)
-        topics = [topic for feature in features for topic in feature.listens_to()]
-        third_party = registry.third_party(host, known_features)
+        self.all_features = registry.features(host, settings.conf)
+        features = [feature for feature in self.all_features if feature.is_on()]
+        topics = [topic for feature in features for topic in feature.topics]
+        third_party = registry.third_party(host)
         api = self.api = PluginApi(BackingOffTransport(transport, timeouts, loop.now), host.name)
         observers: list[Observer] = [ChangeLog()]
         self._loop, self.observers = loop, observers
 
         due = self.due = DueSlots(loop)
         tracker = self.tracker = Tracker(host, due)
+        for feature in features:
+            feature.start(Context(loop, api, saved.records(feature.name), tracker.info_in))
         queue = self.queue = FetchQueue(loop, tracker, settings.sync_batch_size)
         self.sync = Sync(
             loop,
@@ -108,30 +103,30 @@ class Agent:
             loop,
             tracker,
             due,
-            Programming(dataplane, host, features, saved, patience=_PATIENCE),
+            Decider(host, features, saved),
+            dataplane.submit,
             observers,
             interval,
             settings.drift_check_spacing,
         )
-        self.reconciling.batches.uses_veths = settings.ovs_use_veth
+        self.reconciling.batches.uses_veths = OvsSettings(settings.conf).use_veth
         self.housekeeping = Housekeeping(loop, dataplane, tracker, queue, interval)
-        self._rewiring = HaPortRewiring(loop, api, queue)
+        self._rewiring = HaPortRewiring(loop, api)
         self._restoring = Restoring(loop, tracker, saved, dataplane)
-        self._host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling)
+        self.host_events = HostEvents(loop, dataplane, tracker, due, observers, self.reconciling, features)
 
         self.heartbeat = Heartbeat(
             loop,
             api,
             settings,
             tracker,
-            {name: version for topic in topics for name, version in topic.resource_versions.items()},
-            {key: value for feature in features for key, value in feature.reported.items()},
+            features,
             has_plugin=lambda: self.sync.has_plugin,
             on_registered=self._registered,
             on_revived=self._revived,
             on_reconnected=self._reconnected,
         )
-        self.ha_reports = HaReports(loop, api, tracker, queue, settings.vrrp_advert_interval)
+        self.ha_reports = HaReports(loop, api, tracker, queue, VrrpSettings(settings.conf).interval)
         self.features = features
         self.feature_reports = [FeatureReports(loop, api, feature) for feature in features]
         self.status_reports: list[FloatingIpReports | FeatureReports] = [
@@ -152,19 +147,11 @@ class Agent:
             for feature in features
             if feature.poll_interval
         ]
-        self.packet_log: PacketLog | None = None
-        self.nat_log: NatLog | None = None
-        if log := settings.network_log and NetworkLog(settings.network_log):
-            if services.FIREWALL_LOG in host.extensions:
-                self.packet_log = PacketLog(loop, dataplane, tracker, features, log)
-            if services.NAT_LOG in host.extensions:
-                self.nat_log = NatLog(loop, api, dataplane, tracker, log)
-                observers.append(self.nat_log)
         self._gateway_release = GatewayRelease(loop, api, self.sync, queue, settings.agent_gateway_port_grace)
         self._extensions = Extensions(loop, due, third_party, host, api)
         observers += (
             self._restoring,
-            self._host_events,
+            self.host_events,
             self.ha_reports,
             *self.status_reports,
             self._gateway_release,
@@ -185,16 +172,15 @@ class Agent:
             agent_modes.takes_scheduled(self.tracker.host.mode) and not survey.in_service
         )
         self._restoring.start()
-        self._host_events.listen()
-        self.housekeeping.maintain()
-        if self.nat_log:
-            self.nat_log.started(survey.namespaces if survey.in_service else ())
-        for log in (self.packet_log, self.nat_log):
-            if log:
-                log.listen()
+        self.host_events.listen()
+        for feature in self.features:
+            feature.found(survey.namespaces if survey.in_service else ())
 
     def _registered(self) -> None:
-        """Not before, as an agent that the server does not know is told that it has no routers."""
+        """Start the first sync.
+
+        It waits for registration, as the server tells an unknown agent that it has no routers.
+        """
         self._rewiring.start()
         self.sync.request_full()
 
@@ -244,14 +230,14 @@ class Agent:
         """Begin nothing more, but the removals. `has_stopped` tells when the host is left alone."""
         self._stopping, self._cleaning_up = True, remove_routers
         self.reconciling.check_interval = None
-        if self.nat_log:
-            self.nat_log.stopped()
+        for feature in self.features:
+            feature.stop()
         if remove_routers:
             self.tracker.wake_unused_fips()
 
     def has_stopped(self) -> bool:
         removing = self._cleaning_up and (
-            self.due.backlog() or self.reconciling.pending or self._extensions.is_busy()
+            self.due.backlog() or self.reconciling.batches.of_slot or self._extensions.is_busy()
         )
-        is_logging = self.nat_log and self.nat_log.notes_in_flight
+        is_logging = any(feature.is_busy() for feature in self.features)
         return self._stopping and not removing and not is_logging and not self.reconciling.batches.in_flight

@@ -7,12 +7,13 @@ import importlib.metadata
 import logging
 from typing import Any, NoReturn
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.slots import RouterSlot, Slot
 from l3agent.errors import ConfigError, one_line
+from l3agent.features import registry
+from l3agent.loop import Loop, Timer
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.rpc.plugin_api import PluginApi
@@ -20,9 +21,6 @@ from l3agent.rpc.plugin_api import PluginApi
 LOG = logging.getLogger(__name__)
 
 ENTRY_POINTS = "neutron.agent.l3.extensions"
-# These drive the stock agent's own router objects and iptables managers.
-_STOCK_ONLY_PACKAGES = frozenset({"neutron", "neutron_fwaas", "neutron_vpnaas"})
-_STOCK_ONLY_NAMES = frozenset({"fwaas"})
 # How long a teardown waits for `delete_router`.
 _PATIENCE = 5.0
 
@@ -75,7 +73,9 @@ class ExtensionApi:
 
 def find(name: str) -> importlib.metadata.EntryPoint:
     entry = next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=name)), None)
-    if name in _STOCK_ONLY_NAMES or (entry and entry.module.partition(".")[0] in _STOCK_ONLY_PACKAGES):
+    # These drive the stock agent's own router objects and iptables managers.
+    stock_only = {"neutron", *(each for feature in registry.feature_types() for each in feature.replaces)}
+    if name in stock_only or (entry and entry.module.partition(".")[0] in stock_only):
         raise _needs_stock(name)
     if entry is None:
         raise ConfigError(

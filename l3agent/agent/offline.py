@@ -8,25 +8,26 @@ from collections.abc import Callable, Container
 from typing import TypeVar
 
 from l3agent.agent import refused_connections
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.tracker import Tracker
+from l3agent.agent.workers.decider import Decider
 from l3agent.agent.workers.fetcher import (
     Fetcher,
     FetchOrder,
     FetchResult,
 )
-from l3agent.agent.workers.programming import Programming
+from l3agent.config.conf import Conf
 from l3agent.errors import (
     MalformedInput,
     Unknown,
     one_line,
 )
 from l3agent.features import registry
+from l3agent.loop import Loop
 from l3agent.model.components import both_components
 from l3agent.model.host import HostSettings
 from l3agent.model.left_out import LeftOut
@@ -34,10 +35,11 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import parse_router_id
 from l3agent.routers.placement import why_not_here
 from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.saved import SavedReplies
 from l3agent.rpc.transport import Transport
-from l3agent.state.dataplane import Dataplane
+from l3agent.state.dataplane import Dataplane, Events
 from l3agent.state.names import device_name
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Job, Namespace
 from l3agent.state.outcome import Outcome
 
 T = TypeVar("T")
@@ -142,18 +144,19 @@ def converge(
     transport: Transport,
     routers: list[object],
     host: HostSettings,
+    conf: Conf,
     dataplane: Dataplane,
     *,
     prune: bool,
     dry_run: bool,
-    known_features: registry.FeatureTypes = registry.BUILT_IN,
-    wiring_patience: float | None = None,
+    wiring_timeout: float | None = None,
     on_waiting: Callable[[int], None] = lambda count: None,
 ) -> Report:
     """`routers` are those that the replies list. Others on the host are removed only with `prune`."""
     report, loop, api = Report(), _InlineLoop(), PluginApi(transport, host.name)
-    features, due = registry.enabled(host, known_features), DueSlots(loop)
-    tracker, has_plugin = Tracker(host, due), api.has_plugin()
+    features, due = registry.enabled(host, conf), DueSlots(loop)
+    tracker = Tracker(host, due)
+    has_plugin = transport.has_plugin if isinstance(transport, SavedReplies) else api.has_plugin()
     listed, survey = _listed_ids(routers, report), dataplane.survey()
     covered = set(listed)
     tracker.adopt_links(survey)
@@ -171,8 +174,12 @@ def converge(
         if lines := [line for f in known for line in f.advice(info.router, info.features[f.name])]:
             report.advice[info.router.id] = lines
 
-    programming = Programming(dataplane, host, features, None, dry_run=dry_run)
-    reconciling = Reconciling(loop, tracker, due, programming, [report], None)
+    def submit(jobs: list[Job]) -> int:
+        events = Events(1, tuple(dataplane.reconcile(jobs, dry_run)))
+        loop.post(lambda: reconciling.heard(events))
+        return events.process
+
+    reconciling = Reconciling(loop, tracker, due, Decider(host, features, None), submit, [report], None)
     reconciling.batches.inherited.update(survey.namespaces)
     reconciling.presumed_gone = tuple(
         device_name("fpr", name.owner_id)
@@ -182,12 +189,12 @@ def converge(
     if prune:
         tracker.wake_unused_fips()
     loop.run(reconciling.advance)
-    if wiring_patience is not None and (unwired := report.unwired()):
+    if wiring_timeout is not None and (unwired := report.unwired()):
         on_waiting(len(unwired))
-        cursor, deadline = 0, time.monotonic() + wiring_patience
+        process, deadline = 0, time.monotonic() + wiring_timeout
         while (unwired := report.unwired()) and (left := deadline - time.monotonic()) > 0:
-            events = dataplane.events(cursor, left)
-            cursor = events.cursor
+            events = dataplane.events(process, left)
+            process = events.process
             for name in unwired.intersection(events.dirty):
                 due.wake(tracker.routers[name], Priority.SYNC)
             loop.run(reconciling.advance)

@@ -11,8 +11,7 @@ from l3agent.model.values import IP, Value
 from l3agent.routers import boundary
 from l3agent.state.boundary import EXPLANATIONS, Crossing, Explanation
 from l3agent.state.namespace import Namespace
-from l3agent.state.nat_log_lines import protocol_name
-from l3agent.state.usage import LiveConnection
+from l3agent.state.usage import LiveConnection, protocol_name
 
 
 class RefusedConnections(Value, frozen=True):
@@ -57,7 +56,9 @@ def among(
     known = [feature for feature in features if feature.name in info.features]
 
     def refusal(crossing: Crossing) -> Explanation | None:
-        if reason := boundary.refusal(wanted, crossing):
+        ends = crossing.connection.source, crossing.connection.destination
+        is_encrypted = any(feature.encrypts(wanted, *ends) for feature in features)
+        if reason := boundary.refusal(wanted, crossing, is_encrypted=is_encrypted):
             return EXPLANATIONS[reason]
         found = (feature.refusal(wanted, router, info.features[feature.name], crossing) for feature in known)
         return next(filter(None, found), None)

@@ -56,9 +56,9 @@ def main(argv: list[str]) -> int:
     if not arguments.timeout >= 0:
         parser.error("--timeout must be 0 or more")
 
-    from l3agent.agent.workers import feature_records, saved_routers
+    from l3agent import loading
+    from l3agent.agent.workers import saved_routers
     from l3agent.cli import invocation
-    from l3agent.config import loading
     from l3agent.host import exclusion, running
     from l3agent.privsep import client
 
@@ -76,7 +76,7 @@ def main(argv: list[str]) -> int:
         if arguments.dry_run:
             return 0
         saved_routers.discard(conf.state_path)
-        feature_records.discard(conf.state_path)
+        saved_routers.discard_records(conf.state_path)
         names, warnings = dataplane.release_host()
         _warn(warnings)
         print(f"{len(names)} namespaces are ready: start the stock agent", flush=True)

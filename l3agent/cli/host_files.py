@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
     arguments, flags = parser.parse_known_args(argv)
     only = flags.pop(0) if flags and flags[0] in _PLACES else None
 
+    from l3agent import loading
     from l3agent.cli import invocation
-    from l3agent.config import loading
     from l3agent.host import setup_files
     from l3agent.privsep import helper_command
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
@@ -26,13 +26,16 @@ class Invocation(NamedTuple):
         """Without the log's flags: a command must not write to the agent's log."""
         return command_line.of_config(self.flags)
 
-    def _path(self, option: Callable[[cfg.ConfigOpts], str | None]) -> str | None:
+    def path(
+        self, option: Callable[[Any], str | None], declared: Iterable[tuple[str, cfg.Opt]] = ()
+    ) -> str | None:
         conf = cfg.ConfigOpts()
         conf.register_cli_opt(options.STATE_PATH)
         conf.register_opts(options.GROUPS["DEFAULT"])
-        conf.register_opts(options.GROUPS["network_log"], "network_log")
+        for group, opt in declared:
+            conf.register_opt(opt, group)
         try:
-            with ini.tolerant():
+            with ini.as_parser():
                 conf(self.config, project="neutron", prog=running.STOCK_NAME)
             path = option(conf)
         except (cfg.Error, RecursionError, OSError) as error:
@@ -40,10 +43,7 @@ class Invocation(NamedTuple):
         return path and os.path.join((self.agent and self.agent.directory) or "", path)
 
     def state_path(self) -> str:
-        return self._path(lambda conf: conf.state_path) or ""
-
-    def network_log_path(self) -> str | None:
-        return self._path(lambda conf: conf.network_log.local_output_log_base)
+        return self.path(lambda conf: conf.state_path) or ""
 
 
 def _of(agent: running.RunningAgent) -> Invocation:

@@ -12,9 +12,12 @@ LOG = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
-    from l3agent.config import derive, loading, logs
-    from l3agent.dataplane.keeper import Keeper
+    from l3agent import loading
+    from l3agent.config import logs
+    from l3agent.config.settings import DataplaneSettings
+    from l3agent.dataplane.daemons.keeper import Keeper
     from l3agent.dataplane.requirements import raise_file_limit
+    from l3agent.features import registry
 
     conf = loading.load(
         argv,
@@ -22,7 +25,8 @@ def main(argv: list[str]) -> int:
         description="Start and signal the daemons for the agent, so that they outlive its container.",
         epilog="example: l3agent keeper --config-file neutron.conf --config-file l3_agent.ini",
     )
-    settings = derive.dataplane(conf, os.getuid(), os.getgid())
+    settings = DataplaneSettings(conf, os.getuid(), os.getgid())
+    settings.validate()
     if settings.keeper_path is None:
         raise ConfigError(
             "[l3agent] keeper_path is not set", "name a directory that is shared with the agent"
@@ -32,7 +36,9 @@ def main(argv: list[str]) -> int:
     logs.set_up(conf)
     raise_file_limit()
     os.umask(0o022)
-    with Keeper(settings) as keeper:
+    with Keeper(
+        settings, [program for driver in registry.driver_types() for program in driver.programs]
+    ) as keeper:
         # A mask would be inherited by the daemons, so these are handlers.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: threading.Thread(target=keeper.shutdown).start())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from l3agent.cli import output
+from l3agent.config.settings import host_settings
 
 if TYPE_CHECKING:
     from l3agent.agent.offline import Report
@@ -47,10 +48,10 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
         )
     arguments = parser.parse_args(argv)
 
+    from l3agent import loading
     from l3agent.agent import extensions, offline
     from l3agent.agent.workers import saved_routers
     from l3agent.cli import invocation
-    from l3agent.config import derive, loading, services
     from l3agent.features import registry
     from l3agent.host import exclusion
     from l3agent.privsep import client
@@ -58,12 +59,12 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
 
     flags = invocation.choose(arguments.config).config
     conf = loading.load(flags)
-    host = derive.host(conf)
+    host = host_settings(conf)
     for name in registry.third_party(host):
         extensions.find(name)
-    replies = SavedReplies(arguments.directory)
+    replies = SavedReplies(arguments.directory, registry.snapshot_parts())
     dry_run = command == "plan"
-    services.check(conf)
+    loading.validate(conf)
     with contextlib.ExitStack() as stack:
         if not dry_run:
             stack.enter_context(exclusion.claim(conf.state_path))
@@ -76,10 +77,11 @@ def converge(command: str, description: str, argv: list[str]) -> "Report":
             replies,
             replies.routers,
             host,
+            conf,
             dataplane,
             prune=arguments.prune,
             dry_run=dry_run,
-            wiring_patience=None if dry_run else arguments.wait,
+            wiring_timeout=None if dry_run else arguments.wait,
             on_waiting=_say_waiting,
         )
     _print(report, command, arguments.json)

@@ -6,7 +6,6 @@ from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP
 from l3agent.cli.status import COLOURS, ago
 from l3agent.state.boundary import EXPLANATIONS
-from l3agent.state.service_text import condition
 
 _DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, limits, traffic, and any drift.
 
@@ -21,16 +20,16 @@ def _title(component: dict[str, Any]) -> str:
 
 
 def _print_services(component: dict[str, Any]) -> None:
-    if services := component.get("services"):
+    if services := component["services"]:
         keys = ("kind", "id", "name", "status", "detail")
-        rows = ((*(row[key] for key in keys), condition(row)) for row in services)
+        rows = ((*(row[key] for key in keys), row["condition"]) for row in services)
         output.print_table(("SERVICE", "ID", "NAME", "STATUS", "DETAIL", "CONDITION"), rows, COLOURS)
 
 
 def _print_troubles(component: dict[str, Any]) -> None:
     if component["error"]:
         print(output.paint("error", "red"), output.printable(component["error"]))
-    for item in component.get("left_out", ()):
+    for item in component["left_out"]:
         print(output.paint("left out", "yellow"), output.printable("{kind} {id}: {reason}".format(**item)))
     for line in component["drift"]:
         print(output.paint("drift", "yellow"), output.printable(f"would {line}"))
@@ -45,7 +44,7 @@ def _print_use(component: dict[str, Any]) -> None:
         output.print_table(("LIMIT OF", "DIRECTION", "AT MOST"), rows)
     if refused := component["refused_connections"]:
         print(f"the limits have refused {refused} connections")
-    if drops := component.get("boundary_drops"):
+    if drops := component["boundary_drops"]:
         causes = ((packets, EXPLANATIONS[reason].cause) for reason, packets in drops.items())
         output.print_table(("PACKETS", "EACH WAS DROPPED AT THE BOUNDARY BECAUSE"), causes)
     if traffic := component["traffic"]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP
-from l3agent.state.service_text import condition
 
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 
@@ -79,10 +78,10 @@ def _print_services(components: list[dict[str, Any]]) -> None:
             item["id"][:8],
             item["name"][:40],
             item["status"],
-            condition(item),
+            item["condition"],
         )
         for row in components
-        for item in row.get("services", ())
+        for item in row["services"]
     )
     if rows:
         print()
@@ -93,7 +92,7 @@ def _print_left_out(components: list[dict[str, Any]]) -> None:
     """Both components of a router may leave the same thing out."""
     by_router: dict[str, dict[tuple[str, ...], None]] = {}
     for row in components:
-        for item in row.get("left_out", ()):
+        for item in row["left_out"]:
             by_router.setdefault(row["router_id"][:8], {})[item["kind"], item["id"], item["reason"]] = None
     rows = []
     for router, items in by_router.items():

@@ -1,18 +1,21 @@
 """One step of a plan. Applying, dry runs and drift reports all use the same steps."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from l3agent.model.values import Cidr
-from l3agent.state.outcome import Action, Difference, Effect, ObjectType
+from l3agent.state.outcome import Action, Difference, Effect, FeatureObject, ObjectType
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Change:
-    """Planning writes nothing. `run` does, on a thread that has entered the namespace."""
+    """One write that a plan has found to be needed.
+
+    `run` makes it, on a thread that has entered the namespace.
+    """
 
     action: Action
-    kind: ObjectType
+    kind: ObjectType | FeatureObject
     what: str
     run: Callable[[], object]
     device: str | None = None
@@ -29,3 +32,8 @@ class Change:
 
 def nothing() -> None:
     """The `run` of a change that another step of the plan carries out, such as one transaction."""
+
+
+def carry_out(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.run()

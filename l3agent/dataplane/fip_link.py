@@ -6,12 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.driver import Host
 from l3agent.dataplane.linux import links, netns, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace, open_each
 from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
-from l3agent.dataplane.ownership import Added, FipShareOwnership
+from l3agent.dataplane.ownership import FipShareOwnership
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Mac
 from l3agent.state.names import device_name
@@ -31,13 +31,13 @@ def _deletion(netlink: Netlink, link: Link) -> Change:
     return Change("remove", "device", link.name, functools.partial(links.delete, netlink, [link]))
 
 
-def retire(attempt: NamespacePass, router_id: str, keep: str | None = None) -> None:
+def retire(work: NamespacePass, router_id: str, keep: str | None = None) -> None:
     """Take a router out of every `fip-` namespace but `keep`. Its `rfp-` goes with the other end."""
     peer = device_name("fpr", router_id)
     for _, far in open_each(name for name in floating_namespaces() if name != keep):
         present = links.read_some(far, [peer])
-        FipShareOwnership(far, present, peer, Layout(), far).settle(attempt, Layout(), present_addresses=[])
-        attempt.require(_deletion(far, link) for link in present.values())
+        FipShareOwnership(far, present, peer, Layout(), far).settle(work, Layout(), present_addresses=[])
+        work.require(_deletion(far, link) for link in present.values())
 
 
 def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
@@ -57,13 +57,13 @@ def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
 
 class FipVethPair:
     def __init__(
-        self, drivers: Drivers, attempt: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
+        self, host: Host, work: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
     ) -> None:
-        self._attempt, self._router_id, self._wanted, self._near = attempt, router_id, wanted, near
-        self._dumps = drivers.fip_dumps
+        self._attempt, self._router_id, self._wanted, self._near = work, router_id, wanted, near
+        self._dumps = host.fip_dumps
         if netns.exists(wanted.namespace):
-            self._far = drivers.netlink(wanted.namespace)
-        elif attempt.dry_run:
+            self._far = host.netlink(wanted.namespace)
+        elif work.dry_run:
             self._far = NoNamespace()
         else:
             link = Difference("add", "device", wanted.device, wanted.device)
@@ -81,15 +81,15 @@ class FipVethPair:
             self._near.write.link("add", ifname=self._wanted.device, kind="veth", peer=peer, **mtu)
 
     def connect(self) -> None:
-        attempt, wanted, near, far = self._attempt, self._wanted, self.near_end, self.far_end
+        work, wanted, near, far = self._attempt, self._wanted, self.near_end, self.far_end
         if not (near and far and (near.peer, far.peer) == (far.ifindex, near.ifindex)):
             # The router has changed its external network, or one end lives on in a deleted namespace.
-            retire(attempt, self._router_id, keep=wanted.namespace)
-            attempt.require([_deletion(self._far, far)] if far else [])
-            attempt.require(
+            retire(work, self._router_id, keep=wanted.namespace)
+            work.require([_deletion(self._far, far)] if far else [])
+            work.require(
                 _deletion(self._near, end) for end in links.read_some(self._near, [wanted.device]).values()
             )
-            attempt.require(
+            work.require(
                 [
                     Change(
                         "add", "device", f"{wanted.device} to {wanted.namespace}", self._create, wanted.device
@@ -100,8 +100,8 @@ class FipVethPair:
         for netlink, end in ((self._near, self.near_end), (self._far, self.far_end)):
             if end:
                 with netlink.entered():
-                    attempt.run(netlink.sysctls.plan([(f"net/ipv4/conf/{end.name}/forwarding", 1)]))
-                if attempt.run(links.plan(netlink, end, mac=None, mtu=wanted.mtu)):
+                    work.run(netlink.sysctls.plan([(f"net/ipv4/conf/{end.name}/forwarding", 1)]))
+                if work.run(links.plan(netlink, end, mac=None, mtu=wanted.mtu)):
                     self._read()
 
     def _far_devices(self) -> set[str]:
@@ -115,7 +115,7 @@ class FipVethPair:
         cut = without_ipv6.devices(self._near, near) or without_ipv6.devices(self._far, far)
         return near | far if cut else set()
 
-    def settle_share(self, layout: Layout) -> Added:
+    def settle_share(self, layout: Layout) -> list[Change]:
         present = Links(links.read_some(self._far, self._far_devices()))
         shared = self._dumps.for_pass(self._wanted.namespace, self._far, self._attempt.began)
         # A change of the device, or of its address, takes its neighbours along.

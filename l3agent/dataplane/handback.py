@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from l3agent import files
 from l3agent.dataplane import lo_alias
-from l3agent.dataplane.drivers import Drivers
+from l3agent.dataplane.driver import Host
 from l3agent.dataplane.linux import addresses, links, netns, rules
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
+from l3agent.errors import DataplaneError
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import Cidr
@@ -18,11 +19,11 @@ from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
 
 
 @contextlib.contextmanager
-def _opened(drivers: Drivers, name: str) -> Iterator[tuple[Netlink, Session]]:
+def _opened(host: Host, name: str) -> Iterator[tuple[Netlink, Session]]:
     with (
         netns.entered(name) as inside,
         Netlink(inside) as netlink,
-        drivers.netfilter.sessions.open(inside) as session,
+        host.netfilter.sessions.open(inside) as session,
     ):
         yield netlink, session
 
@@ -59,34 +60,33 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
     os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
-def consequences(drivers: Drivers, names: list[NamespaceId]) -> list[str]:
+def consequences(host: Host, names: list[NamespaceId]) -> list[str]:
     """What the stock agent will do to these namespaces that a hand-back cannot prevent. It only reads."""
-    found = []
+    found: list[str] = []
     for name in names:
-        with _opened(drivers, name) as (netlink, session):
-            if not nat_handback.has_firewall(session):
-                continue
-            if _is_dvr(netlink):
-                found.append(
-                    f"{name}: the stock agent does not filter DVR routers, so its ports will be open"
-                )
-            if (count := nat_handback.snat_connections(session)) is not None:
-                found.append(
-                    f"{name}: the stock agent forgets all connections as it loads the firewall, "
-                    f"which will reset those through SNAT ({count} now)"
-                )
+        with _opened(host, name) as (netlink, session):
+            found += (
+                f"{name}: {line}" for line in nat_handback.consequences(session, is_dvr=_is_dvr(netlink))
+            )
     return found
 
 
-def release(
-    drivers: Drivers, state_path: str, names: list[NamespaceId]
-) -> tuple[list[NamespaceId], list[str]]:
-    """Without its allocation files, the stock agent would renumber links and rules under live traffic."""
-    ours, warnings = [], drivers.daemons.release() + drivers.tunnels.release()
+def release(host: Host, names: list[NamespaceId]) -> tuple[list[NamespaceId], list[str]]:
+    """Prepare for the stock agent.
+
+    Without its allocation files it would renumber links under live traffic.
+    """
+    state_path = host.runtime.settings.state_path
+    if host.runtime.settings.keeper_path not in (None, state_path):
+        raise DataplaneError(
+            "the stock agent cannot adopt daemons whose files are outside state_path",
+            "stop the keeper, unset [l3agent] keeper_path, and run this again",
+        )
+    ours, warnings = [], [line for driver in host.drivers for line in driver.release()]
     pairs: dict[str, object] = {}
     priorities: dict[str, object] = {}
     for name in names:
-        with _opened(drivers, name) as (netlink, session):
+        with _opened(host, name) as (netlink, session):
             # A takeover that was cut short has left our tables, but no stamp.
             if lo_alias.read(links.read_some(netlink, ["lo"])) is None and not session.socket.our_tables():
                 continue
@@ -101,20 +101,21 @@ def release(
     return ours, warnings
 
 
-def leave(drivers: Drivers, name: NamespaceId, *, force: bool) -> bool:
+def leave(host: Host, name: NamespaceId, *, force: bool) -> bool:
     """Our rules go only once the stock agent's are loaded, so NAT has no gap."""
     if netns.exists(name):
-        with _opened(drivers, name) as (netlink, session):
+        with _opened(host, name) as (netlink, session):
             filters = not _is_dvr(netlink)
             if not force and not (
-                nat_handback.stock_is_ready(session, filters=filters) and drivers.daemons.released(name)
+                nat_handback.stock_is_ready(session, filters=filters)
+                and all(driver.is_released(name) for driver in host.drivers)
             ):
                 return False
             nat_handback.finish(session)
             for rule in (rule for rule in rules.read(netlink) if rule.is_a_features):
                 rules.removal(netlink, rule).run()
             lo_alias.write(netlink, "")
-    drivers.tunnels.finish_release(name)
-    drivers.daemons.finish_release(name)
-    drivers.forget(name)
+    for driver in reversed(host.drivers):
+        driver.finish_release(name)
+    host.forget(name).result()
     return True

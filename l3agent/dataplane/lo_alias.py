@@ -9,7 +9,7 @@ from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError
 from l3agent.state.namespace import Namespace
 
-# In format 2, features have tables of their own. A namespace without any stays at 1, for a rollback.
+# In format 2, features have tables of their own.
 # Format 3 is format 2 with `_OUTDATED` at its end, and is written only where that holds.
 _FORMATS = ("1", "2", "3")
 _PREFIX, _OUTDATED = "l3agent:", ":outdated-file"
@@ -36,11 +36,12 @@ def has_outdated_file(present: Links) -> bool:
     return "lo" in present and present["lo"].alias.endswith(_OUTDATED)
 
 
-def for_namespace(wanted: Namespace, present: str = "") -> str:
-    if wanted.has_outdated_file:
-        return f"{_PREFIX}3:{purpose(wanted)}{_OUTDATED}"
-    unknown = present.startswith((f"{_PREFIX}2:", f"{_PREFIX}3:")) and wanted.tables
-    return f"{_PREFIX}{2 if unknown or any(table.parts for table in wanted.tables) else 1}:{purpose(wanted)}"
+def for_namespace(wanted: Namespace) -> str:
+    return (
+        f"{_PREFIX}3:{purpose(wanted)}{_OUTDATED}"
+        if wanted.has_outdated_file
+        else f"{_PREFIX}2:{purpose(wanted)}"
+    )
 
 
 def write(netlink: Netlink, alias: str) -> None:
@@ -48,7 +49,7 @@ def write(netlink: Netlink, alias: str) -> None:
 
 
 def plan(netlink: Netlink, present: Links, wanted: Namespace) -> list[Change]:
-    if "lo" not in present or (alias := for_namespace(wanted, present["lo"].alias)) == present["lo"].alias:
+    if "lo" not in present or (alias := for_namespace(wanted)) == present["lo"].alias:
         return []
     what = f"stamp as {alias}" if read(present) else f"adopt as {purpose(wanted)}"
     return [Change("change", "namespace", what, functools.partial(write, netlink, alias))]

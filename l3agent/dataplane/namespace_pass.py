@@ -1,22 +1,37 @@
-"""One pass over one namespace: it carries out planned changes, or only notes them, and keeps the record."""
+"""One pass over one namespace: it carries out planned changes, or only notes them, and keeps the record.
+
+A pass is a generator. It yields a future whenever it has to wait, for the switch, a daemon or another pass,
+and the other passes of its batch go on meanwhile. It must not yield inside a namespace.
+"""
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import Any
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.events.drift import Expected
-from l3agent.dataplane.ports.driver import PortStep
-from l3agent.dataplane.ports.plugger import Plugger
-from l3agent.dataplane.scheduling import Steps
+from l3agent.dataplane.drift import Expected
+from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
+from l3agent.dataplane.ports.driver import Plugger, PortStep
 from l3agent.errors import DataplaneError, L3AgentError, one_line
 from l3agent.model.left_out import LeftOut
+from l3agent.model.values import FeatureValue
 from l3agent.state.outcome import Difference, Failure, Outcome
-from l3agent.state.tunnels import TunnelState
 
 LOG = logging.getLogger(__name__)
+Steps = Generator[Future[Any] | None, None, None]
+
+
+def waiting_for(futures: Iterable[Future[Any] | None]) -> Steps:
+    yield from (future for future in futures if future and not future.done())
+
+
+def awaiting(future: Future[Any]) -> Steps:
+    """Wait for work on another thread, and raise what it raised."""
+    yield future
+    future.result()
 
 
 class ChangeFailed(DataplaneError):
@@ -25,12 +40,22 @@ class ChangeFailed(DataplaneError):
         super().__init__(self.failure.text)
 
 
+class TakeoverHeld(DataplaneError):
+    def __init__(self, feature: str) -> None:
+        super().__init__(f"it stays as the stock agent left it until its {feature} is known")
+
+
 class NamespacePass:
     def __init__(self, namespace: str, *, dry_run: bool) -> None:
         self.namespace = namespace
         self.dry_run = dry_run
-        # From this moment of the monotonic clock on, an event is not lost.
+        # From this moment of the loop's clock on, an event is not lost.
         self.began = math.inf
+        self.netlink: Netlink = NoNamespace()
+        # The stock agent built the namespace, and this pass takes it over.
+        self.is_takeover = False
+        # Its devices on which the host has turned IPv6 off.
+        self.without_ipv6: set[str] = set()
         self.changes: list[Difference] = []
         self.failures: list[Failure] = []
         self.primary: bool | None = None
@@ -38,9 +63,10 @@ class NamespacePass:
         self.in_use = False
         self.unwired = False
         self.refused: tuple[LeftOut, ...] = ()
-        self.tunnels: dict[str, TunnelState] | None = None
-        # None while the namespace is not one that events are to be watched in.
-        self.expected: Expected | None = None
+        self.reports: list[FeatureValue] = []
+        # What it leaves behind. Events are judged by that only if the namespace `is_watched`.
+        self.expected = Expected()
+        self.is_watched = False
 
     def run(self, changes: Iterable[Change]) -> bool:
         """A change that fails does not stop the next. Returns whether the host was written to."""
@@ -81,15 +107,14 @@ class NamespacePass:
             else:
                 self.changes.append(change)
 
-    def aside(
-        self, pool: Executor, carry_out: Callable[[list[Change]], object], changes: list[Change]
+    def in_thread(
+        self, pool: Executor, write: Callable[[list[Change]], object], changes: list[Change]
     ) -> Steps:
-        """For changes that run programs: another thread does `run` or `require`."""
+        """Have another thread do `run` or `require`, for changes that run programs."""
         if changes and not self.dry_run:
-            yield (future := pool.submit(carry_out, changes))
-            future.result()
+            yield from awaiting(pool.submit(write, changes))
         else:
-            carry_out(changes)
+            write(changes)
 
     @contextlib.contextmanager
     def going_on(self, *, breaks: bool = False) -> Iterator[None]:
@@ -113,6 +138,6 @@ class NamespacePass:
             self.in_use,
             self.primary,
             self.unwired,
-            refused=self.refused,
-            tunnels=self.tunnels,
+            self.refused,
+            tuple(self.reports),
         )

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
@@ -12,13 +11,6 @@ from l3agent.dataplane.linux.netlink import Dumper, Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.state.names import DEVICE
 from l3agent.state.network import EXIT_TABLE, MAIN_TABLE, Address, Layout
-
-
-class Added(NamedTuple):
-    """What was missing or wrong, in the words of `Change.what`."""
-
-    addresses: set[str]
-    routes: set[str]
 
 
 @dataclasses.dataclass
@@ -58,34 +50,34 @@ class Ownership:
 
     def settle(
         self,
-        attempt: NamespacePass,
+        work: NamespacePass,
         layout: Layout,
         present_addresses: list[addresses.KernelAddress] | None = None,
         leave: Address | None = None,
-    ) -> Added:
-        """What is new goes in before what is old goes out, so that traffic always has a way."""
+    ) -> list[Change]:
+        """Write the layout, and return the addresses, routes and proxies that were added.
+
+        What is new goes in before what is old goes out, so that traffic always has a way.
+        """
         netlink, devices = self.netlink, self.devices()
         if present_addresses is None:
             present_addresses = self.read_addresses()
         address_changes = addresses.plan(netlink, devices, present_addresses, layout.addresses, leave)
-        attempt.run(address_changes)
+        work.run(address_changes)
 
         # These are read only now: a device takes routes and neighbours along with its addresses.
         present_routes, present_rules = self.read_routes(), self.read_rules()
         new_routes, old_routes = routes.plan(netlink, self.links, present_routes, layout.routes)
         if not address_changes:
-            attempt.run(routes.restore_connected(netlink, devices, present_routes, layout.addresses))
+            work.run(routes.restore_connected(netlink, devices, present_routes, layout.addresses))
         new_rules, old_rules = rules.plan(netlink, present_rules, layout.rules)
         new_neighbours, old_neighbours = neighbours.plan(
             netlink, devices, self.read_neighbours(), layout.neighbours, layout.open_neighbours
         )
         proxies = self.plan_proxies(layout, present_routes)
-        attempt.run([*self.plan_built_in_rules(present_rules), *new_neighbours, *new_routes, *new_rules])
-        attempt.run([*proxies, *old_rules, *old_routes, *old_neighbours])
-        return Added(
-            {change.what for change in [*address_changes, *proxies] if change.action == "add"},
-            {change.what for change in new_routes},
-        )
+        work.run([*self.plan_built_in_rules(present_rules), *new_neighbours, *new_routes, *new_rules])
+        work.run([*proxies, *old_rules, *old_routes, *old_neighbours])
+        return [*(change for change in (*address_changes, *proxies) if change.action == "add"), *new_routes]
 
 
 class OwnershipWithoutFipLink(Ownership):

@@ -1,1 +1,4 @@
-"""What `[agent] extensions` can turn on. Each is one `Feature`, in a module of its own."""
+"""All that a router can have beyond routing and NAT.
+
+Each feature is a module or a package, with both its halves.
+"""

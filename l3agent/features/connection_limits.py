@@ -1,13 +1,20 @@
 """The operator's limits on the connections that one fixed address opens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from l3agent.features.feature import Feature, Limit
+from oslo_config import cfg
+
+from l3agent.config.conf import Conf
+from l3agent.config.settings import Settings, option
+from l3agent.features.feature import Feature, Limit, Sample, Series, ServiceRow
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.routers.component import RouterComponent
+from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import Counter, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace
+from l3agent.state.usage import Count
 
 REFUSED = "refused_connections"
 
@@ -22,9 +29,34 @@ _FAMILIES = {"ipv4": "ip", "ipv6": "ip6"}
 _IDLE_SECONDS = 10
 
 
-def table_part(host: HostSettings, component: ComponentType) -> TablePart:
-    """An element keeps the limit that it was made with, so another limit needs another set."""
-    rate, most = host.max_new_connections_per_second, host.max_connections_per_address
+class ConnectionLimitSettings(Settings):
+    most: int = option(
+        cfg.IntOpt(
+            "max_connections_per_address",
+            default=0,
+            min=0,
+            max=1_000_000,
+            help="Most connections that one fixed address may have opened through a router. 0 is no limit.",
+        ),
+        "l3agent",
+    )
+    rate: int = option(
+        cfg.IntOpt(
+            "max_new_connections_per_second",
+            default=0,
+            min=0,
+            max=1_000_000,
+            help="Most connections that one fixed address may open in a second. 0 is no limit.",
+        ),
+        "l3agent",
+    )
+
+
+def table_part(rate: int, most: int, component: ComponentType) -> TablePart:
+    """The rules for both limits.
+
+    An element keeps the limit that it was made with, so a new one has a new set.
+    """
     sets, rules = [], []
     refuse = f'counter name "{REFUSED}" drop'
     for family, header in _FAMILIES.items():
@@ -49,17 +81,39 @@ def table_part(host: HostSettings, component: ComponentType) -> TablePart:
 class ConnectionLimitsFeature(Feature[None]):
     name = "connection_limits"
 
-    @classmethod
-    def is_on(cls, host: HostSettings) -> bool:
-        return bool(host.max_connections_per_address or host.max_new_connections_per_second)
+    settings_classes = (ConnectionLimitSettings,)
+
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        super().__init__(host, conf)
+        self._settings = ConnectionLimitSettings(conf)
+
+    def is_on(self) -> bool:
+        return bool(self._settings.most or self._settings.rate)
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
-        return wanted.with_table(self.name, [table_part(self.host, component.type)], provisional=False)
+        return wanted.with_table(
+            self.name,
+            [table_part(self._settings.rate, self._settings.most, component.type)],
+            provisional=False,
+        )
 
-    def limits(self, wanted: Namespace, component: RouterComponent, data: None) -> Iterator[Limit]:
-        for value, unit in (
-            (self.host.max_connections_per_address, "connections"),
-            (self.host.max_new_connections_per_second, "connections/s"),
-        ):
-            if value:
-                yield Limit(None, "egress", value, unit)
+    def show(
+        self, wanted: Namespace, component: RouterComponent, data: None, counters: Mapping[str, Count]
+    ) -> dict[str, Any]:
+        limits = ((self._settings.most, "connections"), (self._settings.rate, "connections/s"))
+        return {
+            "limits": [Limit(None, "egress", value, unit) for value, unit in limits if value],
+            "refused_connections": counters[REFUSED].packets if REFUSED in counters else None,
+        }
+
+    def metrics(self, rows: Sequence[tuple[str, ServiceRow]], samples: Sequence[Sample]) -> Iterator[Series]:
+        refused = {
+            (s.name.owner_id, s.name): n for s in samples if (n := s.counters.get(REFUSED, Count()).packets)
+        }
+        yield Series(
+            "refused_connections", "By the limits.", ["router_id", "netns"], refused, is_counter=True
+        )
+
+    def kernel_needs(self) -> Iterator[KernelNeed]:
+        if self._settings.most:
+            yield KernelNeed.of_rule("connection limits", "ct count over 1 drop", "nft_connlimit")

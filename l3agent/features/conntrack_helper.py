@@ -1,6 +1,7 @@
 """Conntrack helpers: the kernel follows protocols such as FTP through a router's NAT."""
 
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
 from l3agent.errors import L3AgentError, ServerUnreachable
@@ -14,6 +15,7 @@ from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
 from l3agent.rpc.transport import NotSaved
+from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import CtHelper, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace
 
@@ -96,3 +98,7 @@ class ConntrackHelperFeature(Feature[ConntrackHelpers]):
 
     def size(self, data: ConntrackHelpers) -> int:
         return len(data)
+
+    def kernel_needs(self) -> Iterator[KernelNeed]:
+        helper = CtHelper("a_helper", "ftp", "tcp")
+        yield KernelNeed.of_rule("conntrack helpers", "continue", "nf_conntrack_ftp and its like", helper)

@@ -1,29 +1,39 @@
 """All that the agent knows of a feature. docs/architecture.md shows how to add one."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import msgspec
+
+from l3agent.config.conf import Conf
+from l3agent.config.settings import Settings
 from l3agent.errors import L3AgentError
+from l3agent.loop import Loop
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Router
 from l3agent.model.router_info import RouterInfo
-from l3agent.model.values import Value
+from l3agent.model.values import IP, Tagged, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.saved import SnapshotPart
 from l3agent.rpc.topics import Topic
 from l3agent.state.boundary import Crossing, Explanation
-from l3agent.state.dataplane import LoggedPacket
-from l3agent.state.namespace import Namespace
+from l3agent.state.dataplane import Dataplane
+from l3agent.state.diagnostics import Finding, KernelNeed
+from l3agent.state.namespace import Job, Namespace
 from l3agent.state.outcome import Outcome
+from l3agent.state.usage import Count
 
 Data = TypeVar("Data")
 
 
 class ServiceRow(Value, frozen=True):
-    # Such as "firewall group".
+    """One of a feature's resources, as `status` and `show` list it."""
+
+    # The type of resource, in Neutron's words.
     kind: str
     id: str
     name: str
@@ -32,6 +42,13 @@ class ServiceRow(Value, frozen=True):
     # Why it does not work: a word for programs, and a sentence for people.
     cause: str | None = None
     reason: str | None = None
+    # Its cause is no trouble, and passes by itself.
+    is_passing: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        row = msgspec.structs.asdict(self)
+        del row["is_passing"]
+        return row | {"condition": self.reason}
 
 
 class PartialAnswer(Exception):
@@ -49,10 +66,49 @@ class Limit(Value, frozen=True):
     unit: str
 
 
-class Feature(Generic[Data]):
-    """An extension of the agent. Its methods run on any thread, so what state it has needs a lock.
+class DropReport(NamedTuple):
+    """How `trace` and `check` tell that a feature's table has dropped a packet."""
 
-    Only `fetch`, `report`, `poll` and the three methods that keep its own records may do I/O.
+    table: str
+    check: str
+    # With {what} for the packet, and {reason} for the rule.
+    text: str
+    remedy: str
+    # The tenant may have meant it, so `check` only warns, and traces again without the table.
+    is_tenants_choice: bool = False
+
+
+class Series(NamedTuple):
+    """One metric, with a value for each set of labels."""
+
+    name: str
+    text: str
+    labels: Sequence[str]
+    values: Mapping[Any, float]
+    is_counter: bool = False
+
+
+class Sample(NamedTuple):
+    """What one router's namespace had when the metrics last looked."""
+
+    name: NamespaceId
+    project_id: str
+    counters: Mapping[str, Count]
+
+
+class Context(NamedTuple):
+    """What the running agent lends a feature."""
+
+    loop: Loop
+    api: PluginApi
+    # Text by router id, which outlasts a reboot.
+    records: MutableMapping[str, str]
+    # The server's last answer for a namespace. Only the loop may call it.
+    info_of: Callable[[NamespaceId], RouterInfo | None]
+
+
+class Feature(Generic[Data]):
+    """The base of a feature's service half. Its methods run on any thread unless they say otherwise.
 
     `Data` is a frozen value: what the feature fetches for one component. None stands for it while no fetch
     has succeeded, and then the feature leaves what it has on the host as it is.
@@ -61,7 +117,17 @@ class Feature(Generic[Data]):
     name: ClassVar[str]
     # Any of these in `[agent] extensions` turns it on.
     extensions: ClassVar[tuple[str, ...]] = ()
-    topics: ClassVar[tuple[Topic, ...]] = ()
+    # The stock agent's packages and extensions whose work it does. Those cannot be loaded beside it.
+    replaces: ClassVar[tuple[str, ...]] = ()
+    settings_classes: ClassVar[tuple[type[Settings], ...]] = ()
+    # Its privileged half, as `module:class`. The service never imports that.
+    driver: ClassVar[str | None] = None
+    topics: Sequence[Topic] = ()
+    # Further keys of a router in the server's replies, with their types. They end up in
+    # `Router.feature_fields`.
+    router_fields: ClassVar[Mapping[str, Any]] = {}
+    snapshot: ClassVar[SnapshotPart | None] = None
+    drop_report: ClassVar[DropReport | None] = None
     # What it adds to the `configurations` of the agent's heartbeat.
     reported: ClassVar[Mapping[str, object]] = {}
     # The type of `Data`, which is then saved for a restart during an outage.
@@ -71,33 +137,51 @@ class Feature(Generic[Data]):
     # What is reported once for a resource that has left `statuses_on_server`.
     status_when_gone: ClassVar[Hashable] = None
 
-    def __init__(self, host: HostSettings) -> None:
-        self.host = host
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        """This must change nothing: the commands make features too, also those that are off."""
+        self.host, self.conf = host, conf
 
-    @classmethod
-    def is_on(cls, host: HostSettings) -> bool:
-        return not set(cls.extensions).isdisjoint(host.extensions)
+    def is_on(self) -> bool:
+        return not set(self.extensions).isdisjoint(self.host.extensions)
 
-    def listens_to(self) -> Iterable[Topic]:
-        return self.topics
+    def validate(self) -> None:
+        """Raise ConfigError if the config asks for what it cannot do. It is called also while it is off."""
 
-    def start(self, records: MutableMapping[str, str], wall_time: Callable[[], float]) -> None:
-        """The running agent calls this first. `records` outlast a reboot, by router id."""
+    def start(self, context: Context) -> None:
+        """The running agent calls this first."""
+
+    def found(self, namespaces: Sequence[NamespaceId]) -> None:
+        """On the loop: the namespaces that were in service when the agent started."""
+
+    def heard(self, message: Tagged) -> None:
+        """On the loop: a message from any feature's driver."""
+
+    def reconciled(self, job: Job, outcome: Outcome, *, is_check: bool) -> None:
+        """On the loop: a pass has ended. In a check, the same job had been carried out before."""
+
+    def stop(self) -> None:
+        """On the loop: the agent is stopping. It waits while the feature `is_busy`."""
+
+    def is_busy(self) -> bool:
+        return False
 
     def synced(self) -> None:
-        """Every router of the host has been fetched once."""
+        """On a worker: every router of the host has been fetched once."""
 
     def forget(self, name: NamespaceId) -> None:
-        """The namespace is being removed."""
+        """On a worker: the namespace is being removed."""
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None
     ) -> Data | None:
-        """`current` is the last answer, if no message on the topics has outdated it. None keeps the last."""
+        """Ask the server for one component's data, on a worker. None keeps the last.
+
+        `current` is the last answer, if no message on the topics has outdated it.
+        """
         return None
 
     def revise(self, router: Router, data: Data, content: Any) -> Data:
-        """Take in the content of an `Announcement`."""
+        """Take in the content of a `Cast`."""
         raise NotImplementedError
 
     def without_secrets(self, data: Data) -> Data:
@@ -113,7 +197,7 @@ class Feature(Generic[Data]):
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: Data | None) -> Namespace:
         """Add to a component's wanted state. Whatever Neutron accepts either works, or is left out there."""
-        raise NotImplementedError
+        return wanted
 
     def extend_fip_namespace(self, wanted: Namespace) -> Namespace:
         """Add to the part of a `fip-` namespace that all its routers share."""
@@ -128,7 +212,7 @@ class Feature(Generic[Data]):
         return {}
 
     def statuses_on_server(self, data: Data) -> Mapping[str, Any]:
-        """As they were fetched. One that the server has changed by itself is reported again."""
+        """The statuses as they were fetched. One that the server has changed by itself is reported again."""
         return {}
 
     def report(self, api: PluginApi, router_id: str, statuses: dict[str, Any]) -> None:
@@ -142,11 +226,41 @@ class Feature(Generic[Data]):
         return False
 
     def describe(self, data: Data, outcome: Outcome) -> Iterable[ServiceRow]:
-        """For `status`, `show` and the metrics."""
+        """Its resources, for `status`, `show` and the metrics."""
         return ()
 
-    def limits(self, wanted: Namespace, component: RouterComponent, data: Data | None) -> Iterable[Limit]:
-        """For `show`."""
+    def add_details(self, dataplane: Dataplane, rows: Mapping[NamespaceId, list[dict[str, Any]]]) -> None:
+        """Add what only its driver knows to its rows, for `status` and `show`.
+
+        `rows` has other features' too.
+        """
+
+    def show(
+        self, wanted: Namespace, component: RouterComponent, data: Data | None, counters: Mapping[str, Count]
+    ) -> Mapping[str, Any]:
+        """Its keys for one component in `show`. Several features can add to one list, such as `limits`."""
+        return {}
+
+    def metrics(self, rows: Sequence[tuple[str, ServiceRow]], samples: Sequence[Sample]) -> Iterable[Series]:
+        """Its metrics, also while it is off. `rows` has all features' rows, each with its router's id."""
+        return ()
+
+    def check(
+        self, wanted: Namespace, rows: Sequence[Mapping[str, Any]], peer: IP | None
+    ) -> Iterable[Finding]:
+        """For `check`: how its resources in one namespace fare. `peer` is an outside address that matters."""
+        return ()
+
+    def encrypts(self, wanted: Namespace, one: IP, other: IP) -> tuple[str, str] | None:
+        """If it takes the traffic between two addresses past NAT: the resource that does, and how."""
+        return None
+
+    def kernel_needs(self) -> Iterable[KernelNeed]:
+        """For `doctor`, which tries each."""
+        return ()
+
+    def doctor(self, server: PluginApi | None) -> Iterable[Finding]:
+        """For `doctor`, also while it is off. It is called once without the server, and then with it."""
         return ()
 
     def advice(self, router: Router, data: Data) -> Iterable[str]:
@@ -157,8 +271,4 @@ class Feature(Generic[Data]):
         self, wanted: Namespace, router: Router, data: Data, crossing: Crossing
     ) -> Explanation | None:
         """For `plan`: why its rules would drop a connection that is open now, if they would."""
-        return None
-
-    def log_line(self, info: RouterInfo, packet: LoggedPacket) -> str | None:
-        """None if the packet is not one that its rules have logged."""
         return None

@@ -6,9 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar, cast, get_args
 
 from msgspec.structs import replace
+from oslo_config import cfg
 
+from l3agent.config.conf import Conf
+from l3agent.config.settings import Settings, option
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
+from l3agent.model.host import HostSettings
 from l3agent.model.left_out import LeftOut, Resource
 from l3agent.model.objects import VersionedObject
 from l3agent.model.router import FloatingIP, Router
@@ -22,6 +26,22 @@ from l3agent.state.nat import Forwarding, Protocol
 from l3agent.state.network import Address
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
+
+
+class PortForwardingSettings(Settings):
+    max_ports: int = option(
+        cfg.IntOpt(
+            "max_forwarded_ports",
+            default=8192,
+            min=1,
+            help="How much port forwarding one router may have. A single port counts as 1, a range as "
+            "16, and a "
+            "range that leads to other port numbers as its length, but at most 6,404. What does not fit "
+            "is left "
+            "out.",
+        ),
+        "l3agent",
+    )
 
 
 def _port_range(text: str | int | None, single: int | None, name: str) -> tuple[int, int]:
@@ -118,6 +138,11 @@ class PortForwardingFeature(Feature[PortForwardings]):
     # A port's deletion pushes that of its forwardings from inside its transaction.
     topics = (pushes_of(PortForwarding, may_be_early=True),)
     saved_as = PortForwardings
+    settings_classes = (PortForwardingSettings,)
+
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        super().__init__(host, conf)
+        self._settings = PortForwardingSettings(conf)
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: PortForwardings | None
@@ -131,7 +156,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
 
     def size(self, data: PortForwardings) -> int:
         costs = (rule.on(rule.internal_ip_address).cost for rule in data if not rule.objection)
-        return min(sum(costs), self.host.max_forwarded_ports)
+        return min(sum(costs), self._settings.max_ports)
 
     def floating_ips(self, component: RouterComponent) -> list[FloatingIP]:
         router = component.info.router
@@ -148,7 +173,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
             return wanted
         forwardings = None
         if data is not None:
-            forwardings, left_out = _choose(data, addresses, self.host.max_forwarded_ports)
+            forwardings, left_out = _choose(data, addresses, self._settings.max_ports)
             wanted = wanted.leaving_out(left_out)
         device = device_name("qg", gateway.id)
         wanted = wanted.with_addresses(Address(device, ip.with_length()) for ip in addresses.values())

@@ -1,7 +1,7 @@
 """QoS: bandwidth and packet rate limits on floating IPs and on a router's gateway address."""
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 from neutron_lib import constants
@@ -16,6 +16,7 @@ from l3agent.model.values import IP, Text, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.topics import pushes_of
+from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import (
     MAX_BURST,
     MAX_BYTES_PER_SECOND,
@@ -27,6 +28,7 @@ from l3agent.state.feature_table import (
     TablePart,
 )
 from l3agent.state.namespace import Namespace
+from l3agent.state.usage import Count
 
 Direction = Literal["ingress", "egress"]
 _Rate = Annotated[int, Meta(ge=0, le=2**40)]
@@ -176,9 +178,23 @@ class QosFeature(Feature[QosPolicies]):
         for rule in (rule for policy in data for rule in policy.enforced() if rule.kind == _PACKET_RATE):
             yield f"QoS rule {rule.id} limits packets to {rule.max_kpps} kpps, which the stock agent ignores"
 
-    def limits(
-        self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None
-    ) -> Iterator[Limit]:
-        for address, policy in self._policies(wanted, component, data).items():
-            for rule in policy.enforced() if policy else ():
-                yield Limit(address, rule.way, *rule.amount)
+    def show(
+        self,
+        wanted: Namespace,
+        component: RouterComponent,
+        data: QosPolicies | None,
+        counters: Mapping[str, Count],
+    ) -> dict[str, Any]:
+        policies = (
+            (address, policy) for address, policy in self._policies(wanted, component, data).items() if policy
+        )
+        return {
+            "limits": [
+                Limit(a, rule.way, *rule.amount) for a, policy in policies for rule in policy.enforced()
+            ]
+        }
+
+    def kernel_needs(self) -> Iterator[KernelNeed]:
+        yield KernelNeed.of_rule(
+            "rate limits", 'limit name "a_limit" drop', "nft_limit", RateLimit("a_limit", 1000)
+        )

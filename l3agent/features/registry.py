@@ -1,43 +1,64 @@
-"""The list of the features."""
+"""The list of the features. Each module has its `Feature` classes, which act in the order of this list."""
 
-from collections.abc import Iterable
+import importlib.metadata
+import pkgutil
 from typing import Any
 
-from l3agent.features.connection_limits import ConnectionLimitsFeature
-from l3agent.features.conntrack_helper import ConntrackHelperFeature
+from l3agent.config.conf import Conf
 from l3agent.features.feature import Feature
-from l3agent.features.firewall.feature import FirewallFeature
-from l3agent.features.firewall.log import FirewallLogFeature
-from l3agent.features.nat_log import NatLogFeature
-from l3agent.features.ndp_proxy import NdpProxyFeature
-from l3agent.features.port_forwarding import PortForwardingFeature
-from l3agent.features.qos import QosFeature
-from l3agent.features.traffic_counters import TrafficCountersFeature
-from l3agent.features.vpn.feature import VpnFeature
-from l3agent.features.vpn.guard import VpnGuardFeature
 from l3agent.model.host import HostSettings
+from l3agent.rpc.saved import SnapshotPart
 
-FeatureTypes = Iterable[type[Feature[Any]]]
-
-BUILT_IN: FeatureTypes = (
-    PortForwardingFeature,
-    QosFeature,
-    ConntrackHelperFeature,
-    NdpProxyFeature,
-    FirewallFeature,
-    FirewallLogFeature,
-    VpnGuardFeature,
-    VpnFeature,
-    NatLogFeature,
-    ConnectionLimitsFeature,
-    TrafficCountersFeature,
-)
-
-
-def enabled(host: HostSettings, known: FeatureTypes = BUILT_IN) -> tuple[Feature[Any], ...]:
-    return tuple(feature(host) for feature in known if feature.is_on(host))
+MODULES = [
+    "l3agent.features.ha.feature",
+    "l3agent.features.radvd.feature",
+    "l3agent.features.metadata.feature",
+    "l3agent.features.port_forwarding",
+    "l3agent.features.qos",
+    "l3agent.features.conntrack_helper",
+    "l3agent.features.ndp_proxy",
+    "l3agent.features.firewall.feature",
+    "l3agent.features.vpn.feature",
+    "l3agent.features.nat_log.feature",
+    "l3agent.features.connection_limits",
+    "l3agent.features.traffic_counters",
+]
 
 
-def third_party(host: HostSettings, known: FeatureTypes = BUILT_IN) -> list[str]:
+def feature_types() -> list[type[Feature[Any]]]:
+    """The features that each module defines, or those in its `FEATURES`."""
+    found: list[type[Feature[Any]]] = []
+    for module in map(importlib.import_module, MODULES):
+        classes = (
+            each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Feature)
+        )
+        found += getattr(module, "FEATURES", [each for each in classes if each.__module__ == module.__name__])
+    return found
+
+
+def driver_types() -> list[Any]:
+    """The classes of all features' privileged halves. Only the dataplane and the keeper load them."""
+    return [pkgutil.resolve_name(feature.driver) for feature in feature_types() if feature.driver]
+
+
+def features(host: HostSettings, conf: Conf) -> list[Feature[Any]]:
+    """All of them, also those that are off."""
+    return [feature(host, conf) for feature in feature_types()]
+
+
+def enabled(host: HostSettings, conf: Conf) -> list[Feature[Any]]:
+    return [feature for feature in features(host, conf) if feature.is_on()]
+
+
+def third_party(host: HostSettings) -> list[str]:
     """The names in `[agent] extensions` that are no feature's."""
-    return [name for name in host.extensions if all(name not in feature.extensions for feature in known)]
+    ours = {name for feature in feature_types() for name in feature.extensions}
+    return [name for name in host.extensions if name not in ours]
+
+
+def router_fields() -> dict[str, Any]:
+    return {key: kind for feature in feature_types() for key, kind in feature.router_fields.items()}
+
+
+def snapshot_parts() -> list[SnapshotPart]:
+    return [feature.snapshot for feature in feature_types() if feature.snapshot]

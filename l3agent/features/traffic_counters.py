@@ -1,8 +1,13 @@
 """Bytes and packets, each way, for each public IPv4 address."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from l3agent.features.feature import Feature
+from oslo_config import cfg
+
+from l3agent.config.conf import Conf
+from l3agent.config.settings import Settings, option
+from l3agent.features.feature import Feature, Sample, Series, ServiceRow
 from l3agent.model.host import HostSettings
 from l3agent.routers.component import RouterComponent
 from l3agent.state.feature_table import Counter, FilterChain, NamedSet, TablePart
@@ -10,6 +15,25 @@ from l3agent.state.namespace import Namespace
 from l3agent.state.usage import Count
 
 DIRECTIONS = ("ingress", "egress")
+
+
+class CounterSettings(Settings):
+    counters: bool = option(
+        cfg.BoolOpt(
+            "traffic_counters",
+            default=False,
+            help="Count the bytes and packets of each floating IP and gateway.",
+        ),
+        "l3agent",
+    )
+    metrics: bool = option(
+        cfg.BoolOpt(
+            "traffic_metrics",
+            default=False,
+            help="Count them, and serve four series for each address at /metrics.",
+        ),
+        "l3agent",
+    )
 
 
 def _counter(direction: str, address: str) -> str:
@@ -49,9 +73,14 @@ def table_part(addresses: list[str], external: str) -> TablePart:
 class TrafficCountersFeature(Feature[None]):
     name = "traffic_counters"
 
-    @classmethod
-    def is_on(cls, host: HostSettings) -> bool:
-        return host.traffic_counters
+    settings_classes = (CounterSettings,)
+
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        super().__init__(host, conf)
+        self._settings = CounterSettings(conf)
+
+    def is_on(self) -> bool:
+        return self._settings.counters or self._settings.metrics
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
         nat, router = wanted.nat, component.info.router
@@ -64,3 +93,22 @@ class TrafficCountersFeature(Feature[None]):
             return wanted
         part = table_part(sorted(set(map(str, addresses))), nat.external_devices)
         return wanted.with_table(self.name, [part], provisional=False)
+
+    def show(
+        self, wanted: Namespace, component: RouterComponent, data: None, counters: Mapping[str, Count]
+    ) -> dict[str, Any]:
+        rows = sorted(by_address(counters), key=lambda row: row[0])
+        return {"traffic": [dict(zip(("address", *DIRECTIONS), row, strict=True)) for row in rows]}
+
+    def metrics(self, rows: Sequence[tuple[str, ServiceRow]], samples: Sequence[Sample]) -> Iterator[Series]:
+        # An address that moves between a router's two components is in both for a moment.
+        counts = {
+            (sample.name.owner_id, sample.project_id, address, direction): count
+            for sample in (samples if self._settings.metrics else ())
+            for address, *both in by_address(sample.counters)
+            for direction, count in zip(DIRECTIONS, both, strict=True)
+        }
+        labels = ["router_id", "project_id", "address", "direction"]
+        for unit in ("bytes", "packets"):
+            values = {key: getattr(count, unit) for key, count in counts.items()}
+            yield Series(f"address_{unit}", "Of a floating IP or gateway.", labels, values, is_counter=True)

@@ -12,7 +12,6 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from l3agent.config import services
 from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, failure_means_no
 from l3agent.host import running
@@ -23,7 +22,6 @@ _THREADING_SINCE = Version("4.2.1")
 
 def check(conf: Conf) -> None:
     """Changes nothing, and needs no privilege."""
-    services.check(conf)
     check_libraries()
     backend(conf)
     _check_prefix_delegation(conf)

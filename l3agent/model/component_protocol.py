@@ -5,8 +5,6 @@ from collections.abc import Mapping
 RPC_NAMESPACE = "l3_components"
 RPC_VERSION = "1.0"
 FEATURES = ("neighbours", "release_agent_gateway_ports", "typed_notifications")
-# The plugin fans out on this topic when a firewall group has changed.
-FIREWALL_TOPIC = "l3agent_firewall"
 EXTENSION_ALIAS = "l3-components"
 # In an agent's `configurations`: the protocol that it has found the server to speak.
 PROTOCOL_KEY = "protocol"

@@ -16,7 +16,6 @@ MAX_PORTS = 2_000
 MAX_PER_PORT = 2_000
 MAX_PER_ROUTER = 30_000
 MAX_NEIGHBOURS = 200_000
-MAX_VPN_PREFIX_PAIRS = 1_000
 
 
 def parse(raw: object, kind: type[T], what: str) -> T:

@@ -1,8 +1,10 @@
 """A router as `sync_routers` describes it. Fields keep Neutron's names."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse
@@ -123,13 +125,6 @@ class Neighbour(Value, frozen=True):
     mac_address: Mac
 
 
-class VpnPrefixes(Value, frozen=True):
-    """The two sides of a VPN connection, in the tenant's notation. In saved routers 1, each is one text."""
-
-    local: Text | tuple[Text, ...]
-    peer: Text | tuple[Text, ...]
-
-
 Ports = Annotated[tuple[Port, ...], Meta(max_length=MAX_PORTS)]
 FloatingIPs = Annotated[tuple[FloatingIP, ...], _PER_ROUTER]
 Neighbours = Annotated[tuple[Neighbour, ...], Meta(max_length=MAX_NEIGHBOURS)]
@@ -162,8 +157,8 @@ class Router(Value, frozen=True):
     neighbours: Annotated[dict[Text, Neighbours], _PER_ROUTER] | None = field(
         default=None, name="_neighbours"
     )
-    # Only the plugin and snapshots have these. None says nothing about the router's connections.
-    vpn_prefixes: tuple[VpnPrefixes, ...] | None = field(default=None, name="_vpn_prefixes")
+    # By key, those of `Feature.router_fields` that the reply has.
+    feature_fields: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
     @property
     def interfaces(self) -> list[Port]:
@@ -190,8 +185,18 @@ def parse_router_id(raw: object) -> str:
     return parse(raw, _Identified, "router").id
 
 
-def parse_router(raw: object) -> Router:
-    return parse(raw, Router, f"router {parse_router_id(raw)}")
+def parse_router(raw: Any, feature_fields: Mapping[str, Any] | None = None) -> Router:
+    """`feature_fields` has the type of each further key that is of use."""
+    what = f"router {parse_router_id(raw)}"
+    return replace(parse(raw, Router, what), feature_fields=parse_fields(raw, feature_fields or {}, what))
+
+
+def parse_fields(raw: Mapping[str, Any], types: Mapping[str, Any], what: str) -> dict[str, Any]:
+    return {
+        key: parse(raw[key], kind, f"{what}: `{key}`")
+        for key, kind in types.items()
+        if raw.get(key) is not None
+    }
 
 
 def parse_port(raw: object, what: str) -> Port:

@@ -4,7 +4,7 @@ import functools
 import re
 import socket
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import netaddr
@@ -21,6 +21,22 @@ _PREFIX_LENGTH = re.compile(r"[0-9]{1,3}")
 
 class Value(msgspec.Struct, frozen=True, gc=False):
     """The base of all frozen values. They hold no cycles, so the collector need not visit them."""
+
+
+class Tagged:
+    """Stands for any `FeatureValue` in an annotation. Decoding picks the class by its tag, and checks it."""
+
+    __slots__ = ()
+    classes: ClassVar[dict[str, type]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if Tagged.classes.setdefault(cls.__name__, cls).__module__ != cls.__module__:
+            raise TypeError(f"two features have a value called {cls.__name__}")
+
+
+class FeatureValue(Value, Tagged, frozen=True, tag=True):
+    """The base of what a feature sends between the service and the dataplane. Its tag is its class name."""
 
 
 def _family(text: str) -> int:
@@ -195,7 +211,12 @@ DEFAULT_ROUTE: dict[Version, Cidr] = {4: Cidr("0.0.0.0/0"), 6: Cidr("::/0")}
 
 
 def decode_text(kind: type, value: Any) -> Any:
-    """msgspec's `dec_hook` for the types above."""
+    """msgspec's `dec_hook` for the kinds of checked text, and for features' values."""
+    if kind is Tagged:
+        tag = value.get("type") if isinstance(value, dict) else None
+        if not isinstance(tag, str) or tag not in Tagged.classes:
+            raise TypeError(f"Invalid value {tag!a:.60}: no feature has such a type")
+        return msgspec.convert(value, Tagged.classes[tag], dec_hook=decode_text)
     if not isinstance(value, str):
         raise TypeError(f"Expected `str`, got `{'null' if value is None else type(value).__name__}`")
     return kind(value)

@@ -17,10 +17,11 @@ from typing import Any, cast
 from oslo_config import cfg
 from oslo_privsep import comm, daemon
 
-from l3agent.config import derive
 from l3agent.config import flags as command_line
 from l3agent.config.conf import Conf
+from l3agent.config.settings import DataplaneSettings
 from l3agent.errors import ConfigError, DataplaneEnded, DataplaneError, one_line
+from l3agent.features import registry
 from l3agent.privsep import context, helper_command, wire
 from l3agent.state.dataplane import Dataplane
 
@@ -151,13 +152,14 @@ def _agents_account(state_path: str) -> tuple[int, int]:
 @contextlib.contextmanager
 def for_command(conf: Conf, flags: Sequence[str]) -> Iterator[Dataplane]:
     """A dataplane for a command that ends soon. Root has no need of a second process."""
-    settings = derive.dataplane(conf, *_agents_account(conf.state_path))
+    settings = DataplaneSettings(conf, *_agents_account(conf.state_path))
+    settings.validate()
     if os.geteuid() == 0:
-        from l3agent.dataplane.reconciler import Reconciler
+        from l3agent.dataplane.linux_dataplane import LinuxDataplane
         from l3agent.dataplane.requirements import raise_file_limit
 
         raise_file_limit()
-        with contextlib.closing(Reconciler(settings)) as engine:
+        with contextlib.closing(LinuxDataplane(settings, registry.driver_types())) as engine:
             yield engine
     else:
         with contextlib.closing(PrivilegedDataplane(conf, flags)) as remote:

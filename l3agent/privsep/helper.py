@@ -11,14 +11,15 @@ import warnings
 from oslo_config import cfg
 
 from l3agent.config.conf import Conf
+from l3agent.config.settings import DataplaneSettings
+from l3agent.features import registry
 
 # Older releases import eventlet, whose notice of its own deprecation would go to the agent's log.
 with warnings.catch_warnings(action="ignore"):
     from oslo_privsep import capabilities, comm, daemon
 
-from l3agent import runtime_tuning, unix_sockets
-from l3agent.config import derive, loading
-from l3agent.dataplane.reconciler import Reconciler
+from l3agent import loading, runtime_tuning, unix_sockets
+from l3agent.dataplane.linux_dataplane import LinuxDataplane
 from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.errors import L3AgentError, one_line
 from l3agent.privsep import context, helper_command
@@ -34,12 +35,13 @@ class _Daemon(daemon.Daemon):
         super().__init__(channel, context.CONTEXT)
         # A container may withhold this one, and the agent works without it.
         self.caps -= {capabilities.CAP_NET_BROADCAST} - set(capabilities.get_caps()[1])
-        self._settings = derive.dataplane(conf, uid, gid)
+        self._settings = DataplaneSettings(conf, uid, gid)
+        self._drivers = registry.driver_types()
 
     def loop(self) -> None:
         os.umask(0o022)
         # Capabilities are per thread, so the engine's threads must start after they were dropped.
-        engine = Reconciler(self._settings)
+        engine = LinuxDataplane(self._settings, self._drivers)
         context.served.append(engine)
         with contextlib.suppress(OSError):
             super().loop()
@@ -54,9 +56,8 @@ def main() -> int:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     try:
-        flags, path = helper_command.parse(sys.argv[1:])
-        if path == helper_command.SOCKET_ON_STDIN:
-            path = os.fsdecode(sys.stdin.buffer.read(_LONGEST_PATH))
+        flags = helper_command.config_flags(sys.argv[1:])
+        path = os.fsdecode(sys.stdin.buffer.read(_LONGEST_PATH))
         conf = loading.load(flags)
         cfg.CONF.set_override("thread_pool_size", _THREADS, context.CONTEXT.cfg_section)
         service = socket.socket(socket.AF_UNIX)

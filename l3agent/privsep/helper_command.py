@@ -12,8 +12,7 @@ CONTEXT = "l3agent.dataplane.privileged.CONTEXT"
 # path comes on standard input. It has the form of privsep's own paths, so lines that expect one allow it too.
 SOCKET_ON_STDIN = "/tmp/tmp_l3agent/privsep.sock"
 
-_PRIVSEP = ["--privsep_context", CONTEXT, "--privsep_sock_path"]
-ENDING = [*_PRIVSEP, SOCKET_ON_STDIN]
+ENDING = ["--privsep_context", CONTEXT, "--privsep_sock_path", SOCKET_ON_STDIN]
 
 
 def arguments(flags: Sequence[str]) -> list[str]:
@@ -21,9 +20,9 @@ def arguments(flags: Sequence[str]) -> list[str]:
     return [*command_line.of_config(flags), *ENDING]
 
 
-def parse(words: Sequence[str]) -> tuple[list[str], str]:
-    """The config's flags and the socket. Nothing may follow, so a line that ends in * still pins them."""
-    config, ending = list(words[:-4]), list(words[-4:])
-    if ending[:3] != _PRIVSEP or len(ending) != 4 or command_line.split(config) != (config, []):
-        raise RefusedCall(f"{PROGRAM} takes only the config's flags, and then {' '.join(_PRIVSEP)} PATH")
-    return config, ending[3]
+def config_flags(words: Sequence[str]) -> list[str]:
+    """The config's flags on a helper's line. Nothing may follow, so a line that ends in * still pins them."""
+    config = list(words[: -len(ENDING)])
+    if list(words[-len(ENDING) :]) != ENDING or command_line.split(config) != (config, []):
+        raise RefusedCall(f"{PROGRAM} takes only the config's flags, and then {' '.join(ENDING)}")
+    return config

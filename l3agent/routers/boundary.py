@@ -69,7 +69,7 @@ def decide(
     )
 
 
-def refusal(wanted: Namespace, crossing: Crossing) -> DropReason | None:
+def refusal(wanted: Namespace, crossing: Crossing, *, is_encrypted: bool) -> DropReason | None:
     """Why the boundary would drop a connection, if it would."""
     connection, incoming, outgoing = crossing
     nat, boundary = wanted.nat, wanted.nat.boundary
@@ -80,8 +80,7 @@ def refusal(wanted: Namespace, crossing: Crossing) -> DropReason | None:
         return "relayed" if nat.gateway else None
     if connection.source.version == 6 or connection.is_translated or not boundary.behind_snat:
         return None
-    ends = connection.source, connection.destination
-    if connection.is_expected or any(tunnel.joins(*ends) for tunnel in wanted.tunnels or ()):
+    if connection.is_expected or is_encrypted:
         return None
     if comes_in and outgoing not in nat.routed_devices:
         is_trusted = any(prefix.holds(connection.source) for prefix in boundary.trusted_sources)

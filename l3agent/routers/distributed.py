@@ -243,6 +243,4 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
             ),
             fip_link=fip_link,
             fip_link_unknown=has_exit and fip_link is None,
-            adverts=interfaces.adverts(ports),
-            metadata_proxy=host.metadata_proxy,
         )

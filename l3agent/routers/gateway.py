@@ -68,7 +68,5 @@ def namespace(
             ha=router.ha,
             learns_default=learns_default,
         ),
-        adverts=interfaces.adverts(inner) if serves_guests else (),
-        metadata_proxy=serves_guests and host.metadata_proxy,
     )
-    return ha.with_vrrp(plain, router, host, next_hops) if router.ha else plain
+    return ha.with_vrrp(plain, router, next_hops) if router.ha else plain

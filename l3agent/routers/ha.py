@@ -4,13 +4,11 @@ from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.errors import MalformedInput
-from l3agent.model.host import HostSettings
 from l3agent.model.router import Port, Router
 from l3agent.model.values import Cidr, merged
 from l3agent.routers import interfaces
-from l3agent.state.daemons import Vrrp
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import Address
+from l3agent.state.network import Address, Vrrp
 
 _RESERVED = (Cidr("169.254.169.0/24"), Cidr(constants.DVR_FIP_LL_CIDR))
 
@@ -25,7 +23,7 @@ def primary_address(port: Port, vr_id: int) -> Cidr:
     raise MalformedInput("the HA subnet leaves no /24 of 169.254.0.0/16 for the primary address")
 
 
-def with_vrrp(plain: Namespace, router: Router, host: HostSettings, gateways: list[Address]) -> Namespace:
+def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Namespace:
     """Nothing but the addresses and routes depends on the role, so promotion needs no agent."""
     port = router.ha_interface
     own = [cidr.ip for cidr in port.addresses if cidr.version == 4] if port else []
@@ -44,7 +42,6 @@ def with_vrrp(plain: Namespace, router: Router, host: HostSettings, gateways: li
     boundary = replace(
         plain.nat.boundary,
         ha_networks=merged(cidr for cidr in (*port.addresses, primary) if cidr.version == 4),
-        conntrackd_port=min(host.first_conntrackd_port + router.ha_vr_id, 65535),
     )
     return replace(
         plain,

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from neutron_lib import constants
 
 from l3agent.model.host import HostSettings
-from l3agent.model.router import ExtraRoute, Port, Subnet
+from l3agent.model.router import ExtraRoute, Port
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Version
 from l3agent.state import network
-from l3agent.state.daemons import Prefix, RouterAdvertisement
 from l3agent.state.names import device_name
 from l3agent.state.network import EXIT_TABLE, LAST_PRIORITY, MAIN_TABLE, Address, Hop, Route, Rule
 
@@ -114,26 +113,3 @@ def merge_routes(ports: Devices, *groups: Iterable[Route]) -> tuple[Route, ...]:
     connected = {(MAIN_TABLE, cidr.network) for port in ports.values() for cidr in port.addresses}
     merged = {(route.table, route.destination): route for group in groups for route in group}
     return tuple(merged[key] for key in sorted(merged) if key not in connected)
-
-
-def _dns_servers(subnet: Subnet) -> tuple[IP, ...]:
-    servers = []
-    for text in subnet.dns_nameservers:
-        try:
-            servers.append(IP(text))
-        except ValueError:
-            # Older servers accept host names here, which an advertisement cannot carry.
-            continue
-    return tuple(server for server in servers if server.version == 6)
-
-
-def adverts(ports: Devices) -> tuple[RouterAdvertisement, ...]:
-    found = []
-    for device, port in ports.items():
-        subnets = [s for s in port.subnets if s.cidr.version == 6 and not s.is_placeholder]
-        prefixes = [Prefix(s.cidr.network, s.ipv6_ra_mode, _dns_servers(s)) for s in subnets]
-        if prefixes and carries_ipv6(port):
-            found.append(
-                RouterAdvertisement(device, port.mtu or None, tuple(sorted(prefixes, key=lambda p: p.cidr)))
-            )
-    return tuple(found)

@@ -3,8 +3,7 @@
 from l3agent.model.parsing import parse, plain
 from l3agent.model.values import Label, Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport
-from l3agent.state.handover import Peer
-from l3agent.state.refusal import Refusal
+from l3agent.state.handover import Peer, Rejection
 
 # A topic of its own, because a handover would hold up the notifications.
 TOPIC, VERSION = "l3agent_ha", "1.0"
@@ -32,7 +31,7 @@ class AgentApi:
         reply = self._call("list_members", _LISTING_SECONDS)
         return parse(reply, list[HaMemberInfo], f"the HA routers of {self._host}")
 
-    def hand_over(self, successors: dict[str, Peer]) -> dict[str, Refusal]:
+    def hand_over(self, successors: dict[str, Peer]) -> dict[str, Rejection]:
         """Both are by router id."""
         reply = self._call("hand_over", _HANDOVER_SECONDS, successors=successors)
-        return parse(reply, dict[str, Refusal], f"the answer of {self._host}")
+        return parse(reply, dict[str, Rejection], f"the answer of {self._host}")

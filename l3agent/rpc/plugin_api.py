@@ -20,10 +20,6 @@ V = TypeVar("V", bound=VersionedObject)
 _OBJECTS_TOPIC = "q-plugin"
 
 
-class _Capabilities(Value, frozen=True):
-    version: Text
-
-
 class SyncReply(Value, frozen=True):
     """Routers as the server sent them: each is parsed alone, so that a bad one harms no other."""
 
@@ -47,15 +43,10 @@ class PluginApi:
         return self.transport.call(method, arguments, timeout)
 
     def has_plugin(self) -> bool:
-        """A refusal means that there is none. Silence means nothing, and is raised."""
-        try:
-            reply = self.call(_component_method("get_capabilities"))
-        except Unsupported:
-            return False
-        return parse(reply, _Capabilities, "capabilities").version.startswith("1.")
+        """Whether the server runs our plugin.
 
-    def lists_plugin(self) -> bool:
-        """It leaves no traceback in a stock server's log, but misses the plugin of our first release."""
+        Unlike a call to the plugin, this leaves no traceback in a stock log.
+        """
         return RPC_NAMESPACE in self.service_plugins()
 
     def service_plugins(self) -> list[str]:

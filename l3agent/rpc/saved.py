@@ -1,11 +1,12 @@
 """A transport that answers from a directory of saved replies."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from l3agent.errors import MalformedInput
-from l3agent.model.component_protocol import RPC_VERSION
+from l3agent.model.components import ComponentType
 from l3agent.model.parsing import MAX_FILE_BYTES, MAX_NESTING, MAX_ROUTERS, parse, parse_list
 from l3agent.model.values import Value
 from l3agent.rpc.transport import Method, NotSaved, Unsupported
@@ -55,20 +56,41 @@ def _matches(wire_object: Any, filters: dict[str, Any]) -> bool:
     )
 
 
+class SnapshotPart:
+    """The base of what a feature adds to a snapshot. Its methods return NotImplemented for others' calls."""
+
+    # The names of its files: those that hold a list, and those that hold a reply for each key.
+    lists: tuple[str, ...] = ()
+    by_key: tuple[str, ...] = ()
+
+    def record(
+        self, method: str, arguments: dict[str, Any], ask: Callable[[], Any], files: dict[str, Any]
+    ) -> Any:
+        """Make a call with `ask`, keep its reply in `files`, and return it.
+
+        Names that begin with _ are not saved.
+        """
+        return NotImplemented
+
+    def annotate(self, raw: dict[str, Any], component: ComponentType, data: Any, *, has_exit: bool) -> None:
+        """Add to a router of the snapshot, from what the feature has fetched for one of its components."""
+
+    def replay(self, method: str, arguments: dict[str, Any], saved: "SavedReplies") -> Any:
+        return NotImplemented
+
+
 class SavedReplies:
     """Each file is named after its method. All are read at once, so that a bad one stops before any write."""
 
-    _BY_KEY = ("get_agent_gateway_port", "get_ports_by_subnet", "bulk_pull", "get_firewall_group_for_port")
+    _BY_KEY = ("get_agent_gateway_port", "get_ports_by_subnet", "bulk_pull")
     _LISTS = (
         "sync_routers",
         "sync_routers_by_id",
         "get_centralized_router_ids",
         "get_distributed_router_ids",
-        "get_vpn_services_on_host",
-        "get_service_plugin_list",
     )
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, parts: Sequence[SnapshotPart]) -> None:
         if not (directory / "sync_routers.json").exists():
             raise MalformedInput(f"{directory} has no sync_routers.json: name a directory of saved replies")
         manifest = directory / "snapshot.json"
@@ -77,20 +99,22 @@ class SavedReplies:
         )
         if stated.format != FORMAT:
             raise MalformedInput(f"{manifest}: this l3agent reads format {FORMAT} only; upgrade it")
-        self._host = stated.host
-        self._files: dict[str, Any] = {}
-        for name in (*self._LISTS, *self._BY_KEY):
+        self.host, self._parts = stated.host, parts
+        self.files: dict[str, Any] = {}
+        lists = [*self._LISTS, *(name for part in parts for name in part.lists)]
+        for name in (*lists, *self._BY_KEY, *(name for part in parts for name in part.by_key)):
             path = directory / f"{name}.json"
-            if path.exists() and name in self._LISTS:
-                self._files[name] = parse_list(read_json(path), str(path), MAX_ROUTERS)
+            if path.exists() and name in lists:
+                self.files[name] = parse_list(read_json(path), str(path), MAX_ROUTERS)
             elif path.exists():
-                self._files[name] = parse(read_json(path), dict[str, Any], str(path))
-        self.routers: list[Any] = [*self._files["sync_routers"], *self._files.get("sync_routers_by_id", ())]
+                self.files[name] = parse(read_json(path), dict[str, Any], str(path))
+        self.has_plugin = {"get_centralized_router_ids", "get_distributed_router_ids"} <= self.files.keys()
+        self.routers: list[Any] = [*self.files["sync_routers"], *self.files.get("sync_routers_by_id", ())]
 
-    def _by_key(self, name: str, key: str) -> Any:
-        if key not in self._files.get(name, {}):
+    def by_key(self, name: str, key: str) -> Any:
+        if key not in self.files.get(name, {}):
             raise NotSaved(f"{name}.json has nothing for {key}")
-        return self._files[name][key]
+        return self.files[name][key]
 
     def _routers(self, ids: Any) -> list[Any]:
         return [
@@ -98,16 +122,14 @@ class SavedReplies:
         ]
 
     def _objects(self, kind: str, filters: dict[str, Any]) -> list[Any]:
-        saved = parse_list(self._by_key("bulk_pull", kind), f"bulk_pull.json, {kind}", 100 * MAX_ROUTERS)
+        saved = parse_list(self.by_key("bulk_pull", kind), f"bulk_pull.json, {kind}", 100 * MAX_ROUTERS)
         return [item for item in saved if _matches(item, filters)]
 
     def _component_call(self, method: Method, arguments: dict[str, Any]) -> Any:
-        if not {"get_centralized_router_ids", "get_distributed_router_ids"} <= self._files.keys():
+        if not self.has_plugin:
             raise Unsupported(method.name)
-        if method.name == "get_capabilities":
-            return {"version": RPC_VERSION}
         side = method.name.split("_")[1]
-        listed = self._files[f"get_{side}_router_ids"]
+        listed = self.files[f"get_{side}_router_ids"]
         return self._routers({router_id for router_id in arguments["router_ids"] if router_id in listed})
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
@@ -117,23 +139,16 @@ class SavedReplies:
             case "sync_routers":
                 return self._routers(set(arguments["router_ids"]))
             case "get_agent_gateway_port":
-                return self._by_key(method.name, arguments["network_id"])
+                return self.by_key(method.name, arguments["network_id"])
             case "get_ports_by_subnet":
-                return self._by_key(method.name, arguments["subnet_id"])
-            case "get_firewall_group_for_port":
-                return self._by_key(method.name, arguments["port_id"])
-            case "get_service_plugin_list":
-                return self._files.get(method.name, ["VPN"] * ("get_vpn_services_on_host" in self._files))
-            case "get_vpn_services_on_host" if self._host not in (None, arguments["host"]):
-                raise NotSaved(f"the VPN services of {arguments['host']} are not saved")
-            case "get_vpn_services_on_host" if method.name in self._files:
-                return self._files[method.name]
-            case "get_vpn_services_on_host":
-                raise NotSaved(f"there is no {method.name}.json")
+                return self.by_key(method.name, arguments["subnet_id"])
             case "bulk_pull":
                 return self._objects(arguments["resource_type"], arguments["filter_kwargs"])
             case "pull":
                 return next(
                     iter(self._objects(arguments["resource_type"], {"id": arguments["resource_id"]})), None
                 )
+        for part in self._parts:
+            if (reply := part.replay(method.name, arguments, self)) is not NotImplemented:
+                return reply
         raise NotSaved(f"{method.name} is never saved")

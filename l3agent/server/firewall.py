@@ -6,7 +6,7 @@ import oslo_messaging
 from neutron_lib import rpc
 from neutron_lib.callbacks import events, registry
 
-from l3agent.model.component_protocol import FIREWALL_TOPIC
+from l3agent.features.firewall.server import FIREWALL_TOPIC
 from l3agent.server.after_commit import ClientAfterCommit
 
 

@@ -1,10 +1,12 @@
 """A router's boundary: what may cross between its tenant, external and HA networks."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 from l3agent.model.values import Cidr, PortNumber, Value
+from l3agent.state.feature_table import RuleText
 from l3agent.state.usage import Count, LiveConnection
 
 DropReason = Literal["unsolicited", "relayed", "untranslated", "ha_network", "neighbour_limit"]
@@ -55,7 +57,7 @@ def counter_name(reason: DropReason) -> str:
     return f"boundary_{reason}"
 
 
-def drops(counters: dict[str, Count]) -> dict[DropReason, int]:
+def drops(counters: Mapping[str, Count]) -> dict[DropReason, int]:
     """The numbers of dropped packets among a namespace's counters, without those that are zero."""
     counted = {reason: counters.get(counter_name(reason), Count()).packets for reason in EXPLANATIONS}
     return {reason: packets for reason, packets in counted.items() if packets}
@@ -70,6 +72,9 @@ class Boundary(Value, frozen=True):
     trusted_sources: tuple[Cidr, ...] = ()
     # The default SNAT takes a TCP connection only from its first packet.
     needs_syn: bool = False
+    # Matches for what a feature lets cross without NAT, on its way in and out.
+    admitted_in: tuple[RuleText, ...] = ()
+    admitted_out: tuple[RuleText, ...] = ()
     ha_networks: tuple[Cidr, ...] = ()
     conntrackd_port: PortNumber | None = None
     # The subnets in which a scan could make more neighbour entries than the limit.

@@ -3,30 +3,27 @@
 The annotations of `Dataplane` are the wire format: the privileged process checks each call against them.
 """
 
-from typing import Protocol
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import Cidr, Value
-from l3agent.state.amendment import Amendment
+from l3agent.model.parsing import parse
+from l3agent.model.values import Cidr, FeatureValue, Tagged, Value
 from l3agent.state.diagnostics import (
-    CheckResult,
     ConntrackUse,
+    Finding,
+    KernelNeed,
     NeighbourTable,
     Probe,
-    Symptom,
     Trace,
     TraceQuery,
-    VrrpMember,
     Watchpoint,
 )
-from l3agent.state.handover import Handover
 from l3agent.state.names import DeviceName
 from l3agent.state.namespace import Job, Namespace
-from l3agent.state.nat_log import NatEvents
 from l3agent.state.outcome import Outcome
-from l3agent.state.refusal import Refusal
-from l3agent.state.tunnels import TunnelUsage
 from l3agent.state.usage import Connections, Count, LiveConnection, Load
+
+A = TypeVar("A")
 
 
 class Survey(Value, frozen=True):
@@ -39,35 +36,20 @@ class Survey(Value, frozen=True):
 
 
 class Events(Value, frozen=True):
-    """What has happened on the host since an earlier call."""
+    """What has happened in the dataplane since the last `Events`."""
 
-    cursor: int
+    # It names the dataplane's process. A later one has a higher number.
+    process: int
+    # Of the jobs that were submitted.
+    outcomes: tuple[Outcome, ...] = ()
+    # The submitted passes that have been waiting a while for the switch or a daemon.
+    waiting: tuple[NamespaceId, ...] = ()
     # Whether each HA member that has news is the active one now.
     ha_roles: dict[NamespaceId, bool] = {}  # noqa: RUF012 (msgspec copies it)
     # The namespaces that need a pass, each with the other program that wrote to it, if that is known.
     dirty: dict[NamespaceId, str | None] = {}  # noqa: RUF012
-    # Those whose pending pass has ended.
-    finished: tuple[NamespaceId, ...] = ()
-
-
-class LoggedPacket(Value, frozen=True):
-    namespace: NamespaceId
-    # The rule's.
-    prefix: str
-    # From the IP header on.
-    head: bytes
-    time: float
-
-
-class LoggedPackets(Value, frozen=True):
-    packets: tuple[LoggedPacket, ...] = ()
-    # For lack of room, in the kernel or the dataplane.
-    lost: int = 0
-
-
-class Maintenance(Value, frozen=True):
-    # What had to be done, for the log.
-    notes: tuple[str, ...] = ()
+    # From the features' drivers, such as log lines.
+    messages: tuple[Tagged, ...] = ()
     # The dataplane's threads that have died.
     ended_threads: tuple[str, ...] = ()
 
@@ -84,14 +66,14 @@ class Dataplane(Protocol):
     def with_outdated_file(self, names: list[NamespaceId]) -> list[NamespaceId]:
         """Those of the namespaces whose last job had `has_outdated_file`, also before a restart."""
 
-    def reconcile(self, jobs: list[Job], dry_run: bool, patience: float | None) -> list[Outcome]:
-        """Bring namespaces to their wanted state. One outcome for each job, in order.
+    def submit(self, jobs: list[Job]) -> int:
+        """Begin a pass for each job, and return at once. `events` brings the outcomes.
 
-        What still waits for the switch or a daemon after `patience` seconds is pending. Calls may overlap.
+        Returns the `Events.process` that took them. If that process ends, they have none.
         """
 
-    def amend(self, amendments: list[Amendment]) -> list[Outcome]:
-        """Each must start from its namespace's last job. One that has failures needs a pass instead."""
+    def reconcile(self, jobs: list[Job], dry_run: bool) -> list[Outcome]:
+        """Make a pass for each job, and wait for the outcomes, which are in the jobs' order. For commands."""
 
     def sweep_ports(self, keep: list[DeviceName], dry_run: bool) -> Outcome:
         """Remove the switch's records of our ports that are neither wanted nor in a namespace."""
@@ -105,28 +87,22 @@ class Dataplane(Protocol):
     def hand_back(self, names: list[NamespaceId], force: bool) -> list[NamespaceId]:
         """Leave those of the namespaces that the stock agent now serves, and return them."""
 
-    def maintain(self) -> Maintenance:
-        """Look after the daemons that namespaces share."""
-
     def flush(self) -> None:
         """Wait for the work that is done in the background."""
 
-    def events(self, cursor: int, timeout: float) -> Events:
-        """Wait for news after `cursor`, which is 0 at first."""
+    def events(self, process: int, timeout: float) -> Events:
+        """Wait for news. Each is returned once. A process other than the caller expects answers at once."""
 
-    def logged_packets(self, timeout: float) -> LoggedPackets:
-        """Wait for some. Each is returned once."""
-
-    def nat_events(self, timeout: float) -> NatEvents:
-        """Likewise."""
+    def answer(self, question: Tagged) -> Any:
+        """Put a `Question` to the driver that knows it."""
 
     def trace(self, question: TraceQuery) -> Trace: ...
 
     def probe(self, wanted: list[Probe]) -> list[str | None]:
         """Send them together. For each, who answered: a MAC, or for a ping the target."""
 
-    def symptoms(self, watchpoints: list[Watchpoint]) -> list[Symptom]:
-        """What shows without a packet being sent."""
+    def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
+        """The faults that show without a packet being sent."""
 
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
         """Those that are there, and frozen by a signal or a debugger."""
@@ -138,27 +114,24 @@ class Dataplane(Protocol):
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
 
-    def tunnel_usage(self, names: list[NamespaceId]) -> dict[str, TunnelUsage]:
-        """By connection id. A charon that does not answer is left out."""
-
     def measure_load(
         self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float
     ) -> list[Load]:
         """`inner` has each namespace's tenant subnets. It takes twice `seconds`."""
 
-    def examine(self) -> list[CheckResult]:
+    def examine(self, needs: list[KernelNeed]) -> list[Finding]:
         """Try each thing that routers need of the host."""
 
     def conntrack_use(self) -> ConntrackUse: ...
 
     def neighbour_tables(self) -> list[NeighbourTable]: ...
 
-    def with_live_peer(self, members: list[VrrpMember]) -> list[NamespaceId]: ...
 
-    def hand_over(self, orders: list[Handover]) -> dict[NamespaceId, Refusal]:
-        """All at once. It returns when the peers forward."""
+class Question(FeatureValue, Generic[A], frozen=True):
+    """The base of what a feature's service half can ask its driver."""
 
-    def undrain(self, name: NamespaceId) -> bool:
-        """Returns whether its keepalived runs now."""
+    answer_type: ClassVar[Any]
 
-    def drained(self) -> list[NamespaceId]: ...
+    def put_to(self, dataplane: Dataplane) -> A:
+        answer: A = parse(dataplane.answer(self), self.answer_type, type(self).__name__)
+        return answer

@@ -6,13 +6,15 @@ from msgspec import Meta
 
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import IP, PortNumber, Value
+from l3agent.model.values import IP, PortNumber, Text, Value
+from l3agent.state.feature_table import FeatureName, FilterChain, TableObject, TablePart
 from l3agent.state.names import DeviceName
 from l3agent.state.network import Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
-Dropper = Literal["firewall", "boundary", "vpn", "another program"]
+# "boundary", "another program", or the name of a feature's table.
+Dropper = str
 Level = Literal["ok", "warning", "error"]
 
 
@@ -39,11 +41,14 @@ class TraceQuery(Value, frozen=True):
     # The `fip-` namespace that the router's `rfp-` leads to.
     floating: NamespaceId | None = None
     neighbours: tuple[LocalNextHop, ...] = ()
-    # A VPN tunnel between the two ends is up.
-    tunnelled: bool = False
+    # If a feature encrypts it on its way out: how, in words.
+    encrypted: Text | None = None
+    # The features' tables that are named when they drop it.
+    droppers: tuple[FeatureName, ...] = ()
     # It answers a connection that our rules have let through, and has been translated back.
     is_reply: bool = False
-    without_firewall: bool = False
+    # A feature's table that is left out, to see what lies behind it.
+    without_table: FeatureName | None = None
 
     def __post_init__(self) -> None:
         if self.source.version != self.destination.version:
@@ -71,6 +76,8 @@ class Trace(Value, frozen=True):
     caveats: tuple[str, ...] = ()
     # What drops it, unless that is a route or an address scope.
     dropped_by: Dropper | None = None
+    # Those of the caveats that only fill in what the question leaves open, such as the source port.
+    assumptions: tuple[str, ...] = ()
 
 
 class Probe(Value, frozen=True):
@@ -91,24 +98,14 @@ class Watchpoint(Value, frozen=True):
     next_hops: tuple[Hop, ...] = ()
 
 
-class Symptom(Value, frozen=True):
-    name: NamespaceId
-    check: Literal["vlan", "gateway", "conntrack"]
-    text: str
+class Finding(Value, frozen=True):
+    """One result of a check: of `doctor`, of `check`, or of the sampling for the metrics."""
 
-
-class VrrpMember(Value, frozen=True):
-    """An HA namespace, and the addresses of its router's other members on the HA network."""
-
-    place: Interface
-    peers: tuple[IP, ...]
-
-
-class CheckResult(Value, frozen=True):
     check: str
     level: Level
     text: str
     remedy: str | None = None
+    namespace: str | None = None
 
     @classmethod
     def of_error(cls, check: str, error: Exception, remedy: str | None = None) -> Self:
@@ -116,6 +113,20 @@ class CheckResult(Value, frozen=True):
         if isinstance(error, L3AgentError) and error.remedy:
             return cls(check, "error", error.cause, error.remedy)
         return cls(check, "error", one_line(error), remedy)
+
+
+class KernelNeed(Value, frozen=True):
+    """Something that a feature needs of the kernel: rules that use it, and the modules behind it."""
+
+    check: Text
+    part: TablePart
+    modules: Text
+
+    @classmethod
+    def of_rule(cls, check: str, rule: str, modules: str, *objects: TableObject) -> Self:
+        return cls(
+            check, TablePart("", (FilterChain("try_rule", (rule,), "forward"),), objects=objects), modules
+        )
 
 
 class ConntrackUse(Value, frozen=True):

@@ -16,8 +16,6 @@ MAX_PACKETS_PER_SECOND = 1_000_000_000
 
 # In a rule, this word stands for a number from 1 to 65535 that changes with the table's `digest`.
 REVISION = "REVISION"
-# The NFLOG group that the dataplane reads. A reader of the stock agent's may still have 0.
-LOG_GROUP = 1303
 
 FeatureName = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}\Z")]
 # No word of nft's language has an underscore after its first letters.

@@ -1,8 +1,14 @@
-"""Moving an HA router's active role away from this host."""
+"""Where an HA router is handed to, and why one stays. Commands import this, so it imports little."""
 
-from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Mac, Value
-from l3agent.state.daemons import Vrrp
+
+NO_LIVE_PEER = "no live peer"
+
+
+class Rejection(Value, frozen=True):
+    reason: str
+    # The router has moved, and does not work there. No other should follow it.
+    is_outage: bool = False
 
 
 class Peer(Value, frozen=True):
@@ -10,12 +16,3 @@ class Peer(Value, frozen=True):
 
     address: IP
     mac: Mac
-
-
-class Handover(Value, frozen=True):
-    name: NamespaceId
-    vrrp: Vrrp
-    # Whether the member then stays out of its group. Otherwise it is a standby.
-    drain: bool
-    # None leaves the choice to VRRP.
-    to: Peer | None = None

@@ -34,3 +34,8 @@ def device_name(prefix: str, identifier: str) -> str:
 def is_port(device: str) -> bool:
     """Whether the device is a Neutron port of ours, rather than a veth between our namespaces."""
     return device[2:3] == "-" and DEVICE.fullmatch(device) is not None
+
+
+def outer_name(device: str) -> str:
+    """The host's end of a port that is a veth pair."""
+    return f"tap{device[3:]}"

@@ -1,7 +1,7 @@
 """Whole namespaces: the units of work of the dataplane."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -9,14 +9,13 @@ from msgspec.structs import replace
 from l3agent.model.components import ComponentType
 from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import Cidr, Value
-from l3agent.state.daemons import RouterAdvertisement, Vrrp
+from l3agent.model.values import Cidr, FeatureValue, Tagged, Value
 from l3agent.state.feature_table import FeatureTable, TablePart
 from l3agent.state.names import DeviceName, SysctlName
 from l3agent.state.nat import NatAndScopes
-from l3agent.state.nat_log import LogQuota
-from l3agent.state.network import MAIN_TABLE, Address, Layout, Mtu, PluggedPort, ProxiedAddress, Rule
-from l3agent.state.tunnels import Bypass, Tunnel
+from l3agent.state.network import MAIN_TABLE, Address, Layout, Mtu, PluggedPort, ProxiedAddress, Rule, Vrrp
+
+V = TypeVar("V", bound=FeatureValue)
 
 
 class FipLink(Value, frozen=True):
@@ -42,16 +41,9 @@ class Namespace(Value, frozen=True, tag=True):
     # The router needs that link, but its `fg-` port is unknown: whatever leads there is left as it is.
     fip_link_unknown: bool = False
     vrrp: Vrrp | None = None
-    adverts: tuple[RouterAdvertisement, ...] = ()
-    metadata_proxy: bool = False
     tables: tuple[FeatureTable, ...] = ()
-    # Rules in those tables log to LOG_GROUP.
-    logs_packets: bool = False
-    # If its translated connections are logged.
-    nat_log: LogQuota | None = None
-    # None: unknown, so strongSwan is left as it is.
-    tunnels: tuple[Tunnel, ...] | None = ()
-    tunnel_bypasses: tuple[Bypass, ...] = ()
+    # What features want of their drivers.
+    states: tuple[Tagged, ...] = ()
     # Its saved router info is older than this, and could not be removed. The stamp keeps that for a restart.
     has_outdated_file: bool = False
     # For operators. The dataplane does nothing with it.
@@ -71,15 +63,24 @@ class Namespace(Value, frozen=True, tag=True):
         usable = (item for item in found if not item[0].ip.is_link_local_v6)
         return sorted(usable, key=lambda item: -item[0].length)
 
-    def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
-        return self.having(FeatureTable(feature, tuple(parts), provisional))
+    def state(self, kind: type[V]) -> V | None:
+        return next((each for each in self.states if isinstance(each, kind)), None)
 
-    def having(self, table: FeatureTable) -> "Namespace":
+    def with_state(self, state: FeatureValue) -> "Namespace":
+        return replace(self, states=(*self.states, state))
+
+    def with_table(self, feature: str, parts: Iterable[TablePart], *, provisional: bool) -> "Namespace":
+        return self.with_feature_table(FeatureTable(feature, tuple(parts), provisional))
+
+    def with_feature_table(self, table: FeatureTable) -> "Namespace":
         return replace(self, tables=(*self.tables, table)) if table.parts or table.provisional else self
 
     def with_rules(self, more: Iterable[Rule]) -> "Namespace":
         rules = tuple(dict.fromkeys((*self.layout.rules, *more)))
         return replace(self, layout=replace(self.layout, rules=rules))
+
+    def with_boundary(self, **changed: Any) -> "Namespace":
+        return replace(self, nat=replace(self.nat, boundary=replace(self.nat.boundary, **changed)))
 
     def leaving_out(self, more: Iterable[LeftOut]) -> "Namespace":
         return replace(self, left_out=tuple(dict.fromkeys((*self.left_out, *more))))

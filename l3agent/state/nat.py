@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from l3agent.model.left_out import Resource
-from l3agent.model.values import IP, Cidr, PortNumber, Value, Version
+from l3agent.model.values import IP, Cidr, PortNumber, Value, Version, Word
 from l3agent.state.boundary import Boundary
 from l3agent.state.names import DeviceName
 from l3agent.state.network import Address
@@ -163,8 +163,8 @@ class NatAndScopes(Value, frozen=True):
     # The router can be a standby, which must send nothing.
     quiet_standby: bool = False
     learns_default: bool = False
-    # The boundary lets decrypted packets in. Those of strongSwan's own device belong to the gateway's scope.
-    has_tunnels: bool = False
+    # Devices of a feature's daemon that belong to the gateway's address scope.
+    more_external_devices: tuple[Word, ...] = ()
     # None: unknown, so keep what is there.
     forwardings: tuple[Forwarding, ...] | None = ()
 

@@ -1,4 +1,4 @@
-"""Ports, addresses, routes, rules and neighbours."""
+"""Ports, addresses, routes, rules and neighbours, and those that belong to VRRP."""
 
 from typing import Annotated
 
@@ -15,8 +15,8 @@ FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
 
 # Ahead of the main table, for the marked packets that a distributed component must send to `snat-`.
 TO_SNAT_PRIORITY, TO_SNAT_MARK = FIRST_PRIORITY - 3, 0xFEED
-# Ahead of strongSwan's table, for the packets that are for no tunnel.
-VPN_BYPASS_PRIORITY, VPN_BYPASS_MARK = 219, 0xBEEF
+# Ahead of the tables that a feature's daemon adds, for the packets that must skip them.
+BYPASS_PRIORITY = 219
 LAST_PRIORITY = 2**32 - 1
 # The bits of a packet's mark that are ours. While the stock agent's rules are loaded, they set the others.
 ROUTER_MARKS = 0xFFFF
@@ -120,3 +120,21 @@ class Layout(Value, frozen=True):
     open_neighbours: tuple[DeviceName, ...] = ()
     # None: unknown, so keep what is there.
     ndp_proxies: tuple[ProxiedAddress, ...] | None = ()
+
+
+class Vrrp(Value, frozen=True):
+    """The member that holds `primary_address` holds `addresses` and `routes` too, and a standby none."""
+
+    device: DeviceName
+    own_address: IP
+    vr_id: Annotated[int, Meta(ge=1, le=255)]
+    priority: Annotated[int, Meta(ge=1, le=254)]
+    primary_address: Cidr
+    # False until the L2 agent has wired the port: a member that cannot hear its peers would take over.
+    may_start: bool
+    addresses: tuple[Address, ...] = ()
+    routes: tuple[Route, ...] = ()
+    # The next hops that the health check pings.
+    gateways: tuple[Address, ...] = ()
+    # The switch itself shows that the port is not wired. The dataplane sets this.
+    on_dead_vlan: bool = False

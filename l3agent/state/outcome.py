@@ -1,10 +1,11 @@
 """What a pass over a namespace did. Decisions go by the typed fields: `what` and `text` are for people."""
 
-from typing import Literal
+from typing import Literal, NewType, TypeVar
 
 from l3agent.model.left_out import LeftOut
-from l3agent.model.values import Cidr, Value
-from l3agent.state.tunnels import TunnelState
+from l3agent.model.values import Cidr, FeatureValue, Tagged, Value
+
+V = TypeVar("V", bound=FeatureValue)
 
 _SUMMARIZED = 12
 _MINOR = ("sysctl", "nft chain", "nft set", "nft counter")
@@ -35,16 +36,18 @@ ObjectType = Literal[
     "stock policers",
     "foreign rule",
     "daemon",
-    "tunnel",
     "file",
 ]
+# A type of object that only one feature's driver knows.
+FeatureObject = NewType("FeatureObject", str)
 
 
 class Difference(Value, frozen=True):
     """A change that was made, or that would be in a dry run, or that failed."""
 
     action: Action
-    kind: ObjectType
+    # An `ObjectType` or a `FeatureObject`.
+    kind: str
     what: str
     device: str | None = None
     # An address as a single host, a route's destination, a rule's source, or a neighbour.
@@ -78,13 +81,13 @@ class Outcome(Value, frozen=True):
     primary: bool | None = None
     # Its keepalived waits for the L2 agent to wire the HA port.
     unwired: bool = False
-    # It waits for the switch or a daemon, and goes on in the background. `Events.finished` tells its end, and
-    # the next pass its outcome.
-    pending: bool = False
     # What this kernel does not take.
     refused: tuple[LeftOut, ...] = ()
-    # By id, those that are loaded. None if it is unknown how they fare.
-    tunnels: dict[str, TunnelState] | None = None
+    # What features' drivers have found.
+    reports: tuple[Tagged, ...] = ()
+
+    def report(self, kind: type[V]) -> V | None:
+        return next((each for each in self.reports if isinstance(each, kind)), None)
 
     @property
     def summary(self) -> str:

@@ -3,6 +3,18 @@
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Value
 
+_PROTOCOLS = {
+    1: "icmp",
+    6: "tcp",
+    17: "udp",
+    33: "dccp",
+    47: "gre",
+    50: "esp",
+    58: "icmpv6",
+    132: "sctp",
+    136: "udplite",
+}
+
 
 class Count(Value, frozen=True):
     bytes: int = 0
@@ -47,7 +59,7 @@ class Load(Value, frozen=True):
 
 
 class LiveConnection(Value, frozen=True, array_like=True):
-    """One that a namespace tracks. Its ends are as the firewall sees them, with fixed IPs."""
+    """One that a namespace tracks. Its ends are as the forward hook sees them, with fixed IPs."""
 
     protocol: int
     source: IP
@@ -58,3 +70,7 @@ class LiveConnection(Value, frozen=True, array_like=True):
     is_answered: bool
     # A conntrack helper has let it in.
     is_expected: bool
+
+
+def protocol_name(number: int) -> str:
+    return _PROTOCOLS.get(number, str(number))

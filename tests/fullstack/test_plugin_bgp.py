@@ -17,9 +17,9 @@ def speaker_for(server, network):
     bgp_db.BgpSpeaker.metadata.create_all(server.engine)
     bgp = bgp_db.BgpDbMixin()
     fields = {"advertise_floating_ip_host_routes": True, "advertise_tenant_networks": True, "project_id": ""}
-    fields |= {"name": "speaker", "local_as": 64512, "ip_version": 4}
-    speaker = bgp.create_bgp_speaker(server.admin, {"bgp_speaker": fields})["id"]
-    bgp.add_gateway_network(server.admin, speaker, {"network_id": network["id"]})
+    fields |= {"name": "vrrp_child", "local_as": 64512, "ip_version": 4}
+    vrrp_child = bgp.create_bgp_speaker(server.admin, {"bgp_speaker": fields})["id"]
+    bgp.add_gateway_network(server.admin, vrrp_child, {"network_id": network["id"]})
 
     def announced():
         ports = {
@@ -27,7 +27,7 @@ def speaker_for(server, network):
             for port in server.api.find("ports", network_id=network["id"])
             for ip in port["fixed_ips"]
         }
-        routes = bgp.get_advertised_routes(server.admin, speaker)["advertised_routes"]
+        routes = bgp.get_advertised_routes(server.admin, vrrp_child)["advertised_routes"]
         return sorted((route["destination"], *ports[route["next_hop"]]) for route in routes)
 
     return announced

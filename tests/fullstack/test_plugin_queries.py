@@ -7,7 +7,8 @@ import os
 import testtools
 from msgspec import structs
 
-from l3agent.agent.workers.programming import decide
+from l3agent import loading
+from l3agent.agent.workers.decider import decide
 from l3agent.features import registry
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
@@ -62,12 +63,16 @@ def built(router, side, host, from_plugin=False):
     facts = RouterInfo(router, router.agent_gateway)
     match component_here(router, side, here, from_plugin=from_plugin):
         case ComponentType.LEGACY:
-            return decide(LegacyRouter(facts, here), here, registry.enabled(here)).wanted
+            return decide(LegacyRouter(facts, here), here, registry.enabled(here, loading.defaults())).wanted
         case ComponentType.CENTRALIZED:
-            return decide(CentralizedDvrComponent(facts, here), here, registry.enabled(here)).wanted
+            return decide(
+                CentralizedDvrComponent(facts, here), here, registry.enabled(here, loading.defaults())
+            ).wanted
         case ComponentType.DISTRIBUTED:
             return decide(
-                DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")), here, registry.enabled(here)
+                DistributedDvrComponent(facts, here, Cidr("169.254.64.0/31")),
+                here,
+                registry.enabled(here, loading.defaults()),
             ).wanted
 
 

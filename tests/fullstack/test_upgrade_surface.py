@@ -11,7 +11,7 @@ import testtools
 from oslo_config import cfg
 
 import l3agent
-from l3agent.config import loading
+from l3agent import loading
 from l3agent.host import compatibility
 from lab.namespaces import run
 from tests.fullstack.base import together

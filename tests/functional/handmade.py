@@ -1,6 +1,7 @@
-"""Namespaces made with `ip`, to test the daemons' supervisor without the rest of the dataplane."""
+"""Namespaces made with `ip`, to test the daemons' drivers without the rest of a pass."""
 
 import contextlib
+import functools
 import http.client
 import http.server
 import json
@@ -14,20 +15,27 @@ import threading
 import uuid
 
 import testtools
-from msgspec.structs import replace
 
-from l3agent.config import dataplane_settings
-from l3agent.dataplane.daemons.supervisor import Supervisor
-from l3agent.dataplane.events.watcher import EventWatcher
+from l3agent import loading
+from l3agent.config.settings import DataplaneSettings
+from l3agent.dataplane import handback
+from l3agent.dataplane.diagnostics import daemon_trial
+from l3agent.dataplane.driver import guarded
 from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux_dataplane import LinuxDataplane
+from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.features import registry
+from l3agent.features.ha.driver import HaDriver
+from l3agent.features.ha.feature import ConntrackdSettings, VrrpSettings
+from l3agent.features.metadata.driver import MetadataDriver
+from l3agent.features.metadata.feature import MetadataSettings
+from l3agent.features.radvd.feature import Prefix, RouterAdvertisement, RouterAdvertisements
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP, Cidr
-from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
 from l3agent.state.namespace import Namespace
-from l3agent.state.nat import NatAndScopes
-from l3agent.state.network import Address, Layout
-from l3agent.threads import WatchedThreads
+from l3agent.state.nat import MetadataRules, NatAndScopes
+from l3agent.state.network import Address, Layout, Vrrp
 from lab.waiting import wait_for
 
 QR, HA = "qr-00000000-01", "ha-00000000-02"
@@ -45,6 +53,13 @@ VRRP = Vrrp(
         Address(QR, Cidr(text)) for text in ("10.0.9.1/24", f"{ROUTER_V4}/24", f"{ROUTER_V6}/64")
     ),
 )
+
+
+UNCHECKED = {
+    "ha_vrrp_advert_int": (VrrpSettings, "advert_int"),
+    "ha_conntrackd_ipv4_mcast_addr": (ConntrackdSettings, "ipv4_mcast_addr"),
+    "timeout_client": (MetadataSettings, "timeout_client"),
+}
 
 
 def eventually(condition, what, timeout=20):
@@ -155,8 +170,12 @@ class Router:
         ip(self.guest, "link delete eth0\nlink delete eth1")
         netns.remove(self.name)
 
-    def wanted(self, **fields):
-        return Namespace(self.name, ComponentType.LEGACY, (), (), Layout(), NatAndScopes(), **fields)
+    def wanted(self, adverts=(), metadata_proxy=False, **fields):
+        redirect = MetadataRules(IP("192.0.2.254"), IP("2001:db8:ffff::1"), 9697, 1, metadata_proxy)
+        wanted = Namespace(
+            self.name, ComponentType.LEGACY, (), (), Layout(), NatAndScopes(metadata=redirect), **fields
+        )
+        return wanted.with_state(RouterAdvertisements(adverts)) if adverts else wanted
 
     def has(self, address):
         return f" {address}/" in ip(self.name, "address show")
@@ -186,6 +205,53 @@ def only(*names):
     return drop_the_others
 
 
+class Daemons:
+    """All drivers of one dataplane, as a pass, a removal and a hand-back call them."""
+
+    def __init__(self, settings):
+        self.dataplane = LinuxDataplane(settings, registry.driver_types())
+        self.host, self.flush, self.close = self.dataplane.host, self.dataplane.flush, self.dataplane.close
+        self.drivers = self.host.drivers
+        self.ha, self.metadata = (
+            next(d for d in self.drivers if isinstance(d, k)) for k in (HaDriver, MetadataDriver)
+        )
+
+    def caught_up(self):
+        """The drivers, once the loop has taken in what they have posted."""
+        self.dataplane.loop.call(lambda: None).result()
+        return self.drivers
+
+    def plan(self, wanted):
+        work = NamespacePass(wanted.name, dry_run=False)
+        return [
+            c for d in self.caught_up() for c in guarded(d.label, functools.partial(d.plan, work, wanted))
+        ]
+
+    def plan_removal(self, name):
+        return [change for driver in self.caught_up() for change in driver.plan_removal(name)]
+
+    def leftovers(self):
+        return {name for driver in self.caught_up() for name in driver.leftovers()}
+
+    def maintain(self):
+        self.dataplane.maintain()
+
+    def events(self, timeout):
+        engine = self.dataplane.engine
+        return self.dataplane.loop.call(lambda: engine.poll(engine.process, timeout)).result().result()
+
+    def release(self):
+        self.flush()
+        return handback.release(self.host, [])[1]
+
+    def released(self, name):
+        return all(driver.is_released(name) for driver in self.caught_up())
+
+    def finish_release(self, name):
+        for driver in self.drivers:
+            driver.finish_release(name)
+
+
 class SupervisorTestCase(testtools.TestCase):
     # Of one generation.
     haproxy_processes = 1
@@ -196,32 +262,40 @@ class SupervisorTestCase(testtools.TestCase):
         self.path = self.enterContext(tempfile.TemporaryDirectory(dir="/run", ignore_cleanup_errors=True))
         os.chmod(self.path, 0o755)
         self.addCleanup(lambda: kill(processes(f"{self.path}/")))
-        base = dataplane_settings.under(self.path)
-        self.settings = replace(
-            base,
-            vrrp=replace(base.vrrp, fast_advert_int=0.1),
-            metadata=replace(base.metadata, shards=1, ipv6_address=IP("2001:db8:ffff::1")),
-        )
-        self.backend = Backend(self.settings.metadata.socket)
+        self.options = {
+            "state_path": self.path,
+            "interface_driver": "linuxbridge",
+            "ha_vrrp_fast_advert_int": 0.1,
+            "metadata_shards": 1,
+            "metadata_ipv6_address": "2001:db8:ffff::1",
+        }
+        self.settings = self.settings_with()
+        self.backend = Backend(self.settings.of(MetadataSettings).socket)
         self.addCleanup(self.backend.stop)
-        self.watcher = EventWatcher(WatchedThreads())
-        self.addCleanup(self.watcher.close)
-        self.addCleanup(self.watcher.stop)
-        # By default the supervisor is not told when a process ends.
-        self.on_exit = lambda pid, ended: None
-        self.daemons = self.supervisor()
+        self.daemons = Daemons(self.settings)
         self.addCleanup(lambda: self.daemons.close())
 
-    def supervisor(self):
-        return Supervisor(self.settings, lambda *wish: self.on_exit(*wish), self.watcher.mark_dirty)
+    def settings_with(self, **options):
+        """Also with values that oslo.config would refuse, and so a daemon's own check gets to see."""
+        options = self.options | options
+        settings = DataplaneSettings(
+            loading.defaults(**{k: v for k, v in options.items() if k not in UNCHECKED})
+        )
+        for name in UNCHECKED.keys() & options.keys():
+            kind, attribute = UNCHECKED[name]
+            setattr(settings.of(kind), attribute, options[name])
+        return settings
 
-    def restart(self, **sections):
-        """A new agent, with these fields of the settings' sections changed."""
+    def try_daemons(self, **options):
+        with contextlib.closing(Daemons(self.settings_with(**options))) as daemons:
+            return daemon_trial.try_daemons(daemons.host)
+
+    def restart(self, **options):
+        """A new agent, with these options changed."""
         self.daemons.close()
-        for section, fields in sections.items():
-            value = replace(getattr(self.settings, section), **fields) if isinstance(fields, dict) else fields
-            self.settings = replace(self.settings, **{section: value})
-        self.daemons = self.supervisor()
+        self.options |= options
+        self.settings = self.settings_with()
+        self.daemons = Daemons(self.settings)
 
     def router(self, *arguments):
         router = Router(*arguments)
@@ -231,12 +305,12 @@ class SupervisorTestCase(testtools.TestCase):
 
     def plan(self, wanted):
         with netns.entered(wanted.name):
-            return self.daemons.plan(wanted, None)
+            return self.daemons.plan(wanted)
 
     def apply(self, *namespaces, flush=True):
         for wanted in namespaces:
             with netns.entered(wanted.name):
-                for change in self.daemons.plan(wanted, None):
+                for change in self.daemons.plan(wanted):
                     change.run()
         if flush:
             self.daemons.flush()
@@ -252,4 +326,4 @@ class SupervisorTestCase(testtools.TestCase):
 
     def files(self):
         found = {f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names}
-        return found - {self.settings.metadata.socket}
+        return found - {self.settings.of(MetadataSettings).socket}

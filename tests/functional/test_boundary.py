@@ -4,7 +4,7 @@ import ipaddress
 import socket
 import struct
 
-from l3agent.admin.router_metrics import RouterMetrics
+from l3agent.admin.metrics import Metrics
 from l3agent.cli import review
 from l3agent.state.boundary import NEIGHBOUR_LIMIT
 from lab import probes
@@ -95,8 +95,8 @@ class EachKind:
         self.cloud.apply()
         self.assertEqual([False] * 2, [arrives(self.stranger, self.outside, far) for far in FAR.values()])
         self.assertEqual({"relayed": 2}, self.drops())
-        metrics = RouterMetrics(self.net.operations._inventory)
-        self.net.service.loop.post(metrics.sample)
+        metrics = Metrics(self.net.operations._inventory, self.net.operations._status)
+        self.net.service.loop.post(metrics.start_sampling)
 
         def served():
             samples = (sample for family in metrics.collect() for sample in family.samples)

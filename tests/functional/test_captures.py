@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from l3agent.agent import offline
-from l3agent.config import derive
+from l3agent.config.settings import host_settings
+from l3agent.features import registry
 from l3agent.rpc.saved import SavedReplies
 from tests.functional.support.cloud import CloudTestCase
 from tests.functional.support.kernel import Events, layout, read_layout, without_free_numbers
@@ -19,12 +20,13 @@ class CaptureTest(CloudTestCase):
 
     def apply(self, host, directory):
         host.restart()
-        replies = SavedReplies(directory)
+        replies = SavedReplies(directory, registry.snapshot_parts())
         report = host.call(
             offline.converge,
             replies,
             replies.routers,
-            derive.host(host.conf),
+            host_settings(host.conf),
+            host.conf,
             host.engine,
             prune=True,
             dry_run=False,

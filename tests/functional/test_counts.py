@@ -111,7 +111,7 @@ class CountsTest(CloudTestCase):
         requests, exchange, totals = collections.Counter(), NetlinkSocket._exchange, []
 
         def counted(netlink, kind, *arguments):
-            requests[kind] += threading.get_native_id() == self.host.tid
+            requests[kind] += threading.current_thread().name.startswith("Worker")
             return exchange(netlink, kind, *arguments)
 
         self.patch(NetlinkSocket, "_exchange", counted)

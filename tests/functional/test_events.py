@@ -6,13 +6,13 @@ import sys
 
 from l3agent.agent.core import host_events
 from l3agent.agent.core.observer import Observer
-from l3agent.dataplane.daemons.supervisor import Supervisor
+from l3agent.features.radvd.driver import RadvdDriver
 from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.ha import tap
-from tests.functional.support.hosts import wait_for_the_watcher
+from tests.functional.support.hosts import holding_up, wait_for_the_watcher
 from tests.functional.support.kernel import differences, host_state
 from tests.functional.support.sites import EXTENSIONS, PATIENT, seen_as
 from tests.functional.support.switch import Switch
@@ -165,7 +165,7 @@ class KernelTest(EventTestCase):
         qg = router.gateway.device("qg")
 
         def blink():
-            with self.host.engine._drivers.watcher.lock:
+            with holding_up(self.host.engine.loop):
                 self.host.namespace(router.qrouter).ip(f"link set {qg} down", f"link set {qg} up")
 
         self.assert_repaired(blink, "add route 0.0.0.0/0")
@@ -173,7 +173,7 @@ class KernelTest(EventTestCase):
     def test_damage_late_in_a_routers_first_pass(self):
         self.add_router(distributed=True)
         self.start()
-        fip, plan = self.host.namespace(f"fip-{self.external.id}"), Supervisor.plan
+        fip, plan = self.host.namespace(f"fip-{self.external.id}"), RadvdDriver.plan
         for damage, expected in (
             (lambda router: fip.ip(f"route del {router.floating_ips[0].address}"), "add route 203."),
             (lambda router: fip.ip(f"link set fpr-{router.id[:10]} down"), "state up"),
@@ -182,17 +182,17 @@ class KernelTest(EventTestCase):
             router = self.add_router(distributed=True)
             once = [damage]
 
-            def damaging(supervisor, wanted, primary, router=router, once=once):
+            def damaging(driver, work, wanted, router=router, once=once):
                 if wanted.name == router.qrouter and once:
                     once.pop()(router)
                     wait_for_the_watcher(self.host)
-                return plan(supervisor, wanted, primary)
+                return plan(driver, work, wanted)
 
             def is_repaired(router=router, expected=expected):
                 later = [done for done in self.passes.done if done.job.name == router.qrouter][1:]
                 return any(expected in str(change) for done in later for change in done.outcome.changes)
 
-            self.patch(Supervisor, "plan", damaging)
+            self.patch(RadvdDriver, "plan", damaging)
             self.cloud.notify(router)
             wait_for(is_repaired, f"the repair {expected!r}", PATIENT)
 
@@ -229,7 +229,7 @@ class KernelTest(EventTestCase):
         router = self.add_router()
         self.start()
         running = functools.partial(handmade.processes, "radvd -C", f"{self.host.state_path}/")
-        victims, plan = wait_for(running, "radvd", PATIENT), Supervisor.plan
+        victims, plan = wait_for(running, "radvd", PATIENT), RadvdDriver.plan
 
         def then_it_dies(*arguments):
             changes = plan(*arguments)
@@ -237,7 +237,7 @@ class KernelTest(EventTestCase):
             wait_for(lambda: not victims & running(), "its end", PATIENT)
             return changes
 
-        self.patch(Supervisor, "plan", then_it_dies)
+        self.patch(RadvdDriver, "plan", then_it_dies)
         self.cloud.notify(router)
         wait_for(lambda: running() - victims, "a new radvd", PATIENT)
 

@@ -11,7 +11,6 @@ import threading
 from l3agent.agent.workers import saved_routers
 from l3agent.cli import handback
 from l3agent.cli.snapshot import recording
-from l3agent.config import derive
 from l3agent.dataplane.nftables import library
 from l3agent.errors import ServerError
 from lab import probes
@@ -395,14 +394,14 @@ class LegacyTest(EachKind, FirewallTestCase):
             self.build()
             self.net.restart()
             self.assertEqual([], self.net.apply())
-            return len(pickle.dumps(self.net.engine._drivers.netfilter._translator._listings))
+            return len(pickle.dumps(self.net.engine.host.netfilter._translator._listings))
 
         self.assertLess(kept_after_a_restart(1000), 1.1 * kept_after_a_restart(10))
 
     def plan_from_snapshot(self):
         self.net.stop()
         directory = self.cloud.directory / "snapshot"
-        files, _ = recording.collect(self.neutron, derive.host(self.net.conf), set(), 60, lambda *_: None)
+        files, _ = self.net.snapshot(self.neutron)
         recording.write(directory, files)
         return self.net.call(ask, self.net, "plan", directory)
 
@@ -455,7 +454,7 @@ class LegacyTest(EachKind, FirewallTestCase):
         path.unlink()
         path.mkdir()
         arrives(self.other, self.outside, FAR[4], 7)
-        wait_equal(1, lambda: self.net.agent.packet_log.lost, "the loss to be counted", PATIENT)
+        wait_equal(1, lambda: self.net.feature("firewall_log").log.lost, "the loss to be counted", PATIENT)
 
 
 class HaTest(EachKind, FirewallTestCase):

@@ -4,7 +4,7 @@ import os
 
 import fixtures
 
-from l3agent.dataplane.daemons import keepalived_config
+from l3agent.features.ha import keepalived_config
 from l3agent.model.values import Mac
 from lab.probes import ping
 from lab.traffic import Pinger

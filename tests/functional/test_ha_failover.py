@@ -2,6 +2,8 @@
 
 import socket
 
+from l3agent.features.ha.driver import HaDriver
+from l3agent.features.ha.feature import Drained
 from lab.probes import ping, tcp_source
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal, wait_for
@@ -157,7 +159,7 @@ class LegacyFailoverTest(Failover, HaTestCase):
     def test_a_primary_that_is_removed_or_drained_resigns(self):
         self.build()
         self.join()
-        daemons, name = self.first.engine._drivers.daemons.ha, self.router.edge
+        daemons, name = self.first.driver(HaDriver), self.router.edge
 
         def resignations(capture):
             return [frame for frame in capture.frames() if frame[23] == 112 and frame[36] == 0]
@@ -170,8 +172,8 @@ class LegacyFailoverTest(Failover, HaTestCase):
         self.wait_for_traffic()
 
         self.first.restart()
-        daemons = self.first.engine._drivers.daemons.ha
-        self.assertEqual(([], {name}), (self.first.apply(), self.first.call(daemons.drained)))
+        daemons = self.first.driver(HaDriver)
+        self.assertEqual(([], [name]), (self.first.apply(), self.first.call(daemons.answer, Drained())))
         self.first.call(daemons.set_drained, name, False)
         self.assertEqual([], self.first.plan())
         self.wait_for_adverts(5)

@@ -10,7 +10,7 @@ import socket
 import fixtures
 
 from l3agent.agent.workers import saved_routers
-from l3agent.dataplane.vrrp import watchdog
+from l3agent.features.ha import fencing
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.ha import Capture, HaTestCase
 from tests.functional.support.operations import operate, server_down
@@ -88,7 +88,7 @@ class FencingTest(HaTestCase):
             old, new = new, old
 
     def test_a_rival_shows_a_hang_before_the_sweeps_do(self):
-        self.patch(watchdog, "_SHORTEST_SWEEP", 600)
+        self.patch(fencing, "_SHORTEST_SWEEP", 600)
         self.start()
         os.kill(self.keepalived(self.first)[1], signal.SIGSTOP)
         self.wait_until_active(self.second)
@@ -103,7 +103,7 @@ class FencingTest(HaTestCase):
         self.second.stop()
         self.set_ha_link(self.second, "down")
         self.second.restart()
-        self.second.call(self.second.engine.maintain)
+        self.second.call(self.second.engine.events, 0, 0)
         self.wait_for_adverts(20)
         self.assertEqual(before, (self.keepalived(self.first), self.keepalived(self.second)))
 

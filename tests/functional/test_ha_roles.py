@@ -1,13 +1,12 @@
 """The watcher of HA states, against addresses and adverts that the test makes."""
 
-import concurrent.futures
 import os
 import socket
 
-from l3agent.dataplane.events.ha_roles import HaRoles
 from l3agent.dataplane.linux import netns
 from tests.functional import handmade
 from tests.functional.handmade import HA, VRRP, ip
+from tests.functional.support.hosts import holding_up
 
 PRIMARY = f"{VRRP.primary_address} dev {HA}"
 
@@ -15,44 +14,44 @@ PRIMARY = f"{VRRP.primary_address} dev {HA}"
 class HaRolesTest(handmade.SupervisorTestCase):
     def setUp(self):
         super().setUp()
-        self.one, self.watch, self.cursor = self.router(), HaRoles(self.watcher), 0
-        self.addCleanup(self.watch.close)
-        self.watch.watch(self.one.name, VRRP)
+        self.one, self.dataplane = self.router(), self.daemons.dataplane
+        self.watch()
         self.assertEqual([False], self.news())
 
+    def watch(self):
+        self.dataplane.loop.call(lambda: self.daemons.ha._roles.watch(self.one.name, VRRP)).result()
+
     def news(self, timeout=20):
-        events = self.watcher.poll(self.cursor, timeout)
-        self.cursor = events.cursor
-        return list(events.ha_roles.values())
+        return list(self.daemons.events(timeout).ha_roles.values())
 
     def test_only_the_primary_address_is_news_even_if_it_came_back(self):
         ip(self.one.name, f"address add 169.254.0.8/24 dev {HA}\naddress delete 169.254.0.8/24 dev {HA}")
-        self.watch.watch(self.one.name, VRRP)
+        self.watch()
         self.assertEqual([], self.news(0.2))
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
         # The watcher is to find both events waiting, and not to look between them.
-        with self.watcher.lock:
+        with holding_up(self.dataplane.loop):
             ip(self.one.name, f"address delete {PRIMARY}\naddress add {PRIMARY}")
         self.assertEqual([True], self.news())
 
     def test_a_transition_that_overflows_the_socket_is_not_lost(self):
         flood = "".join(f"address add 10.2.{n // 250}.{n % 250 + 1}/32 dev lo\n" for n in range(1500))
-        with self.watcher.lock:
+        with holding_up(self.dataplane.loop):
             ip(self.one.name, f"{flood}address add {PRIMARY}")
         handmade.eventually(lambda: self.news() == [True], "the promotion")
 
     def test_a_namespace_made_anew_is_watched_and_a_forgotten_one_is_let_go(self):
         self.one.delete_by_hand()
         self.one.build()
-        self.watch.watch(self.one.name, VRRP)
+        self.watch()
         self.assertEqual([False], self.news())
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
         before = set(os.listdir("/proc/self/fd"))
-        self.watch.forget(self.one.name)
+        self.daemons.host.forget(self.one.name).result()
         self.assertGreaterEqual(len(before) - len(os.listdir("/proc/self/fd")), 3)
-        self.assertEqual({}, self.watcher.poll(0, 0).ha_roles)
+        self.assertEqual([], self.news(0))
 
     def test_a_primary_reports_rivals_of_its_own_group_only(self):
         ip(self.one.guest, "address add 169.254.192.2/18 dev eth1")
@@ -73,11 +72,9 @@ class HaRolesTest(handmade.SupervisorTestCase):
             advertise(protocol, VRRP.vr_id)
             self.assertEqual([True], self.news())
 
-    def test_all_pollers_hear_the_news_and_close_ends_their_wait(self):
-        with concurrent.futures.ThreadPoolExecutor(3) as pool:
-            polls = [pool.submit(self.watcher.poll, self.cursor, 60) for _ in range(3)]
-            ip(self.one.name, f"address add {PRIMARY}")
-            self.assertEqual([{self.one.name: True}] * 3, [poll.result(20).ha_roles for poll in polls])
-            polls = [pool.submit(self.watcher.poll, polls[0].result().cursor, 60) for _ in range(3)]
-            self.watcher.stop()
-            self.assertEqual([{}] * 3, [poll.result(20).ha_roles for poll in polls])
+    def test_closing_the_dataplane_ends_a_poll(self):
+        poll = self.dataplane.loop.call(
+            lambda: self.dataplane.engine.poll(self.dataplane.engine.process, 60)
+        ).result()
+        self.dataplane.close()
+        self.assertEqual({}, poll.result(20).ha_roles)

@@ -3,8 +3,8 @@
 import concurrent.futures
 
 from l3agent.agent import offline
-from l3agent.config import derive
-from l3agent.dataplane.daemons.supervisor import Supervisor
+from l3agent.config.settings import host_settings
+from l3agent.features.ha.driver import HaDriver
 from lab.namespaces import run
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.ha import HaTestCase
@@ -28,9 +28,11 @@ class WiringTest(HaTestCase):
         self.switch.vsctl(f"set Port {self.device} tag={number}")
 
     def apply(self, patience, on_waiting):
-        listed, host = [{"id": self.router.id}], derive.host(self.host.conf)
-        options = {"prune": False, "dry_run": False, "wiring_patience": patience, "on_waiting": on_waiting}
-        return self.host.call(offline.converge, self.neutron, listed, host, self.host.engine, **options)
+        listed, host = [{"id": self.router.id}], host_settings(self.host.conf)
+        how = {"prune": False, "dry_run": False, "wiring_timeout": patience, "on_waiting": on_waiting}
+        return self.host.call(
+            offline.converge, self.neutron, listed, host, self.host.conf, self.host.engine, **how
+        )
 
     def test_apply_waits_for_the_wiring(self):
         report = self.apply(0, lambda count: None)
@@ -56,15 +58,15 @@ class WiringTest(HaTestCase):
         self.assertEqual((None, None), self.keepalived(self.host))
 
     def test_a_port_that_is_wired_late_in_the_first_pass(self):
-        plan, once = Supervisor.plan, [7]
+        plan, once = HaDriver.plan, [7]
 
         def wiring(*arguments):
             if once:
                 self.set_vlan(once.pop())
-                wait_for(lambda: self.host.engine._drivers.interfaces.is_wired(self.device), "the tag", 20)
+                wait_for(lambda: self.host.engine.host.interfaces.is_wired(self.device), "the tag", 20)
                 wait_for_the_watcher(self.host)
             return plan(*arguments)
 
-        self.patch(Supervisor, "plan", wiring)
+        self.patch(HaDriver, "plan", wiring)
         operate(self, self.host)
         wait_equal("standby", lambda: ha_state(self.host), "the start", 20)

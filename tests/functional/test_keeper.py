@@ -9,12 +9,9 @@ import tempfile
 
 import fixtures
 import msgspec
-from msgspec.structs import replace
 
 from l3agent import files, unix_sockets
 from l3agent.dataplane.daemons import keeper_protocol as protocol
-from l3agent.dataplane.daemons.keeper_client import KeeperClient
-from l3agent.dataplane.diagnostics import daemon_trial
 from l3agent.errors import DataplaneError
 from tests.functional import handmade, test_metadata_proxy, test_supervisor, test_supervisor_takeover
 from tests.functional.handmade import eventually
@@ -51,7 +48,7 @@ class Kept(handmade.SupervisorTestCase):
         def answers():
             self.assertIsNone(self.keeper.poll())
             try:
-                return KeeperClient(self.settings).greet()
+                return self.daemons.host.runtime.keeper.greet()
             except DataplaneError:
                 return None
 
@@ -74,7 +71,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
     def ask(self, question, version=protocol.VERSION):
         request = {
             "version": version,
-            "directories": protocol.directories(self.settings),
+            "directories": self.daemons.host.runtime.directories,
             "question": question,
         }
         with unix_sockets.connect(protocol.socket_path(self.settings), 60) as connection:
@@ -123,7 +120,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
         # Kolla does so to all in state_path.
         os.chown(path, 65534, 65534)
         request = protocol.KeeperRequest(
-            protocol.VERSION, protocol.directories(self.settings), protocol.Hello()
+            protocol.VERSION, self.daemons.host.runtime.directories, protocol.Hello()
         )
         reply = subprocess.check_output(
             ["socat", "-t", "60", "-", f"UNIX-CONNECT:{path}"],
@@ -135,7 +132,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
 
     def test_mistakes_in_its_set_up_are_named(self):
         def trouble(**changes):
-            [finding] = daemon_trial.try_daemons(replace(self.settings, **changes))
+            [finding] = self.try_daemons(**changes)
             self.assertEqual(("keeper", "error"), (finding.check, finding.level))
             return f"{finding.text}: {finding.remedy}"
 
@@ -147,7 +144,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
         self.start_everything()
         self.assertIn("keeper_path = $state_path", trouble(keeper_path=self.aside))
         self.restart(keeper_path=self.aside)
-        self.assertRaises(DataplaneError, self.daemons.check)
+        self.assertRaises(DataplaneError, self.daemons.host.runtime.refuse_second_daemons)
         self.assertIn("stop the keeper", str(self.assertRaises(DataplaneError, self.daemons.release)))
 
     def test_a_keeper_with_mounts_or_pids_of_its_own_says_so(self):
@@ -161,7 +158,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
             self.addCleanup(self.keeper.kill)
 
             def named(words=remedy):
-                findings = daemon_trial.try_daemons(self.settings)
+                findings = self.try_daemons()
                 return any(f.level == "error" and words in f"{f.text}: {f.remedy}" for f in findings)
 
             eventually(named, remedy, 120)
@@ -170,25 +167,30 @@ class SupervisorTest(test_supervisor.SupervisorTest, Kept):
             eventually(lambda: not handmade.processes(f"{self.aside}/agent.conf"), "the keeper to end")
 
     def test_it_resigns_as_it_stops_and_the_next_gets_the_daemons_back(self):
-        self.assertEqual([], self.daemons.maintain())
+        log = self.useFixture(fixtures.FakeLogger("l3agent"))
+        self.daemons.maintain()
+        self.assertEqual("", log.output)
         before = self.start_everything()
         self.keeper.terminate()
         self.assertEqual(0, self.keeper.wait(60))
         self.assertFalse(self.one.has("10.0.9.1"))
         # As the end of its container would.
         handmade.kill(set().union(*(self.running(name) for name in before)))
-        self.assertIn("no keeper listens", self.daemons.maintain()[0])
+        self.daemons.maintain()
+        self.assertIn("no keeper listens", log.output)
 
         self.start_keeper()
         self.daemons.maintain()
-        self.assertEqual({self.one.name: None}, self.watcher.poll(0, 0).dirty)
+        self.assertEqual({self.one.name: None}, self.daemons.events(20).dirty)
+        eventually(lambda: self.daemons.maintain() or self.running("haproxy"), "haproxy")
+        eventually(lambda: not self.daemons.metadata.state.is_busy, "the end of its write")
         self.apply(self.everything)
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
-        eventually(lambda: self.daemons.maintain() is None or self.one.served_as(), "metadata")
+        self.assertEqual(self.one.id, self.one.served_as())
         self.each_once()
 
     def test_the_trial_goes_through_it(self):
-        findings = {finding.check: finding.level for finding in daemon_trial.try_daemons(self.settings)}
+        findings = {finding.check: finding.level for finding in self.try_daemons()}
         self.assertEqual(dict.fromkeys(["keeper", *test_supervisor.COUNTS], "ok"), findings)
 
 

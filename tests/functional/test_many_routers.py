@@ -22,7 +22,7 @@ class ManyRoutersTest(CloudTestCase):
             )
             port.status = "DOWN"
         host.apply()
-        self.assertEqual(HA_ROUTERS, len(host.engine.events(0, 0).ha_roles))
+        self.assertEqual(HA_ROUTERS, len(host.news().ha_roles))
 
         external, network = self.cloud.network("203.0.113.0/24"), self.cloud.network("10.1.1.0/24")
         outside, guest = self.cloud.outside(external), self.cloud.vm(network, host)

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 
+from l3agent.features.metadata.feature import MetadataSettings
 from lab.waiting import wait_for
 from tests.functional import handmade
 from tests.functional.support.cloud import CloudTestCase
@@ -31,7 +32,7 @@ def ask(guest, address):
 
 def start_backend(test, host):
     host.state_path.mkdir(exist_ok=True)
-    test.addCleanup(handmade.Backend(host.settings.metadata.socket).stop)
+    test.addCleanup(handmade.Backend(host.settings.of(MetadataSettings).socket).stop)
 
 
 class MetadataTest(CloudTestCase):

@@ -8,10 +8,10 @@ import subprocess
 import threading
 
 from l3agent import files
-from l3agent.config.dataplane_settings import RateLimitSettings
-from l3agent.dataplane.daemons import haproxy_config, haproxy_start
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.features.metadata import haproxy, shard
+from l3agent.features.metadata.feature import MetadataSettings
 from tests.functional import handmade
 from tests.functional.handmade import GUEST_V4, GUEST_V6, ROUTER_V6, eventually, fetch
 
@@ -72,7 +72,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
                 timeout server 30s
                 bind :::9697
                 http-request set-header X-Neutron-Router-ID {router.id}
-                server metadata {self.settings.metadata.socket}\n""",
+                server metadata {self.settings.of(MetadataSettings).socket}\n""",
         )
         with netns.entered(router.name):
             subprocess.run(["haproxy", "-f", config], check=True)
@@ -85,7 +85,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         )
 
     def test_routers_with_the_same_addresses_share_a_process_and_keep_their_ids(self):
-        self.restart(metadata={"user": "nobody", "group": "65534"})
+        self.restart(metadata_proxy_user="nobody", metadata_proxy_group="65534")
         routers = [self.router() for _ in range(3)]
         self.serve(*routers)
         self.assertEqual([router.id for router in routers], [router.served_as() for router in routers])
@@ -134,16 +134,16 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
             self.assertEqual(deleted.id, deleted.served_as())
 
     def test_a_namespace_that_goes_while_haproxy_starts_is_no_failure(self):
-        self.restart(metadata={"shards": 1})
+        self.restart(metadata_shards=1)
         leaving, new = self.serve(self.router()), self.router()
-        start = haproxy_start.start
+        start = shard._start_haproxy
 
         def start_too_late(*arguments):
             if netns.exists(leaving.name):
                 leaving.delete_by_hand()
             return start(*arguments)
 
-        self.patch(haproxy_start, "start", start_too_late)
+        self.patch(shard, "_start_haproxy", start_too_late)
         self.serve(new)
         self.assertEqual(new.id, new.served_as())
 
@@ -171,18 +171,18 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         self.assertEqual([], self.plan(blocked.wanted(metadata_proxy=True)))
 
     def test_a_later_reload_does_not_hide_that_a_port_is_taken(self):
-        self.restart(metadata={"shards": 1})
+        self.restart(metadata_shards=1)
         blocked, new = self.router(), self.router()
         with netns.entered(blocked.name):
             self.enterContext(socket.create_server(("", 9697)))
         self.serve(blocked, flush=False)
-        self.daemons._metadata.deferred.wait()
+        eventually(lambda: self.daemons.caught_up() and not self.daemons.metadata.state.is_busy, "the write")
         self.assertIn("Address already in use", str(self.assertRaises(DataplaneError, self.serve, new)))
         self.assertEqual(new.id, new.served_as())
 
     def test_a_refused_config_leaves_the_old_process_serving(self):
         router = self.serve(self.router())
-        self.restart(metadata={"timeout_client": -1})
+        self.restart(timeout_client=-1)
         self.assertIn("timeout", str(self.assertRaises(DataplaneError, self.serve, router)))
         self.assertEqual(router.id, router.served_as())
 
@@ -190,16 +190,23 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         flooded, quiet = self.router(), self.router()
         self.serve(flooded, quiet)
         self.wait_for_one_process()
-        for _ in range(haproxy_config.CONNECTIONS * 2 + 20):
+        for _ in range(haproxy.CONNECTIONS * 2 + 20):
             self.enterContext(flooded.connect()).sendall(b"GET /hold HTTP/1.0\r\n\r\n")
-        eventually(lambda: len(self.backend.held) >= haproxy_config.REQUESTS_AT_BACKEND, "the flood")
+        eventually(lambda: len(self.backend.held) >= haproxy.REQUESTS_AT_BACKEND, "the flood")
         self.assertEqual(quiet.id, quiet.served_as())
-        self.assertEqual(haproxy_config.REQUESTS_AT_BACKEND, len(self.backend.held))
+        self.assertEqual(haproxy.REQUESTS_AT_BACKEND, len(self.backend.held))
 
     def test_rate_limits_count_per_router_and_guest(self):
         routers = [self.router(), self.router()]
         for version, base, burst in ((4, 3, 100), (4, 100, 3), (6, 3, 100)):
-            self.restart(metadata={"rate_limit": RateLimitSettings(version, 600, base, 300, burst)})
+            self.restart(
+                rate_limit_enabled=True,
+                ip_versions=[str(version)],
+                base_window_duration=600,
+                base_query_rate_limit=base,
+                burst_window_duration=300,
+                burst_query_rate_limit=burst,
+            )
             self.serve(*routers)
             self.wait_for_one_process()
             target = {"address": ROUTER_V6, "source": GUEST_V6} if version == 6 else {}
@@ -208,7 +215,6 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
                 self.assertEqual(200, fetch(router.guest, source="10.0.0.6")[0])
 
     def test_a_dead_shard_is_respawned(self):
-        self.on_exit = self.watcher.on_exit
         router, dead = self.serve(self.router()), self.running("haproxy")
         handmade.kill(dead)
         eventually(lambda: self.running("haproxy") - dead, "a new haproxy")
@@ -217,9 +223,9 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
     def test_a_lost_control_socket_or_record_costs_no_request(self):
         router, other = self.serve(self.router()), self.router()
         with self.no_request_fails(router):
-            os.unlink(f"{self.settings.own_path}/metadata/0.sock")
+            os.unlink(f"{self.path}/l3agent/metadata/0.sock")
             self.serve(other)
-            files.write(f"{self.settings.own_path}/metadata/0.json", "{broken")
+            files.write(f"{self.path}/l3agent/metadata/0.json", "{broken")
             self.restart()
             self.serve(router, other)
         self.wait_for_one_process()
@@ -229,7 +235,7 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
         self.serve(*routers)
         for shards in (2, 1):
             with self.no_request_fails(routers[0]):
-                self.restart(metadata={"shards": shards})
+                self.restart(metadata_shards=shards)
                 self.serve(*routers)
             eventually(lambda n=shards: len(self.running("haproxy")) == n, f"{shards} processes")
             self.assertEqual([router.id for router in routers], [router.served_as() for router in routers])
@@ -248,4 +254,4 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
             self.daemons.finish_release(router.name)
             self.daemons.flush()
             eventually(lambda: self.running("haproxy") == stock, "our proxy to end")
-        self.assertEqual([], os.listdir(f"{self.settings.own_path}/metadata"))
+        self.assertEqual([], os.listdir(f"{self.path}/l3agent/metadata"))

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 from l3agent.errors import L3AgentError, ServerError
-from l3agent.state import nat_log_lines
+from l3agent.features.nat_log import lines
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
@@ -44,7 +44,7 @@ class NatLogTestCase(SiteTestCase):
         return self.cloud.directory / f"{host.name}.log"
 
     def lines(self, host, **wanted):
-        found = map(nat_log_lines.fields, self.path(host).read_text().splitlines())
+        found = map(lines.fields, self.path(host).read_text().splitlines())
         return [fields for fields in found if wanted.items() <= fields.items()]
 
     def connect(self, source, target, address):
@@ -207,7 +207,9 @@ class LegacyTest(EachKind, NatLogTestCase):
         path.chmod(0o644)
         self.net.configure({"network_log": {"local_output_log_base": disk / path.name}})
         operate(self, self.net)
-        wait_for(lambda: not is_logged() and self.net.agent.nat_log.lost, "a line to be lost", PATIENT)
+        wait_for(
+            lambda: not is_logged() and self.net.feature("nat_log").log.lost, "a line to be lost", PATIENT
+        )
         self.assertEqual(0o640, path.stat().st_mode & 0o777)
         path.unlink()
         wait_for(is_logged, "the log to resume", PATIENT)

@@ -9,12 +9,11 @@ from pathlib import Path
 import testtools
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.linux import addresses, announcer, links, neighbours, netns, routes, rules
+from l3agent.dataplane.linux import addresses, links, neighbours, netns, routes, rules
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
 from l3agent.model.values import IP
 from l3agent.state.network import ProxiedAddress
-from l3agent.threads import WatchedThreads
 from lab.namespaces import Netns
 from lab.waiting import wait_for
 from tests.functional import handmade
@@ -142,8 +141,8 @@ class DumpTest(testtools.TestCase):
 class AnnouncerTest(handmade.SupervisorTestCase):
     def test_an_address_that_cannot_be_announced_stops_no_other(self):
         router = self.router()
-        sender = self.enterContext(contextlib.closing(announcer.Announcer(lambda _: True, WatchedThreads())))
+        sender = self.daemons.host.garp
         with Capture(Netns(Path(netns.path(router.guest)))) as capture:
             new = [ProxiedAddress("qr-00000000-ff", IP("10.0.0.8")), ProxiedAddress(QR, IP("10.0.0.9"))]
-            sender.announce(router.name, router.name, new, rounds=1)
+            sender.send(router.name, router.name, new, rounds=1)
             wait_for(lambda: capture.announced() == {"10.0.0.9"}, "the announcement", 20)

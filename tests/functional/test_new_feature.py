@@ -1,14 +1,32 @@
-"""A feature is one object: this one needs no change outside this file."""
+"""A feature is one module and one line of the registry: these need no change outside this file."""
 
-from l3agent.features.feature import Feature
+import contextlib
+import functools
+import os
+import socket
+import sys
+
+from oslo_config import cfg
+
+from l3agent.config.settings import Settings, daemons_path, option
+from l3agent.dataplane.daemons.daemon import ManagedDaemon
+from l3agent.dataplane.daemons.launcher import Command
+from l3agent.dataplane.daemons.process import Signature
+from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.driver import Driver
+from l3agent.features import registry
+from l3agent.features.feature import Feature, ServiceRow
 from l3agent.model.parsing import parse
-from l3agent.model.values import PortNumber, Text, Value
+from l3agent.model.values import FeatureValue, PortNumber, Text, Value
+from l3agent.privsep import wire
 from l3agent.rpc.topics import Topic
 from l3agent.rpc.transport import Method
 from l3agent.state.feature_table import FilterChain, TablePart
 from lab import probes
 from lab.waiting import wait_equal, wait_for
+from tests.functional import handmade
 from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.operations import ask, operate
 from tests.functional.support.sites import PATIENT, arrives
 
 
@@ -44,10 +62,158 @@ class PortBlocking(Feature):
         api.call(Method("set_block_statuses"), statuses=statuses)
 
 
+class EchoSettings(Settings):
+    confs_path = option(cfg.StrOpt("echo_confs", default="$state_path/echo"), "echo", convert=daemons_path)
+    greeting = option(cfg.StrOpt("greeting", default="hello"), "echo")
+
+
+class EchoWanted(FeatureValue, frozen=True):
+    port: PortNumber
+
+
+class EchoRuns(FeatureValue, frozen=True):
+    pid: int | None
+
+
+class Echo(Feature):
+    """A daemon in each router that answers UDP with the operator's greeting."""
+
+    name = "echo"
+    extensions = ("echo",)
+    settings_classes = (EchoSettings,)
+    driver = f"{__name__}:EchoDriver"
+    saved_as = PortNumber
+
+    def fetch(self, calls, router, component, current):
+        return parse(calls.api.call(Method("get_echo_port")), PortNumber, "the port")
+
+    def extend(self, wanted, component, data):
+        return wanted.with_state(EchoWanted(data))
+
+    def describe(self, data, outcome):
+        runs = outcome.report(EchoRuns)
+        yield ServiceRow("echo", "one", "", "ACTIVE" if runs and runs.pid else "DOWN", f"port {data}")
+
+
+ECHO_DAEMON = """
+import os, signal, socket, sys
+def load(*_):
+    global server, greeting
+    port, greeting = open(sys.argv[1]).read().split()
+    server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    server.bind(("", int(port)))
+    server.settimeout(0.05)
+load()
+signal.signal(signal.SIGHUP, load)
+if not os.fork():
+    open(sys.argv[2], "w").write(str(os.getpid()))
+    while True:
+        try:
+            server.sendto(greeting.encode(), server.recvfrom(9)[1])
+        except OSError:
+            pass
+"""
+ECHOD = DaemonProgram(
+    "echod", is_script=True, directory=lambda host: ("echo_confs", host.of(EchoSettings).confs_path)
+)
+
+
+class StartEcho(Command, frozen=True):
+    def arguments(self, settings):
+        files = f"{settings.of(EchoSettings).confs_path}/{self.namespace}"
+        return [
+            "-c",
+            'exec "$@"',
+            "-",
+            sys.executable,
+            "-c",
+            ECHO_DAEMON,
+            f"{files}.conf",
+            f"{files}.pid",
+            "echod",
+        ]
+
+
+class EchoDriver(Driver):
+    label, programs = "echod", (ECHOD,)
+
+    def daemon(self, name):
+        runtime, files = self.runtime, f"{self.runtime.settings.of(EchoSettings).confs_path}/{name}"
+        signature = Signature(ECHOD, f" {files}.conf ")
+        return ManagedDaemon(runtime.table, runtime.launcher, signature, f"{files}.pid", f"{files}.conf")
+
+    def plan(self, work, wanted):
+        if not (state := wanted.state(EchoWanted)):
+            return self.plan_removal(wanted.name)
+        text = f"{state.port} {self.runtime.settings.of(EchoSettings).greeting}"
+        return self.daemon(wanted.name).plan(text, StartEcho(wanted.name))
+
+    def settle(self, work, wanted):
+        yield from super().settle(work, wanted)
+        work.reports.append(EchoRuns(self.daemon(wanted.name).pid()))
+
+    def plan_removal(self, name):
+        return self.daemon(name).plan_removal()
+
+    def pids(self, wanted):
+        return [self.daemon(wanted.name).pid()]
+
+
+class OverTheWire:
+    """A dataplane whose calls are encoded and checked, as between the agent's two processes."""
+
+    def __init__(self, dataplane):
+        self.dataplane = dataplane
+
+    def __getattr__(self, method):
+        if method not in wire.METHODS:
+            return getattr(self.dataplane, method)
+        return lambda *given: wire.decode_result(
+            method, wire.serve(self.dataplane, method, wire.encode(given))
+        )
+
+
 class NewFeatureTest(CloudTestCase):
+    def setUp(self):
+        super().setUp()
+        self.patch(registry, "MODULES", [*registry.MODULES, __name__])
+
+    def test_a_daemon_with_an_option_a_reload_a_respawn_and_a_row_in_status(self):
+        host = self.cloud.host(agent={"extensions": "echo"}, echo={"greeting": "hi"})
+        host.engine = OverTheWire(host.engine)
+        network, port = self.cloud.network("10.1.1.0/24"), [7000]
+        router = self.cloud.router(None, network, hosts=[host])
+        guest = self.cloud.vm(network, host)
+        self.neutron.rpc_get_echo_port = lambda: port[0]
+        running = functools.partial(handmade.processes, "echod", f"{host.state_path}/")
+
+        def greeting():
+            with guest.entered(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+                asker.settimeout(0.2)
+                asker.sendto(b"?", (router.interfaces[0].ipv4, port[0]))
+                with contextlib.suppress(OSError):
+                    return asker.recv(9)
+
+        operate(self, host)
+        wait_equal(b"hi", greeting, "the daemon", PATIENT)
+        (row,) = ask(host, "status")["components"][0]["services"]
+        self.assertEqual(("echo", "ACTIVE", "port 7000"), (row["kind"], row["status"], row["detail"]))
+
+        first, port[0] = running(), 7001
+        host.service.loop.post(host.agent.sync.request_catch_up)
+        wait_equal(b"hi", greeting, "the reload", PATIENT)
+        self.assertEqual(first, running())
+
+        handmade.kill(first)
+        wait_for(lambda: running() - first and greeting(), "another daemon", PATIENT)
+
+        router.hosts.clear()
+        self.cloud.notify(router)
+        wait_equal(set(), running, "its end", PATIENT)
+        wait_equal([], lambda: os.listdir(host.state_path / "echo"), "its files to go", PATIENT)
+
     def test_from_its_message_to_its_rule_and_its_status(self):
         host = self.cloud.host(agent={"extensions": "port_blocking"})
-        host.features = [PortBlocking]
         external, network = self.cloud.network("203.0.113.0/24"), self.cloud.network("10.1.1.0/24")
         router = self.cloud.router(external, network, hosts=[host])
         guest, outside = self.cloud.vm(network, host), self.cloud.outside(external)

@@ -136,7 +136,7 @@ class InternalTest(Ports, CloudTestCase):
     def test_the_tcp_manager_is_added_by_the_first_write_and_by_no_reader(self):
         self.useFixture(fixtures.EnvironmentVariable("OVS_RUNDIR", str(self.switch.directory)))
         self.host.configure({"OVS": {"ovsdb_connection": "tcp:127.0.0.1:6640"}})
-        findings = {finding.check: finding.level for finding in self.host.call(self.host.engine.examine)}
+        findings = {finding.check: finding.level for finding in self.host.examine()}
         self.assertEqual("ok", findings["switch"])
         self.assertNotEqual([], self.host.plan())
         self.assertEqual("", self.switch.vsctl("get-manager"))

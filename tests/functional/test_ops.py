@@ -11,14 +11,14 @@ import urllib.request
 from pathlib import Path
 
 import fixtures
-from msgspec.structs import force_setattr
 from prometheus_client.parser import text_string_to_metric_families
 
 from l3agent.agent import offline
 from l3agent.cli.snapshot import recording
-from l3agent.config import derive
+from l3agent.config.settings import host_settings
 from l3agent.dataplane.linux import neighbour_tables
 from l3agent.errors import L3AgentError
+from l3agent.features import registry
 from l3agent.rpc.saved import SavedReplies
 from l3agent.state.diagnostics import NeighbourTable
 from lab.probes import tcp_source
@@ -191,10 +191,10 @@ class ServiceTest(Site):
         self.assertEqual(503, self.get("/ready")[0])
         wait_for(lambda: self.metric("failures_total", stage="fetch"), "the failure to be counted")
 
-        released, reconcile = threading.Event(), host.engine.reconcile
+        released, run_pass = threading.Event(), host.engine.engine._run_pass
         self.addCleanup(released.set)
-        host.engine.reconcile = lambda *arguments: released.wait(60) and reconcile(*arguments)
-        force_setattr(host.service._settings, "stuck_after", 0.5)
+        host.engine.engine._run_pass = lambda task: released.wait(60) and run_pass(task)
+        host.service._settings.stuck_after = 0.5
         wait_equal(503, lambda: self.get("/live")[0], "the stuck worker to show")
         released.set()
         wait_equal(200, lambda: self.get("/live")[0], "the worker to be live again")
@@ -223,10 +223,10 @@ class ServiceTest(Site):
         answering.set()
         wait_for(lambda: "READY=1" in heard(), "READY in spite of the bad router")
         self.assertIn(self.router.snat, self.host.namespaces())
-        released, reconcile = threading.Event(), self.host.engine.reconcile
+        released, run_pass = threading.Event(), self.host.engine.engine._run_pass
         self.addCleanup(released.set)
-        self.host.engine.reconcile = lambda *arguments: released.wait(60) and reconcile(*arguments)
-        force_setattr(self.host.service._settings, "stuck_after", 0.5)
+        self.host.engine.engine._run_pass = lambda task: released.wait(60) and run_pass(task)
+        self.host.service._settings.stuck_after = 0.5
         self.host.classic.routers_updated({}, routers=[self.router.id])
         wait_for(lambda: "WATCHDOG=1" not in heard(), "the watchdog to go unfed")
 
@@ -247,7 +247,7 @@ class SnapshotTest(Site):
             neutron.before_call = lambda method, arguments: called.add(
                 (method, arguments.get("auto_schedule"))
             )
-            files, notes = recording.collect(neutron, derive.host(host.conf), known, 60, lambda *_: None)
+            files, notes = host.snapshot(neutron, known)
             neutron.before_call = lambda *_: None
             recording.write(self.cloud.directory / name, files)
             return self.cloud.directory / name, notes
@@ -268,8 +268,8 @@ class SnapshotTest(Site):
         self.assertEqual(self.plugin, (directory / "get_distributed_router_ids.json").exists())
         self.assertRaises(L3AgentError, recording.check_target, directory)
 
-        saved = SavedReplies(directory)
-        arguments = (saved, saved.routers, derive.host(host.conf), host.engine)
+        saved = SavedReplies(directory, registry.snapshot_parts())
+        arguments = (saved, saved.routers, host_settings(host.conf), host.engine)
         report = host.call(offline.converge, *arguments, prune=True, dry_run=True)
         self.assertEqual(([], [], False), (report.errors, report.unknown, report.differs))
         self.assertIn(target.qrouter, [outcome.namespace for outcome in report.outcomes])

@@ -9,9 +9,9 @@ import fixtures
 from msgspec.structs import replace
 
 from l3agent import files
-from l3agent.config.dataplane_settings import ConntrackdSettings
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.features.ha.feature import VrrpSettings
 from l3agent.model.values import IP, Cidr
 from l3agent.state.network import Address, Hop, Route
 from tests.functional import handmade
@@ -24,10 +24,10 @@ MORE = replace(VRRP, addresses=(Address(QR, Cidr("10.0.8.1/24")), *VRRP.addresse
 class SupervisorTest(handmade.SupervisorTestCase):
     def setUp(self):
         super().setUp()
-        self.restart(vrrp={"conntrackd": ConntrackdSettings()})
+        self.restart(ha_conntrackd_enabled=True)
         self.one = self.router()
         self.everything = self.one.wanted(vrrp=VRRP, adverts=ADVERTS, metadata_proxy=True)
-        self.ha = f"{self.settings.vrrp.confs_path}/{self.one.id}"
+        self.ha = f"{self.settings.of(VrrpSettings).confs_path}/{self.one.id}"
 
     def each_once(self):
         """One listing is both counted and returned, because keepalived forks for each of its scripts."""
@@ -56,7 +56,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
     def failures(self, wanted):
         found = []
         with netns.entered(wanted.name):
-            for change in self.daemons.plan(wanted, None):
+            for change in self.daemons.plan(wanted):
                 try:
                     change.run()
                 except DataplaneError as error:
@@ -66,7 +66,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
 
     def test_a_dry_run_writes_and_starts_nothing(self):
         netns.remove(self.one.name)
-        planned = {change.what for change in self.supervisor().plan(self.everything, None)}
+        planned = {change.what for change in self.daemons.plan(self.everything)}
         self.assertLessEqual({"keepalived", "conntrackd", "radvd", "metadata proxy"}, planned)
         self.assertEqual((set(), set()), (self.files(), handmade.processes(f"{self.path}/")))
 
@@ -83,7 +83,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
 
     def test_daemons_inherit_nothing_and_their_files_belong_to_the_state_directory_owner(self):
         os.chown(self.path, 65534, 65534)
-        self.restart(adverts={"user": "nobody"})
+        self.restart(radvd_user="nobody")
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", f"{self.path}/notify"))
         with open(f"{self.path}/private", "w") as private:
             os.set_inheritable(private.fileno(), True)
@@ -107,7 +107,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
         for content in ("", "12 34\n", f"{stranger.pid}\n", "-1\n"):
             handmade.kill(set().union(*self.each_once().values()))
             eventually(lambda: not any(map(self.running, COUNTS)), "the daemons to die")
-            for path in [*self.pid_files(), f"{self.settings.own_path}/metadata/0.pid"]:
+            for path in [*self.pid_files(), f"{self.path}/l3agent/metadata/0.pid"]:
                 files.write(path, content)
             self.restart()
             self.apply(self.everything)
@@ -176,12 +176,10 @@ class SupervisorTest(handmade.SupervisorTestCase):
         before = self.start_everything()
         configs = {path: files.read(path) for path in self.files() if path.endswith(".conf")}
         self.restart(
-            vrrp={
-                "fast_advert_int": None,
-                "advert_int": 9999,
-                "conntrackd": ConntrackdSettings("no address"),
-            },
-            adverts={"min_interval": 500},
+            ha_vrrp_fast_advert_int=None,
+            ha_vrrp_advert_int=9999,
+            ha_conntrackd_ipv4_mcast_addr="no address",
+            min_rtr_adv_interval=500,
         )
         refusals = [
             failure.partition(" refused its new config: ")[0] for failure in self.failures(self.everything)
@@ -219,7 +217,7 @@ class SupervisorTest(handmade.SupervisorTestCase):
         self.assertNotIn("10.1.", handmade.ip(self.one.name, "address show"))
 
     def test_a_socket_path_that_is_too_long_names_the_option(self):
-        self.restart(vrrp={"confs_path": f"{self.path}/{'x' * 60}"})
+        self.restart(ha_confs_path=f"{self.path}/{'x' * 60}")
         [failure] = self.failures(self.one.wanted(vrrp=VRRP))
         self.assertIn("shorten ha_confs_path", failure)
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")

@@ -6,9 +6,10 @@ import subprocess
 from msgspec.structs import replace
 
 from l3agent import files
-from l3agent.config.dataplane_settings import ConntrackdSettings
-from l3agent.dataplane.daemons import conntrackd
 from l3agent.dataplane.linux import netns
+from l3agent.features.ha import conntrackd
+from l3agent.features.ha.feature import ConntrackdSettings, Drained, VrrpSettings
+from l3agent.features.radvd.feature import RadvdSettings
 from l3agent.model.values import IP, Cidr
 from l3agent.state.network import Address, Hop, Route
 from tests.functional import handmade
@@ -76,20 +77,27 @@ vrrp_instance VR_7 {{
 class TakeoverTest(handmade.SupervisorTestCase):
     def setUp(self):
         super().setUp()
-        stock = {"fast_advert_int": None, "advert_int": 1, "auth_password": "longer-than-eight"}
-        self.restart(vrrp=stock | {"health_check_interval": 1, "conntrackd": ConntrackdSettings()})
+        self.restart(
+            ha_vrrp_fast_advert_int=None,
+            ha_vrrp_advert_int=1,
+            ha_vrrp_auth_password="longer-than-eight",
+            ha_vrrp_health_check_interval=1,
+            ha_conntrackd_enabled=True,
+        )
         os.makedirs(self.settings.external_pids)
 
     def directory(self, router):
-        return f"{self.settings.vrrp.confs_path}/{router.id}"
+        return f"{self.settings.of(VrrpSettings).confs_path}/{router.id}"
 
     def start_stock_daemons(self, router, checked):
         ha, pids = self.directory(router), self.settings.external_pids
         files.write(f"{ha}/keepalived.conf", stock_config(ha, checked=checked))
         files.write(f"{ha}/ha_check_script_7.sh", "#!/bin/sh\nexit 0\n", 0o520)
-        cached = conntrackd.config(VRRP, ConntrackdSettings(), ha).replace("DisableExternalCache on", "")
+        cached = conntrackd.config(VRRP, self.settings.of(ConntrackdSettings), ha).replace(
+            "DisableExternalCache on", ""
+        )
         files.write(f"{ha}/conntrackd.conf", cached)
-        adverts = f"{self.settings.adverts.confs_path}/{router.id}.radvd.conf"
+        adverts = f"{self.settings.of(RadvdSettings).confs_path}/{router.id}.radvd.conf"
         files.write(adverts, f"interface {QR} {{ AdvSendAdvert on; }};\n", 0o444)
         with netns.entered(router.name):
             for command in (
@@ -174,7 +182,7 @@ class TakeoverTest(handmade.SupervisorTestCase):
         self.apply(router.wanted(vrrp=VRRP))
         self.daemons.ha.set_drained(router.name, True)
         self.assertEqual(2, len(self.daemons.release()))
-        self.assertEqual(set(), self.daemons.ha.drained())
+        self.assertEqual([], self.daemons.ha.answer(Drained()))
         ha = self.directory(router)
         self.assertEqual({int(files.read(f"{ha}/conntrackd.pid"))}, self.running("conntrackd"))
         statistics = subprocess.check_output(["conntrackd", "-C", f"{ha}/conntrackd.conf", "-s"], text=True)

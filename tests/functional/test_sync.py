@@ -3,7 +3,6 @@
 import json
 import threading
 
-from l3agent.agent.core import sync
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
@@ -412,22 +411,9 @@ class ProtocolTest(SyncTestCase):
     def test_resyncs_ask_a_stock_server_nothing_that_it_refuses_and_still_find_the_plugin(self):
         agent = self.resync_often()
         self.wait_for_resyncs(3)
-        self.assertEqual(["get_capabilities"], self.neutron.refused)
+        self.assertEqual([], self.neutron.refused)
         self.neutron.plugin = True
         wait_for(lambda: agent.sync.has_plugin, "the plugin to be found", PATIENT)
-
-    def test_a_plugin_that_is_not_listed_is_found_at_the_start_and_by_its_notifications(self):
-        self.patch(sync, "_PROBE_SPACING", 0)
-        self.neutron.plugin, self.neutron.plugin_is_listed = True, False
-        agent = self.resync_often()
-        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found", PATIENT)
-        # A stock worker of a mixed pool answers, and then one with the plugin notifies.
-        self.neutron.plugin = False
-        self.wait_for_resyncs(2)
-        self.assertFalse(agent.sync.has_plugin)
-        self.neutron.plugin = True
-        self.host.components.centralized_routers_updated({}, router_ids=[self.router.id])
-        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found again", PATIENT)
 
 
 class InternalOnly:

@@ -4,7 +4,7 @@ import fixtures
 import testtools
 from oslo_config import cfg
 
-from l3agent.config import loading
+from l3agent import loading
 from l3agent.errors import L3AgentError
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.transport import Method

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from l3agent import files
 from l3agent.cli.snapshot import recording
-from l3agent.config import derive
-from l3agent.dataplane.daemons import strongswan
 from l3agent.dataplane.daemons.process import has_ended
+from l3agent.features.vpn import strongswan
+from l3agent.features.vpn.state import VpnSettings
 from lab.traffic import Pinger
 from lab.waiting import wait_for
 from tests.functional.support.cloud import FAR
@@ -75,7 +75,7 @@ class LegacyTest(OnEveryKind, VpnTestCase):
         ends = self.connect()
         self.assertIn("charon, in place of libreswan", str(self.net.plan()))
         self.patch(strongswan, "START_TIMEOUT", 2)
-        plugins = Path(self.net.settings.ipsec.default_config_area, "charon/plugins.conf")
+        plugins = Path(self.net.settings.of(VpnSettings).default_config_area, "charon/plugins.conf")
         working = plugins.read_text()
         for lacking, cause in (("vici", "charon has no VICI socket"), ("xcbc", "no plugin for AES_XCBC_96")):
             ends[0]["ikepolicy"]["auth_algorithm"] = "aes-xcbc"
@@ -93,7 +93,7 @@ class LegacyTest(OnEveryKind, VpnTestCase):
 
     def test_a_charon_without_vici_stays_until_that_is_installed(self):
         self.patch(strongswan, "START_TIMEOUT", 2)
-        plugins = Path(self.net.settings.ipsec.default_config_area, "charon/plugins.conf")
+        plugins = Path(self.net.settings.of(VpnSettings).default_config_area, "charon/plugins.conf")
         working = plugins.read_text()
         plugins.write_text(working.replace("vici {\n  load = 1", "vici {\n  load = no"))
         near, _ = self.connect()
@@ -227,7 +227,7 @@ class LegacyTest(OnEveryKind, VpnTestCase):
         directory = self.cloud.directory / "snapshot"
         recording.write(
             directory,
-            recording.collect(self.neutron, derive.host(self.net.conf), set(), 60, lambda *_: None)[0],
+            self.net.snapshot(self.neutron)[0],
         )
         plan = self.net.call(ask, self.net, "plan", directory)
         self.assertEqual(([], []), (plan["changes"], plan["errors"]))
@@ -250,9 +250,9 @@ class LegacyTest(OnEveryKind, VpnTestCase):
         self.assertFalse(self.directory().exists())
 
     def test_doctor_tries_strongswan(self):
-        findings = {finding.check: finding for finding in self.net.call(self.net.engine.examine)}
+        findings = {finding.check: finding for finding in self.net.examine()}
         self.assertEqual(("ok", "ok"), (findings["charon"].level, findings["IPsec rules"].level), findings)
-        self.assertFalse(os.path.exists(self.net.settings.ipsec.confs_path))
+        self.assertFalse(os.path.exists(self.net.settings.of(VpnSettings).confs_path))
 
 
 class HaTest(Vpn, HaTestCase):

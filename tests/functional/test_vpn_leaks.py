@@ -9,6 +9,7 @@ import socket
 
 from l3agent import files
 from l3agent.errors import ServerTimeout
+from l3agent.features.vpn.state import VpnSettings
 from lab import probes
 from lab.traffic import Poller
 from lab.waiting import wait_for
@@ -131,7 +132,9 @@ class LeakTest(Vpn, HaTestCase):
     def kill_charon(self):
         host = self.chance.choice(self.members)
         with contextlib.suppress(ProcessLookupError, TypeError, ValueError):
-            pid = files.read(f"{host.settings.ipsec.confs_path}/{self.router.id}/var/run/charon.pid")
+            pid = files.read(
+                f"{host.settings.of(VpnSettings).confs_path}/{self.router.id}/var/run/charon.pid"
+            )
             os.kill(int(pid), signal.SIGKILL)
 
     def silence(self):

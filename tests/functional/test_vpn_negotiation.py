@@ -9,12 +9,13 @@ import urllib.request
 from pathlib import Path
 
 from l3agent.cli.snapshot import recording
-from l3agent.config import derive
-from l3agent.dataplane.daemons import installed, vici_session
-from l3agent.dataplane.ipsec import connections
-from l3agent.dataplane.ipsec.charon import talking_to
+from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from l3agent.errors import ConfigError, DataplaneError
+from l3agent.features.vpn import connections
+from l3agent.features.vpn.charon import talking_to, vici_session
+from l3agent.features.vpn.state import VpnSettings
+from l3agent.features.vpn.strongswan import CHARON
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.operations import ask, operate, run
@@ -67,8 +68,8 @@ class PolicyTest(NegotiationTestCase):
             "remote": {"auth": "psk"},
             "children": {child: selectors | {"esp_proposals": ["aes128-sha256-modp2048"]}},
         }
-        path = f"{host.settings.ipsec.confs_path}/{router.id}/var/run/charon.vici"
-        with talking_to(path) as charon, vici_session.opened(path) as session:
+        path = f"{host.settings.of(VpnSettings).confs_path}/{router.id}/var/run/charon.vici"
+        with talking_to(path) as charon, vici_session(path) as session:
             for loaded in charon.loaded():
                 charon.unload(loaded)
             for key in charon.key_names():
@@ -81,8 +82,7 @@ class PolicyTest(NegotiationTestCase):
 
     def plan_from_a_snapshot(self):
         directory = self.cloud.directory / f"snapshot{time.monotonic_ns()}"
-        host = derive.host(self.net.conf)
-        recording.write(directory, recording.collect(self.neutron, host, set(), 60, lambda *_: None)[0])
+        recording.write(directory, self.net.snapshot(self.neutron)[0])
         self.net.stop()
         return self.net.call(ask, self.net, "plan", directory)
 
@@ -305,14 +305,17 @@ class TroubleTest(NegotiationTestCase):
 
     def test_it_finds_strongswan_where_the_rhel_family_has_it(self):
         """Debian's programs stand in, under those paths and with the settings that those have built in."""
-        root, area = self.cloud.directory / "rhel", Path(self.net.settings.ipsec.default_config_area)
+        root, area = (
+            self.cloud.directory / "rhel",
+            Path(self.net.settings.of(VpnSettings).default_config_area),
+        )
         shutil.copytree(area, rhel_area := root / "etc/strongswan/strongswan.d")
         (rhel_area / "paths.conf").write_text("include /etc/strongswan/strongswan.d/paths/*.conf\n")
         (rhel_area / "paths").mkdir()
         (rhel_area / "paths/vici.conf").write_text(
             "charon {\nplugins {\nvici {\nsocket = unix:///run/strongswan/charon.vici\n}\n}\n}\n"
         )
-        charon = Path(installed.find("charon").path)
+        charon = Path(programs.find(CHARON).path)
         (libexec := root / "usr/libexec/strongswan").mkdir(parents=True)
         shutil.copy(charon, libexec)
         for place in ("etc", "usr/libexec"):

@@ -7,9 +7,10 @@ import threading
 
 import fixtures
 
-from l3agent.dataplane.change import Change, nothing
-from l3agent.dataplane.daemons.driver import DaemonDriver
-from l3agent.dataplane.linux import announcer
+from l3agent.dataplane.change import Change
+from l3agent.dataplane.driver import Driver
+from l3agent.dataplane.nftables.session import Sessions
+from l3agent.features.ha.driver import HaDriver
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
 from tests.functional.support.cloud import CloudTestCase
@@ -96,25 +97,20 @@ class DaemonTest(WaitingTestCase):
     def test_a_driver_is_told_of_each_ha_transition(self):
         roles = [None]
 
-        class Follower(DaemonDriver):
-            def plan(self, wanted, primary):
-                new = wanted.vrrp and primary != roles[-1]
-                return [Change("change", "daemon", "follower", lambda: roles.append(primary))] if new else []
-
-            def plan_removal(self, name):
-                return [Change("remove", "daemon", "follower", nothing)]
-
-            def leftovers(self):
-                return ()
-
-            def finish_release(self, name):
-                pass
+        class Follower(Driver):
+            def plan(self, work, wanted):
+                new = wanted.vrrp and work.primary != roles[-1]
+                return (
+                    [Change("change", "daemon", "follower", lambda: roles.append(work.primary))]
+                    if new
+                    else []
+                )
 
         self.stuck.ha = True
-        self.host.engine._drivers.daemons.drivers.append(Follower())
+        self.host.engine.host.drivers.append(Follower(self.host.engine.host))
         self.host.start_agent()
         wait_equal([None, False, True], lambda: roles, "the promotion", PATIENT)
-        self.host.call(self.host.engine._drivers.daemons.ha.set_drained, self.stuck.qrouter, True)
+        self.host.call(self.host.driver(HaDriver).set_drained, self.stuck.qrouter, True)
         wait_equal([None, False, True, False], lambda: roles, "the demotion", PATIENT)
 
 
@@ -125,8 +121,7 @@ class LivenessTest(WaitingTestCase):
 
     def test_a_thread_of_the_dataplane_dies(self):
         self.patch(threading, "excepthook", lambda _: None)
-        self.patch(announcer.Announcer, "_send_due", lambda *_: 1 / 0)
-        self.patch(announcer.Announcer, "flush", lambda _: None)
+        self.patch(Sessions, "_close_when_due", lambda _: 1 / 0)
+        self.host.restart()
         operate(self, self.host)
-        self.addCleanup(self.host.restart)
-        self.assert_not_live("a thread has ended: The announcer")
+        self.assert_not_live("a thread has ended: The closer of netfilter sockets")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from testtools import content
 
 from l3agent import files
-from l3agent.dataplane.diagnostics import daemon_trial
+from l3agent.features.radvd.feature import RadvdSettings
 from tests.functional import handmade, test_metadata_proxy, test_supervisor, test_supervisor_takeover
 from tests.functional.handmade import ADVERTS, eventually
 from tests.functional.support import wrappers
@@ -42,9 +42,11 @@ class SupervisorTest(test_supervisor.SupervisorTest, Wrapped):
     def test_configs_change_in_the_same_containers(self):
         before = self.start_everything()
         adverts = (replace(ADVERTS[0], mtu=1400),)
-        self.apply(replace(self.everything, vrrp=test_supervisor.MORE, adverts=adverts))
+        self.apply(self.one.wanted(adverts, metadata_proxy=True, vrrp=test_supervisor.MORE))
         eventually(lambda: self.one.has("10.0.8.1"), "the reload")
-        self.assertIn("1400", files.read(f"{self.settings.adverts.confs_path}/{self.one.id}.radvd.conf"))
+        self.assertIn(
+            "1400", files.read(f"{self.settings.of(RadvdSettings).confs_path}/{self.one.id}.radvd.conf")
+        )
         self.assertEqual(self.one.id, self.one.served_as())
         self.assertEqual(before, self.each_once())
         self.wait_for_containers("haproxy", "keepalived", "radvd")
@@ -56,7 +58,7 @@ class SupervisorTest(test_supervisor.SupervisorTest, Wrapped):
         eventually(lambda: self.one.has("10.0.9.1"), "promotion")
 
     def test_the_trial_goes_through_the_wrappers(self):
-        findings = {finding.check: finding for finding in daemon_trial.try_daemons(self.settings)}
+        findings = {finding.check: finding for finding in self.try_daemons()}
         self.assertEqual({"ok"}, {finding.level for finding in findings.values()}, findings)
         wrapped = {name for name, finding in findings.items() if "(a wrapper)" in finding.text}
         self.assertEqual(set(wrappers.FOREGROUND), wrapped)

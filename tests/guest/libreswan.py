@@ -7,8 +7,9 @@ from pathlib import Path
 import jinja2
 
 from l3agent import files
-from l3agent.dataplane.daemons import strongswan
 from l3agent.dataplane.daemons.process import has_ended
+from l3agent.features.vpn import strongswan
+from l3agent.features.vpn.state import VpnSettings
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
@@ -177,7 +178,7 @@ class TakeoverTest(KernelEspTestCase):
     def test_libreswan_goes_only_once_strongswan_is_known_to_work(self):
         near, _ = self.connect("v2")
         self.net.apply()
-        directory = Path(self.net.settings.ipsec.confs_path, self.router.id)
+        directory = Path(self.net.settings.of(VpnSettings).confs_path, self.router.id)
         pluto = Libreswan(self, self.net, self.net.namespace(self.router.qrouter), directory, near)
         pluto.initiate()
         self.assert_every_pair_carries()

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from l3agent import files
+from l3agent.features.metadata.feature import MetadataSettings
 from lab.traffic import Pinger, Poller
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
@@ -75,13 +76,13 @@ class ContainersTest(HostsTestCase, HaTestCase):
     def undisturbed(self):
         """The standby would take over, and tell of it, if the first missed three adverts."""
         self.second.apply()
-        cursor = self.second.engine.events(0, 0).cursor
+        self.second.news()
         with Pinger(self.vm, FAR[4], 0.02) as pinger, Poller(self.metadata) as poller:
             yield
             self.wait_for_adverts(4)
         self.assertEqual([], pinger.gaps())
         self.assertEqual({(200, self.vm.ipv4, self.router.id)}, set(poller.results))
-        self.assertEqual({}, self.second.engine.events(cursor, 0).ha_roles)
+        self.assertEqual({}, self.second.news().ha_roles)
 
     def start_agent(self, kubelet):
         agent = kubelet.start("l3agent")
@@ -126,7 +127,7 @@ class ContainersTest(HostsTestCase, HaTestCase):
     def test_under_kollas_wrappers_as_the_user_neutron(self):
         engine = self.cloud.directory / "engine"
         wrappers.install("/usr/local/bin", engine, self.net1.path)
-        self.start_metadata_agent(self.first.settings.metadata.socket)
+        self.start_metadata_agent(self.first.settings.of(MetadataSettings).socket)
         agent = self.net1.start(user="neutron", through="rootwrap")
         self.wait_until_it_serves()
         with self.undisturbed():

@@ -11,9 +11,12 @@ import testtools
 from hypothesis import strategies
 from oslo_config import cfg, iniparser
 
-from l3agent.config import derive, flags, ini, loading, services
+from l3agent import loading
+from l3agent.config import flags, ini
 from l3agent.config.conf import Conf
+from l3agent.config.settings import DataplaneSettings, OvsSettings, host_settings
 from l3agent.errors import ConfigError
+from l3agent.features.metadata.feature import MetadataSettings
 from l3agent.rpc.client import RpcClient
 
 CLEAN = """\
@@ -35,38 +38,39 @@ class ConfigTest(testtools.TestCase):
         path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         conf = loading.load(["--config-file", str(path)], cfg.ConfigOpts())
-        return derive.host(conf), derive.dataplane(conf, 0, 0)
+        loading.validate(conf)
+        self.doubts = " ".join(loading.doubts(conf, ["--config-file", str(path)]))
+        return host_settings(conf), DataplaneSettings(conf)
 
     def test_a_clean_file(self):
         host, settings = self.load(CLEAN)
         self.assertEqual(
             ("net1", "dvr_snat", {"fip_qos", "port_forwarding"}), (host.name, host.mode, set(host.extensions))
         )
-        self.assertEqual(("openvswitch", "br-tenant"), (settings.interface_driver, settings.ovs.bridge))
+        self.assertEqual(
+            ("openvswitch", "br-tenant"), (settings.interface_driver, settings.of(OvsSettings).bridge)
+        )
         self.assertEqual(
             ("169.254.169.254", "fe80::a9fe:a9fe"), (host.metadata.ipv4_address, host.metadata.ipv6_address)
         )
 
     def test_variants(self):
-        clean = self.load(CLEAN)
+        def meaning(content):
+            host, settings = self.load(content)
+            return host, settings.interface_driver, settings.of(OvsSettings).bridge, self.doubts
+
+        clean = meaning(CLEAN)
         for variant in (
             CLEAN.replace("\n", "\r\n"),
             CLEAN.replace("\n", "\r"),
             CLEAN.encode("utf-8-sig"),
-            CLEAN.encode("utf-16"),
             CLEAN.replace("AGENT", "agent").replace("[OVS]", "[Ovs]"),
-            CLEAN.replace("[DEFAULT]", "[default]").encode("utf-8-sig"),
-            CLEAN.replace("\nagent_mode", "\n  agent_mode"),
-            CLEAN.replace("]\n", "]  # Note\n"),
             CLEAN.replace("qos,", "qos,\n    "),
-            CLEAN.replace("qos,", "qos,\n    ").encode("utf-16"),
             CLEAN.replace("fip_qos,port_forwarding", '"fip_qos,port_forwarding"').replace("host =", "host:"),
-            CLEAN.replace("\n", "  \n\t"),
-            CLEAN.replace("[", " [ ").replace("]", " ]"),
             CLEAN.replace(" = ", "=").replace("qos,", "qos , ").rstrip(),
             CLEAN.replace("forwarding", "forwarding,"),
         ):
-            self.assertEqual(clean, self.load(variant), variant)
+            self.assertEqual(clean, meaning(variant), variant)
 
     def test_errors(self):
         for content, cause in (
@@ -77,13 +81,9 @@ class ConfigTest(testtools.TestCase):
             ("[DEFAULT]\ninterface_driver = midonet", "use openvswitch or linuxbridge"),
             ("[DEFAULT]\nra_confs = $nowhere/ra", "[DEFAULT] ra_confs"),
             ("[l3agent]\nbackend = gevent", "[l3agent] backend"),
-            ("[DEFAULT]\nAgent_Mode = dvr", "write agent_mode, or remove it"),
-            ("[OVS]\nINTEGRATION_BRIDGE = br-x", "write integration_bridge"),
-            ("[default]\nagent_mode = dvr", "[default] is ignored, with its agent_mode: write [DEFAULT]"),
-            ("[ agent ]\nextensions = fip_qos", "write [agent]"),
-            ("[DEFAULT]\nsecret = hunter2\n agent_mode = dvr", "as agent_mode is indented"),
-            ("[DEFAULT]\nsecret = hunter2\n [ovs]", "as [ovs] is indented"),
-            ("[DEFAULT]\nha_vrrp_auth_password = hunter2\n # Why", "as a comment is indented"),
+            (CLEAN.encode("utf-16"), "save it as UTF-8"),
+            (CLEAN.replace("\nagent_mode", "\n  agent_mode"), "line 4: Unexpected continuation line"),
+            (CLEAN.replace("]\n", "]  # Note\n"), "line 1: Invalid section"),
             ("host = net1", "Section must be started"),
             ("[DEFAULT]\nhunter2", "line 2"),
             (b"[DEFAULT]\nhost = \xe9", "save it as UTF-8"),
@@ -96,12 +96,30 @@ class ConfigTest(testtools.TestCase):
         )
         self.assertIn("/nowhere.ini", str(error))
 
+    def test_a_file_that_the_stock_agent_runs_on_is_not_refused_but_what_it_misses_is_named(self):
+        for content, doubt in (
+            ("[DEFAULT]\nAgent_Mode = dvr", "write agent_mode, or remove it"),
+            ("[OVS]\nINTEGRATION_BRIDGE = br-x", "write integration_bridge"),
+            ("[default]\nagent_mode = dvr", "[default] is ignored, with its agent_mode: write [DEFAULT]"),
+            ("[ agent ]\nextensions = fip_qos", "write [agent]"),
+            ("[DEFAULT]\nsecret = hunter2\n agent_mode = dvr", "as agent_mode is indented"),
+            ("[DEFAULT]\nsecret = hunter2\n [ovs]", "as [ovs] is indented"),
+            ("[DEFAULT]\nha_vrrp_auth_password = hunter2\n # Why", "as a comment is indented"),
+        ):
+            self.assertEqual("legacy", self.load(content)[0].mode)
+            self.assertIn(doubt, self.doubts)
+            self.assertNotIn("hunter2", self.doubts)
+
     def test_the_operator_must_choose_where_a_service_would_change(self):
         def objections(content):
             path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
             path.write_text(content)
             conf = loading.load(["--config-file", str(path)], cfg.ConfigOpts())
-            return " ".join(map(str, services.objections(conf)))
+            try:
+                loading.validate(conf)
+            except ConfigError as error:
+                return str(error)
+            return ""
 
         firewall = "[agent]\nextensions = fwaas_v2\n[fwaas]\n"
         vpn = (
@@ -119,7 +137,7 @@ class ConfigTest(testtools.TestCase):
         def trusted(text):
             path = Path(self.useFixture(fixtures.TempDir()).path, "l3_agent.ini")
             path.write_text(f"[l3agent]\ntrusted_external_sources = {text}")
-            return derive.host(
+            return host_settings(
                 loading.load(["--config-file", str(path)], cfg.ConfigOpts())
             ).trusted_external_sources
 
@@ -132,10 +150,9 @@ class ConfigTest(testtools.TestCase):
             self.assertIn(cause, str(self.assertRaises(ConfigError, trusted, text)))
 
     def test_metadata_is_limited_for_exactly_one_family(self):
-        for versions, expected in (("4", 4), ("6", 6), ("4,6", None), ("5", None), ("", None)):
+        for versions, expected in (("4", "4"), ("6", "6"), ("4,6", None), ("5", None), ("", None)):
             text = f"[metadata_rate_limiting]\nrate_limit_enabled = true\nip_versions = {versions}"
-            limit = self.load(text)[1].metadata.rate_limit
-            self.assertEqual(expected, limit and limit.ip_version)
+            self.assertEqual(expected, self.load(text)[1].of(MetadataSettings).limited_version)
 
     def test_the_dataplane_reads_the_same_files_in_the_same_order(self):
         given = ["--config-dir=/a", "--debug", "--config-f", "/b/../b", "--log-file", "/c", "--state=/d"]
@@ -182,25 +199,17 @@ class AsStockTest(testtools.TestCase):
                 cfg.ConfigParser(str(self.path), stock).parse()
             except iniparser.ParseError:
                 return
-            try:
-                with ini.tolerant():
-                    cfg.ConfigParser(str(self.path), ours).parse()
-            except ConfigError as error:
-                # Only where the stock agent misses, or misreads, something that was meant for it.
-                self.assertRegex(
-                    str(error), r"(host|\[DEFAULT\]|\[Agent\]|\[default\]) is indented|host takes|its host"
-                )
-                outcomes["refused"] += 1
-            else:
-                self.assertEqual(stock, ours)
-                outcomes["same"] += 1
+            with ini.as_parser():
+                cfg.ConfigParser(str(self.path), ours).parse()
+            self.assertEqual(stock, ours)
+            outcomes["same"] += 1
 
         check()
         self.assertGreater(outcomes["same"], 200, outcomes)
 
     def test_a_continuation_line_may_hold_an_equals_sign(self):
         text = "[DEFAULT]\ndefault_log_levels = amqp=WARN,\n    oslo.messaging=DEBUG,\n    stevedore=INFO\n"
-        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        for encoding in ("utf-8", "utf-8-sig"):
             self.path.write_text(text, encoding)
             levels = self.load().default_log_levels
             self.assertEqual(["amqp=WARN", "oslo.messaging=DEBUG", "stevedore=INFO"], levels, encoding)

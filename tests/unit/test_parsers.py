@@ -12,8 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from l3agent.errors import MalformedInput, RefusedCall
+from l3agent.features import registry
 from l3agent.features.port_forwarding import PortForwarding
 from l3agent.features.qos import QosPolicy
+from l3agent.features.radvd.feature import RouterAdvertisement, RouterAdvertisements
 from l3agent.model import neighbours, objects, parsing
 from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router
@@ -88,7 +90,7 @@ def damaged(sample):
 
 
 class Accepting:
-    def reconcile(self, jobs, dry_run, patience):
+    def reconcile(self, jobs, dry_run):
         return []
 
 
@@ -113,7 +115,7 @@ class PropertyTest(testtools.TestCase):
                 self.assertTrue(router.ha)
             else:
                 self.assertEqual(
-                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False, None)))
+                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False)))
                 )
 
     @seeded
@@ -162,7 +164,8 @@ class ValueTest(testtools.TestCase):
 class PrivilegeTest(testtools.TestCase):
     def test_names_and_paths_that_are_not_ours_are_refused(self):
         namespace = LegacyRouter(RouterInfo(parse_router(ROUTER)), HostSettings("net1", "legacy")).namespace()
-        job = msgspec.msgpack.decode(wire.encode(namespace))
+        adverts = RouterAdvertisements((RouterAdvertisement("qr-00000000-00", None, ()),))
+        job = msgspec.msgpack.decode(wire.encode(namespace.with_state(adverts)))
         for path, value in (
             (["name"], "../../proc/1/ns/net"),
             (["name"], f"qdhcp-{ROUTER['id']}"),
@@ -171,14 +174,15 @@ class PrivilegeTest(testtools.TestCase):
             (["sysctls", 0, 0], "kernel/modules_disabled"),
             (["sysctls", 0, 0], "net/ipv4/conf/all/../../../../kernel/panic"),
             (["layout", "addresses", 0, "cidr"], "10.0.0.1/24; flush ruleset"),
-            (["adverts", 0, "device"], "qr-x {}; include"),
+            (["states", 0, "each", 0, "device"], "qr-x {}; include"),
+            (["states", 0, "type"], "Unheard"),
         ):
             bad = parent = copy.deepcopy(job)
             for key in path[:-1]:
                 parent = parent[key]
             parent[path[-1]] = value
             error = self.assertRaises(
-                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False, None))
+                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False))
             )
             self.assertIn(path[0], str(error))
         self.assertRaises(RefusedCall, wire.serve, Accepting(), "__init__", wire.encode(()))
@@ -194,7 +198,7 @@ class SavedFileTest(testtools.TestCase):
         text = json.dumps([ROUTER], indent=1).replace("\n", "\r\n") + "\r\n "
         for encoding in ("utf-8", "utf-8-sig", "utf-16"):
             self.path.write_bytes(text.encode(encoding))
-            self.assertEqual([ROUTER], SavedReplies(self.directory).routers)
+            self.assertEqual([ROUTER], SavedReplies(self.directory, registry.snapshot_parts()).routers)
 
     def test_bad_files_name_the_cause(self):
         for content, cause in (
@@ -205,7 +209,7 @@ class SavedFileTest(testtools.TestCase):
             (b"[" * 100_000, "nested deeper"),
         ):
             self.path.write_bytes(content)
-            self.assertIn(cause, str(self.assertRaises(MalformedInput, SavedReplies, self.directory)))
+            self.assertIn(cause, str(self.assertRaises(MalformedInput, SavedReplies, self.directory, [])))
         with self.path.open("wb") as sparse:
             sparse.truncate(parsing.MAX_FILE_BYTES + 1)
         self.assertIn("at most 256 MiB", str(self.assertRaises(MalformedInput, read_json, self.path)))
@@ -217,4 +221,6 @@ class SavedFileTest(testtools.TestCase):
     def test_a_later_format_is_refused(self):
         self.path.write_text("[]")
         (self.directory / "snapshot.json").write_text('{"format": 2}')
-        self.assertIn("format 1 only", str(self.assertRaises(MalformedInput, SavedReplies, self.directory)))
+        self.assertIn(
+            "format 1 only", str(self.assertRaises(MalformedInput, SavedReplies, self.directory, []))
+        )

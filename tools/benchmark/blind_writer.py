@@ -15,10 +15,11 @@ from l3agent.dataplane.linux import addresses, links, neighbours, netns, routes,
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.goal import WantedTables, goal_for
 from l3agent.dataplane.nftables.library import Context
-from l3agent.dataplane.ports.driver import make_veth, outer_name
+from l3agent.dataplane.ports.driver import make_veth
 from l3agent.dataplane.ports.openvswitch import disable_checksum_offload
 from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.model.values import decode_text
+from l3agent.state.names import outer_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import Layout
 

@@ -5,8 +5,9 @@ import sys
 
 from oslo_config import cfg
 
+from l3agent import loading
 from l3agent.agent import offline
-from l3agent.config import derive, loading
+from l3agent.config.settings import host_settings
 from l3agent.privsep import wire
 from l3agent.state.dataplane import Survey
 from l3agent.state.namespace import Job
@@ -33,7 +34,7 @@ def build(rig: Rig, count: int) -> float:
     rig.script.add_routers(count)
     conf, recorder = loading.load(list(map(str, rig.host.config_flags)), cfg.ConfigOpts()), _Recorder()
     listed = [{"id": router.id} for router in rig.script.routers]
-    offline.converge(rig.script, listed, derive.host(conf), recorder, prune=False, dry_run=True)
+    offline.converge(rig.script, listed, host_settings(conf), conf, recorder, prune=False, dry_run=True)
     present = rig.host.namespaces()
     new = sorted(
         (job for job in recorder.jobs if job.name not in present), key=lambda job: not job.name.is_fip

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from l3agent.admin.check import neighbours, paths, room, vpn, wiring
-from l3agent.admin.check.subject import Finding, Subject, Verdict
+from l3agent.admin.check import neighbours, paths, room, wiring
+from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.errors import L3AgentError, one_line
+from l3agent.state.diagnostics import Finding
 
 # A fault makes later ones likely, so the first is named as the cause.
 _STEPS: tuple[Callable[[Subject], Iterator[Finding]], ...] = (
@@ -14,7 +15,7 @@ _STEPS: tuple[Callable[[Subject], Iterator[Finding]], ...] = (
     wiring.daemons_and_drift,
     wiring.vrrp,
     neighbours.answers,
-    vpn.tunnels,
+    wiring.features,
     paths.both_ways,
     paths.boundary_drops,
     neighbours.pings,

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from l3agent.admin.check.subject import MOST_FOLLOWED, Finding, Subject
+from l3agent.admin.check.subject import MOST_FOLLOWED, Subject
 from l3agent.admin.inventory import EXTERNAL_DEVICES, INNER_DEVICES, Place, fip_next_hops
 from l3agent.model.components import ComponentType
 from l3agent.model.values import IP
-from l3agent.state.diagnostics import Interface, Level, Probe
+from l3agent.state.diagnostics import Finding, Interface, Level, Probe
 
 _REMEDIES = {
     "gateway": "look at the external bridge, its uplink and VLAN, and the upstream router",

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from l3agent.admin import tracing
-from l3agent.admin.check.subject import Finding, Guest, Subject
+from l3agent.admin.check.subject import Guest, Subject
 from l3agent.admin.inventory import EXTERNAL_DEVICES, INNER_DEVICES, Place
-from l3agent.admin.tracing import Question
+from l3agent.admin.tracing import TraceQuestion
+from l3agent.features.feature import DropReport
 from l3agent.model.components import ComponentType
 from l3agent.model.router import Router
 from l3agent.model.values import IP
 from l3agent.state import boundary
-from l3agent.state.diagnostics import Level, Trace
-from l3agent.state.tunnels import USERSPACE_DEVICE
+from l3agent.state.diagnostics import Finding, Level, Trace
 
 # No packet is sent to them. Of each family, the first that the router has no route of its own for is taken.
 _FAR = tuple(
@@ -22,7 +22,6 @@ _ROUTES = (
     "see `l3agent show` for the routes, and `ip route show table all` in that namespace for others' routes"
 )
 _RULES = "delete that rule, and stop whatever writes it"
-_FIREWALL = "name the port with --tcp or --udp; only the tenant can change the rules"
 _FATES = {"dropped": "is dropped:", "local": "goes nowhere:"}
 
 
@@ -43,24 +42,22 @@ class _Way(NamedTuple):
     check: str
     # For people, such as "the reply to 10.0.0.5".
     what: str
-    question: Question
+    question: TraceQuestion
     # How the names of the devices begin by which it may leave.
     exits: tuple[str, ...]
     severity: Level = "error"
-    # The operator has named its port, so the tenant's firewall counts as a cause.
+    # The operator has named its port, so a rule of the tenant's counts as a cause.
     is_asked: bool = False
 
 
-def _judge(way: _Way, trace: Trace) -> Finding:
+def _judge(way: _Way, trace: Trace, report: DropReport | None) -> Finding:
     def found(check: str, level: Level, text: str, remedy: str | None = None) -> Finding:
         return Finding(check, level, text, remedy, trace.namespace)
 
-    if trace.dropped_by == "firewall":
-        text = f"the tenant's firewall drops {way.what} ({trace.reason})"
-        return found("firewall", "error" if way.is_asked else "warning", text, _FIREWALL)
-    if trace.dropped_by == "vpn":
-        text = f"{way.what} is dropped, because it may pass only through a VPN tunnel, and none carries it"
-        return found("VPN", way.severity, text, "see the VPN connections in `l3agent show`")
+    if report:
+        tenants: Level = "error" if way.is_asked else "warning"
+        text = report.text.format(what=way.what, reason=trace.reason)
+        return found(report.check, tenants if report.is_tenants_choice else way.severity, text, report.remedy)
     if trace.dropped_by == "boundary":
         return found("boundary", way.severity, f"{way.what}: {trace.reason}", _ROUTES)
     if trace.dropped_by or trace.verdict == "unknown":
@@ -73,13 +70,17 @@ def _judge(way: _Way, trace: Trace) -> Finding:
 
 
 def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
-    """If the tenant's firewall drops it, a second trace shows what lies behind."""
-    for question in (way.question, way.question._replace(without_firewall=True)):
-        trace = tracing.trace(subject.inventory.view, subject.router_id, question)
-        yield from (Finding("rules", "warning", text) for text in trace.caveats if "source port" not in text)
-        yield _judge(way, trace)
-        if trace.dropped_by != "firewall":
-            return
+    """Trace one way.
+
+    If a rule of the tenant's drops the packet, a second trace shows what lies behind that.
+    """
+    view = subject.inventory.view
+    trace = tracing.trace(view, subject.router_id, way.question)
+    report = tracing.drop_reports(view).get(trace.dropped_by or "")
+    yield from (Finding("rules", "warning", text) for text in trace.caveats if text not in trace.assumptions)
+    yield _judge(way, trace, report)
+    if report and report.is_tenants_choice and not way.question.without_table:
+        yield from _follow(subject, way._replace(question=way.question._replace(without_table=report.table)))
 
 
 def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: str) -> Iterator[_Way]:
@@ -87,7 +88,7 @@ def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: s
     wanted, far = place.wanted, _far(subject, guest.address.version)
     who = guest.address if guest.is_real else f"a host such as {guest.address}"
     is_east_west = place.is_behind(far)
-    exits = INNER_DEVICES if is_east_west else (*EXTERNAL_DEVICES, USERSPACE_DEVICE)
+    exits = INNER_DEVICES if is_east_west else (*EXTERNAL_DEVICES, *wanted.nat.more_external_devices)
     # A distributed component sends the rest to the SNAT host.
     via_snat = (inner,) if wanted.component is ComponentType.DISTRIBUTED and not guest.floating else ()
     # A subnet that is routed, and not translated, may be kept from the outside on purpose.
@@ -95,16 +96,16 @@ def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: s
     yield _Way(
         "path",
         f"a packet from {who} to {far}",
-        Question(guest.address, far, subject.protocol, subject.port, inner),
+        TraceQuestion(guest.address, far, subject.protocol, subject.port, inner),
         (*exits, *via_snat),
         "error" if is_translated else subject.severity,
         bool(subject.port) and not subject.is_about_inbound,
     )
     if is_east_west:
         return
-    inbound = guest.floating and Question(far, guest.floating, subject.protocol, subject.port)
+    inbound = guest.floating and TraceQuestion(far, guest.floating, subject.protocol, subject.port)
     if (rule := guest.forwarding) and rule.protocol in ("tcp", "udp"):
-        inbound = Question(
+        inbound = TraceQuestion(
             far, rule.address, "tcp" if rule.protocol == "tcp" else "udp", subject.port or rule.first
         )
     if inbound:
@@ -114,7 +115,7 @@ def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: s
         )
     entrances = [port.device for port in wanted.ports if port.device.startswith("qg-")]
     for entrance in [wanted.fip_link.device] if wanted.fip_link and guest.floating else entrances:
-        reply = Question(far, guest.address, subject.protocol, None, entrance, is_reply=True)
+        reply = TraceQuestion(far, guest.address, subject.protocol, None, entrance, is_reply=True)
         yield _Way("reply", f"the reply to {who}", reply, (inner,))
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from l3agent.admin.check.subject import Finding, Subject
-from l3agent.state.diagnostics import Level
+from l3agent.admin.check.subject import Subject
+from l3agent.features.connection_limits import ConnectionLimitSettings
+from l3agent.state.diagnostics import Finding, Level
 from l3agent.state.usage import Connections
 
 _SNAT_PORTS = 65536 - 1024
@@ -22,7 +23,7 @@ def _largest_user(use: Connections) -> str:
 
 
 def connections(subject: Subject) -> Iterator[Finding]:
-    most = subject.inventory.view.settings.host.max_connections_per_address
+    most = ConnectionLimitSettings(subject.inventory.view.settings.conf).most
     fixed = subject.match and subject.match.fixed_address
     for name in (place.wanted.name for place in subject.serving):
         use = subject.dataplane.connections(name, False)

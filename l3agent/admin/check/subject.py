@@ -12,19 +12,11 @@ from l3agent.model.components import ComponentType
 from l3agent.model.router import Router
 from l3agent.model.values import IP, Cidr, Value
 from l3agent.state.dataplane import Dataplane
-from l3agent.state.diagnostics import Level, Protocol
+from l3agent.state.diagnostics import Finding, Level, Protocol
 from l3agent.state.nat import Forwarding
 
 # Of a router's floating IPs and subnets, so many are followed. Drift shows a fault in the others.
 MOST_FOLLOWED = 16
-
-
-class Finding(Value, frozen=True):
-    check: str
-    level: Level
-    text: str
-    remedy: str | None = None
-    namespace: str | None = None
 
 
 class Verdict(Value, frozen=True):

@@ -1,16 +1,19 @@
 """Is the router programmed, bound to this host and plugged, and do its daemons run?"""
 
+import itertools
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.admin import inventory
-from l3agent.admin.check.subject import Finding, Subject
+from l3agent.admin.check.subject import Subject
 from l3agent.errors import L3AgentError
+from l3agent.features.ha.feature import VrrpMember, WithLivePeer
 from l3agent.model.cloud_port import CloudPort
 from l3agent.model.values import IP
 from l3agent.rpc.ha_members import AgentApi
-from l3agent.state.diagnostics import Interface, VrrpMember
+from l3agent.state.diagnostics import Finding, Interface
 from l3agent.state.outcome import Difference
 
 # neutron-lib has these only among its API definitions, which would cost the agent megabytes.
@@ -90,7 +93,7 @@ def vlans(subject: Subject) -> Iterator[Finding]:
     found = [
         s for s in subject.dataplane.symptoms(inventory.watchpoints(subject.places)) if s.check == "vlan"
     ]
-    yield from (Finding("vlan", "error", symptom.text, _L2_AGENT, symptom.name) for symptom in found)
+    yield from (replace(symptom, remedy=_L2_AGENT) for symptom in found)
     if not found:
         yield Finding("vlan", "ok", "no port waits for the L2 agent")
 
@@ -120,7 +123,7 @@ def daemons_and_drift(subject: Subject) -> Iterator[Finding]:
         for each in wanted
         for daemon in subject.dataplane.stopped_daemons(each)
     ]
-    for outcome in subject.dataplane.reconcile([*wanted], True, None):
+    for outcome in subject.dataplane.reconcile([*wanted], True):
         found += (_drift(change, outcome.namespace) for change in outcome.changes)
         found += (
             Finding("drift", "error", error, "read the agent's log", outcome.namespace)
@@ -169,7 +172,7 @@ def vrrp(subject: Subject) -> Iterator[Finding]:
             yield Finding("vrrp", "warning", f"the peers are unknown: {error.cause}", None, name)
             continue
         member = VrrpMember(Interface(name, group.device), tuple(address for _, address in peers))
-        if subject.dataplane.with_live_peer([member]):
+        if WithLivePeer([member]).put_to(subject.dataplane):
             yield Finding("vrrp", "ok", "a peer's keepalived answers", None, name)
         elif not place.is_serving:
             yield Finding(
@@ -185,3 +188,12 @@ def vrrp(subject: Subject) -> Iterator[Finding]:
         else:
             text = "no other member answers on the HA network, so nothing can take over"
             yield Finding("vrrp", "warning", text, "see `l3agent bindings`", name)
+
+
+def features(subject: Subject) -> Iterator[Finding]:
+    rows = {row.namespace: row.services for row in subject.rows}
+    for place, feature in itertools.product(subject.places, subject.inventory.view.agent.features):
+        is_outside = place.is_serving and subject.peer and not place.is_behind(subject.peer)
+        yield from feature.check(
+            place.wanted, rows.get(place.wanted.name, ()), subject.peer if is_outside else None
+        )

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.tracker import Tracker
 from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Timer
 from l3agent.model.components import ComponentKey
 from l3agent.rpc.topics import Announcement
 

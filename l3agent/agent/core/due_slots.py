@@ -1,8 +1,8 @@
 """Which namespaces need a pass, now or later."""
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.slots import Slot
+from l3agent.loop import Loop, Timer
 
 
 class DueSlots:
@@ -26,7 +26,6 @@ class DueSlots:
             self._paused[slot] = None
             return
         slot.request_id = request_id or slot.request_id
-        slot.is_doubted |= priority is not Priority.NOTIFIED
         if slot.due is None or priority < slot.due:
             self.remove(slot)
             slot.due = priority

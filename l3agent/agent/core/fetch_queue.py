@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Container, Iterable, Mapping
 
-from l3agent.agent.core.clock import Loop, Timer
-from l3agent.agent.core.pacing import Priority, back_off
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import ServerTimeout, ServerUnreachable
+from l3agent.loop import Loop, Timer, back_off
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.neighbours import ArpUpdate

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 from l3agent.agent.core.announcements import Announcements
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
 from l3agent.agent.core.missing_neighbours import MissingNeighbours
 from l3agent.agent.core.observer import Observer
@@ -14,7 +13,7 @@ from l3agent.agent.core.rechecks import Rechecks
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker, with_neighbour
-from l3agent.agent.workers.fetcher import HAS_EXTRA_ROUTES, FetchedComponent, Fetcher, FetchOrder, FetchResult
+from l3agent.agent.workers.fetcher import FetchedComponent, Fetcher, FetchOrder, FetchResult
 from l3agent.agent.workers.request_ids import carrying
 from l3agent.errors import (
     L3AgentError,
@@ -24,6 +23,7 @@ from l3agent.errors import (
     ServerUnreachable,
     one_line,
 )
+from l3agent.loop import Loop
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.router_info import RouterInfo
@@ -61,6 +61,8 @@ class Fetching:
         self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
+        # The HA routers whose port counts as unwired, until the server has marked those down.
+        self._held: set[ComponentKey] = set()
         # The features' topics whose last call timed out. Each is tried by one background fetch at a time.
         self._silent_topics: dict[str, ServerTimeout] = {}
 
@@ -69,6 +71,9 @@ class Fetching:
         return bool(self._rechecks.unexplained or self._missing_neighbours.doubts)
 
     def advance(self, *, hold_vrrp: bool) -> None:
+        if self._held and not hold_vrrp:
+            self._queue.put(sorted(self._held), FetchRequest(Priority.NOTIFIED, deep=True))
+            self._held.clear()
         while self._sync.has_plugin is not None:
             # One that waits for a silent topic may take minutes, and costs the server nothing.
             working = [fetch for fetch in self._queue.in_flight if not fetch.tries]
@@ -112,11 +117,16 @@ class Fetching:
             found = (key for reference in references for key in self._tracker.referring_to(reference))
             return [key.router_id for key in found if key.type is ComponentType.CENTRALIZED]
 
+        @functools.cache
+        def with_extra_routes() -> list[str]:
+            scheduled = (c for c in self._tracker.confirmed() if c.key.type is ComponentType.CENTRALIZED)
+            return [component.router_id for component in scheduled if component.info.router.routes]
+
         # One whose networks are unknown is of use here only to a router that has a route through it.
         return {
             key: scheduled(*(port.network_id for port in known[key].router.all_interfaces))
             if key in known
-            else scheduled(HAS_EXTRA_ROUTES)
+            else with_extra_routes()
             for key in keys
             if key.type is ComponentType.DISTRIBUTED and agent_modes.takes_scheduled(self._tracker.host.mode)
         }
@@ -130,6 +140,7 @@ class Fetching:
         with carrying(next((r.request_id for r in fetch.requests.values() if r.request_id), None)):
             self._note_errors(fetch, result)
         self._accept(fetch, result)
+        self._held |= result.held
         first_errors = {key: errors[0] for key, errors in result.failures.items()}
         self._queue.finish(
             fetch, first_errors, result.lacking_features, result.needed_topics, whole=result.batch_failed

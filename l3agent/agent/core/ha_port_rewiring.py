@@ -2,11 +2,8 @@
 
 import logging
 
-from l3agent.agent.core.clock import Loop
-from l3agent.agent.core.fetch_queue import FetchQueue
-from l3agent.agent.core.pacing import Retries
-from l3agent.agent.workers.fetcher import VRRP_HELD
 from l3agent.errors import ServerTimeout, ServerUnreachable, one_line
+from l3agent.loop import Loop, Retries
 from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
@@ -17,8 +14,8 @@ _ATTEMPTS = 5
 class HaPortRewiring:
     """keepalived would take over on such a port, so it is held until the server has marked them down."""
 
-    def __init__(self, loop: Loop, api: PluginApi, queue: FetchQueue) -> None:
-        self._loop, self._api, self._queue = loop, api, queue
+    def __init__(self, loop: Loop, api: PluginApi) -> None:
+        self._loop, self._api = loop, api
         self._retries = Retries(loop, "Rewiring the HA ports", self.start, longest=30)
         self._refusals = 0
         self.is_needed = False
@@ -37,4 +34,3 @@ class HaPortRewiring:
 
     def _finish(self) -> None:
         self.is_needed = False
-        self._queue.touch(VRRP_HELD)

@@ -1,19 +1,22 @@
-"""Listens to the dataplane's events: namespaces that need repair, and HA transitions."""
+"""Listens to the dataplane's stream: outcomes, drift, HA transitions and the features' messages."""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Priority, Retries
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import DataplaneEnded
+from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.state.dataplane import Dataplane, Events
 from l3agent.state.namespace import Namespace
@@ -49,38 +52,44 @@ class HostEvents(Observer):
         due: DueSlots,
         observers: Sequence[Observer],
         reconciling: Reconciling,
+        features: Sequence[Feature[Any]],
     ) -> None:
         self._loop, self._dataplane, self._tracker, self._due = loop, dataplane, tracker, due
         self._observers, self._reconciling = observers, reconciling
-        self._cursor = 0
+        self._features = features
+        # The dataplane's process that last answered, and its threads that have died.
+        self._process = 0
+        self.ended_threads: tuple[str, ...] = ()
         self._retries = Retries(loop, "Watching the host", self.listen)
         self._disturbances: dict[NamespaceId, _Disturbance] = {}
 
     def listen(self) -> None:
-        poll = functools.partial(self._dataplane.events, self._cursor, _POLL_SECONDS)
+        poll = functools.partial(self._dataplane.events, self._process, _POLL_SECONDS)
         self._loop.submit(poll, self._heard, self._failed)
 
     def _failed(self, error: Exception) -> None:
-        """A new dataplane process watches nothing, and has no delayed work, until it is shown everything."""
-        self._cursor = 0
         self._retries.failed(error)
         if isinstance(error, DataplaneEnded):
-            self._reconciling.lose_pending()
-        for slot in self._tracker.slots():
-            if slot.wanted:
-                self._due.wake(slot, Priority.SYNC)
+            self._reconciling.process_ended(self._process)
 
     def _heard(self, events: Events) -> None:
-        self._cursor = events.cursor
+        if events.process != self._process:
+            self._reconciling.process_ended(events.process - 1)
+            # A new process watches nothing, and has no delayed work, until it is shown everything.
+            for known in self._tracker.slots() if self._process else ():
+                if known.wanted:
+                    self._due.wake(known, Priority.SYNC)
+        self._process, self.ended_threads = events.process, events.ended_threads
         self._retries.succeeded()
         self.listen()
+        self._reconciling.heard(events)
         for name, primary in events.ha_roles.items():
             if slot := self._tracker.routers.get(name):
                 self._learn_role(slot, primary)
         for name, program in events.dirty.items():
             self._disturbed(name, program)
-        for finished in filter(None, map(self._tracker.slot, events.finished)):
-            self._reconciling.resume(finished)
+        for message, feature in itertools.product(events.messages, self._features):
+            feature.heard(message)
 
     def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
         """The role is the namespace's: it holds whatever the server says of the router meanwhile."""
@@ -127,6 +136,8 @@ class HostEvents(Observer):
                 slot.primary = slot.primary if done.outcome.failures else None
             elif slot.primary is None and done.outcome.primary is not None:
                 self._learn_role(slot, done.outcome.primary)
+        for feature in self._features:
+            feature.reconciled(done.job, done.outcome, is_check=done.is_check)
         if done.is_check and done.outcome.changes and (disturbance := self._disturbances.get(slot.name)):
             self._count_repairs(slot.name, disturbance, done.outcome.changes)
 

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from l3agent.agent.core.announcements import Announcements
-from l3agent.agent.core.chatter import Chatter
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.rechecks import AFTER_PUSH, AFTER_ROUTER_UPDATE, Rechecks
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
+from l3agent.loop import Loop
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.neighbours import ArpUpdate
 from l3agent.rpc.topics import Announcement
@@ -41,7 +40,7 @@ class NotificationInbox:
         rechecks: Rechecks,
         announcements: Announcements,
     ) -> None:
-        self._rechecks, self._announcements, self._chatter = rechecks, announcements, Chatter(loop)
+        self._rechecks, self._announcements = rechecks, announcements
         self.loop, self._tracker, self._queue, self._sync = loop, tracker, queue, sync
 
     def _keys(self, types: Sequence[ComponentType], router_ids: list[str]) -> list[ComponentKey]:
@@ -52,10 +51,7 @@ class NotificationInbox:
     @_posted
     def updated(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
         keys = self._keys(types, router_ids)
-        quiet, noisy = self._chatter.hear(keys)
-        self._queue.put(quiet, FetchRequest(Priority.NOTIFIED, request_id=request_id))
-        paced = FetchRequest(Priority.REPAIR, only_for_news=True, request_id=request_id)
-        self._queue.put_at(noisy, paced, self._chatter.due())
+        self._queue.put(keys, FetchRequest(Priority.NOTIFIED, request_id=request_id))
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:
             self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False)

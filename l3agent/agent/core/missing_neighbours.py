@@ -8,10 +8,10 @@ import functools
 
 from msgspec.structs import replace
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.tracker import Tracker
+from l3agent.loop import Loop, Timer
 from l3agent.model.components import ComponentKey
 from l3agent.model.router import Neighbour
 from l3agent.model.router_info import RouterInfo

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from l3agent.agent.core.announcements import Announcements
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
-from l3agent.agent.core.pacing import Priority, Retries
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.tracker import Tracker
 from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Retries, Timer
 from l3agent.model import agent_modes
 from l3agent.rpc.plugin_api import PluginApi
 

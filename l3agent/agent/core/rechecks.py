@@ -9,10 +9,10 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.tracker import Tracker
+from l3agent.loop import Loop, Timer
 from l3agent.model.components import ComponentKey
 from l3agent.model.router_info import RouterInfo
 

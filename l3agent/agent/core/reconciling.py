@@ -1,39 +1,39 @@
-"""Hands batches of namespaces to workers, and records what came of each pass."""
+"""Has the due namespaces decided, submits their jobs to the dataplane, and records what came of each pass."""
 
+import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from l3agent.agent.core.batches import Batch, Batches
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Priority, back_off
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot, TrackedComponent
 from l3agent.agent.core.tracker import Tracker
-from l3agent.agent.workers.programming import PassOrder, PassResult, Programming
+from l3agent.agent.workers.decider import Decider, Decision, PassOrder
 from l3agent.agent.workers.request_ids import carrying
-from l3agent.errors import L3AgentError, one_line
+from l3agent.errors import DataplaneEnded, L3AgentError, RefusedCall, one_line
+from l3agent.loop import Loop, back_off
 from l3agent.model.components import ComponentType
 from l3agent.model.router import Port
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.component import RouterComponent
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter
+from l3agent.state.dataplane import Events
 from l3agent.state.namespace import Absent, Job, Namespace
 from l3agent.state.outcome import Failure, Outcome
 
 LOG = logging.getLogger(__name__)
 
 _LONGEST_RETRY = 30
-# In case the news that a pending pass has ended is lost.
-_PENDING_POLL = 5
 # Checks that fall due within this share of their interval share a batch.
 _CHECK_SLACK = 1 / 25
-_CONFIRM_WITHIN = 5
 # After the first, a namespace is tried apart from the others that were in that crash.
 _CRASHES_TO_SET_ASIDE = 3
 _SET_ASIDE = (
@@ -45,24 +45,52 @@ _SCHEDULED_COMPONENTS = {
 }
 
 
+@dataclasses.dataclass(eq=False)
+class _Pass:
+    """A job that the dataplane has, or is being given."""
+
+    slot: Slot
+    job: Job
+    batch: Batch
+    # What it was decided from.
+    component: TrackedComponent | None
+    request_id: str | None
+    # The dataplane's process that took it.
+    process: float = math.inf
+
+
+def _submit_each(submit: Callable[[list[Job]], int], jobs: list[Job]) -> list[int | Exception]:
+    """For each job, the process that took it, or why none did."""
+    try:
+        return [submit(jobs)] * len(jobs)
+    except Exception as error:
+        if isinstance(error, RefusedCall) and len(jobs) > 1:
+            # The dataplane checks a call whole, and one bad job must not take the others with it.
+            return [result for job in jobs for result in _submit_each(submit, [job])]
+        return [error] * len(jobs)
+
+
 class Reconciling:
     def __init__(
         self,
         loop: Loop,
         tracker: Tracker,
         due: DueSlots,
-        programming: Programming,
+        decider: Decider,
+        submit: Callable[[list[Job]], int],
         observers: Sequence[Observer],
         check_interval: float | None,
         check_spacing: float = 0,
     ) -> None:
         """Without a `check_interval`, each namespace is tried once."""
-        self._loop, self._tracker, self._due, self._programming = loop, tracker, due, programming
+        self._loop, self._tracker, self._due = loop, tracker, due
+        self._decider, self._submit = decider, submit
         self._observers, self.check_interval = observers, check_interval
         self._check_spacing = check_spacing
-        # The namespaces whose pass goes on in the dataplane, each with the priority that it had.
-        self.pending: dict[Slot, Priority] = {}
-        self.batches = Batches(loop, due, self.pending)
+        self._passes: dict[str, _Pass] = {}
+        # The dataplane's processes up to this one have ended.
+        self._ended_process = 0
+        self.batches = Batches(loop, due)
         # In a dry run, the `fpr-` devices that the real one would have removed by now.
         self.presumed_gone: tuple[str, ...] = ()
 
@@ -70,58 +98,20 @@ class Reconciling:
         """Whether a namespace waits for a pass, or is in one, that is no routine check, repair or retry."""
         asked = (Priority.NOTIFIED, Priority.SYNC)
         due = (slot for priority in asked for slot in self._due.by_priority[priority])
-        in_pass = (
-            slot for batch in self.batches.in_flight if batch.priority in asked for slot in batch.slots
-        )
-        pending = (slot for slot, priority in self.pending.items() if priority in asked)
-        return any(not slot.failed_passes for slot in itertools.chain(in_pass, due, pending))
-
-    def resume(self, slot: Slot) -> None:
-        """Collect the outcome of a pending pass. The news can overtake the answer that called it that."""
-        if slot in self.pending or slot.in_pass:
-            self._due.wake(slot, min(self.pending.get(slot, Priority.SYNC), Priority.SYNC))
-
-    def lose_pending(self) -> None:
-        """The dataplane's process has ended, and any pass that was going on in it may be the cause."""
-        for slot in [slot for slot in self.pending if not slot.in_pass]:
-            del self.pending[slot]
-            self._count_crash(slot, slot.wanted or Absent(slot.name))
-            self._due.wake(slot, Priority.SYNC)
-
-    def _count_crash(self, slot: Slot, job: Job) -> None:
-        slot.crashes += 1
-        if slot.crashes >= _CRASHES_TO_SET_ASIDE:
-            slot.set_aside, slot.applied, slot.errors = job, None, (_SET_ASIDE,)
-            slot.failed_passes += 1
-            LOG.error("%s: %s", slot.name, _SET_ASIDE)
+        in_pass = (slot for slot, batch in self.batches.of_slot.items() if batch.priority in asked)
+        return any(not slot.failed_passes for slot in itertools.chain(in_pass, due))
 
     def advance(self) -> None:
         while batch := self.batches.take():
-            orders = [
-                PassOrder(
-                    slot.name, self._source(slot), slot.decision, slot.set_aside, self._base(slot, batch)
-                )
-                for slot in batch.slots
-            ]
+            orders = [PassOrder(slot.name, self._source(slot), slot.decision) for slot in batch.slots]
             causes = [(s.component if isinstance(s, RouterSlot) else None, s.request_id) for s in batch.slots]
             for slot in batch.slots:
-                slot.request_id, slot.is_doubted = None, False
+                slot.request_id = None
             self._loop.submit(
-                functools.partial(self._programming.run, orders),
-                functools.partial(self._finished, batch, orders, causes),
+                functools.partial(list, map(self._decider.decide, orders)),
+                functools.partial(self._decided, batch, orders, causes),
                 functools.partial(self._failed, batch),
             )
-
-    def _base(self, slot: Slot, batch: Batch) -> Namespace | None:
-        """What an amendment may start from."""
-        if (
-            not isinstance(slot, RouterSlot)
-            or slot.is_doubted
-            or slot in self.pending
-            or slot.fip in batch.slots
-        ):
-            return None
-        return slot.applied if slot.confirm_by is None or self._loop.now() < slot.confirm_by else None
 
     def _source(self, slot: Slot) -> RouterComponent | Port | Absent | None:
         if isinstance(slot, FipSlot):
@@ -150,53 +140,82 @@ class Reconciling:
 
     def _failed(self, batch: Batch, error: Exception) -> None:
         LOG.error("A batch of namespaces failed unexpectedly", exc_info=error)
-        self.batches.finish(batch)
         for slot in batch.slots:
-            self.pending.pop(slot, None)
+            self.batches.finish(slot)
             self._record_failure(slot, [Failure(one_line(error))])
 
-    def _finished(
+    def _decided(
         self,
         batch: Batch,
         orders: list[PassOrder],
         causes: list[tuple[TrackedComponent | None, str | None]],
-        results: list[PassResult],
+        results: list[Decision | Exception | None],
     ) -> None:
-        self.batches.finish(batch)
-        share, passes = (self._loop.now() - batch.began) / len(batch.slots), []
+        passes = []
         for slot, order, (component, request_id), result in zip(
             batch.slots, orders, causes, results, strict=True
         ):
-            slot.decision = result.decision
-            slot.confirm_by = (slot.confirm_by or batch.began + _CONFIRM_WITHIN) if result.amended else None
-            if result.error:
-                self._cannot_decide(slot, result.error)
+            if isinstance(result, Exception):
+                self._cannot_decide(slot, result)
             elif order.source is not None:
-                slot.decision_error = None
-            priority = min(self.pending.pop(slot, batch.priority), batch.priority)
-            if result.job and result.crashed:
-                self._count_crash(slot, result.job)
-                if slot.set_aside is result.job:
-                    result.outcome = Outcome(
-                        slot.name, failures=(Failure(_SET_ASIDE, retry=False),), broken=True
-                    )
-            elif result.outcome and not result.outcome.pending:
-                slot.crashes, slot.set_aside, slot.refused = 0, None, result.outcome.refused
-            if result.outcome and result.outcome.pending:
-                self.pending[slot], slot.request_id = priority, slot.request_id or request_id
-                slot.applied = slot.applied if result.job == slot.applied else None
-                self._due.wake_later(slot, priority, _PENDING_POLL)
-            elif result.job and result.outcome:
-                decided_from = None if result.error or order.source is None else component
-                done = Reconciled(
-                    slot, result.job, result.outcome, decided_from, result.job == slot.applied, share
+                slot.decision, slot.decision_error = result, None
+            job = order.source if isinstance(order.source, Absent) else slot.wanted
+            if job is None or job == slot.set_aside:
+                self.batches.finish(slot)
+            else:
+                passes.append(
+                    _Pass(slot, job, batch, component if isinstance(result, Decision) else None, request_id)
                 )
-                self._record(done, batch)
-                passes.append((done, request_id))
-        for done, request_id in passes:
-            with carrying(request_id):
-                for observer in self._observers:
-                    observer.reconciled(done)
+                self._passes[slot.name] = passes[-1]
+        if passes:
+            self._loop.submit(
+                functools.partial(_submit_each, self._submit, [each.job for each in passes]),
+                functools.partial(self._submitted, passes),
+                lambda error: self._submitted(passes, [error] * len(passes)),
+            )
+
+    def _submitted(self, passes: list[_Pass], results: list[int | Exception]) -> None:
+        """An outcome can overtake this."""
+        for each, result in zip(passes, results, strict=True):
+            if not isinstance(result, Exception):
+                each.process = result
+            elif self._passes.get(each.slot.name) is each:
+                self._fail(each, result)
+        self.process_ended(self._ended_process)
+
+    def process_ended(self, process: int) -> None:
+        """The dataplane's processes up to this one have ended. Any pass that they had may be the cause."""
+        self._ended_process = max(self._ended_process, process)
+        for each in [each for each in self._passes.values() if each.process <= self._ended_process]:
+            self._fail(each, DataplaneEnded("the dataplane process ended"))
+
+    def _fail(self, lost: _Pass, error: Exception) -> None:
+        slot, failure = lost.slot, Failure(one_line(error), retry=not isinstance(error, RefusedCall))
+        crashes = slot.crashes + isinstance(error, DataplaneEnded)
+        if crashes >= _CRASHES_TO_SET_ASIDE:
+            LOG.error("%s: %s", slot.name, _SET_ASIDE)
+            slot.set_aside, failure = lost.job, Failure(_SET_ASIDE, retry=False)
+        slot.crashes = crashes
+        self._end(lost, Outcome(slot.name, failures=(failure,), broken=True))
+
+    def heard(self, events: Events) -> None:
+        for outcome in events.outcomes:
+            if ended := self._passes.get(outcome.namespace):
+                ended.slot.crashes, ended.slot.set_aside, ended.slot.refused = 0, None, outcome.refused
+                self._end(ended, outcome)
+        for waiting in filter(None, map(self._passes.get, events.waiting)):
+            self.batches.make_room(waiting.slot)
+
+    def _end(self, ended: _Pass, outcome: Outcome) -> None:
+        slot, job, batch = ended.slot, ended.job, ended.batch
+        del self._passes[slot.name]
+        self.batches.finish(slot)
+        share = (self._loop.now() - batch.began) / len(batch.slots)
+        done = Reconciled(slot, job, outcome, ended.component, job == slot.applied, share)
+        self._record(done, batch)
+        with carrying(ended.request_id):
+            for observer in self._observers:
+                observer.reconciled(done)
 
     def _record(self, done: Reconciled, batch: Batch) -> None:
         slot, job, outcome = done.slot, done.job, done.outcome
@@ -213,9 +232,6 @@ class Reconciling:
             self._release_links(slot, job)
         if isinstance(job, Absent):
             self._forget(slot, outcome)
-        elif self.check_interval and slot.confirm_by:
-            delay = min(slot.confirm_by - self._loop.now(), self.check_interval)
-            self._due.wake_later(slot, Priority.BACKGROUND, delay)
         elif self.check_interval:
             self._due.wake_later(
                 slot, Priority.BACKGROUND, self._until_check(self.check_interval, done.is_check)

@@ -3,11 +3,11 @@
 import functools
 import logging
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.observer import Observer
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.workers.saved_routers import SavedRouters
+from l3agent.loop import Loop, Timer
 from l3agent.model.components import ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router_info import RouterInfo

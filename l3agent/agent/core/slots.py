@@ -5,7 +5,7 @@ from typing import Any
 
 from l3agent.agent.core.link_pairs import LinkPairs
 from l3agent.agent.core.pacing import Priority
-from l3agent.agent.workers.programming import Decision
+from l3agent.agent.workers.decider import Decision
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.left_out import LeftOut
 from l3agent.model.namespace_id import NamespaceId
@@ -52,10 +52,6 @@ class Slot:
     name: NamespaceId
     # How urgently it needs a pass now. None if it does not.
     due: Priority | None = None
-    # It is due for more than a notification, so all of it must be read.
-    is_doubted: bool = False
-    # When a pass must confirm the amendments that were made since the last.
-    confirm_by: float | None = None
     request_id: str | None = None
     in_pass: bool = False
     # The last decision that could be made, and why a later one could not.

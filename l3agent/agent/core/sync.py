@@ -6,12 +6,12 @@ import logging
 import math
 from collections.abc import Sequence
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.observer import Observer
-from l3agent.agent.core.pacing import Priority, Retries
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.workers import listing
+from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.components import ComponentKey, both_components
 from l3agent.rpc.plugin_api import PluginApi
 
@@ -59,7 +59,7 @@ class Sync:
         self._resync = Timer(loop, lambda: self._request(_Round.RESYNC))
         self._probe = Timer(loop, lambda: self._request(_Round.PROBE))
         self._look = Timer(loop, self._look_for_plugin)
-        self._protocol_in_doubt, self._last_probe = False, -math.inf
+        self._last_probe = -math.inf
         self._resyncs = 0
         self._discovery_wanted = self._discovering = False
         self._discovery_retries = Retries(loop, "Listing routers", longest=60)
@@ -79,7 +79,6 @@ class Sync:
     def protocol_sign(self, *, has_plugin: bool) -> None:
         """The server has acted as one that has the plugin, or as one that lacks it."""
         if self.has_plugin not in (None, has_plugin):
-            self._protocol_in_doubt = True
             self._probe.no_later_than(max(self._last_probe + _PROBE_SPACING - self._loop.now(), 0))
 
     def _look_later(self) -> None:
@@ -95,16 +94,14 @@ class Sync:
 
         if self.has_plugin is False:
             self._look_later()
-            self._loop.submit(self._api.lists_plugin, answered, lambda error: None)
+            self._loop.submit(self._api.has_plugin, answered, lambda error: None)
 
     def advance(self) -> None:
         if self._discovery_wanted and not self._discovering and not self._discovery_retries.timer.is_running:
             self._discover()
         if self._wanted and not self._running and not self._retries.timer.is_running:
             self._running, self._wanted = self._wanted, None
-            no_reason = self.has_plugin is False and not self._protocol_in_doubt
-            detect = functools.partial(listing.detect_plugin, self._api, only_if_listed=no_reason)
-            self._loop.submit(detect, functools.partial(self._detected, no_reason), self._failed)
+            self._loop.submit(self._api.has_plugin, self._detected, self._failed)
 
     def _failed(self, error: Exception) -> None:
         self._request(self._running or _Round.PROBE)
@@ -115,11 +112,10 @@ class Sync:
         self._running = None
         self._retries.succeeded()
 
-    def _detected(self, only_if_listed: bool, has_plugin: bool) -> None:
+    def _detected(self, has_plugin: bool) -> None:
         assert self._running
-        if not only_if_listed:
-            self._protocol_in_doubt, self._last_probe = False, self._loop.now()
-            self._probe.cancel()
+        self._last_probe = self._loop.now()
+        self._probe.cancel()
         if has_plugin != self.has_plugin:
             LOG.info("The server speaks the %s protocol", "per-component" if has_plugin else "classic")
             self.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)

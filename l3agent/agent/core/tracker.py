@@ -13,7 +13,6 @@ from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.neighbours import ArpUpdate
 from l3agent.model.router_info import RouterInfo
-from l3agent.model.sequences import having, without
 from l3agent.routers.distributed import external_network
 from l3agent.state.dataplane import Survey
 
@@ -24,11 +23,11 @@ def with_neighbour(info: RouterInfo, update: ArpUpdate, present: bool) -> Router
     known = info.neighbours.get(subnet)
     if known is None or neighbour is None or update.router_id != info.router.id:
         return info
-    claims = list(having(known, "ip_address", {neighbour.ip_address}))
+    claims = [entry for entry in known if entry.ip_address == neighbour.ip_address]
     if present and claims != [neighbour]:
-        now = (*without(known, set(claims)), neighbour)
+        now = (*(entry for entry in known if entry.ip_address != neighbour.ip_address), neighbour)
     elif not present and neighbour in claims:
-        now = without(known, {neighbour})
+        now = tuple(entry for entry in known if entry != neighbour)
     else:
         return info
     return replace(info, neighbours=info.neighbours | {subnet: now})
@@ -66,6 +65,10 @@ class Tracker:
 
     def info(self, key: ComponentKey) -> RouterInfo | None:
         slot = self.slot_of(key)
+        return slot.component.info if slot and slot.component else None
+
+    def info_in(self, name: NamespaceId) -> RouterInfo | None:
+        slot = self.routers.get(name)
         return slot.component.info if slot and slot.component else None
 
     def holds(self, key: ComponentKey) -> bool:
@@ -164,8 +167,11 @@ class Tracker:
         previous = slot.component
         self._assign(slot, component)
         slot.unanswered.clear()
-        if not (only_for_news and previous and previous.says_the_same_as(component)):
+        if not (previous and previous.says_the_same_as(component)):
             self._due.wake(slot, priority, request_id)
+        elif not only_for_news:
+            # Its pass only looks for drift, so it gives way to the routers that have changed.
+            self._due.wake(slot, max(priority, Priority.SYNC), request_id)
         self._learn_agent_gateway(slot, component)
         return previous.key if previous and previous.type is not component.type else None
 

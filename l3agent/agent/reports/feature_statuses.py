@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.reports.status_sender import StatusSender
 from l3agent.features.feature import Feature, ServiceRow
+from l3agent.loop import Loop
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.namespace import Absent
 
 LOG = logging.getLogger(__name__)
-
-# Causes that are no trouble.
-_PASSING = ("negotiating", "waiting")
 
 
 class _Last(NamedTuple):
@@ -47,7 +44,7 @@ class FeatureReports(Observer):
             outcome = replace(done.outcome, refused=(*done.job.left_out, *done.outcome.refused))
             now, rows = feature.statuses(data, outcome), tuple(feature.describe(data, outcome))
             for row in rows:
-                if row.reason and row.cause not in _PASSING and row not in last.rows:
+                if row.reason and not row.is_passing and row not in last.rows:
                     LOG.warning("The %s %s of %s is %s: %s", row.kind, row.id, name, row.status, row.reason)
             if now or rows:
                 self._last[name] = _Last(data, now, rows)

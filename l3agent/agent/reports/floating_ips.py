@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable
 
 from neutron_lib import constants
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.reports.status_sender import StatusSender
+from l3agent.loop import Loop, Timer
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP
 from l3agent.model.values import DEFAULT_ROUTE

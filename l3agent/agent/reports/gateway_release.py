@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 from neutron_lib import constants
 
-from l3agent.agent.core.clock import Loop
 from l3agent.agent.core.fetch_queue import FetchQueue
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Retries
 from l3agent.agent.core.sync import Sync
+from l3agent.loop import Loop, Retries
 from l3agent.model.objects import PortObject
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.namespace import Absent

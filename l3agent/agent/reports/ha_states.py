@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from neutron_lib import constants
 
-from l3agent.agent.core.clock import Loop, Timer
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
 from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Priority, Retries, back_off
+from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import ServerError, ServerTimeout
+from l3agent.loop import Loop, Retries, Timer, back_off
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import Router

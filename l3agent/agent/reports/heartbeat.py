@@ -3,16 +3,17 @@
 import functools
 import logging
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from neutron_lib import constants
 
-from l3agent.agent.core.clock import Loop, Timer
-from l3agent.agent.core.pacing import Retries
 from l3agent.agent.core.tracker import Tracker
-from l3agent.config.agent_settings import AgentSettings
+from l3agent.config.settings import AgentSettings
 from l3agent.errors import ServerError
+from l3agent.features import registry
+from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.component_protocol import PROTOCOL_KEY, RPC_VERSION, protocol_name
 from l3agent.rpc.notifications import AGENT_TOPIC
 from l3agent.rpc.plugin_api import PluginApi
@@ -35,17 +36,22 @@ class Heartbeat:
         api: PluginApi,
         settings: AgentSettings,
         tracker: Tracker,
-        resource_versions: Mapping[str, str],
-        reported_by_features: Mapping[str, object],
+        features: Sequence[Feature[Any]],
         *,
         has_plugin: Callable[[], bool | None],
         on_registered: Callable[[], None],
         on_revived: Callable[[], None],
         on_reconnected: Callable[[], None],
     ) -> None:
-        self._loop, self._api, self._tracker, self._resource_versions = loop, api, tracker, resource_versions
-        self._reported_by_features = reported_by_features
-        self._host, self._settings = settings.host, settings.heartbeat
+        self._loop, self._api, self._tracker = loop, api, tracker
+        topics = (topic for feature in features for topic in feature.topics)
+        self._resource_versions = {name: v for topic in topics for name, v in topic.resource_versions.items()}
+        working = {*registry.third_party(settings.host), *(name for f in features for name in f.extensions)}
+        self._reported_by_features = {
+            "extensions": [name for name in settings.host.extensions if name in working],
+            **{key: value for feature in features for key, value in feature.reported.items()},
+        }
+        self._host, self._settings = settings.host, settings
         self._on_registered, self._on_revived, self._on_reconnected = (
             on_registered,
             on_revived,
@@ -73,9 +79,8 @@ class Heartbeat:
             "configurations": {
                 "agent_mode": self._host.mode,
                 "handle_internal_only_routers": self._host.internal_only_routers,
-                "interface_driver": self._settings.interface_driver,
+                "interface_driver": self._settings.conf.interface_driver,
                 "log_agent_heartbeats": self._settings.log_agent_heartbeats,
-                "extensions": list(self._host.extensions),
                 **self._reported_by_features,
                 "component_rpc_version": RPC_VERSION,
                 PROTOCOL_KEY: protocol_name(self._has_plugin()),
@@ -94,7 +99,7 @@ class Heartbeat:
             self._settled.start(_SETTLING)
 
     def beat(self) -> None:
-        interval = self._settings.interval
+        interval = self._settings.report_interval
         if not self.registered or self._retries.failures:
             self._next.start(
                 min(_FIRST_SPACING * 2 ** min(self._unanswered, 8), interval or _LONGEST_SPACING)
@@ -123,8 +128,8 @@ class Heartbeat:
             self._retries.succeeded()
             self._retries.timer.cancel()
             self._next.cancel()
-            if self._settings.interval:
-                self._next.start(self._settings.interval)
+            if self._settings.report_interval:
+                self._next.start(self._settings.report_interval)
         if not self.registered:
             self.registered = True
             self._on_registered()

@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from l3agent.agent.core.clock import Loop
-from l3agent.agent.core.pacing import Retries
+from l3agent.loop import Loop, Retries
 
 
 @dataclasses.dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +21,6 @@ from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import component_here
 from l3agent.rpc.batch_calls import BatchCalls, SilentTopics
 from l3agent.rpc.plugin_api import PluginApi, SyncReply
-
-# References that are no resource's id, by which the tracker finds the components that are in a state.
-HAS_EXTRA_ROUTES, VRRP_HELD = "has extra routes", "VRRP is held"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +67,8 @@ class FetchResult:
     unasked: set[str] = dataclasses.field(default_factory=set)
     # To be asked about again, once the rest of the full sync has been.
     postponed: set[ComponentKey] = dataclasses.field(default_factory=set)
+    # Those that `hold_vrrp` has changed.
+    held: set[ComponentKey] = dataclasses.field(default_factory=set)
     # The plugin was expected, and a stock worker answered.
     fell_back: bool = False
     # Those of the reply that lack a component that was asked for, by id.
@@ -76,7 +76,7 @@ class FetchResult:
 
 
 class _ParsedReply:
-    def __init__(self, reply: SyncReply) -> None:
+    def __init__(self, reply: SyncReply, feature_fields: Mapping[str, Any]) -> None:
         self.from_plugin = reply.from_plugin
         self.routers: dict[str, tuple[Router | MalformedInput, Any]] = {}
         # A router without a usable id might be any of those that seem to be absent.
@@ -88,7 +88,7 @@ class _ParsedReply:
                 self.anonymous = error
                 continue
             try:
-                self.routers[router_id] = parse_router(raw), raw
+                self.routers[router_id] = parse_router(raw, feature_fields), raw
             except MalformedInput as error:
                 self.routers[router_id] = error, raw
 
@@ -104,6 +104,8 @@ class Fetcher:
     def __init__(self, api: PluginApi, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
         self._api, self._host, self._features = api, host, features
         self._gateways = AgentGateways()
+        fields = {key: kind for feature in features for key, kind in feature.router_fields.items()}
+        self._parse = functools.partial(_ParsedReply, feature_fields=fields)
 
     def fetch(self, order: FetchOrder) -> FetchResult:
         calls = BatchCalls(self._api, _router_ids(order.keys), order.silent_topics)
@@ -150,15 +152,15 @@ class Fetcher:
         self, queried: ComponentType | None, ids: list[str], details: RouterDetails, timeout: float | None
     ) -> _ParsedReply:
         if queried is None:
-            return _ParsedReply(self._api.sync_classic(ids, timeout))
-        reply = _ParsedReply(self._api.sync_components(queried, ids, timeout))
+            return self._parse(self._api.sync_classic(ids, timeout))
+        reply = self._parse(self._api.sync_components(queried, ids, timeout))
         if (
             reply.from_plugin
             and queried is ComponentType.DISTRIBUTED
             and self._create_gateways(reply, details)
         ):
             # The plugin's own description of the port leaves out other segments' subnets.
-            reply = _ParsedReply(self._api.sync_components(queried, ids, timeout))
+            reply = self._parse(self._api.sync_components(queried, ids, timeout))
         return reply
 
     def _confirm_absences(self, order: FetchOrder, absent: list[ComponentKey], reply: _ParsedReply) -> None:
@@ -168,7 +170,7 @@ class Fetcher:
         """
         if related := sorted({router_id for key in absent for router_id in order.related_routers[key]}):
             ids = _router_ids(absent)
-            second = _ParsedReply(self._api.sync_classic([*ids, *related], order.timeout))
+            second = self._parse(self._api.sync_classic([*ids, *related], order.timeout))
             reply.routers |= {id_: second.routers[id_] for id_ in ids if id_ in second.routers}
             reply.anonymous = reply.anonymous or second.anonymous
 
@@ -202,13 +204,11 @@ class Fetcher:
             return
         ports = (*router.all_interfaces, *router.snat_interfaces, router.gw_port, router.ha_interface)
         references = {router.id, *(port.network_id for port in ports if port)}
-        if router.routes and key.type is ComponentType.CENTRALIZED:
-            references.add(HAS_EXTRA_ROUTES)
         if order.hold_vrrp and router.ha_interface and key.type is ComponentType.CENTRALIZED:
             router = replace(
                 router, ha_interface=replace(router.ha_interface, status=constants.PORT_STATUS_DOWN)
             )
-            references.add(VRRP_HELD)
+            result.held.add(key)
         info, errors, can_route = details.gather(router, component, order.known.get(key), key in order.deep)
         for feature in self._features:
             references.update(feature.refers_to(router, info.features.get(feature.name)))

@@ -10,11 +10,6 @@ from l3agent.rpc.plugin_api import PluginApi
 LOG = logging.getLogger(__name__)
 
 
-def detect_plugin(api: PluginApi, *, only_if_listed: bool) -> bool:
-    """A stock server logs a traceback for each call that it refuses, so it is asked only for a reason."""
-    return (not only_if_listed or api.lists_plugin()) and api.has_plugin()
-
-
 def list_components(api: PluginApi, *, has_plugin: bool, schedule: bool) -> list[ComponentKey] | None:
     """None if the server is stock, and nothing may be scheduled."""
     if has_plugin and (ids := api.component_ids(schedule=schedule)):

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any, NamedTuple
 
-from l3agent.model.component_protocol import RPC_VERSION
+from l3agent.model.component_protocol import RPC_NAMESPACE
 from l3agent.model.components import ComponentType
 from l3agent.rpc.transport import Method
 
@@ -69,6 +69,6 @@ class DemoServer(NamedTuple):
     sides: frozenset[ComponentType]
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
-        if method.name == "get_capabilities":
-            return {"version": RPC_VERSION}
+        if method.name == "get_service_plugin_list":
+            return [RPC_NAMESPACE]
         return [_ROUTER for side in self.sides if method.name == f"sync_{side}_routers"]

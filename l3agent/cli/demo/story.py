@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from l3agent import loading
 from l3agent.agent import offline
 from l3agent.cli import output
 from l3agent.cli.demo import cloud, guests
 from l3agent.cli.demo.cloud import FLOATING, GATEWAY, OUTSIDE, VM_A, VM_B
-from l3agent.config import dataplane_settings
+from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.reconciler import Reconciler, our_namespaces
+from l3agent.dataplane.linux_dataplane import LinuxDataplane, our_namespaces
 from l3agent.errors import DataplaneError
+from l3agent.features import registry
 from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.model.host import HostSettings
 
@@ -69,11 +71,17 @@ _PROBES = [
 ]
 
 
-def _program(engine: Reconciler, title: str, sides: frozenset[ComponentType]) -> None:
+def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]) -> None:
     began = time.monotonic()
     host = HostSettings(cloud.HOST, "dvr_snat")
     report = offline.converge(
-        cloud.DemoServer(sides), [{"id": cloud.ROUTER_ID}], host, engine, prune=True, dry_run=False
+        cloud.DemoServer(sides),
+        [{"id": cloud.ROUTER_ID}],
+        host,
+        engine.host.runtime.settings.conf,
+        engine,
+        prune=True,
+        dry_run=False,
     )
     if report.failed:
         raise DataplaneError([*report.errors, *(e for outcome in report.outcomes for e in outcome.errors)][0])
@@ -100,7 +108,8 @@ def tell() -> int:
         f"and an outside host ({OUTSIDE.ip}). Its gateway is {GATEWAY.ip}."
     )
     results = []
-    with contextlib.closing(Reconciler(dataplane_settings.under(f"{netns.DIRECTORY}/state"))) as engine:
+    conf = loading.defaults(state_path=f"{netns.DIRECTORY}/state", interface_driver="linuxbridge")
+    with contextlib.closing(LinuxDataplane(DataplaneSettings(conf), registry.driver_types())) as engine:
         engine.check()
         for place in (VM_A, VM_B, OUTSIDE):
             guests.boot(place)

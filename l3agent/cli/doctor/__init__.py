@@ -13,7 +13,7 @@ from l3agent.errors import ConfigError, one_line
 
 if TYPE_CHECKING:
     from l3agent.host.running import RunningAgent
-    from l3agent.state.diagnostics import CheckResult
+    from l3agent.state.diagnostics import Finding
 
 _USAGE = "l3agent doctor [--json] [FLAGS OF run]"
 _DESCRIPTION = """Check that `l3agent run` would start with these flags, and that its daemons work.
@@ -21,6 +21,7 @@ _DESCRIPTION = """Check that `l3agent run` would start with these flags, and tha
 Without flags it takes those of the agent that runs here, ours or stock, and root also takes its user.
 With flags, run it as the agent's user. It changes nothing, and works beside either agent or none.
 Exit status: 0 no errors, 1 errors."""
+_KEYS = ("check", "level", "text", "remedy")
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
@@ -42,21 +43,21 @@ def _stand_in_for(agent: "RunningAgent") -> None:
         raise ConfigError(f"the user of {agent} cannot open {error.filename} ({error.strerror})") from None
 
 
-def _examine(given: list[str]) -> Iterator["CheckResult"]:
+def _examine(given: list[str]) -> Iterator["Finding"]:
     """It follows `run`, whose first steps must come before most imports."""
     from l3agent.host import compatibility
-    from l3agent.state.diagnostics import CheckResult
+    from l3agent.state.diagnostics import Finding
 
     # The libraries' notices are not findings.
     logging.getLogger().addHandler(logging.NullHandler())
     try:
         compatibility.check_libraries()
+        from l3agent import loading
         from l3agent.cli import invocation
-        from l3agent.config import loading
 
         flags, agent = invocation.choose(given)
         if agent:
-            yield CheckResult("flags", "ok", f"those of {agent}: {shlex.join(flags) or 'none'}")
+            yield Finding("flags", "ok", f"those of {agent}: {shlex.join(flags) or 'none'}")
             _stand_in_for(agent)
         conf = loading.load(flags, usage=_USAGE)
         if compatibility.backend(conf) == "threading":
@@ -67,7 +68,7 @@ def _examine(given: list[str]) -> Iterator["CheckResult"]:
 
         yield from checks.examine(conf, flags)
     except ConfigError as error:
-        yield CheckResult("config", "error", one_line(error), "correct it, and run this again")
+        yield Finding("config", "error", one_line(error), "correct it, and run this again")
 
 
 def main(argv: list[str]) -> int:
@@ -75,8 +76,6 @@ def main(argv: list[str]) -> int:
     parser.usage, parser.allow_abbrev = _USAGE, False
     parser.add_argument("--json", action="store_true", help="print JSON")
     arguments, flags = parser.parse_known_args(argv)
-
-    import msgspec
 
     findings, found = _examine(flags), []
     # Line by line, as some checks wait for an answer.
@@ -89,5 +88,7 @@ def main(argv: list[str]) -> int:
                 print(f"{'':<29}remedy: {output.printable(finding.remedy)}", flush=True)
     healthy = all(finding.level != "error" for finding in found)
     if arguments.json:
-        output.print_json({"healthy": healthy, "findings": msgspec.to_builtins(found)})
+        output.print_json(
+            {"healthy": healthy, "findings": [{key: getattr(each, key) for key in _KEYS} for each in found]}
+        )
     return 0 if healthy else 1

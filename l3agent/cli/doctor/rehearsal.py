@@ -10,9 +10,10 @@ from typing import IO
 
 from oslo_config import cfg
 
+from l3agent import loading
 from l3agent.admin import guru_meditation
 from l3agent.agent import extensions
-from l3agent.config import loading, logs
+from l3agent.config import logs
 from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import exclusion, running

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from l3agent.cli.control_client import ControlClient
-from l3agent.state.refusal import NO_LIVE_PEER, Refusal
+from l3agent.state.handover import NO_LIVE_PEER, Rejection
 
 # Standbys carry no traffic.
 _STANDBYS_AT_ONCE = 32
 _PATIENCE = 900
 
-Move = Callable[[list[str], bool], dict[str, str | Refusal]]
+Move = Callable[[list[str], bool], dict[str, str | Rejection]]
 
 
 @dataclasses.dataclass
@@ -66,7 +66,7 @@ class Draining:
     def _that_were(self, *states: str | None) -> list[Row]:
         return [row for row in self._rows if row.was in states]
 
-    def _refuse(self, row: Row, refusal: Refusal) -> None:
+    def _refuse(self, row: Row, refusal: Rejection) -> None:
         row.settle("failed" if refusal.is_outage else "stays", refusal.reason)
         self._has_outage |= refusal.is_outage
 
@@ -94,7 +94,7 @@ class Draining:
             )
             for row in batch:
                 if row.namespace in refusals:
-                    self._refuse(row, Refusal(**refusals[row.namespace]))
+                    self._refuse(row, Rejection(**refusals[row.namespace]))
                 else:
                     row.settle("drained")
 
@@ -115,7 +115,7 @@ class Draining:
         for batch in self._batches(self._that_were(None), self._batch, "routers without HA"):
             results = move([row.router_id for row in batch], self._dry_run)
             for row in batch:
-                if isinstance(result := results[row.router_id], Refusal):
+                if isinstance(result := results[row.router_id], Rejection):
                     self._refuse(row, result)
                 else:
                     row.to = result

@@ -39,9 +39,9 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> int:
     arguments = _arguments(argv)
 
+    from l3agent import loading
     from l3agent.cli import invocation
     from l3agent.cli.rebalance.cluster import Cluster, hosts_with_ha_ports
-    from l3agent.config import loading
     from l3agent.rpc.command_client import CommandRpcClient
 
     rpc = CommandRpcClient(loading.load(invocation.choose(arguments.config).config))

@@ -14,7 +14,7 @@ from l3agent.model.router_names import find_router
 from l3agent.rpc.ha_members import AgentApi, HaMemberInfo
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Transport
-from l3agent.state.refusal import Refusal
+from l3agent.state.handover import Rejection
 
 _HOSTS_AT_ONCE = 16
 _ACTIVE, _STANDBY = constants.HA_ROUTER_STATE_ACTIVE, constants.HA_ROUTER_STATE_STANDBY
@@ -118,7 +118,9 @@ class Cluster:
         try:
             refusals = AgentApi(self._transport, batch[0].source).hand_over(successors)
         except L3AgentError as error:
-            refusals = dict.fromkeys(successors, Refusal(f"the outcome is unknown: {error}", is_outage=True))
+            refusals = dict.fromkeys(
+                successors, Rejection(f"the outcome is unknown: {error}", is_outage=True)
+            )
         for move in batch:
             move.result, move.reason = "moved", None
             if refusal := refusals.get(move.router_id):

@@ -19,7 +19,7 @@ def _run(argv: list[str], patched: bool) -> int:
 
     # Before they are imported, which old ones may not survive.
     compatibility.check_libraries()
-    from l3agent.config import loading
+    from l3agent import loading
 
     conf = loading.load(
         argv,

@@ -15,10 +15,11 @@ from oslo_config import cfg
 from oslo_service import service
 
 import l3agent
-from l3agent import ending, runtime_tuning
+from l3agent import ending, loading, runtime_tuning
 from l3agent.admin.systemd import SystemdNotifier
-from l3agent.config import derive, logs
+from l3agent.config import logs
 from l3agent.config.conf import Conf
+from l3agent.config.settings import AgentSettings
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import compatibility, exclusion
 from l3agent.host.screen import Screen
@@ -110,12 +111,14 @@ def run(conf: Conf, flags: list[str], backend: str) -> int:
     """Whatever can be found wrong at once is raised before anything on the host changes."""
     notifier = SystemdNotifier()
     logs.set_up(conf, on_eventlet=backend == "eventlet")
-    derive.dataplane(conf, os.getuid(), os.getgid())
+    for doubt in loading.doubts(conf, flags):
+        LOG.warning("%s", doubt)
+    loading.validate(conf)
     compatibility.check(conf)
     client, privileged = RpcClient(conf), PrivilegedDataplane(conf, flags)
     dataplane = cast(Dataplane, privileged)
     running = Service(
-        derive.agent(conf),
+        AgentSettings(conf),
         Screen(client, conf.host),
         RpcTimeouts(client.timeout, client.max_timeout),
         dataplane,

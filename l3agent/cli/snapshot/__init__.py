@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 from l3agent.cli import output
+from l3agent.config.settings import host_settings
+from l3agent.features import registry
 
 _DESCRIPTION = """Save what the server says of this host's routers, for `l3agent plan` and `l3agent apply`.
 
@@ -17,9 +19,9 @@ def main(argv: list[str]) -> int:
     output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
 
+    from l3agent import loading
     from l3agent.cli import invocation
     from l3agent.cli.snapshot import recording
-    from l3agent.config import derive, loading
     from l3agent.dataplane.linux import netns
     from l3agent.model.namespace_id import NamespaceId
     from l3agent.rpc.command_client import CommandRpcClient
@@ -31,7 +33,8 @@ def main(argv: list[str]) -> int:
     here = {name.owner_id for name in NamespaceId.among(netns.names()) if not name.is_fip}
     files, notes = recording.collect(
         rpc,
-        derive.host(conf),
+        host := host_settings(conf),
+        registry.enabled(host, conf),
         here,
         rpc.max_timeout,
         lambda done, total: print(f"{done} of {total} routers", file=sys.stderr, flush=True),

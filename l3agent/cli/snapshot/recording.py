@@ -2,11 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,9 @@ import l3agent
 from l3agent.agent.workers.details import AgentGateways, RouterDetails
 from l3agent.errors import L3AgentError, MalformedInput, Unknown, one_line
 from l3agent.features import registry
-from l3agent.features.vpn.guard import VpnGuardFeature
-from l3agent.model.components import QUERIED_TYPES, ComponentType
+from l3agent.features.feature import Feature
+from l3agent.model.components import QUERIED_TYPES
 from l3agent.model.host import HostSettings
-from l3agent.model.parsing import plain
 from l3agent.model.router import Router, parse_router, parse_router_id
 from l3agent.routers.distributed import external_network
 from l3agent.routers.placement import component_here
@@ -48,15 +48,11 @@ def scrubbed(value: Any) -> Any:
 class _Recorder:
     """A transport that keeps the details which routers need. It never asks for a port to be made."""
 
-    def __init__(self, transport: Transport, host: str) -> None:
-        self._transport, self._host = transport, host
+    def __init__(self, transport: Transport, files: dict[str, Any]) -> None:
+        self._transport, self._files, self._parts = transport, files, registry.snapshot_parts()
         self.subnets: dict[str, Any] = {}
         self.objects: dict[str, dict[str, Any]] = {}
         self.gateways: dict[str, Any] = {}
-        self.firewall_ports: list[str] = []
-        self.groups_by_port: dict[str, Any] = {}
-        # The files that only a host with the firewall or the VPN has.
-        self.services: dict[str, Any] = {}
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
         if method.name == "get_agent_gateway_port":
@@ -66,21 +62,13 @@ class _Recorder:
                     "plan and apply will leave the routers' links into it as they are"
                 )
             return self.gateways[arguments["network_id"]]
-        if method.name == "get_firewall_group_for_port":
-            self.firewall_ports.append(arguments["port_id"])
-        reply = self._transport.call(method, arguments, timeout)
+        ask = functools.partial(self._transport.call, method, arguments, timeout)
+        for part in self._parts:
+            if (reply := part.record(method.name, arguments, ask, self._files)) is not NotImplemented:
+                return reply
+        reply = ask()
         if method.name == "get_ports_by_subnet":
             self.subnets[arguments["subnet_id"]] = reply
-        elif method.name == "get_firewall_group_for_port":
-            self.groups_by_port[arguments["port_id"]] = reply
-        elif method.name == "get_firewall_groups_for_project":
-            # It stands in for calls about single ports that have failed. Other hosts' groups are not saved.
-            self.groups_by_port |= {port: group for group in reply for port in group["ports"]}
-        elif method.name == "get_service_plugin_list" or (
-            # Of another host's services only the prefixes are saved, with their router.
-            method.name == "get_vpn_services_on_host" and arguments["host"] == self._host
-        ):
-            self.services[method.name] = reply
         elif method.name in ("pull", "bulk_pull"):
             items = filter(None, reply if isinstance(reply, list) else [reply])
             known = self.objects.setdefault(arguments["resource_type"], {})
@@ -106,12 +94,22 @@ def _routers(server: PluginApi, known: set[str], timeout: float) -> dict[str, An
 def collect(
     transport: Transport,
     host: HostSettings,
+    features: Sequence[Feature[Any]],
     known: set[str],
     timeout: float,
     progress: Callable[[int, int], None],
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the files' contents by name, and notes. `known` routers are asked for by id too."""
-    recorder = _Recorder(transport, host.name)
+    taken_at = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    files: dict[str, Any] = {
+        "snapshot": {
+            "format": saved.FORMAT,
+            "l3agent": l3agent.__version__,
+            "host": host.name,
+            "taken_at": taken_at,
+        }
+    }
+    recorder, fields = _Recorder(transport, files), registry.router_fields()
     server = PluginApi(recorder, host.name)
     ids = (server.component_ids(schedule=False) if server.has_plugin() else None) or {}
     raws = _routers(server, known.union(*ids.values()), timeout)
@@ -123,7 +121,7 @@ def collect(
     notes = []
     for raw in raws.values():
         try:
-            routers.append(parse_router(raw))
+            routers.append(parse_router(raw, fields))
         except MalformedInput as error:
             notes.append(one_line(error))
         else:
@@ -131,7 +129,7 @@ def collect(
     for start in range(0, len(routers), _BATCH):
         batch = routers[start : start + _BATCH]
         calls = BatchCalls(server, [router.id for router in batch])
-        details = RouterDetails(calls, host, registry.enabled(host), AgentGateways())
+        details = RouterDetails(calls, host, features, AgentGateways())
         for router in batch:
             for side in QUERIED_TYPES:
                 if kind := component_here(router, side, host, from_plugin=router.id in ids.get(side, ())):
@@ -140,32 +138,21 @@ def collect(
                         if not isinstance(trouble, Unknown | MalformedInput):
                             raise trouble
                         notes.append(one_line(trouble))
-                    if (
-                        (guarded := info.features.get(VpnGuardFeature.name))
-                        and kind is ComponentType.DISTRIBUTED
-                        and external_network(router, host)
-                    ):
-                        raws[router.id]["_vpn_prefixes"] = plain(guarded.connections)
+                    has_exit = bool(external_network(router, host))
+                    for feature in features:
+                        if feature.snapshot and (data := info.features.get(feature.name)):
+                            feature.snapshot.annotate(raws[router.id], kind, data, has_exit=has_exit)
         progress(start + len(batch), len(routers))
-    if ports := recorder.firewall_ports:
-        recorder.services["get_firewall_group_for_port"] = {
-            id_: recorder.groups_by_port.get(id_) for id_ in ports
-        }
-    files = {
-        "snapshot": {
-            "format": saved.FORMAT,
-            "l3agent": l3agent.__version__,
-            "host": host.name,
-            "taken_at": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        },
+    files |= {
         "sync_routers": list(raws.values()),
         "get_ports_by_subnet": recorder.subnets,
         "get_agent_gateway_port": recorder.gateways,
         "bulk_pull": {kind: list(items.values()) for kind, items in recorder.objects.items()},
         **{f"get_{side}_router_ids": listed for side, listed in ids.items()},
-        **recorder.services,
     }
-    return scrubbed(files), list(dict.fromkeys(notes))
+    return scrubbed({name: file for name, file in files.items() if not name.startswith("_")}), list(
+        dict.fromkeys(notes)
+    )
 
 
 def check_target(directory: Path) -> None:

@@ -11,7 +11,8 @@ from l3agent.cli.arguments import address
 from l3agent.cli.who import files, times
 from l3agent.cli.who.search import Connection, Search, Time
 from l3agent.errors import L3AgentError
-from l3agent.state.nat_log_lines import timestamp
+from l3agent.features.nat_log.lines import timestamp
+from l3agent.features.network_log import NetworkLogSettings
 
 _DESCRIPTION = """Find the fixed address, port and project that were behind a public address and port at one
 time. It reads this host's NAT log (the extension snat_log), with its rotated files.
@@ -32,7 +33,9 @@ def _endpoint(text: str) -> tuple[str, int | None]:
 def _configured_log(flags: list[str]) -> str:
     from l3agent.cli import invocation
 
-    if path := invocation.choose(flags).network_log_path():
+    if path := invocation.choose(flags).path(
+        lambda conf: NetworkLogSettings(conf).path, NetworkLogSettings.declared().values()
+    ):
         return path
     raise L3AgentError(
         "[network_log] local_output_log_base is not set, so the lines are in the journal or syslog",

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from l3agent.errors import L3AgentError
+from l3agent.features.nat_log import lines
 from l3agent.model.cloud_port import VmPort
-from l3agent.state import nat_log_lines
 
 Time = datetime.datetime
 
@@ -120,15 +120,15 @@ class Search:
 
     def _lines(self, texts: Iterable[str]) -> Iterator[_Line]:
         wanted = f"{self.address}:{'' if self.port is None else self.port}"
-        for text in (text for text in texts if nat_log_lines.MARKER in text):
+        for text in (text for text in texts if lines.MARKER in text):
             self.has_seen_the_log = True
             if wanted not in text and ", original=" in text:
                 continue
             try:
-                if (fields := nat_log_lines.fields(text)) is None:
+                if (fields := lines.fields(text)) is None:
                     self.foreign += 1
                     continue
-                if int(fields["nat_log"]) > nat_log_lines.FORMAT:
+                if int(fields["nat_log"]) > lines.FORMAT:
                     raise L3AgentError(
                         f"the log has lines of format {fields['nat_log']}", "use a later l3agent"
                     )

@@ -4,16 +4,19 @@ import abc
 import contextlib
 import os
 import signal
+from typing import Annotated, ClassVar
 
-from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane.daemons import installed, programs
-from l3agent.dataplane.daemons.commands import Command
-from l3agent.dataplane.daemons.installed import Program, ProgramName
-from l3agent.dataplane.daemons.keepalived_config import SHELL
+from msgspec import Meta
+
+from l3agent.config.settings import DataplaneSettings
+from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import ProgramResult
+from l3agent.dataplane.daemons.programs import DaemonProgram, Program, ProgramResult
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.model import namespace_id
+from l3agent.model.values import FeatureValue
+from l3agent.state.names import TRIAL_NAMESPACE
 
 # A container keeps its name for a moment after its process has ended.
 _NAME_IN_USE, _NAME_PATIENCE = "already in use", 10
@@ -21,17 +24,48 @@ _NAME_IN_USE, _NAME_PATIENCE = "already in use", 10
 _UNSCRIPTED = (signal.SIGSTOP, signal.SIGCONT)
 
 
+SHELL = "/bin/sh"
+_Namespace = Annotated[str, Meta(pattern=rf"^({namespace_id.PATTERN.pattern}|{TRIAL_NAMESPACE.pattern})\Z")]
+
+
+class Command(FeatureValue, frozen=True):
+    """The base of everything that is run for a daemon.
+
+    A command holds only ids and numbers. Whoever runs it makes the command line from its own config, so the
+    keeper can take these from the agent without being handed a program, a path or an argument.
+    """
+
+    # None for one of our own scripts.
+    program: ClassVar[DaemonProgram | None] = None
+    # Only a daemon's start goes through a deployer's wrapper, which would make a daemon of anything.
+    starts_daemon: ClassVar[bool] = False
+
+    namespace: _Namespace
+
+    @property
+    def router_id(self) -> str:
+        return self.namespace.partition("-")[2]
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        raise NotImplementedError
+
+    def process_tag(self) -> str:
+        """The name that some wrappers give their container."""
+        assert self.program
+        return f"{self.program.service or self.program.name}-{self.router_id}"
+
+
 class Launcher(abc.ABC):
     @abc.abstractmethod
-    def find(self, name: ProgramName) -> Program: ...
+    def find(self, program: DaemonProgram) -> Program: ...
 
     @abc.abstractmethod
     def run(self, command: Command) -> ProgramResult:
-        """Wait until it has ended or become a daemon."""
+        """Run a command, and wait until it has ended or become a daemon."""
 
     @abc.abstractmethod
     def send(self, signature: Signature, pid: int, number: signal.Signals) -> None:
-        """Nothing is sent to a process that lacks the signature."""
+        """Signal a process, if it has the signature."""
 
     def require(self, command: Command, failure: str) -> None:
         result = self.run(command)
@@ -43,25 +77,24 @@ class LocalLauncher(Launcher):
     def __init__(self, settings: DataplaneSettings) -> None:
         self._settings = settings
 
-    def find(self, name: ProgramName) -> Program:
-        return installed.find(name)
+    def find(self, program: DaemonProgram) -> Program:
+        return programs.find(program)
 
     def run(self, command: Command) -> ProgramResult:
         arguments = command.arguments(self._settings)
         if command.program is None:
             return _run_in(command.namespace, [SHELL, *arguments])
         program = self.find(command.program)
-        path = program.require()
+        path = program.require(command.program)
         if command.starts_daemon and program.is_wrapped:
             return _run_wrapper(command, [path, *arguments])
         if program.binary is None:
             # There is nothing here to check a config with. The daemon's start will tell.
             return ProgramResult(0, "")
-        words = [command.program if command.starts_daemon else program.binary, *arguments]
-        if command.starts_daemon and program.has_bfd:
-            # Or it claims the host's one /run/bfd.pid, and gives up if another keepalived has that.
-            words.append("--no_bfd")
-        if command.program == "haproxy":
+        words = [program.name if command.starts_daemon else program.binary, *arguments]
+        if command.starts_daemon:
+            words += command.program.start_flags(programs.version_text(program.binary, command.program))
+        if not command.program.runs_in_namespace:
             return programs.run(words)
         return _run_in(command.namespace, words)
 
@@ -74,7 +107,8 @@ class LocalLauncher(Launcher):
         try:
             if not signature.fits(pid):
                 return
-            script = f"{self._settings.kill_scripts_path}/{signature.service}-kill"
+            service = signature.program.service or signature.program.name
+            script = f"{self._settings.kill_scripts_path}/{service}-kill"
             if number not in _UNSCRIPTED and self._settings.kill_scripts_path and os.path.isfile(script):
                 word = "HUP" if number == signal.SIGHUP else str(int(number))
                 result = programs.run([script, word, str(pid)])

@@ -1,61 +1,37 @@
 """What /proc says of the daemons' processes."""
 
 import os
-import re
 import signal
 import threading
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import psutil
+
 from l3agent import files
+from l3agent.dataplane.daemons.programs import DaemonProgram
 from l3agent.dataplane.linux import netns
 from l3agent.errors import failure_means_no
 
-STATE_MONITOR = "neutron-keepalived-state-change"
-_PROGRAMS = ("keepalived", "radvd", "haproxy", "conntrackd")
-_IKE_PROGRAMS, OF_ROUTER = ("charon", "starter", "pluto"), "of router "
-_ROUTERS_RUN_DIRECTORY = re.compile(r"/([0-9a-z-]{36})/var/run(//deleted)? (/var)?/run(/strongswan)? ")
-# The stock agent's names for them, where they differ. They name the kill scripts.
-_SERVICES = {"conntrackd": "default-service", STATE_MONITOR: f"{STATE_MONITOR}-monitor"}
 # For this many seconds a process may still be a container's way to a daemon: it keeps its pid at exec.
 _YOUTH = 30
-_PULSE = re.compile(r"\nState:\s(.).*\nvoluntary_ctxt_switches:\s(\d+)", re.DOTALL)
 
 
-def _describe(pid: int | str) -> tuple[str, str] | None:
-    """The program and command line, if it is a daemon of a kind that we look after."""
-    line = ""
+def _command_line(pid: int) -> str:
     with failure_means_no(), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-        line = file.read(8192).replace(b"\0", b" ").decode(errors="replace")
-    program = os.path.basename(line.partition(" ")[0])
-    if program == "conntrackd" and " -d " not in line:
-        return None
-    if program in _PROGRAMS:
-        return program, line
-    if program in _IKE_PROGRAMS:
-        # Their command lines are alike for all routers, and for a VPN of the host's own.
-        with failure_means_no():
-            if found := _ROUTERS_RUN_DIRECTORY.search(files.read(f"/proc/{pid}/mountinfo") or ""):
-                return program, f"{OF_ROUTER}{found[1]}"
-    # A script, so its interpreter comes first.
-    if STATE_MONITOR in line and " --router_id" in line and program != "sudo":
-        return STATE_MONITOR, line
-    return None
+        return file.read(8192).replace(b"\0", b" ").decode(errors="replace")
+    return ""
 
 
 class Signature(NamedTuple):
     """The processes of `program` that have `marker` in their command line."""
 
-    program: str
+    program: DaemonProgram
     marker: str
 
-    @property
-    def service(self) -> str:
-        return _SERVICES.get(self.program, self.program)
-
     def fits(self, pid: int) -> bool:
-        found = _describe(pid)
-        return found is not None and found[0] == self.program and self.marker in found[1]
+        return self.marker in (self.program.identify(pid, _command_line(pid)) or "")
 
 
 def _status(pid: int) -> list[str]:
@@ -76,28 +52,6 @@ def is_stopped(pid: int) -> bool:
 def parent_of(pid: int) -> int | None:
     status = _status(pid)
     return int(status[1]) if status else None
-
-
-class Pulse(NamedTuple):
-    # How often it has gone to sleep.
-    sleeps: int
-    # It computes, or waits for a processor or for the kernel.
-    is_busy: bool
-
-
-def pulse(pid: int) -> Pulse | None:
-    with failure_means_no():
-        if found := _PULSE.search(files.read(f"/proc/{pid}/status") or ""):
-            return Pulse(int(found[2]), found[1] in "RD")
-    return None
-
-
-def has_unread_adverts(pid: int) -> bool:
-    """In any VRRP socket of its namespace."""
-    with failure_means_no():
-        rows = (line.split() for line in (files.read(f"/proc/{pid}/net/raw") or "").splitlines()[1:])
-        return any(row[1].endswith((":0070", ":0033")) and not row[4].endswith(":00000000") for row in rows)
-    return False
 
 
 def has_ended(pid: int) -> bool:
@@ -137,25 +91,27 @@ def runs_in(pid: int, namespace: str) -> bool:
 class ProcessTable:
     """The daemons on this host, for when a pid file is lost. An older process is read only once."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._seen: set[str] = set()
-        self._daemons: dict[str, tuple[str, str]] = {}
+    def __init__(self, known: Iterable[DaemonProgram]) -> None:
+        self._known, self._lock = list(known), threading.Lock()
+        self._seen: set[int] = set()
+        # By pid: the program's name, and the text with the markers.
+        self._daemons: dict[int, tuple[str, str]] = {}
+
+    def _read(self, pid: int) -> tuple[str, str] | None:
+        line = _command_line(pid)
+        return next(((each.name, text) for each in self._known if (text := each.identify(pid, line))), None)
 
     def candidates(self, signature: Signature) -> list[int]:
         with self._lock:
-            present = set(filter(str.isdigit, os.listdir("/proc")))
+            present = set(psutil.pids())
             for gone in self._seen - present:
                 self._daemons.pop(gone, None)
             born_after = time.clock_gettime(time.CLOCK_BOOTTIME) - _YOUTH
             for pid in present - self._seen:
-                if found := _describe(pid):
+                if found := self._read(pid):
                     self._daemons[pid] = found
-                elif (started_at(int(pid)) or 0) > born_after:
+                elif (started_at(pid) or 0) > born_after:
                     present.remove(pid)
             self._seen = present
-            return [
-                int(pid)
-                for pid, (program, line) in self._daemons.items()
-                if program == signature.program and signature.marker in line
-            ]
+            wanted, marker = signature.program.name, signature.marker
+            return [pid for pid, (name, text) in self._daemons.items() if name == wanted and marker in text]

@@ -1,16 +1,23 @@
-"""Running other programs, which inherit nothing of this process."""
+"""Other programs: what is installed, and running one so that it inherits nothing of this process."""
 
+import dataclasses
+import functools
 import os
+import re
 import shutil
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from l3agent.config.settings import DataplaneSettings
 from l3agent.errors import DataplaneError
+from l3agent.model.values import Value
+from l3agent.versions import require_version
 
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TIMEOUT = 30
+_VERSION = re.compile(r"(?:\bv|[Vv]ersion:? )(\d+(?:\.\d+)+)")
 
 
 class ProgramResult(NamedTuple):
@@ -73,3 +80,91 @@ def until(condition: Callable[[], object], timeout: float) -> bool:
             return False
         time.sleep(min(0.001 + waited / 20, 0.05))
     return True
+
+
+@dataclasses.dataclass(frozen=True)
+class DaemonProgram:
+    """What is the same for all daemons of one program. A driver lists its own."""
+
+    name: str
+    # What the command lines of this host's daemons hold. The keeper signals no other process.
+    marker: Callable[[DataplaneSettings], str] | None = None
+    # The option that says where their files are, and its value. The keeper must have the agent's.
+    directory: Callable[[DataplaneSettings], tuple[str, str]] | None = None
+    lowest_version: str | None = None
+    version_flag: str = "-v"
+    version_pattern: re.Pattern[str] = _VERSION
+    # Where it is installed, if that is outside PATH.
+    more_path: str = ""
+    # The stock agent's name for it, where that differs. It names the kill script.
+    service: str = ""
+    # From a pid and its command line to the text in which markers are looked for. None if it is no daemon.
+    describe: Callable[[int, str], str | None] = lambda pid, line: line
+    # From the output of `version_flag` to more words for its start.
+    start_flags: Callable[[str], list[str]] = lambda text: []
+    # The name is that of a script, so an interpreter comes first on its command line.
+    is_script: bool = False
+    runs_in_namespace: bool = True
+    # A keeper that stops ends it first, as it would do harm if it were killed.
+    ends_with_keeper: bool = False
+
+    def identify(self, pid: int, line: str) -> str | None:
+        """`describe`, for any process."""
+        is_it = self.name in line if self.is_script else os.path.basename(line.partition(" ")[0]) == self.name
+        return self.describe(pid, line) if is_it else None
+
+
+class Program(Value, frozen=True):
+    """What is installed under a daemon's name: its version, and whether a deployer has wrapped it."""
+
+    name: str
+    # What PATH leads to. None if it is not installed.
+    path: str | None = None
+    # The program itself. None if only a wrapper is here.
+    binary: str | None = None
+    version: str | None = None
+
+    @property
+    def is_wrapped(self) -> bool:
+        """A wrapper starts the daemon in another container, and returns without knowing how it fares."""
+        return self.path != self.binary
+
+    def require(self, wanted: DaemonProgram) -> str:
+        """Returns its path, or raises if it cannot be used."""
+        if self.path is None:
+            raise DataplaneError(f"{self.name} is not installed: it is not in {search_path()}")
+        if self.version and wanted.lowest_version:
+            require_version(self.name, self.version, wanted.lowest_version)
+        return self.path
+
+    def __str__(self) -> str:
+        version = f", version {self.version}" if self.version else ""
+        return f"{self.path}{' (a wrapper)' if self.is_wrapped else ''}{version}"
+
+
+def _is_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+@functools.lru_cache(maxsize=16)
+def _output_of(binary: str, flag: str, _changed_at: int) -> str:
+    return run([binary, flag]).output
+
+
+def version_text(binary: str, program: DaemonProgram) -> str:
+    return _output_of(binary, program.version_flag, os.stat(binary).st_ctime_ns)
+
+
+def find(program: DaemonProgram) -> Program:
+    name, more = program.name, program.more_path and f":{program.more_path}"
+    path = shutil.which(name, path=search_path() + more)
+    if path is None:
+        return Program(name)
+    places = f"{search_path()}:{USUAL_PATH}{more}".split(":")
+    namesakes = filter(None, (shutil.which(name, path=place) for place in places))
+    binary = next((file for file in namesakes if not _is_script(file)), None)
+    if binary is None:
+        return Program(name, path)
+    version = program.version_pattern.search(version_text(binary, program))
+    return Program(name, path, binary, version[1] if version else None)

@@ -1,43 +1,63 @@
-"""What the supervisor's parts share."""
+"""What all daemons' drivers share: the way to start and find daemons, and threads to wait for them on."""
 
-import threading
-import weakref
+import concurrent.futures
+from collections.abc import Iterable, Sequence
 
-from l3agent.config.dataplane_settings import DataplaneSettings
-from l3agent.dataplane.daemons.deferred import DeferredWork
-from l3agent.dataplane.daemons.keeper_client import KeeperClient
+from l3agent.config.settings import DataplaneSettings
+from l3agent.dataplane.daemons.keeper_protocol import KeeperClient
 from l3agent.dataplane.daemons.launcher import Launcher, LocalLauncher
 from l3agent.dataplane.daemons.process import ProcessTable, Signature
+from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.engine import Engine
+from l3agent.dataplane.event_loop import EventLoop
 from l3agent.errors import DataplaneError
+from l3agent.model.namespace_id import NamespaceId
+
+# So many namespaces can start or stop their daemons at once.
+_THREADS = 16
+
+
+def directories_of(known: Iterable[DaemonProgram], settings: DataplaneSettings) -> dict[str, str]:
+    """Where these programs' files are, by the option that sets each."""
+    return dict(each.directory(settings) for each in known if each.directory) | {
+        "external_pids": settings.external_pids
+    }
 
 
 class Runtime:
-    def __init__(self, settings: DataplaneSettings) -> None:
-        self.settings = settings
-        self.table = ProcessTable()
-        self.deferred = DeferredWork()
-        self.keeper = KeeperClient(settings) if settings.keeper_path else None
+    def __init__(
+        self, settings: DataplaneSettings, loop: EventLoop, engine: Engine, known: Sequence[DaemonProgram]
+    ) -> None:
+        self.settings, self.loop, self.engine, self._known = settings, loop, engine, known
+        self.directories = directories_of(known, settings)
+        self.table = ProcessTable(known)
+        self.pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "Daemons")
+        self.keeper = KeeperClient(settings, self.directories) if settings.keeper_path else None
         # For what only the stock agent starts, which is none of the keeper's business.
         self.local = LocalLauncher(settings)
         self.launcher: Launcher = self.keeper or self.local
-        self._locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
-        self._locking = threading.Lock()
 
-    def lock_of(self, router_id: str) -> threading.Lock:
-        """It keeps a delayed reload apart from a stop."""
-        with self._locking:
-            return self._locks.setdefault(router_id, threading.Lock())
+    def ask_for_pass(self, name: NamespaceId) -> None:
+        """Mark a namespace dirty, from any thread."""
+        self.loop.post(lambda: self.engine.mark_dirty(name))
+
+    def has_new_keeper(self) -> bool:
+        return bool(self.keeper and self.keeper.is_new())
 
     def refuse_second_daemons(self) -> None:
         """Raise if a keeper would start daemons beside those that were started without it."""
         state_path, keeper_path = self.settings.state_path, self.settings.keeper_path
-        if keeper_path in (None, state_path):
+        if keeper_path is None or keeper_path == state_path:
             return
-        for program, place in {"keepalived": "/", "radvd": "/", "haproxy": "/l3agent/metadata/"}.items():
-            earlier = self.table.candidates(Signature(program, f" {state_path}{place}"))
-            if pids := set(earlier) - set(self.table.candidates(Signature(program, f" {keeper_path}/"))):
-                raise DataplaneError(
-                    f"{program} (process {min(pids)}) runs with its files in {state_path}, where the keeper "
-                    "would not find it",
-                    "set [l3agent] keeper_path = $state_path",
+        for program in self._known:
+            if program.marker and keeper_path in (marker := program.marker(self.settings)):
+                earlier = self.table.candidates(
+                    Signature(program, marker.replace(keeper_path, state_path, 1))
                 )
+                if earlier:
+                    raise DataplaneError(
+                        f"{program.name} (process {min(earlier)}) runs with its files in {state_path}, "
+                        "where the "
+                        "keeper would not find it",
+                        "set [l3agent] keeper_path = $state_path",
+                    )

@@ -1,14 +1,20 @@
-"""The daemons' files. The stock agent, which is not root, must be able to replace them after a hand-back."""
+"""The daemons' files, and the users that daemons run as.
+
+The stock agent, which is not root, must be able to replace the files after a hand-back.
+"""
 
 import contextlib
+import grp
 import hashlib
 import os
+import pwd
 import re
 from collections.abc import Callable
 
 from l3agent import files
-from l3agent.dataplane.daemons import paths
+from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
+from l3agent.model.namespace_id import NamespaceId
 
 _PLAIN_PATH = re.compile(r"[\w/.+@=,:-]+", re.ASCII)
 
@@ -48,18 +54,47 @@ def make_directory(path: str) -> None:
             _inherit_owner(path)
 
 
-def write(path: str, text: str, mode: int = 0o644, check: Callable[[], None] | None = None) -> None:
-    """`check` looks at the draft, and raises to keep the present file."""
-    make_directory(os.path.dirname(path))
-    draft = paths.draft(path)
-    files.remove(draft)
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(text)
+def write(path: str, text: str, mode: int = 0o644, check: Callable[[], None] = lambda: None) -> None:
+    """Write a file that belongs to its directory's owner. `check` raises to keep the present one."""
+
+    def finish(draft: str) -> None:
         _inherit_owner(draft)
-        if check:
-            check()
-        os.replace(draft, path)
-    finally:
-        files.remove(draft)
+        check()
+
+    make_directory(os.path.dirname(path))
+    files.write(path, text, mode, finish)
+
+
+def owner_file(directory: str) -> str:
+    """It names the one of a router's two namespaces that a daemon's directory belongs to."""
+    return f"{directory}/l3agent-namespace"
+
+
+def owner_of(directory: str, router_id: str) -> NamespaceId:
+    """The namespace in the `owner_file`.
+
+    The stock agent leaves none, and has its daemons in `snat-` if any.
+    """
+    names = (NamespaceId.snat(router_id), NamespaceId.qrouter(router_id))
+    recorded = files.read(owner_file(directory))
+    return next(
+        (name for name in names if name == recorded), names[0] if netns.exists(names[0]) else names[1]
+    )
+
+
+def account(user: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
+    except KeyError:
+        raise DataplaneError(f"there is no user {user!r} on this host") from None
+
+
+def user_id(user: str) -> int:
+    return int(user) if user.isdigit() else account(user).pw_uid
+
+
+def group_id(group: str) -> int:
+    try:
+        return int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise DataplaneError(f"there is no group {group!r} on this host") from None

@@ -63,16 +63,16 @@ class Hooks:
 
     def _add_nftables(self, family: str, name: str, flags: int) -> None:
         is_foreign = family != "inet" or not is_ours(name)
-        is_skipped = self._question.is_reply or (
-            self._question.without_firewall and name == f"{FEATURE_PREFIX}firewall"
-        )
+        feature = name.removeprefix(FEATURE_PREFIX)
+        is_skipped = self._question.is_reply or feature == self._question.without_table
         if flags & _DORMANT or (is_skipped and not is_foreign):
             return
         # Some releases of libnftables crash when they list a table that has flags.
         if flags or family == "netdev" or not _PLAIN_NAME.fullmatch(name):
             self.caveats.append(f"the table {family} {name} is not ours, and was not followed")
             return
-        table = self._table(f"{family} {name}", self.caveats, is_foreign=is_foreign)
+        dropper = feature if feature in self._question.droppers else None
+        table = self._table(f"{family} {name}", self.caveats, is_foreign=is_foreign, feature=dropper)
         for chain in table.base_chains:
             self._chains.append(
                 (chain["hook"], chain["prio"], chain["type"] == "nat", functools.partial(table.run, chain))

@@ -32,9 +32,10 @@ class Packet:
     mark: int = 0
     status: int = 0
     redirected: bool = False
-    # A VPN tunnel that is up carries it.
-    tunnelled: bool = False
+    # The kernel encrypts it, or has decrypted it.
+    is_encrypted: bool = False
     is_reply: bool = False
+    assumptions: set[str] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.first_source, self.first_destination = self.source, self.destination

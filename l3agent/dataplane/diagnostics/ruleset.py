@@ -10,7 +10,6 @@ from typing import Any, Literal
 from l3agent.dataplane.diagnostics.packet import PROTOCOLS, Dropped, NotUnderstood, Packet
 from l3agent.dataplane.nftables.boundary import NEIGHBOUR_CHAIN
 from l3agent.dataplane.nftables.session import Session
-from l3agent.dataplane.nftables.table import FEATURE_PREFIX
 from l3agent.model.values import IP, Cidr
 from l3agent.state.boundary import EXPLANATIONS, counter_name
 from l3agent.state.diagnostics import Dropper
@@ -29,10 +28,6 @@ _NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
 _REFUSING = ("_denied", "_rejected")
 _DEEPEST = 16
-_DROPPERS: dict[str, Dropper] = {
-    f"inet {FEATURE_PREFIX}firewall": "firewall",
-    f"inet {FEATURE_PREFIX}vpn": "vpn",
-}
 _BOUNDARY_CAUSES = {counter_name(reason): text.cause for reason, text in EXPLANATIONS.items()}
 # Statements of other programs' rules. Of the rest, none can stop or change a packet.
 _PASSING = frozenset({"accept", "return", "goto"})
@@ -78,11 +73,12 @@ class NftTable:
         caveats: list[str],
         *,
         is_foreign: bool,
+        feature: str | None,
         way_back: Callable[[IP], str],
         note: Note,
     ) -> None:
         self._name, self._caveats, self._way_back, self._note = name, caveats, way_back, note
-        self._dropper: Dropper | None = "another program" if is_foreign else _DROPPERS.get(name)
+        self._dropper: Dropper | None = "another program" if is_foreign else feature
         self._is_foreign, self._prefix = is_foreign, f"table {name} " if is_foreign else ""
         self.base_chains: list[dict[str, Any]] = []
         self._rules: dict[str, list[dict[str, Any]]] = {}
@@ -247,15 +243,15 @@ class NftTable:
                     "mark": packet.mark,
                     "nfproto": _SYMBOLS[f"ipv{packet.source.version}"],
                     "l4proto": PROTOCOLS[packet.protocol],
-                    "ipsec": packet.tunnelled,
+                    "ipsec": packet.is_encrypted,
                 }[key]
             case {"payload": {"protocol": header, "field": field}}:
                 return _header_field(packet, header, field)
             case {"rt": {"key": "ipsec"}}:
-                return packet.tunnelled
+                return packet.is_encrypted
             case {"ct": {"key": "proto-src", "dir": direction}}:
                 if direction == "original":
-                    self._caveats.append(f"the source port was taken to be {_SOURCE_PORT}")
+                    packet.assumptions.add(f"the source port was taken to be {_SOURCE_PORT}")
                 return _SOURCE_PORT if direction == "original" else packet.port
             case {"ct": {"key": key, "dir": direction}}:
                 return _tracked_address(packet, key, direction)

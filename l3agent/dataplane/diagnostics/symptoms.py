@@ -1,5 +1,6 @@
 """Signs that a namespace carries no traffic, which cost little and no packet to read."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from l3agent import files
@@ -9,12 +10,13 @@ from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.ports.driver import InterfaceDriver
 from l3agent.errors import failure_means_no
-from l3agent.state.diagnostics import Symptom, Watchpoint
+from l3agent.state.diagnostics import Finding, Watchpoint
 
 _NEARLY_FULL = 0.8
 
 
-def _inside(point: Watchpoint) -> Iterator[Symptom]:
+def _inside(point: Watchpoint) -> Iterator[Finding]:
+    found = functools.partial(Finding, level="error", namespace=point.name)
     with netns.entered(point.name) as inside, Netlink(inside) as netlink:
         count, limit = conntrack.count_and_limit()
         silent = [
@@ -25,16 +27,20 @@ def _inside(point: Watchpoint) -> Iterator[Symptom]:
             and neighbours.is_unanswered(netlink, link.ifindex, hop.via)
         ]
     if count > _NEARLY_FULL * limit:
-        yield Symptom(point.name, "conntrack", f"conntrack holds {count} of {limit} connections")
+        yield found("conntrack", text=f"conntrack holds {count} of {limit} connections")
     for hop in silent:
-        yield Symptom(point.name, "gateway", f"the gateway {hop.via} has not answered on {hop.device}")
+        yield found("gateway", text=f"the gateway {hop.via} has not answered on {hop.device}")
 
 
-def find(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) -> list[Symptom]:
+def find(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) -> list[Finding]:
     found = []
     for point in watchpoints:
         faults = ((device, switch.vlan_fault(device)) for device in point.ports)
-        found += [Symptom(point.name, "vlan", f"{device} {fault}") for device, fault in faults if fault]
+        found += [
+            Finding("vlan", "error", f"{device} {fault}", None, point.name)
+            for device, fault in faults
+            if fault
+        ]
         # It may have gone, or be yet to come.
         with failure_means_no():
             found += _inside(point)

@@ -7,8 +7,8 @@ import socket
 import time
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from l3agent.dataplane.events import packet_filter as bpf
 from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux import packet_filter as bpf
 from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket

@@ -14,7 +14,6 @@ from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Dropper, Interface, Trace, TraceQuery, TraceStep, Verdict
 from l3agent.state.names import device_name
-from l3agent.state.tunnels import USERSPACE_DEVICE
 
 _MOST_NAMESPACES = 8
 
@@ -24,6 +23,7 @@ class _Walk:
         self._question, self._place = question, question.arrives
         self._steps: list[TraceStep] = []
         self._caveats: list[str] = []
+        self._assumptions: list[str] = []
         protocol = (
             "icmpv6" if (question.protocol, question.source.version) == ("icmp", 6) else question.protocol
         )
@@ -46,8 +46,9 @@ class _Walk:
             packet.destination,
             packet.port,
             tuple(self._steps),
-            tuple(self._caveats),
+            (*self._caveats, *self._assumptions),
             by,
+            tuple(self._assumptions),
         )
 
     def run(self) -> Trace:
@@ -55,7 +56,10 @@ class _Walk:
             name, old = self._place.namespace, self._packet
             # A namespace starts with no mark, and tracks the connection anew.
             self._packet = Packet(old.source, old.destination, old.protocol, old.port, self._place.device)
-            self._packet.tunnelled, self._packet.is_reply = self._question.tunnelled, self._question.is_reply
+            self._packet.is_encrypted, self._packet.is_reply = (
+                bool(self._question.encrypted),
+                self._question.is_reply,
+            )
             self._packet.status = conntrack.SOURCE_NAT if self._question.is_reply else 0
             if not netns.exists(name):
                 return self._end("dropped", f"the namespace {name} is missing")
@@ -75,15 +79,9 @@ class _Walk:
                 return self._end("local", "it is for the namespace itself")
             following = self._following(next_hop)
             if following is None:
-                is_encrypted = self._question.tunnelled and self._packet.outgoing.startswith(
-                    ("qg-", USERSPACE_DEVICE)
-                )
-                way = (
-                    "encrypted, through the VPN tunnel"
-                    if is_encrypted
-                    else f"by {self._packet.outgoing} to {next_hop}"
-                )
-                return self._end("leaves", way, next_hop)
+                stays_inside = self._packet.outgoing.startswith(("qr-", "sg-", "fg-"))
+                way = None if stays_inside else self._question.encrypted
+                return self._end("leaves", way or f"by {self._packet.outgoing} to {next_hop}", next_hop)
             self._place = following
         return self._end("dropped", "it loops among this host's namespaces")
 
@@ -105,6 +103,7 @@ class _Walk:
             return self._pass_hooks(netlink, devices, hooks)
         finally:
             self._caveats += (f"{self._place.namespace}: {text}" for text in dict.fromkeys(hooks.caveats))
+            self._assumptions += (f"{self._place.namespace}: {text}" for text in packet.assumptions)
 
     def _pass_hooks(self, netlink: Netlink, devices: links.Links, hooks: Hooks) -> IP | None:
         packet = self._packet

@@ -59,11 +59,6 @@ def _get(netlink: Netlink, ifindex: int, ip: IP) -> tuple[int, str]:
     return _NDMSG.unpack_from(message)[2], attributes(message, _NDMSG.size).get(_LLADDR, b"").hex(":")
 
 
-def read_some(netlink: Netlink, keys: Iterable[tuple[int, IP]]) -> dict[Key, str]:
-    found = {key: _get(netlink, *key) for key in keys}
-    return {key: mac for key, (state, mac) in found.items() if state & _PERMANENT}
-
-
 def is_unanswered(netlink: Netlink, ifindex: int, ip: IP) -> bool:
     """Whether the kernel has wanted its MAC, and has none."""
     return bool(_get(netlink, ifindex, ip)[0] & (_INCOMPLETE | _FAILED))

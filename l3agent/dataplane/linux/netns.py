@@ -111,7 +111,11 @@ def scratch() -> Iterator[Entered]:
 
 
 def create(name: str) -> None:
-    """pyroute2's own `create` forks, which takes ten times as long."""
+    """Make a named namespace on this thread. pyroute2's own `create` forks, which takes ten times as long.
+
+    Its `setns(fork=False)` will not do either: on a worker thread it binds the host's namespace under the
+    name.
+    """
     remove(name)
     with scratch():
         netns.attach(path(name), "thread-self", libc=_libc)

@@ -10,13 +10,13 @@ from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Dumper, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
 from l3agent.model.values import Cidr
 from l3agent.state.network import (
+    BYPASS_PRIORITY,
     EXIT_TABLE,
     FIRST_PRIORITY,
     FLOATING_PRIORITIES,
     MAIN_TABLE,
     ROUTER_MARKS,
     TO_SNAT_PRIORITY,
-    VPN_BYPASS_PRIORITY,
     Rule,
 )
 
@@ -25,8 +25,8 @@ _RULE_HEADER = struct.Struct("=BBBBBBBBI")
 _DST, _SRC, _IIFNAME, _PRIORITY, _MARK, _TABLE, _MARK_MASK = 1, 2, 3, 6, 10, 15, 16
 # The kernel adds the suppress-prefix and protocol attributes to every rule.
 _PLAIN = {_DST, _SRC, _IIFNAME, _PRIORITY, _MARK, _TABLE, _MARK_MASK, 14, 21}
-# A namespace that version 0.1.0 built has such a rule for each pair of a VPN's prefixes.
-_VPN_PAIR_PRIORITY = FIRST_PRIORITY - 1
+# A namespace that version 0.1.0 built has such a rule for each pair of prefixes that goes to `snat-`.
+_PAIR_PRIORITY = FIRST_PRIORITY - 1
 
 
 class KernelRule(NamedTuple):
@@ -40,10 +40,10 @@ class KernelRule(NamedTuple):
 
     @property
     def is_a_features(self) -> bool:
-        """Whether it steers a VPN's or a firewall's traffic. The stock agent has no such rule."""
-        if (self.priority, self.table) == (VPN_BYPASS_PRIORITY, MAIN_TABLE):
+        """Whether it steers a feature's traffic. The stock agent has no such rule."""
+        if (self.priority, self.table) == (BYPASS_PRIORITY, MAIN_TABLE):
             return True
-        priority = TO_SNAT_PRIORITY if self.mark is not None else _VPN_PAIR_PRIORITY
+        priority = TO_SNAT_PRIORITY if self.mark is not None else _PAIR_PRIORITY
         return self.priority == priority and self.table >= FIRST_PRIORITY
 
     @property

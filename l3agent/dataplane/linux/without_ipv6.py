@@ -68,10 +68,9 @@ def namespace(whole: Namespace, off: Set[str]) -> Namespace:
         routes=_routes(whole.vrrp.routes, off),
         gateways=_addresses(whole.vrrp.gateways, off),
     )
-    adverts = tuple(advert for advert in whole.adverts if advert.device not in off)
     if identity := netns.identity(whole.name):
         _say_once(whole.name, identity)
-    return replace(whole, layout=layout(whole.layout, off), vrrp=vrrp, adverts=adverts)
+    return replace(whole, layout=layout(whole.layout, off), vrrp=vrrp)
 
 
 @functools.lru_cache(maxsize=65536)

@@ -44,8 +44,7 @@ def _from_outside(table: Table, wanted: NatAndScopes) -> None:
     """The chain for IPv4 that comes in behind SNAT and has not been translated."""
     _add_prefixes(table, _TRUSTED, 4, wanted.boundary.trusted_sources)
     rules = ["ct state related accept", "ct status expected accept", f"ip saddr @{_TRUSTED} accept"]
-    if wanted.has_tunnels:
-        rules.append("meta ipsec exists accept")
+    rules += (f"{match} accept" for match in wanted.boundary.admitted_in)
     if routed := _routed_scope(wanted):
         rules.append(f"oifname {routed} accept")
     table.add_chain("from_outside", "", [*rules, _drop(table, "unsolicited")])
@@ -55,7 +54,7 @@ def _to_outside(table: Table, wanted: NatAndScopes) -> None:
     """The chain for IPv4 that goes out and has no translation. Only a first packet can still get one."""
     drop = _drop(table, "untranslated")
     table.add_set(_FLOATING, "ipv4_addr", {ip.fixed: "" for ip in wanted.floating})
-    rules = ["rt ipsec exists accept"] if wanted.has_tunnels else []
+    rules = [f"{match} accept" for match in wanted.boundary.admitted_out]
     rules.append(f"ct state invalid ip saddr @{_FLOATING} {drop}")
     if wanted.boundary.behind_snat:
         if routed := _routed_scope(wanted):
@@ -135,7 +134,7 @@ def _limit_neighbours(table: Table, boundary: Boundary) -> None:
         )
         rules.append(f"{ip} daddr @{subnets} {ip} daddr != @{heard} goto {family}_unheard")
         unheard = [
-            # The router's own packets: neighbour discovery, health checks and tunnels.
+            # The router's own packets: neighbour discovery, health checks and those of its daemons.
             "ct state untracked accept",
             "ct direction original meta iif 0 accept",
             f"update @{tried} {{ {ip} daddr }} accept",

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
 from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
 from l3agent.model.values import IP
-from l3agent.state.nat_log import NatEvent
 
 EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5
 
@@ -81,20 +80,11 @@ def _dump(netlink: NetfilterSocket, selection: bytes, family: int = socket.AF_IN
         )
 
 
-def nat_event(entry: dict[int, bytes], heard: float, *, is_end: bool) -> NatEvent:
-    asked, reply, times = (
-        _flow(entry[_ORIGINAL]),
-        _flow(entry[_REPLY]),
-        attributes(entry.get(_TIMESTAMP, b"")),
-    )
-    return NatEvent(
-        int.from_bytes(times.get(_STOP, b"")) / 1e9 or heard,
-        is_end,
-        asked.protocol,
-        (f"{asked.source}:{asked.source_port}", f"{asked.destination}:{asked.destination_port}"),
-        (f"{reply.destination}:{reply.destination_port}", f"{reply.source}:{reply.source_port}"),
-        int.from_bytes(times.get(_START, b"")) / 1e9 or None,
-    )
+def flows_and_times(entry: dict[int, bytes]) -> tuple[Flow, Flow, float | None, float | None]:
+    """An event's original and reply direction, and when the connection began and ended, if that is known."""
+    times = attributes(entry.get(_TIMESTAMP, b""))
+    start, stop = (int.from_bytes(times.get(key, b"")) / 1e9 or None for key in (_START, _STOP))
+    return _flow(entry[_ORIGINAL]), _flow(entry[_REPLY]), start, stop
 
 
 def count_and_limit() -> tuple[int, int]:

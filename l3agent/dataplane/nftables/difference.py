@@ -15,7 +15,8 @@ _OBJECT_TYPES: dict[str, ObjectType] = {
     "counter": "nft counter",
     "ct helper": "nft ct helper",
 }
-Note = tuple[Action, ObjectType, str]
+# The action, the type of object, the words for people, and the name of the set if it concerns one.
+Note = tuple[Action, ObjectType, str, str | None]
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,30 +36,32 @@ def _element_notes(name: str, old: Elements, new: Elements) -> list[Note]:
     notes: list[Note] = []
     for key in keys[:_NAMED_ELEMENTS]:
         if key not in new:
-            notes.append(("remove", "nft element", f"{name} {element_text(key, old[key])}"))
+            notes.append(("remove", "nft element", f"{name} {element_text(key, old[key])}", name))
         elif key in old:
-            notes.append(("change", "nft element", f"{name} {element_text(key, new[key])}, was {old[key]}"))
+            notes.append(
+                ("change", "nft element", f"{name} {element_text(key, new[key])}, was {old[key]}", name)
+            )
         else:
-            notes.append(("add", "nft element", f"{name} {element_text(key, new[key])}"))
+            notes.append(("add", "nft element", f"{name} {element_text(key, new[key])}", name))
     if len(keys) > _NAMED_ELEMENTS:
-        notes.append(("change", "nft element", f"{name}: {len(keys) - _NAMED_ELEMENTS} more"))
+        notes.append(("change", "nft element", f"{name}: {len(keys) - _NAMED_ELEMENTS} more", name))
     return notes
 
 
 def creation(want: Table) -> Transaction:
-    notes: list[Note] = [("add", "nft table", f"inet {want.name}")]
+    notes: list[Note] = [("add", "nft table", f"inet {want.name}", None)]
     for name, elements in want.elements.items():
         notes += _element_notes(name, {}, elements)
     return Transaction([want.script()], notes)
 
 
 def replacement(want: Table, reasons: list[str]) -> Transaction:
-    notes: list[Note] = [("change", "nft table", f"inet {want.name} {reason}") for reason in reasons]
+    notes: list[Note] = [("change", "nft table", f"inet {want.name} {reason}", None) for reason in reasons]
     return Transaction([f"delete table inet {want.name}", want.script()], notes)
 
 
 def deletion(name: str) -> Transaction:
-    return Transaction([f"delete table inet {name}"], [("remove", "nft table", f"inet {name}")])
+    return Transaction([f"delete table inet {name}"], [("remove", "nft table", f"inet {name}", None)])
 
 
 def _beyond_mending(have: Table, want: Table) -> list[str]:
@@ -102,11 +105,11 @@ def between(have: Table | None, want: Table) -> Transaction:
     for name, item in want.objects.items():
         if name not in have.objects:
             declare.append(f"add {item.kind} {table} {name} {{ {item.declaration} }}")
-            notes.append(("add", _OBJECT_TYPES[item.kind], name))
+            notes.append(("add", _OBJECT_TYPES[item.kind], name, None))
     for name, declared in want.sets.items():
         if name not in have.sets:
             declare.append(f"add {declared.kind} {table} {name} {{ {declared.declaration} }}")
-            notes.append(("add", "nft set", name))
+            notes.append(("add", "nft set", name, name))
         old, new = differing(have.elements.get(name, {}), want.elements[name])
         if not all(map(is_plain, old)):
             return replacement(want, [f"has a foreign element in set {name}"])
@@ -120,16 +123,16 @@ def between(have: Table | None, want: Table) -> Transaction:
         else:
             declare.append(f"add chain {table} {name}" + (chain.hook and f" {{ {chain.hook} }}"))
         fill += (f"add rule {table} {name} {rule}" for rule in chain.rules)
-        notes.append(("change" if name in have.chains else "add", "nft chain", name))
+        notes.append(("change" if name in have.chains else "add", "nft chain", name, None))
 
     for name in sorted(have.chains.keys() - want.chains.keys()):
         fill.append(f"flush chain {table} {name}")
         drop.append(f"delete chain {table} {name}")
-        notes.append(("remove", "nft chain", name))
+        notes.append(("remove", "nft chain", name, None))
     for name in sorted(have.sets.keys() - want.sets.keys()):
         drop.append(f"delete {have.sets[name].kind} {table} {name}")
-        notes.append(("remove", "nft set", name))
+        notes.append(("remove", "nft set", name, name))
     for name in sorted(have.objects.keys() - want.objects.keys()):
         drop.append(f"delete {have.objects[name].kind} {table} {name}")
-        notes.append(("remove", _OBJECT_TYPES.get(have.objects[name].kind, "nft object"), name))
+        notes.append(("remove", _OBJECT_TYPES.get(have.objects[name].kind, "nft object"), name, None))
     return Transaction(declare + fill + drop, notes)

@@ -3,10 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Iterator, Mapping
-
-from msgspec.structs import replace
 
 from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux import netns
@@ -25,7 +22,7 @@ from l3agent.dataplane.nftables.session import Session, Sessions
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, STOCK_MARKS, TABLE, Table
 from l3agent.errors import DataplaneError
 from l3agent.model.left_out import LeftOut
-from l3agent.state.nat import FloatingNat, Forwarding
+from l3agent.state.nat import Forwarding
 from l3agent.threads import WatchedThreads
 
 _NAMED_REFUSALS = 3
@@ -64,12 +61,14 @@ def _commands(steps: dict[str, difference.Transaction]) -> list[str]:
 
 
 def _changes(steps: dict[str, difference.Transaction]) -> list[Change]:
-    changes = [
-        Change(*note, nothing, feature=None if name == NAME else name.removeprefix(FEATURE_PREFIX))
-        for name, step in steps.items()
-        for note in step.notes
+    """The changes to report. Those to the markers of stale connections count only if there are no others."""
+    notes = [(name, *note) for name, step in steps.items() for note in step.notes]
+    return [
+        Change(
+            action, kind, what, nothing, feature=None if name == NAME else name.removeprefix(FEATURE_PREFIX)
+        )
+        for name, action, kind, what, _ in [note for note in notes if note[-1] not in stale.MARKERS] or notes
     ]
-    return [change for change in changes if not change.what.startswith(stale.MARKERS)] or changes
 
 
 def _refusal(feature: str | None, refused: Refused) -> Change:
@@ -122,14 +121,6 @@ class Netfilter:
             return []
         commit = functools.partial(self._commit, inside, known, have, goal, _commands(steps))
         return [dataclasses.replace(changes[0], run=commit), *changes[1:]]
-
-    def plan_more(self, inside: Entered, floating: tuple[FloatingNat, ...]) -> list[Change]:
-        """Like `plan`, for the last goal with more floating IPs."""
-        if (goal := self.in_force(inside.name)) is None:
-            raise DataplaneError("its tables are not known")
-        nat = goal.wanted.nat
-        more = tuple(sorted(nat.floating + floating, key=operator.attrgetter("address")))
-        return self.plan(inside, goal.wanted._replace(nat=replace(nat, floating=more)))
 
     def _translate(self, listed: dict[str, listing.Listing], goal: Goal) -> None:
         for name in listed.keys() & goal.tables.keys():

@@ -14,7 +14,6 @@ from l3agent.dataplane.nftables.table import (
 )
 from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes
 from l3agent.state.network import ROUTER_MARKS
-from l3agent.state.tunnels import USERSPACE_DEVICE
 
 _IPV4 = "2"
 
@@ -99,7 +98,7 @@ def _scope_rules(table: Table, wanted: NatAndScopes, external: str | None) -> li
         rules.append(f"meta nfproto ipv4 oifname {GATEWAY_DEVICES} accept")
     for scope in wanted.scopes:
         name = scope_name(scope.version, scope.number)
-        devices = (*scope.devices, *([USERSPACE_DEVICE] if scope.external and wanted.has_tunnels else []))
+        devices = (*scope.devices, *(wanted.more_external_devices if scope.external else ()))
         table.add_set(name, "ifname", {f'"{device}"': "" for device in devices})
         rules.append(f"meta nfproto ipv{scope.version} oifname @{name} iifname != @{name} goto into_{name}")
         exceptions = [f"iifname {external} ct direction reply accept"] if external else []

@@ -179,7 +179,7 @@ def sweep(
             return False
         if connection.original.protocol in _STREAMS:
             return not connection.status & (_NAT | ANSWERED)
-        # An entry without NAT still lets its answers through a firewall.
+        # An entry without NAT still lets its answers through a filter that keeps state.
         return (
             now.has_better_source(connection) if connection.status & _NAT else now.would_translate(connection)
         )

@@ -1,18 +1,25 @@
-"""What the interface drivers have in common."""
+"""What the interface drivers have in common, and the plugging of ports through one."""
 
 import abc
 import contextlib
 import dataclasses
 import enum
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import one_line
+from l3agent.loop import Loop
+from l3agent.state.names import outer_name
 from l3agent.state.network import PluggedPort
 from l3agent.state.outcome import Action
+
+# A transaction with the switch costs more than a port, but a huge router must not have it to itself for long.
+_STEPS_PER_ROUND = 200
 
 
 class PortOperation(enum.Enum):
@@ -53,11 +60,6 @@ class PortStep:
             self.error = one_line(error)
 
 
-def outer_name(device: str) -> str:
-    """The host's end of a port that is a veth pair."""
-    return f"tap{device[3:]}"
-
-
 def make_veth(host: Netlink, namespace: str, port: PluggedPort) -> Link:
     """Making the inner end in its namespace is ten times quicker than moving it there.
 
@@ -93,6 +95,11 @@ class InterfaceDriver(abc.ABC):
     def needs_setting_up(self) -> bool:
         """Whether `execute` has work even without steps."""
         return False
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether the switch's records can be read without waiting."""
+        return True
 
     def is_wired(self, device: str) -> bool:
         """False while the port waits for the L2 agent. Any thread may ask."""
@@ -148,3 +155,61 @@ def delete_devices(host: Netlink, steps: list[PortStep]) -> None:
         if namespace and netns.exists(namespace):
             with own[0].alone(), Netlink.open(namespace) as inside:
                 links.delete(inside, list(links.read_some(inside, (step.device for step in own)).values()))
+
+
+@dataclasses.dataclass
+class _Order:
+    steps: list[PortStep]
+    done: Future[None]
+
+
+class Plugger:
+    """Plugs the ports of many passes together, so that they share a transaction with the switch.
+
+    One round of plugging runs at a time, on a worker. A switch that hangs holds up only those who need it.
+    """
+
+    def __init__(self, loop: Loop, driver: InterfaceDriver) -> None:
+        self._loop, self._driver = loop, driver
+        self._orders: list[_Order] = []
+        self._is_busy = False
+        # While another thread holds this, no port is halfway plugged.
+        self.between_rounds = threading.Lock()
+
+    def order(self, steps: list[PortStep]) -> Future[None]:
+        """Any thread may order. Failures are left in the steps."""
+        order = _Order(list(steps), Future())
+        self._loop.post(lambda: self._orders.append(order))
+        return order.done
+
+    def begin(self) -> None:
+        """Begin a round, short orders first. Call it once all that can share one is ordered."""
+        if self._is_busy or not self._orders:
+            return
+        steps: list[PortStep] = []
+        for order in sorted(self._orders, key=lambda order: len(order.steps)):
+            room = _STEPS_PER_ROUND - len(steps)
+            steps += order.steps[:room]
+            del order.steps[:room]
+        complete = [order for order in self._orders if not order.steps]
+        self._orders, self._is_busy = [order for order in self._orders if order.steps], True
+
+        def run() -> None:
+            with self.between_rounds:
+                self.execute(steps)
+
+        def ended(_: object) -> None:
+            self._is_busy = False
+            for order in complete:
+                order.done.set_result(None)
+            self.begin()
+
+        self._loop.submit(run, ended, ended)
+
+    def execute(self, steps: list[PortStep]) -> None:
+        try:
+            with Netlink(netns.HOST) as host:
+                self._driver.execute(host, steps)
+        except BaseException as error:
+            for step in steps:
+                step.error = step.error or one_line(error)

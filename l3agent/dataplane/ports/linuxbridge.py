@@ -5,14 +5,8 @@ import contextlib
 from l3agent.dataplane.linux import links
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.ports.driver import (
-    InterfaceDriver,
-    PortOperation,
-    PortStep,
-    delete_devices,
-    make_veth,
-    outer_name,
-)
+from l3agent.dataplane.ports.driver import InterfaceDriver, PortOperation, PortStep, delete_devices, make_veth
+from l3agent.state.names import outer_name
 from l3agent.state.network import PluggedPort
 
 # The alias of the bridges that we made, and so may remove.

@@ -8,22 +8,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from l3agent.config.dataplane_settings import OvsSettings
+from l3agent.config.settings import OvsSettings
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.ports.driver import (
-    InterfaceDriver,
-    PortOperation,
-    PortStep,
-    delete_devices,
-    make_veth,
-    outer_name,
-)
+from l3agent.dataplane.ports.driver import InterfaceDriver, PortOperation, PortStep, delete_devices, make_veth
 from l3agent.dataplane.ports.ovsdb import Bridge, Row
 from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
 from l3agent.errors import DataplaneError
-from l3agent.state.names import DEVICE
+from l3agent.state.names import DEVICE, outer_name
 from l3agent.state.network import PluggedPort
 
 # A veth's outer name is like a VM's, so this key says that the port is ours.
@@ -65,7 +58,7 @@ class OpenVswitch(InterfaceDriver):
         return bridge
 
     @property
-    def _connected(self) -> bool:
+    def is_connected(self) -> bool:
         return bool(self._connection and self._connection[0].replica)
 
     def watch(self, changed: Callable[[str | None], None]) -> None:
@@ -102,10 +95,12 @@ class OpenVswitch(InterfaceDriver):
         return None
 
     def is_wired(self, device: str) -> bool:
-        return not (self._connected and any(map(self._bridge.is_on_dead_vlan, (device, outer_name(device)))))
+        return not (
+            self.is_connected and any(map(self._bridge.is_on_dead_vlan, (device, outer_name(device))))
+        )
 
     def vlan_fault(self, device: str) -> str | None:
-        names = (device, outer_name(device)) if self._connected else ()
+        names = (device, outer_name(device)) if self.is_connected else ()
         return next(filter(None, map(self._bridge.vlan_fault, names)), None) if names else None
 
     def plugged(self) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from l3agent.config.dataplane_settings import OvsSettings
+from l3agent.config.settings import OvsSettings
 from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
 from l3agent.errors import DataplaneError
 

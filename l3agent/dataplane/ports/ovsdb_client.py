@@ -18,7 +18,7 @@ from ovs import poller, stream
 from ovs.db import idl
 from ovsdbapp.backend.ovs_idl import idlutils
 
-from l3agent.config.dataplane_settings import OvsSettings
+from l3agent.config.settings import OvsSettings
 from l3agent.errors import DataplaneError
 
 # Only what is read: the statistics of thousands of ports would arrive every few seconds.

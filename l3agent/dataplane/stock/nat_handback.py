@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Iterator
 
 from pyroute2 import IPRoute
 
@@ -180,3 +181,15 @@ def floating_ips(session: Session) -> dict[str, str]:
     """The fixed address of each floating IP in our table."""
     ours = listing.read_all(session).get(NAME)
     return ours.table.elements.get(FLOATING_TARGETS, {}) if ours else {}
+
+
+def consequences(session: Session, *, is_dvr: bool) -> Iterator[str]:
+    """What the stock agent will do to a namespace that a hand-back cannot prevent."""
+    if has_firewall(session):
+        if is_dvr:
+            yield "the stock agent does not filter DVR routers, so its ports will be open"
+        if (count := snat_connections(session)) is not None:
+            yield (
+                "the stock agent forgets all connections as it loads the firewall, "
+                f"which will reset those through SNAT ({count} now)"
+            )

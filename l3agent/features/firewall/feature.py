@@ -1,24 +1,28 @@
 """`fwaas_v2`: firewall groups filter what a router forwards by its interfaces."""
 
+import contextlib
 import functools
 from collections.abc import Container, Iterable, Iterator
 
 from msgspec.structs import replace
 from neutron_lib import constants
 
-from l3agent.config import services
-from l3agent.features.feature import Feature, ServiceRow
-from l3agent.features.firewall import east_west, log, server, table
-from l3agent.features.firewall.groups import Direction, Firewalls, Group
+from l3agent.config.conf import Conf
+from l3agent.errors import ConfigError, L3AgentError, MalformedInput, ServerTimeout, one_line
+from l3agent.features.feature import DropReport, Feature, ServiceRow
+from l3agent.features.firewall import log, server, table
+from l3agent.features.firewall.groups import Direction, Firewalls, FirewallSettings, Group, Verdicts
+from l3agent.features.network_log import NetworkLogSettings
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
-from l3agent.model.host import FirewallVerdicts
-from l3agent.model.router import Port, Router
+from l3agent.model.host import HostSettings
+from l3agent.model.router import Port, Router, parse_router
 from l3agent.routers import distributed
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.boundary import Crossing, Explanation
+from l3agent.state.diagnostics import Finding, KernelNeed, Level
 from l3agent.state.names import device_name
 from l3agent.state.namespace import Namespace
 from l3agent.state.outcome import Outcome
@@ -74,7 +78,7 @@ def _status(group: Group, outcome: Outcome) -> str:
 
 
 def _refusing_group(
-    groups: dict[Direction, Group], connection: LiveConnection, verdicts: FirewallVerdicts
+    groups: dict[Direction, Group], connection: LiveConnection, verdicts: Verdicts
 ) -> tuple[Group, Direction] | None:
     """The group whose policy stops a connection. `groups` has those of its destination and its source."""
     actions = {direction: group.action(direction, connection) for direction, group in groups.items()}
@@ -87,11 +91,39 @@ def _refusing_group(
 
 class FirewallFeature(Feature[Firewalls]):
     name = table.NAME
-    extensions = (services.FIREWALL,)
+    extensions = ("fwaas_v2",)
+    replaces = ("neutron_fwaas", "fwaas")
+    settings_classes = (FirewallSettings,)
+    snapshot = server.SavedGroups()
+    drop_report = DropReport(
+        table.NAME,
+        "firewall",
+        "the tenant's firewall drops {what} ({reason})",
+        "name the port with --tcp or --udp; only the tenant can change the rules",
+        is_tenants_choice=True,
+    )
     topics = (server.CASTS, server.PLUGIN_CASTS)
     # Enabling or disabling a group sends no cast, and nor does a change to one that has no policy.
     poll_interval = 10.0
     saved_as = Firewalls
+
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        super().__init__(host, conf)
+        self._settings = FirewallSettings(conf)
+
+    def is_on(self) -> bool:
+        return super().is_on() and self._settings.enabled
+
+    def validate(self) -> None:
+        driver = self._settings.driver
+        if self.is_on() and driver.rpartition(".")[2] not in ("", "iptables_v2", "IptablesFwaasDriver"):
+            raise ConfigError(
+                f"[fwaas] driver: {driver} needs the stock agent", "keep that agent on this host"
+            )
+        if self._settings.enabled and not self.is_on() and log.EXTENSION in self.host.extensions:
+            raise ConfigError(
+                f"[agent] extensions: {log.EXTENSION} needs fwaas_v2", "add that, or remove this"
+            )
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Firewalls | None
@@ -126,7 +158,7 @@ class FirewallFeature(Feature[Firewalls]):
 
     def _why_in_error(self, router: Router, group: Group) -> str | None:
         """Why a group cannot do on this router what its owner has asked for."""
-        if router.distributed and self.host.firewall_verdicts == "stock":
+        if router.distributed and self._settings.verdicts == "stock":
             return _NOT_ENFORCED
         if group.objection:
             return f"its ports are closed: {group.objection}"
@@ -134,7 +166,7 @@ class FirewallFeature(Feature[Firewalls]):
         return ": ".join(_NO_GATEWAY) if is_stateless and group.admin_state_up else None
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: Firewalls | None) -> Namespace:
-        router, verdicts = component.info.router, self.host.firewall_verdicts
+        router, verdicts = component.info.router, self._settings.verdicts
         groups = [group for group in (data.groups if data else ()) if group.ports]
         wanted = wanted.leaving_out(
             group.resource.left_out(reason)
@@ -152,12 +184,16 @@ class FirewallFeature(Feature[Firewalls]):
             wanted = distributed.with_ipv6_through_snat(wanted)
         place = _place(wanted, router)
         if data is None:
-            return wanted.having(table.closed(place))
+            return wanted.with_feature_table(table.closed(place))
         filtered = {device for group in groups for device in place.devices_of(group)}
-        redirect = east_west.table_part(wanted, router, filtered) if needs_snat else None
-        logs = list(log.table_parts(place, data, component.info.features.get(log.NAME, ()), self.host))
+        redirect = table.east_west_part(wanted, router, filtered) if needs_snat else None
+        logs = list(
+            log.table_parts(
+                place, data, component.info.features.get(log.NAME, ()), NetworkLogSettings(self.conf)
+            )
+        )
         rules = table.render(place, data.ports, groups, verdicts, logs, redirect)
-        return replace(wanted.having(rules), logs_packets=bool(logs))
+        return (wanted.with_state(log.LogsPackets()) if logs else wanted).with_feature_table(rules)
 
     def statuses(self, data: Firewalls, outcome: Outcome) -> dict[str, str]:
         return {group.id: _status(group, outcome) for group in data.groups}
@@ -188,7 +224,7 @@ class FirewallFeature(Feature[Firewalls]):
         self, wanted: Namespace, router: Router, data: Firewalls, crossing: Crossing
     ) -> Explanation | None:
         connection, incoming, outgoing = crossing
-        verdicts = self.host.firewall_verdicts
+        verdicts = self._settings.verdicts
         if not data.groups or connection.is_expected or (router.distributed and verdicts == "stock"):
             return None
         is_one_way = wanted.component is ComponentType.DISTRIBUTED and not connection.is_answered
@@ -222,4 +258,39 @@ class FirewallFeature(Feature[Firewalls]):
 
     def advice(self, router: Router, data: Firewalls) -> Iterable[str]:
         difference = where_verdicts_differ(router, {port for group in data.groups for port in group.ports})
-        return [f"firewall_verdicts is {self.host.firewall_verdicts}: {difference}"] if difference else []
+        return [f"firewall_verdicts is {self._settings.verdicts}: {difference}"] if difference else []
+
+    def kernel_needs(self) -> Iterator[KernelNeed]:
+        yield KernelNeed.of_rule(
+            "firewall rules", "ct mark 1 reject", "nft_reject_inet, on a kernel with conntrack marks"
+        )
+
+    def doctor(self, server: PluginApi | None) -> Iterator[Finding]:
+        if server and self.is_on():
+            yield from self._doctor_with(server)
+        elif not server and super().is_on() and not self._settings.enabled:
+            text = "[fwaas] enabled is off, so no firewall group has any effect"
+            yield Finding("firewall", "warning", text, "turn it on, or remove the extension")
+
+    def _doctor_with(self, api: PluginApi) -> Iterator[Finding]:
+        try:
+            filtered = {port for group in server.all_groups(api) for port in group.ports}
+            routers = api.sync_classic(None).routers if filtered else []
+        except L3AgentError as error:
+            # A large cloud may take longer over these calls than `doctor` waits.
+            level: Level = "warning" if isinstance(error, ServerTimeout) else "error"
+            yield Finding("firewall", level, one_line(error), "check the server's firewall_v2 plugin")
+            return
+        yield Finding("firewall", "ok", f"firewall_verdicts is {self._settings.verdicts}")
+        for raw in routers:
+            # `status` names a malformed router.
+            with contextlib.suppress(MalformedInput):
+                router = parse_router(raw)
+                if difference := where_verdicts_differ(router, filtered):
+                    text = f"router {router.id} ({router.name or 'no name'}): {difference}"
+                    yield Finding(
+                        "firewall", "warning", text, "tell its owner before you change firewall_verdicts"
+                    )
+
+
+FEATURES = (FirewallFeature, log.FirewallLogFeature)

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 from neutron_lib import constants
+from oslo_config import cfg
 
+from l3agent.config.settings import Settings, option
 from l3agent.errors import MalformedInput
 from l3agent.model.left_out import Resource
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
@@ -24,8 +26,38 @@ _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
 _WITH_PORTS = (constants.PROTO_NUM_TCP, constants.PROTO_NUM_UDP)
 
 
+Verdicts = Literal["stock", "full"]
+
+
+class FirewallSettings(Settings):
+    enabled: bool = option(
+        cfg.BoolOpt(
+            "enabled", default=True, help="If this is set to false, the extension fwaas_v2 does nothing."
+        ),
+        "fwaas",
+    )
+    driver: str = option(
+        cfg.StrOpt("driver", default="", help="iptables_v2, whose work we do. Any other is refused."), "fwaas"
+    )
+    verdicts: Verdicts = option(
+        cfg.StrOpt(
+            "firewall_verdicts",
+            default="full",
+            choices=[
+                (
+                    "stock",
+                    "DVR routers are not filtered, and between two filtered ports one allow is enough.",
+                ),
+                ("full", "Every router is filtered, and between two filtered ports both must allow."),
+            ],
+            help="How far fwaas_v2 goes. Give all hosts the same value.",
+        ),
+        "l3agent",
+    )
+
+
 class Rule(Value, frozen=True):
-    """None matches anything."""
+    """One rule of a policy. A field that is None matches anything."""
 
     action: Action
     version: Version

@@ -1,6 +1,6 @@
 """The RPC methods and casts of neutron-fwaas."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,14 +9,21 @@ from neutron_lib import constants
 from l3agent.errors import ServerError
 from l3agent.features.firewall import table
 from l3agent.features.firewall.groups import Group, parse_group
-from l3agent.model.component_protocol import FIREWALL_TOPIC
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
 from l3agent.model.values import Text
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.saved import SavedReplies, SnapshotPart
 from l3agent.rpc.topics import Announcement, Topic
 from l3agent.rpc.transport import Method
 
+# The plugin fans out on this topic when a firewall group has changed.
+FIREWALL_TOPIC = "l3agent_firewall"
+_OF_PORT, _OF_CLOUD, _LISTED = (
+    "get_firewall_group_for_port",
+    "get_firewall_groups_for_project",
+    "_groups_by_port",
+)
 PENDING = (constants.PENDING_CREATE, constants.PENDING_UPDATE, constants.CREATED)
 
 
@@ -26,7 +33,7 @@ def _call(api: PluginApi, name: str, **arguments: object) -> Any:
 
 def group_of_port(calls: BatchCalls, port_id: str) -> Group | None:
     try:
-        reply = _call(calls.api, "get_firewall_group_for_port", port_id=port_id)
+        reply = _call(calls.api, _OF_PORT, port_id=port_id)
     except ServerError:
         # Up to neutron-fwaas 24 that call fails for a group that lacks a policy.
         return calls.once("firewall groups", lambda: groups_by_port(all_groups(calls.api))).get(port_id)
@@ -39,7 +46,7 @@ def groups_by_port(groups: Iterable[Group]) -> dict[str, Group]:
 
 def all_groups(api: PluginApi) -> list[Group]:
     """Those of the whole cloud. The call takes the server some milliseconds for each."""
-    reply = parse_list(_call(api, "get_firewall_groups_for_project"), "firewall groups", MAX_NEIGHBOURS)
+    reply = parse_list(_call(api, _OF_CLOUD), "firewall groups", MAX_NEIGHBOURS)
     return list(map(parse_group, reply))
 
 
@@ -74,3 +81,28 @@ CASTS = Topic(
 PLUGIN_CASTS = Topic(
     FIREWALL_TOPIC, "1.0", {"firewall_group_changed": lambda m: parse(m.get("ids"), list[Text], "ids")}
 )
+
+
+class SavedGroups(SnapshotPart):
+    """A snapshot has the group of each of the host's ports, and no other."""
+
+    by_key = (_OF_PORT,)
+
+    def record(
+        self, method: str, arguments: dict[str, Any], ask: Callable[[], Any], files: dict[str, Any]
+    ) -> Any:
+        if method == _OF_PORT:
+            saved = files.setdefault(method, {})
+            # If the call fails, the list of all groups stands in for it. That is fetched once for a batch.
+            saved[arguments["port_id"]] = files.get(_LISTED, {}).get(arguments["port_id"])
+            saved[arguments["port_id"]] = ask()
+            return saved[arguments["port_id"]]
+        if method == _OF_CLOUD:
+            reply = ask()
+            listed = files[_LISTED] = {port: group for group in reply for port in group["ports"]}
+            files[_OF_PORT] = {port: listed.get(port) for port in files.get(_OF_PORT, ())}
+            return reply
+        return NotImplemented
+
+    def replay(self, method: str, arguments: dict[str, Any], saved: SavedReplies) -> Any:
+        return saved.by_key(method, arguments["port_id"]) if method == _OF_PORT else NotImplemented

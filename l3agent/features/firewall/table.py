@@ -8,24 +8,32 @@ another group's rules: one that allows returns.
 """
 
 import zlib
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from l3agent.features.firewall import east_west
-from l3agent.features.firewall.groups import Group, PortRange, Rule
-from l3agent.model.host import FirewallVerdicts
+from l3agent.features.firewall.groups import Group, PortRange, Rule, Verdicts
+from l3agent.model.router import Router
+from l3agent.model.values import IP, Version
 from l3agent.state.feature_table import REVISION, FeatureTable, FilterChain, NamedSet, TablePart
+from l3agent.state.namespace import Namespace
+from l3agent.state.network import TO_SNAT_MARK
 
 NAME = "firewall"
 # The chains in which packets can be logged.
 LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress": "egress_log"}
-
 # A chain must have a rule to be there.
 _NOTHING = ("continue",)
 _REFUSALS = {"deny": "denied", "reject": "rejected"}
+# A metadata request gets its own mark afterwards.
+_BEFORE_OTHER_MARKS = -170
+_FAMILIES: dict[Version, str] = {4: "ip", 6: "ip6"}
+# For the filter: what is on its way to `snat-` is judged there.
+LEFT_TO_SNAT = tuple(
+    f'iifname "qr-*" rt {ip} nexthop @snat_ipv{version} accept' for version, ip in _FAMILIES.items()
+)
 
 
 class Place(NamedTuple):
@@ -101,7 +109,7 @@ def _entrance(place: Place, left_to_snat: Iterable[str]) -> FilterChain:
     return FilterChain("filter_forwarded", rules, "forward")
 
 
-def _judging(verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
+def _judging(verdicts: Verdicts) -> Iterator[FilterChain]:
     """The chains that all groups share. The destination's ingress rules are asked first."""
     if verdicts == "full":
         # A group's chain returns only if it allows.
@@ -130,7 +138,7 @@ def _judging(verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
         yield FilterChain(name, _NOTHING)
 
 
-def _group_chains(group: Group, ports: str, verdicts: FirewallVerdicts) -> Iterator[FilterChain]:
+def _group_chains(group: Group, ports: str, verdicts: Verdicts) -> Iterator[FilterChain]:
     for direction, rules, select in (("ingress", group.ingress, _towards), ("egress", group.egress, _from)):
         name = f"{direction}_{group.id}"
         texts = [
@@ -148,7 +156,7 @@ def _group_chains(group: Group, ports: str, verdicts: FirewallVerdicts) -> Itera
                 yield FilterChain("within_group", (f"iifname @{ports} oifname @{ports} jump {name}_allows",))
 
 
-def _group_part(group: Group, devices: list[str], verdicts: FirewallVerdicts, common: TablePart) -> TablePart:
+def _group_part(group: Group, devices: list[str], verdicts: Verdicts, common: TablePart) -> TablePart:
     """A group's chains. It repeats the common part, so that the kernel can be asked about it alone."""
     ports = f"ports_{group.id}"
     chains = (*common.chains, *_group_chains(group, ports, verdicts))
@@ -169,13 +177,13 @@ def render(
     place: Place,
     known_ports: Container[str],
     groups: Iterable[Group],
-    verdicts: FirewallVerdicts,
+    verdicts: Verdicts,
     logs: Iterable[TablePart],
     redirect: TablePart | None = None,
 ) -> FeatureTable:
     """The table for these groups. An interface that is not among `known_ports` may be in another.
 
-    `redirect` is a distributed component's `east_west.table_part`.
+    `redirect` is a distributed component's `east_west_part`.
     """
     present = [(group, devices) for group in groups if (devices := place.devices_of(group))]
     filtered = {device for _, devices in present for device in devices}
@@ -185,7 +193,7 @@ def render(
         # The table is there all the same: without it, a restart could not tell open from unknown.
         return FeatureTable(NAME, (gate,))
     sets: tuple[NamedSet, ...] = (_devices("usable_ports", ()), _devices("filtered_ports", filtered))
-    chains = (_entrance(place, east_west.LEFT_TO_SNAT if redirect else ()), *_judging(verdicts))
+    chains = (_entrance(place, LEFT_TO_SNAT if redirect else ()), *_judging(verdicts))
     if redirect:
         chains, sets = (*chains, *redirect.chains), (*sets, *redirect.sets)
     common = TablePart("firewall's rules", chains, sets)
@@ -195,3 +203,26 @@ def render(
         *(_group_part(group, devices, verdicts, common) for group, devices in present if not group.is_closed),
     )
     return FeatureTable(NAME, (*parts, *logs), digest=zlib.crc32(msgspec.msgpack.encode(parts)))
+
+
+def east_west_part(wanted: Namespace, router: Router, filtered: Collection[str]) -> TablePart:
+    """The chain that marks a DVR router's traffic between two interfaces, if either is among the `filtered`.
+
+    A distributed component routes only what its own host's VMs send, so it sees one direction of a connection
+    between hosts. The mark leads it through `snat-`, which sees both, and can filter with state.
+    """
+    behind = [cidr for cidr, device in wanted.destinations if device in filtered]
+    next_hops: set[IP] = {address.ip for port in router.snat_interfaces for address in port.addresses}
+    mark = f'fib daddr oifname "qr-*" meta mark set {TO_SNAT_MARK:#x}'
+    rules, sets = [f"iifname @filtered_ports {mark}"], []
+    for version, ip in _FAMILIES.items():
+        family = f"ipv{version}"
+        rules.append(f'iifname "qr-*" {ip} daddr @filtered_{family} {mark}')
+        sets.append(NamedSet.of_prefixes(f"filtered_{family}", version, behind))
+        sets.append(
+            NamedSet.of(
+                f"snat_{family}", f"{family}_addr", (a for a in sorted(next_hops) if a.version == version)
+            )
+        )
+    chain = FilterChain("mark_east_west", tuple(rules), "prerouting", _BEFORE_OTHER_MARKS)
+    return TablePart("east-west traffic", (chain,), tuple(sets))

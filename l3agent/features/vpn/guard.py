@@ -4,14 +4,15 @@ import contextlib
 import datetime
 import math
 import time
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
-from l3agent.config.services import VPN
+from l3agent.config.conf import Conf
 from l3agent.errors import L3AgentError, Unknown
-from l3agent.features.feature import Feature, PartialAnswer
-from l3agent.features.vpn import guard_rules, services, sources
-from l3agent.features.vpn.known_prefixes import Guarded, KnownPrefixes
+from l3agent.features.feature import Context, DropReport, Feature, PartialAnswer
+from l3agent.features.vpn import guard_rules, known_prefixes, services, sources
+from l3agent.features.vpn.known_prefixes import Guarded, KnownPrefixes, VpnPrefixes, listed_for
+from l3agent.features.vpn.state import GUARD_TABLE
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
 from l3agent.model.namespace_id import NamespaceId
@@ -49,8 +50,22 @@ class VpnGuardFeature(Feature[Guarded]):
     # A gateway under the stock agent tells no other host of a change.
     poll_interval = 10.0
 
-    def __init__(self, host: HostSettings) -> None:
-        super().__init__(host)
+    router_fields = {known_prefixes.KEY: tuple[VpnPrefixes, ...]}  # noqa: RUF012
+    snapshot = sources.SavedServices()
+    drop_report = DropReport(
+        GUARD_TABLE,
+        "VPN",
+        "{what} is dropped, because it may pass only through a VPN tunnel, and none carries it",
+        "see the VPN connections in `l3agent show`",
+    )
+
+    def __init__(self, host: HostSettings, conf: Conf) -> None:
+        super().__init__(host, conf)
+        told, asked = {"vpn_prefixes_changed": self._told_by_agent}, {"get_vpn_prefixes": self._tell_agent}
+        self.topics = (
+            Topic("ipsec_agent", "1.0", {"vpnservice_updated": self._named_by_server}),
+            Topic(sources.TOPIC, sources.VERSION, told, queries=asked),
+        )
         self._known = KnownPrefixes()
         self._wall_time: Callable[[], float] = time.time
         # Only a running agent hears the server's casts, and tells other agents.
@@ -60,13 +75,12 @@ class VpnGuardFeature(Feature[Guarded]):
         self._gateways: dict[str, str] = {}
         self._is_listed = False
 
-    @classmethod
-    def is_on(cls, host: HostSettings) -> bool:
+    def is_on(self) -> bool:
         return True
 
-    def start(self, records: MutableMapping[str, str], wall_time: Callable[[], float]) -> None:
-        self._known.load(records)
-        self._wall_time, self._started_at = wall_time, wall_time()
+    def start(self, context: Context) -> None:
+        self._known.load(context.records)
+        self._wall_time, self._started_at = context.loop.wall_time, context.loop.wall_time()
 
     def synced(self) -> None:
         self._known.forget_strays()
@@ -76,15 +90,6 @@ class VpnGuardFeature(Feature[Guarded]):
         self._announced.pop(name.owner_id, None)
         if name.is_qrouter:
             self._gateways.pop(name.owner_id, None)
-
-    def listens_to(self) -> Iterator[Topic]:
-        yield Topic("ipsec_agent", "1.0", {"vpnservice_updated": self._named_by_server})
-        yield Topic(
-            sources.TOPIC,
-            sources.VERSION,
-            {"vpn_prefixes_changed": self._told_by_agent},
-            queries={"get_vpn_prefixes": self._tell_agent},
-        )
 
     def _named_by_server(self, message: dict[str, Any]) -> list[str]:
         router_id = parse_router_id(message.get("router"))
@@ -121,7 +126,7 @@ class VpnGuardFeature(Feature[Guarded]):
             self._gateways.pop(router.id, None)
         else:
             self._gateways[router.id] = router.gw_port_host
-        if router.vpn_prefixes is None and current and current == last and not current.is_outdated:
+        if listed_for(router) is None and current and current == last and not current.is_outdated:
             return current
         try:
             guarded = self._ask(calls, router, is_gateway)
@@ -135,14 +140,14 @@ class VpnGuardFeature(Feature[Guarded]):
         return guarded
 
     def _ask(self, calls: BatchCalls, router: Router, is_gateway: bool) -> Guarded:
-        if router.vpn_prefixes is not None:
-            return Guarded.of(router.vpn_prefixes)
+        if (listed := listed_for(router)) is not None:
+            return Guarded.of(listed)
         self._is_listed = "VPN" in calls.once("service plugins", calls.api.service_plugins)
         # A server that has lost its plugin by mistake must not open what is guarded.
         is_expected = self._is_listed or self._known.get(router.id) not in (None, _NO_VPN)
         if not is_gateway:
             return sources.from_gateway(calls, router) if is_expected else _NO_VPN
-        if is_expected or VPN in self.host.extensions:
+        if is_expected or "vpnaas" in self.host.extensions:
             try:
                 return sources.from_server(calls, self.host.name, router.id)
             except L3AgentError as error:
@@ -199,6 +204,6 @@ class VpnGuardFeature(Feature[Guarded]):
         router = component.info.router
         if not _has_exit(router, component.type, self.host):
             return wanted
-        if data is None and router.vpn_prefixes:
-            data = Guarded.of(router.vpn_prefixes)
+        if data is None and (listed := listed_for(router)):
+            data = Guarded.of(listed)
         return wanted if data == _NO_VPN else guard_rules.add(wanted, router, data)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from l3agent.features.vpn.known_prefixes import Guarded
+from l3agent.features.vpn.state import GUARD_TABLE, USERSPACE_DEVICE, VPN_BYPASS_MARK, PrefixesUnknown
 from l3agent.model.components import ComponentType
 from l3agent.model.left_out import LeftOut
 from l3agent.model.router import Router
@@ -19,8 +20,7 @@ from l3agent.routers import distributed
 from l3agent.state.feature_table import FeatureTable, FilterChain, NamedSet, PrefixSets, TablePart
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import GATEWAY_DEVICES
-from l3agent.state.network import MAIN_TABLE, TO_SNAT_MARK, VPN_BYPASS_MARK, VPN_BYPASS_PRIORITY, Rule
-from l3agent.state.tunnels import GUARD_TABLE, USERSPACE_DEVICE
+from l3agent.state.network import BYPASS_PRIORITY, MAIN_TABLE, TO_SNAT_MARK, Rule
 
 # Neighbour discovery uses these, and no router forwards them.
 ON_LINK_IPV6 = Cidr("fe80::/10"), Cidr("ff00::/8")
@@ -124,8 +124,8 @@ def _at_distributed(matches: list[Match], to_own: Collection[str]) -> Iterator[F
 def _bypass_rules(matches: list[Match], own: Collection[Cidr]) -> Iterator[Rule]:
     """strongSwan's table routes all that is for a peer's prefix, so what is for no tunnel must skip it."""
     for version in sorted({match.version for match in matches}):
-        yield Rule(version, MAIN_TABLE, VPN_BYPASS_PRIORITY, mark=VPN_BYPASS_MARK)
-    yield from (Rule(net.version, MAIN_TABLE, VPN_BYPASS_PRIORITY, destination=net) for net in own)
+        yield Rule(version, MAIN_TABLE, BYPASS_PRIORITY, mark=VPN_BYPASS_MARK)
+    yield from (Rule(net.version, MAIN_TABLE, BYPASS_PRIORITY, destination=net) for net in own)
 
 
 def add(wanted: Namespace, router: Router, guarded: Guarded | None) -> Namespace:
@@ -135,9 +135,11 @@ def add(wanted: Namespace, router: Router, guarded: Guarded | None) -> Namespace
     if is_distributed:
         wanted = distributed.with_marked_to_snat(wanted, router)
     else:
-        wanted = replace(wanted, nat=replace(wanted.nat, has_tunnels=True))
+        wanted = replace(wanted, nat=replace(wanted.nat, more_external_devices=(USERSPACE_DEVICE,)))
+        wanted = wanted.with_boundary(admitted_in=("meta ipsec exists",), admitted_out=("rt ipsec exists",))
     if guarded is None:
-        return wanted.having(FeatureTable(GUARD_TABLE, (_closing(way_out),), True, only_if_new=True))
+        closed = FeatureTable(GUARD_TABLE, (_closing(way_out),), True, only_if_new=True)
+        return wanted.with_feature_table(closed).with_state(PrefixesUnknown())
     parts, prefixes = [], guarded.prefix_sets()
     if matches := list(map(Match.of, prefixes)):
         own = own_networks(router, [peer for sets in prefixes for peer in sets.peer])
@@ -150,4 +152,4 @@ def add(wanted: Namespace, router: Router, guarded: Guarded | None) -> Namespace
         parts.append(_closing(way_out))
         wanted = wanted.leaving_out([LeftOut("way out", router.id, _CLOSED)])
     untranslated = tuple(sets for sets in prefixes if sets.local[0].version == 4)
-    return wanted.having(FeatureTable(GUARD_TABLE, tuple(parts), untranslated=untranslated))
+    return wanted.with_feature_table(FeatureTable(GUARD_TABLE, tuple(parts), untranslated=untranslated))

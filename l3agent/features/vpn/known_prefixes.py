@@ -12,11 +12,29 @@ from msgspec.structs import replace
 from l3agent.errors import MalformedInput
 from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.parsing import parse
-from l3agent.model.router import VpnPrefixes
-from l3agent.model.values import Cidr, Value, encode_text, merged, read_cidr
+from l3agent.model.router import Router
+from l3agent.model.values import Cidr, Text, Value, encode_text, merged, read_cidr
 from l3agent.state.feature_table import PrefixSets
 
 LOG = logging.getLogger(__name__)
+
+
+KEY = "_vpn_prefixes"
+
+
+class VpnPrefixes(Value, frozen=True):
+    """The two sides of a VPN connection, in the tenant's notation. In saved routers 1, each is one text."""
+
+    local: Text | tuple[Text, ...]
+    peer: Text | tuple[Text, ...]
+
+
+def listed_for(router: Router) -> tuple[VpnPrefixes, ...] | None:
+    """The prefixes that came with the router.
+
+    Only the plugin and snapshots have them, and None says nothing.
+    """
+    return router.feature_fields.get(KEY)
 
 
 def _read(texts: str | Iterable[str]) -> list[Cidr]:

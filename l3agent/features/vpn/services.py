@@ -16,6 +16,8 @@ from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.transport import Method, NotSaved
 
 PLUGIN_TOPIC = "ipsec_driver"
+# The kind of resource, in `status` and the metrics.
+CONNECTION = "VPN connection"
 _Prefixes = Annotated[tuple[Text, ...], Meta(max_length=MAX_PER_ROUTER)]
 
 
@@ -48,7 +50,7 @@ class _Outline(Value, frozen=True, kw_only=True):
     admin_state_up: bool = True
 
 
-class Settings(Value, frozen=True):
+class ConnectionSettings(Value, frozen=True):
     peer_address: Label
     peer_id: Label
     ikepolicy: Policy
@@ -70,12 +72,12 @@ def _prefixes(texts: tuple[str, ...]) -> tuple[Cidr, ...]:
 
 class Connection(_Outline, frozen=True, kw_only=True):
     # Either of these is None.
-    settings: Settings | None
+    settings: ConnectionSettings | None
     objection: str | None
 
     @property
     def resource(self) -> Resource:
-        return Resource("VPN connection", self.id)
+        return Resource(CONNECTION, self.id)
 
     @property
     def local_prefixes(self) -> tuple[Cidr, ...]:
@@ -115,7 +117,7 @@ def _connection(raw: object, what: str) -> Connection:
     outline = parse(raw, _Outline, what)
     fields = {name: getattr(outline, name) for name in outline.__struct_fields__}
     try:
-        return Connection(**fields, settings=parse(raw, Settings, "its settings"), objection=None)
+        return Connection(**fields, settings=parse(raw, ConnectionSettings, "its settings"), objection=None)
     except MalformedInput as error:
         return Connection(**fields, settings=None, objection=str(error))
 

@@ -1,23 +1,27 @@
 """Where a host learns a router's VPN prefixes with a stock server, which tells only the gateway's agent."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from neutron_lib import constants
 
 from l3agent.errors import L3AgentError, Unknown, one_line
-from l3agent.features.vpn import services
-from l3agent.features.vpn.known_prefixes import Guarded
+from l3agent.features.vpn import known_prefixes, services
+from l3agent.features.vpn.known_prefixes import Guarded, VpnPrefixes
+from l3agent.model.components import ComponentType
 from l3agent.model.parsing import parse, plain
-from l3agent.model.router import Router, VpnPrefixes
+from l3agent.model.router import Router
 from l3agent.model.values import Uuid
 from l3agent.rpc.batch_calls import BatchCalls
 from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.transport import Method
+from l3agent.rpc.saved import SavedReplies, SnapshotPart
+from l3agent.rpc.transport import Method, NotSaved
 
 # The agents' own topic. One that listens on it says so in its heartbeat, under this key.
 TOPIC, VERSION, SHARES_KEY = "l3agent_vpn", "1.0", "shares_vpn_prefixes"
 _AGENT_TIMEOUT, _MOST_ASKED = 3, 3
+_SERVICES, _PLUGINS = "get_vpn_services_on_host", "get_service_plugin_list"
 
 
 def from_server(calls: BatchCalls, host: str, router_id: str) -> Guarded:
@@ -86,3 +90,34 @@ def of_stock_gateways(api: PluginApi, gateways: Iterable[tuple[str, str]]) -> di
             if not shares_prefixes(calls, host):
                 found[router_id] = from_server(calls, host, router_id)
     return found
+
+
+class SavedServices(SnapshotPart):
+    """A snapshot has this host's services. Of another host's it has only the prefixes, with their router."""
+
+    lists = (_SERVICES, _PLUGINS)
+
+    def record(
+        self, method: str, arguments: dict[str, Any], ask: Callable[[], Any], files: dict[str, Any]
+    ) -> Any:
+        if method == _PLUGINS or (method == _SERVICES and arguments["host"] == files["snapshot"]["host"]):
+            files[method] = ask()
+            return files[method]
+        return NotImplemented
+
+    def annotate(
+        self, raw: dict[str, Any], component: ComponentType, data: Guarded, *, has_exit: bool
+    ) -> None:
+        if component is ComponentType.DISTRIBUTED and has_exit:
+            raw[known_prefixes.KEY] = plain(data.connections)
+
+    def replay(self, method: str, arguments: dict[str, Any], saved: SavedReplies) -> Any:
+        if method == _PLUGINS:
+            return saved.files.get(method, ["VPN"] * (_SERVICES in saved.files))
+        if method != _SERVICES:
+            return NotImplemented
+        if saved.host not in (None, arguments["host"]):
+            raise NotSaved(f"the VPN services of {arguments['host']} are not saved")
+        if method not in saved.files:
+            raise NotSaved(f"there is no {method}.json")
+        return saved.files[method]

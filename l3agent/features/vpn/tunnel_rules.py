@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from msgspec.structs import replace
-
 from l3agent.features.vpn.guard_rules import IS_TO_PUBLIC_ADDRESS, ON_LINK_IPV6, Match, own_networks, own_sets
+from l3agent.features.vpn.state import VPN_BYPASS_MARK, Bypass, Tunnel, Tunnels
 from l3agent.model.components import ComponentType
 from l3agent.model.router import Router
 from l3agent.model.values import DEFAULT_ROUTE, Cidr, merged, nested
 from l3agent.state.feature_table import FilterChain, PrefixSets, TablePart
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import ROUTER_MARKS, VPN_BYPASS_MARK
-from l3agent.state.tunnels import Bypass, Tunnel
+from l3agent.state.network import ROUTER_MARKS
 
 TABLE = "vpn_tunnels"
 _AFTER_DESTINATION_NAT, _BEFORE_SCOPES = -95, -15
@@ -33,7 +31,10 @@ def _bypasses(router: Router, tunnels: Sequence[Tunnel], own: Sequence[Cidr]) ->
 
 
 def add(wanted: Namespace, router: Router, tunnels: Sequence[Tunnel], mtus: Mapping[str, int]) -> Namespace:
-    """`mtus` is by tunnel id. The API takes 0 for none."""
+    """Add the tunnels to the namespace, with their rules.
+
+    `mtus` is by tunnel id. The API takes 0 for none.
+    """
     inner = '"sg-*"' if wanted.component is ComponentType.CENTRALIZED else '"qr-*"'
     own = own_networks(router, [prefix for tunnel in tunnels for prefix in tunnel.peer_prefixes])
     to_own = own_sets(own)
@@ -59,4 +60,4 @@ def add(wanted: Namespace, router: Router, tunnels: Sequence[Tunnel], mtus: Mapp
     )
     sets = (*to_own.values(), *(each for match in matches.values() for each in match.sets))
     wanted = wanted.with_table(TABLE, [TablePart("VPN tunnels", chains, sets)], provisional=False)
-    return replace(wanted, tunnel_bypasses=tuple(_bypasses(router, tunnels, own)))
+    return wanted.with_state(Tunnels(tuple(tunnels), tuple(_bypasses(router, tunnels, own))))

@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from l3agent.features.vpn.services import Connection, Policy, Settings
+from l3agent.features.vpn.services import Connection, ConnectionSettings, Policy
+from l3agent.features.vpn.state import MAX_VPN_PREFIX_PAIRS, Ike, Proposal, Tunnel
 from l3agent.model.left_out import LeftOut
-from l3agent.model.parsing import MAX_VPN_PREFIX_PAIRS
 from l3agent.model.values import IP, Label
-from l3agent.state.tunnels import Ike, Proposal, Tunnel
 
 _AES = re.compile(r"aes-(128|192|256)(?:-(ctr)|-([cg]cm)-(8|12|16))?")
 _LONGEST = 2**31 - 1
@@ -113,7 +112,7 @@ def _lifetime(policy: Policy) -> int:
     return _seconds(policy.lifetime_value)
 
 
-def _addresses(settings: Settings, gateway: Container[IP]) -> tuple[IP, IP]:
+def _addresses(settings: ConnectionSettings, gateway: Container[IP]) -> tuple[IP, IP]:
     try:
         peer = IP(settings.peer_address)
     except ValueError as error:
@@ -127,7 +126,7 @@ def _addresses(settings: Settings, gateway: Container[IP]) -> tuple[IP, IP]:
     return local, peer
 
 
-def _ike(settings: Settings, gateway: Container[IP]) -> Ike:
+def _ike(settings: ConnectionSettings, gateway: Container[IP]) -> Ike:
     policy, (local, peer) = settings.ikepolicy, _addresses(settings, gateway)
     is_v2 = policy.ike_version == "v2"
     timeout = 0 if settings.dpd_action == "disabled" else _seconds(settings.dpd_timeout)

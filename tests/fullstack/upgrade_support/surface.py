@@ -81,7 +81,7 @@ def config():
 
 
 def values(path):
-    from l3agent.config import loading
+    from l3agent import loading
 
     conf = loading.load(["--config-file", path], cfg.ConfigOpts())
     return {
@@ -133,7 +133,7 @@ def rpc():
 
 def replies(path):
     """Call each of the plugin's methods as the host of this config file, about all its routers."""
-    from l3agent.config import loading
+    from l3agent import loading
     from l3agent.rpc.transport import Method
 
     plugin = rpc()["plugin"]

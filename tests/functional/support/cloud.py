@@ -10,8 +10,8 @@ from pathlib import Path
 import fixtures
 from oslo_config import cfg
 
+from l3agent import loading
 from l3agent.agent.core import inbox, missing_neighbours
-from l3agent.config import loading
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.linuxbridge import bridge_name
 from lab.namespaces import Netns

@@ -7,10 +7,12 @@ from l3agent import files
 from l3agent.dataplane.daemons.process import has_ended
 from l3agent.dataplane.linux.addresses import holds
 from l3agent.dataplane.ports.linuxbridge import LinuxBridge
+from l3agent.features.ha.driver import HaDriver
 from l3agent.model.values import IP
 from lab.probes import ping
 from lab.waiting import wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
+from tests.functional.support.hosts import spying_on_roles, wait_for_the_watcher
 from tests.functional.support.resources import Subnet
 
 FAST = {"l3agent": {"ha_vrrp_fast_advert_int": 0.2}}
@@ -97,7 +99,7 @@ class HaTestCase(CloudTestCase):
 
     def drain(self, host):
         """Without an agent."""
-        host.call(host.engine._drivers.daemons.ha.set_drained, self.router.edge, True)
+        host.call(host.driver(HaDriver).set_drained, self.router.edge, True)
 
     def edge(self, host):
         return host.namespace(self.router.edge)
@@ -158,10 +160,12 @@ class HaTestCase(CloudTestCase):
 
     @contextlib.contextmanager
     def no_transition(self):
-        watched = [(host, host.engine) for host in (self.first, self.second)]
-        cursors = [engine.events(0, 0).cursor for _, engine in watched]
-        yield
-        news = [
-            engine.events(cursor, 0).ha_roles for (_, engine), cursor in zip(watched, cursors, strict=True)
-        ]
-        self.assertEqual([{}, {}], news)
+        told = []
+        with contextlib.ExitStack() as stack:
+            for host in (self.first, self.second):
+                wait_for_the_watcher(host)
+                stack.enter_context(spying_on_roles(host.engine.engine, told))
+            yield
+            for host in (self.first, self.second):
+                wait_for_the_watcher(host)
+        self.assertEqual([], told)

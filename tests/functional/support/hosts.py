@@ -1,20 +1,24 @@
 """A host: a thread with network and mount namespaces of its own, on which the real code runs."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import os
 import threading
 from pathlib import Path
 
+import fixtures
 from oslo_config import cfg
 
 # ovs imports eventlet. Done first on a host's thread, that would keep the thread from ever being joined.
 import l3agent.dataplane.ports.openvswitch  # noqa: F401
+from l3agent import loading
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.agent import offline
 from l3agent.agent.workers import saved_routers
-from l3agent.config import derive, loading
-from l3agent.dataplane.reconciler import Reconciler
+from l3agent.cli.snapshot import recording
+from l3agent.config.settings import AgentSettings, DataplaneSettings, host_settings
+from l3agent.dataplane.linux_dataplane import LinuxDataplane
 from l3agent.features import registry
 from l3agent.rpc.notifications import AGENT_TOPIC
 from l3agent.rpc.transport import RpcTimeouts
@@ -50,7 +54,6 @@ class Host:
         self.netns.sysctl({"net/ipv6/conf/default/disable_ipv6": 1})
         self.netns.ip("link set lo up")
         self.engine = self.service = self.agent = None
-        self.features = registry.BUILT_IN
         self._sections = {
             "DEFAULT": {
                 "host": name,
@@ -72,8 +75,8 @@ class Host:
 
     def configure(self, config):
         """Change options, and restart the dataplane with them."""
-        for section, options in config.items():
-            self._sections.setdefault(section, {}).update(options)
+        for section, values in config.items():
+            self._sections.setdefault(section, {}).update(values)
         self.config_file.write_text(
             "".join(
                 f"[{section}]\n" + "".join(f"{key} = {value}\n" for key, value in options.items())
@@ -81,7 +84,7 @@ class Host:
             )
         )
         self.conf = loading.load(["--config-file", str(self.config_file)], cfg.ConfigOpts())
-        self.settings = derive.dataplane(self.conf, os.getuid(), os.getgid())
+        self.settings = DataplaneSettings(self.conf, os.getuid(), os.getgid())
         self.restart()
 
     def stop(self):
@@ -95,24 +98,40 @@ class Host:
     def restart(self):
         """A new dataplane, which remembers nothing."""
         self.stop()
-        self.engine = self.call(Reconciler, self.settings)
+        self.engine = self.call(LinuxDataplane, self.settings, registry.driver_types())
+
+    def driver(self, kind):
+        return next(driver for driver in self.engine.host.drivers if isinstance(driver, kind))
+
+    def feature(self, name):
+        return next(feature for feature in self.agent.features if feature.name == name)
+
+    def news(self):
+        """What the dataplane has to tell now. Only for a host without an agent, which would take it."""
+        wait_for_the_watcher(self)
+        return self.engine.loop.call(lambda: self.engine.engine.poll(0, 0)).result().result()
+
+    def examine(self):
+        features = registry.enabled(host_settings(self.conf), self.conf)
+        return self.call(
+            self.engine.examine, [need for feature in features for need in feature.kernel_needs()]
+        )
+
+    def snapshot(self, neutron, known=frozenset()):
+        host = host_settings(self.conf)
+        return recording.collect(
+            neutron, host, registry.enabled(host, self.conf), set(known), 60, lambda *_: None
+        )
 
     def converge(self, dry_run=False):
         """One pass, as `l3agent apply --prune` makes it. Returns its report."""
-        neutron, host = self.cloud.neutron, derive.host(self.conf)
+        neutron, host = self.cloud.neutron, host_settings(self.conf)
         self.cloud.wire()
         if not dry_run and not self.service:
             saved_routers.discard(self.state_path)
         listed = [{"id": router.id} for router in neutron.routers_on(self.name)]
         report = self.call(
-            offline.converge,
-            neutron,
-            listed,
-            host,
-            self.engine,
-            prune=True,
-            dry_run=dry_run,
-            known_features=self.features,
+            offline.converge, neutron, listed, host, self.conf, self.engine, prune=True, dry_run=dry_run
         )
         self.pin_distributed_ports()
         return report
@@ -130,7 +149,7 @@ class Host:
         self.asked_to_stop = threading.Event()
         parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set)
         # After a fault the loop has ended, and the next question to it fails the test.
-        service = self.call(Service, derive.agent(self.conf), *parts, lambda: None, self.features)
+        service = self.call(Service, AgentSettings(self.conf), *parts, lambda: None)
         service.agent.due.pause_repairs(self.cloud.repairs_paused)
         self.classic, self.components = service.agent.endpoints[AGENT_TOPIC]
         self.operations = self.call(service.open_sockets, SystemdNotifier()) if sockets else None
@@ -157,8 +176,7 @@ class Host:
                 (len(queue) if with_retries else queue.in_flight or any(queue._ready.values()))
                 or agent.fetching.will_ask_again()
                 or agent.due.backlog()
-                or agent.reconciling.batches.in_flight
-                or agent.reconciling.pending
+                or agent.reconciling.batches.of_slot
             )
         )
 
@@ -190,7 +208,14 @@ class Host:
             nothing = type(self.cloud.neutron)()
             nothing.modes[self.name] = self.mode
             self.call(
-                offline.converge, nothing, [], derive.host(self.conf), self.engine, prune=True, dry_run=False
+                offline.converge,
+                nothing,
+                [],
+                host_settings(self.conf),
+                self.conf,
+                self.engine,
+                prune=True,
+                dry_run=False,
             )
         finally:
             self.stop()
@@ -200,9 +225,25 @@ class Host:
 def wait_for_the_watcher(host):
     """Wait until the dataplane has read the events that have happened so far."""
     for _ in range(2):
-        done = threading.Event()
-        host.engine._drivers.watcher.post(done.set)
-        assert done.wait(60)
+        host.engine.loop.call(lambda: None).result(60)
+
+
+def spying_on_roles(engine, told):
+    """Meanwhile each role that the dataplane tells the service is also added to the list."""
+    tell = engine.tell_role
+    return fixtures.MockPatchObject(engine, "tell_role", lambda *news: (told.append(news), tell(*news)))
+
+
+@contextlib.contextmanager
+def holding_up(loop):
+    """Meanwhile the dataplane's loop reads no event."""
+    held, released = threading.Event(), threading.Event()
+    loop.post(lambda: (held.set(), released.wait(60)))
+    assert held.wait(60)
+    try:
+        yield
+    finally:
+        released.set()
 
 
 def _changes(report):

@@ -22,7 +22,6 @@ class Neutron(Services):
         super().__init__()
         self.plugin = plugin
         # The plugin of the first release does not name itself among the service plugins.
-        self.plugin_is_listed = True
         # The calls that a stock server would have logged with a traceback.
         self.refused = []
         self.routers = []
@@ -195,7 +194,7 @@ class Neutron(Services):
             *(["VPN"] if self.has_vpn else []),
             "CORE",
             "L3_ROUTER_NAT",
-            *(["l3_components"] if self.plugin and self.plugin_is_listed else []),
+            *(["l3_components"] if self.plugin else []),
         ]
 
     def rpc_get_router_ids(self, host):

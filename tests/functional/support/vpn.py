@@ -5,7 +5,8 @@ from pathlib import Path
 
 from l3agent import files
 from l3agent.dataplane.daemons.daemon import Daemon
-from l3agent.dataplane.ipsec.charon import talking_to
+from l3agent.features.vpn.charon import talking_to
+from l3agent.features.vpn.state import VpnSettings
 from lab import probes, services
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import CloudTestCase
@@ -105,7 +106,7 @@ class VpnTestCase(Vpn, CloudTestCase):
             return client.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
 
     def directory(self):
-        return Path(self.net.settings.ipsec.confs_path, self.router.id)
+        return Path(self.net.settings.of(VpnSettings).confs_path, self.router.id)
 
     def charon(self):
         return int((self.directory() / "var/run/charon.pid").read_text())

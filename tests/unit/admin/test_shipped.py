@@ -8,7 +8,7 @@ from pathlib import Path
 import fixtures
 import testtools
 
-from l3agent.config import options
+from l3agent import loading
 from l3agent.host import setup_files
 
 ROOT = Path(__file__).parents[3]
@@ -27,7 +27,9 @@ class ShippedTest(testtools.TestCase):
 
     def test_our_options_are_in_the_manual(self):
         manual = (ROOT / "docs/configuration.md").read_text()
-        self.assertEqual([], [opt.name for opt in options.GROUPS["l3agent"] if f"`{opt.name}`" not in manual])
+        self.assertEqual(
+            [], [opt.name for opt in dict(loading.list_opts())["l3agent"] if f"`{opt.name}`" not in manual]
+        )
 
     def test_the_sudoers_line_and_the_filter_are_for_the_unit(self):
         unit = (ROOT / "etc/systemd/l3agent.service").read_text()

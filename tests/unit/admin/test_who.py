@@ -13,8 +13,8 @@ import fixtures
 import testtools
 
 from l3agent.cli.main import main
-from l3agent.state import nat_log_lines
-from l3agent.state.nat_log import NatEvent
+from l3agent.features.nat_log import lines as nat_log_lines
+from l3agent.features.nat_log.lines import NatEvent
 
 NOON = 1_772_366_400
 PUBLIC, PEER = "203.0.113.10:4000", "198.51.100.7:443"

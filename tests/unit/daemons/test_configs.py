@@ -1,19 +1,24 @@
 import testtools
 from msgspec.structs import replace
 
-from l3agent.config import dataplane_settings
-from l3agent.dataplane.daemons import haproxy_config, keepalived_config, radvd, state_files
+from l3agent import loading
+from l3agent.config.settings import DataplaneSettings
+from l3agent.dataplane.daemons import state_files
 from l3agent.errors import DataplaneError
+from l3agent.features.ha import keepalived_config
+from l3agent.features.ha.feature import VrrpSettings
+from l3agent.features.metadata import haproxy
+from l3agent.features.radvd import driver
+from l3agent.features.radvd.feature import Prefix, RouterAdvertisement
 from l3agent.model.values import IP, Cidr
-from l3agent.state.daemons import Prefix, RouterAdvertisement, Vrrp
-from l3agent.state.network import Address, Hop, Route
+from l3agent.state.network import Address, Hop, Route, Vrrp
 
-SETTINGS = dataplane_settings.under("/var/lib/neutron")
+SETTINGS = DataplaneSettings(loading.defaults())
 VRRP = Vrrp("ha-1", IP("169.254.192.1"), 7, 50, Cidr("169.254.0.7/24"), may_start=True)
 
 
 def keepalived(vrrp=VRRP, **fields):
-    text = keepalived_config.config(vrrp, replace(SETTINGS.vrrp, **fields), "/ha")
+    text = keepalived_config.config(vrrp, VrrpSettings(SETTINGS.conf, **fields), "/ha")
     return [line.strip() for line in text.splitlines()]
 
 
@@ -46,7 +51,7 @@ class ConfigTest(testtools.TestCase):
             Prefix(Cidr("2001:db8:1::/64"), "dhcpv6-stateless", (IP("::e"),)),
             Prefix(Cidr("2001:db8:2::/64"), "slaac", servers),
         )
-        text = radvd.config((RouterAdvertisement("qr-1", 1279, prefixes),), SETTINGS)
+        text = driver.config((RouterAdvertisement("qr-1", 1279, prefixes),), SETTINGS)
         self.assertIn("RDNSS ::a ::b ::c {};", text)
         self.assertIn("route fe80::a9fe:a9fe/128 {};", text)
         self.assertNotIn("AdvLinkMTU", text)
@@ -57,6 +62,6 @@ class ConfigTest(testtools.TestCase):
 
     def test_unknown_accounts_are_named(self):
         for field in ("user", "group"):
-            metadata = replace(SETTINGS.metadata, **{field: "no-such"})
-            error = self.assertRaises(DataplaneError, haproxy_config.preamble, metadata, "0.sock")
+            metadata = DataplaneSettings(loading.defaults(**{f"metadata_proxy_{field}": "no-such"}))
+            error = self.assertRaises(DataplaneError, haproxy.preamble, metadata, "0.sock")
             self.assertIn(f"no {field} 'no-such'", str(error))

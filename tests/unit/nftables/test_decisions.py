@@ -6,8 +6,9 @@ import testtools
 from msgspec.structs import replace
 from oslo_config import cfg
 
-from l3agent.agent.workers.programming import decide
-from l3agent.config import derive, loading
+from l3agent import loading
+from l3agent.agent.workers.decider import decide
+from l3agent.config.settings import host_settings
 from l3agent.dataplane.nftables import rules
 from l3agent.dataplane.stock.nat_takeover import scope_mark
 from l3agent.features import registry
@@ -35,7 +36,11 @@ class DecisionTest(testtools.TestCase):
     def namespaces(self, host=HOST, **features):
         router = parse_router(self.neutron.describe(self.current.router, stock.HOST))
         return [
-            decide(kind(RouterInfo(router, features=features), host), host, registry.enabled(host)).wanted
+            decide(
+                kind(RouterInfo(router, features=features), host),
+                host,
+                registry.enabled(host, loading.defaults()),
+            ).wanted
             for kind in COMPONENTS[router.distributed]
         ]
 
@@ -61,7 +66,7 @@ class DecisionTest(testtools.TestCase):
 
     def test_by_default_the_well_known_metadata_addresses_are_redirected(self):
         self.scenario()
-        host = derive.host(loading.load([], cfg.ConfigOpts()))
+        host = host_settings(loading.load([], cfg.ConfigOpts()))
         self.assertEqual(
             (
                 'iifname "qr-*" ip daddr 169.254.169.254 tcp dport 80 redirect to :9697',

@@ -125,7 +125,7 @@ class TableTest(testtools.TestCase):
         many = replace(PLAIN, floating=tuple(floating(number) for number in range(1, 501)))
         step = difference.between(rules.render(PLAIN), rules.render(many))
         self.assertEqual(3 * 51, len(step.notes))
-        self.assertIn(("change", "nft element", "floating_targets: 448 more"), step.notes)
+        self.assertIn(("change", "nft element", "floating_targets: 448 more", "floating_targets"), step.notes)
         self.assertEqual(2 * 498, "".join(step.commands).count(" : "))
 
 

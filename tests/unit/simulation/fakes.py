@@ -1,15 +1,21 @@
 """A host and a line to the server that can be slow and fail."""
 
 import collections
+import functools
+import itertools
+from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from l3agent.dataplane.drift import DriftDetector
+from l3agent.dataplane.engine import Engine
+from l3agent.dataplane.namespace_pass import waiting_for
 from l3agent.errors import DataplaneEnded, ServerTimeout
+from l3agent.features.vpn.state import Tunnels, TunnelState, TunnelStates, tunnels_of
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.dataplane import Events, Maintenance, Survey
+from l3agent.state.dataplane import Survey
 from l3agent.state.namespace import Absent
 from l3agent.state.outcome import Difference, Failure, Outcome
-from l3agent.state.tunnels import TunnelState
 from tests.unit.simulation.loop import NothingYet
 
 PERIODIC_CALLS = ("report_state", "get_service_plugin_list", "get_firewall_groups_for_project")
@@ -70,23 +76,6 @@ def failing(error, *names):
     return fault
 
 
-def amended(wanted, amendment):
-    def more(layout, added):
-        kept = tuple(entry for entry in layout.neighbours if entry not in amendment.dropped)
-        lists = {
-            name: getattr(layout, name) + getattr(added, name) for name in ("addresses", "routes", "rules")
-        }
-        return replace(layout, neighbours=kept + added.neighbours, **lists)
-
-    link, share = wanted.fip_link, amendment.fip_link
-    if share:
-        link = replace(
-            link, layout=more(link.layout, share.layout), announced=link.announced + share.announced
-        )
-    nat = replace(wanted.nat, floating=wanted.nat.floating + amendment.floating)
-    return replace(wanted, layout=more(wanted.layout, amendment.added), nat=nat, fip_link=link)
-
-
 def unordered(wanted):
     """To the kernel, the order in which these were added means nothing."""
 
@@ -105,12 +94,17 @@ def unordered(wanted):
 def keeping_what_is_unknown(job, present):
     there = {table.feature: table for table in present.tables}
     tables = tuple(there.get(table.feature, table) if table.provisional else table for table in job.tables)
-    is_unknown = job.tunnels is None or any(tunnel.ike.key is None for tunnel in job.tunnels)
-    return replace(job, tables=tables, tunnels=present.tunnels if is_unknown else job.tunnels)
+    states, tunnels = job.states, tunnels_of(job)
+    if tunnels is None or any(tunnel.ike.key is None for tunnel in tunnels):
+        states = (*(s for s in states if not isinstance(s, Tunnels)), *filter(None, [present.state(Tunnels)]))
+    return replace(job, tables=tables, states=states)
 
 
 class FakeHost:
-    """Implements `Dataplane`. A namespace is the wanted state that it was last given."""
+    """Implements `Dataplane` with the real engine and drift detector, over a kernel that is only a model.
+
+    A namespace is the wanted state that it was last given.
+    """
 
     def __init__(self, loop=None):
         self.namespaces, self.roles = {}, {}
@@ -123,18 +117,31 @@ class FakeHost:
         self.fault = lambda job: ()
         # (time, job)
         self.passes = []
-        self.amendments = []
+        # The namespaces in which a pass began while another was going on.
+        self.overlaps = []
+        # Called for each event. Returns its delay, or None if it is lost in an overflow.
+        self.event_delay = lambda: 0
+        # Called with a new HA port. Returns the seconds until the L2 agent has wired it.
+        self.wiring_delay = lambda device: 0
+        # The HA ports that are not wired yet, and the namespaces whose keepalived waits for that.
+        self.unwired, self.unstarted = set(), set()
+        self._processes = itertools.count(1)
         self.busy_until = 0
         self.ended_threads = ()
         self.restart(loop)
 
     def restart(self, loop):
         """A new process, which watches a namespace only from its first pass."""
-        self.loop, self._watched = loop, set()
-        self._role_news, self._dirty, self._in_pass = {}, {}, {}
-        # By namespace: the job, and its outcome once it has one.
-        self._pending, self._finished = {}, []
-        self._died = False
+        if loop is not getattr(self, "loop", None):
+            # Their timers went with the last agent's loop.
+            self.unwired.clear()
+        self.loop, self._watched, self._in_pass = loop, set(), set()
+        self._poll, self._died = None, False
+        if loop:
+            self.engine = Engine(
+                loop, DriftDetector(lambda pid, ended: None), functools.partial(self._steps, self._in_pass)
+            )
+            self.engine.process += next(self._processes)
 
     def die(self):
         """The process ends, and the next call starts another."""
@@ -155,54 +162,59 @@ class FakeHost:
     def with_outdated_file(self, names):
         return [name for name in names if name in self.namespaces and self.namespaces[name].has_outdated_file]
 
-    def reconcile(self, jobs, dry_run, patience):
-        began = self.loop.now() if self.loop else 0
-        self._take(self.duration(jobs))
-        self.busy_until = max(self.busy_until, end := self.loop.now() if self.loop else 0)
-        for job in jobs:
-            assert self._in_pass.get(job.name, 0) <= began, f"two passes overlap in {job.name}"
-            self._in_pass[job.name] = end
-            self.passes.append((began, job))
+    def submit(self, jobs):
+        self._take(0.001)
+        self.loop.post(functools.partial(self.engine.submit, jobs))
+        return self.engine.process
+
+    def reconcile(self, jobs, dry_run):
         fips_first = sorted(jobs, key=lambda job: 1 if not job.name.is_fip else 2 * isinstance(job, Absent))
-        outcomes = {job.name: self._begin(job, patience) for job in fips_first}
+        outcomes = {job.name: self._pass(job) for job in fips_first}
         return [outcomes[job.name] for job in jobs]
 
-    def amend(self, amendments):
-        self._take(0.002)
-        return list(map(self._amend, amendments))
-
-    def _amend(self, amendment):
-        name = amendment.name
-        if name not in self._watched or name in self.damaged or name in self._pending:
-            return Outcome(name, failures=(Failure("it may have changed"),))
-        self.amendments.append(amendment)
+    def _steps(self, in_pass, task):
+        job, work = task.job, task.work
+        if job.name in in_pass:
+            self.overlaps.append(job.name)
+        in_pass.add(job.name)
+        self.passes.append((self.loop.now(), job))
+        if task is next(iter(task.batch.values())):
+            self._take(self.duration([each.job for each in task.batch.values()]))
+        if wait := self.wait(job):
+            self.loop.after(wait, functools.partial((answer := Future()).set_result, None))
+            self.busy_until = max(self.busy_until, self.loop.now() + wait)
+            yield answer
+        leaving = (other.done for name, other in task.batch.items() if not name.is_fip)
+        yield from waiting_for(leaving if job.name.is_fip and isinstance(job, Absent) else [task.fip])
+        if in_pass is not self._in_pass:
+            # Its process has ended.
+            yield Future()
+        is_new, outcome = job.name not in self.namespaces, self._pass(job)
+        for field in ("primary", "broken", "in_use"):
+            setattr(work, field, getattr(outcome, field))
+        work.changes, work.failures, work.reports = map(
+            list, (outcome.changes, outcome.failures, outcome.reports)
+        )
+        work.is_watched = job.name in self._watched
+        if work.is_watched and not outcome.broken and (wanted := self.namespaces[job.name]).vrrp:
+            self._start_vrrp(wanted, work.expected, is_new)
+            # keepalived takes a while, and the port's state has been read.
+            self._take(0.05)
         self.busy_until = max(self.busy_until, self.loop.now())
-        self.namespaces[name] = amended(self.namespaces[name], amendment)
-        return Outcome(name, (Difference("add", "route", "what is new"),))
+        in_pass.remove(job.name)
 
-    def _begin(self, job, patience):
-        process = self._pending
+    def _start_vrrp(self, wanted, expected, is_new):
+        device = wanted.vrrp.device
 
-        def finish():
-            if process is not self._pending:
-                return
-            self._pending[job.name] = job, self._pass(job)
-            self._finished.append(job.name)
-            self.loop.wake_polls()
+        def wire():
+            self.unwired.discard(device)
+            self._event(None, device, lambda was: was.wired.get(device) is False)
 
-        if job.name in self._pending:
-            earlier, outcome = self._pending[job.name]
-            if outcome is None:
-                return Outcome(job.name, pending=True)
-            del self._pending[job.name]
-            if earlier == job and job.name not in self.damaged:
-                return outcome
-        if patience is None or (wait := self.wait(job)) <= patience:
-            return self._pass(job)
-        self._pending[job.name] = job, None
-        self.busy_until = max(self.busy_until, self.loop.now() + wait)
-        self.loop.after(wait, finish)
-        return Outcome(job.name, pending=True)
+        if is_new and (delay := self.wiring_delay(device)):
+            self.unwired.add(device)
+            self.loop.after(delay, wire)
+        expected.ports, expected.wired[device] = wanted.ports, device not in self.unwired
+        (self.unstarted.add if device in self.unwired else self.unstarted.discard)(wanted.name)
 
     def _users(self, fip):
         return [name for name, ns in self.namespaces.items() if ns.fip_link and ns.fip_link.namespace == fip]
@@ -232,18 +244,22 @@ class FakeHost:
         self.namespaces[name] = job
         if not job.vrrp:
             self.roles.pop(name, None)
+            self.unstarted.discard(name)
         elif name not in self.roles or name not in self._watched:
             self._watched.add(name)
             self.set_role(name, self.roles.get(name, False))
         self._watched.add(name)
-        tunnels = None if job.tunnels is None else {tunnel.id: TunnelState() for tunnel in job.tunnels}
-        return Outcome(name, tuple(changes), failures, primary=self.roles.get(name), tunnels=tunnels)
+        tunnels = tunnels_of(job)
+        reports = () if tunnels is None else (TunnelStates({tunnel.id: TunnelState() for tunnel in tunnels}),)
+        return Outcome(name, tuple(changes), failures, primary=self.roles.get(name), reports=reports)
 
     def _remove(self, name):
         if self._users(name):
             return Outcome(name, in_use=True)
-        for collection in (self.roles, self._role_news, self._dirty):
-            collection.pop(name, None)
+        self.roles.pop(name, None)
+        self.unstarted.discard(name)
+        if self.loop:
+            self.engine.tell_role(name, None)
         self._watched.discard(name)
         self.damaged.discard(name)
         return Outcome(
@@ -253,34 +269,41 @@ class FakeHost:
     def set_role(self, name, primary):
         self.roles[name] = primary
         if self.loop and name in self._watched:
-            self._role_news[NamespaceId(name)] = primary
-            self.loop.wake_polls()
+            tell = self.engine.tell_role
+            self.loop.post(lambda: tell(NamespaceId(name), self.roles.get(name)))
+
+    def _event(self, place, subject, is_drift, program=None):
+        delay, drift = self.event_delay(), self.engine.drift
+        if delay is None:
+            self.loop.post(drift.events_lost)
+        else:
+            self.loop.after(
+                delay, lambda: drift.add(place and NamespaceId(place), subject, is_drift, program)
+            )
 
     def damage(self, name, program="ip"):
         self.damaged.add(name)
         if name in self._watched:
-            self._dirty[NamespaceId(name)] = program
-            self.loop.wake_polls()
+            self._event(name, "route", lambda expected: True, program)
 
-    def events(self, cursor, timeout):
+    def flap(self, name):
+        """A device goes down, which takes its routes, and is up again at once."""
+        self.damaged.add(name)
+        for is_down in (True, False) if name in self._watched else ():
+            self._event(name, "device", lambda expected, is_down=is_down: is_down)
+
+    def events(self, process, timeout):
         self._take(0.001)
         if self._died:
             self._died = False
             raise DataplaneEnded("the dataplane process ended")
-        if not (self._role_news or self._dirty or self._finished):
+        if self._poll is None:
+            self._poll = self.engine.poll(process, timeout)
+            self._poll.add_done_callback(lambda _: self.loop.wake_polls())
+        if not self._poll.done():
             raise NothingYet
-        news = Events(cursor + 1, self._role_news, self._dirty, tuple(self._finished))
-        self._role_news, self._dirty, self._finished = {}, {}, []
-        return news
-
-    def logged_packets(self, timeout):
-        raise NothingYet
-
-    nat_events = logged_packets
-
-    def maintain(self):
-        self._take(0)
-        return Maintenance(ended_threads=self.ended_threads)
+        poll, self._poll = self._poll, None
+        return replace(poll.result(), ended_threads=self.ended_threads)
 
     def sweep_ports(self, keep, dry_run):
         return Outcome("")

@@ -2,7 +2,7 @@
 
 import functools
 
-from l3agent.agent.core.clock import Loop, Timer
+from l3agent.loop import Loop, Timer
 
 
 class NothingYet(Exception):

@@ -1,21 +1,20 @@
 """One random history of a host with every feature on, and what must be true of it."""
 
 import functools
-import os
 import random
 
 from msgspec.structs import replace
 
 from l3agent.agent import offline
-from l3agent.config.agent_settings import NetworkLogSettings
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from l3agent.features import registry
+from l3agent.features.vpn.state import tunnels_of
 from l3agent.model.host import HostSettings
 from l3agent.state.outcome import Failure
 from tests.functional.support.histories import arp_updates
 from tests.unit.simulation.changes import Changes
 from tests.unit.simulation.fakes import FakeHost, is_periodic, unordered
-from tests.unit.simulation.world import EVERY_FEATURE, HOST, World
+from tests.unit.simulation.world import EVERY_FEATURE, EXTENSIONS, HOST, World
 
 STEPS = 10
 # Of the server and of the host, for each step, fault and restart.
@@ -37,7 +36,7 @@ TOPICS = {
     "q-firewall-plugin": {"firewall"},
     "ipsec_driver": {"vpn", "vpn_tunnels"},
     # The firewall's table has the rules of its log, and the others count and limit forwarded addresses.
-    "q-plugin": {feature.name for feature in registry.BUILT_IN} | {"vpn_tunnels"},
+    "q-plugin": {feature.name for feature in registry.feature_types()} | {"vpn_tunnels"},
 }
 
 
@@ -72,13 +71,13 @@ class Story:
         chance = self.chance = random.Random(seed)
         self.broker = chance.choice(["sound", "sound", "drops connections", "loses silently"])
         mode = chance.choice(["dvr_snat", "dvr_snat", "dvr_snat", "dvr", "legacy"])
-        self.host_settings = HostSettings(HOST, mode, **EVERY_FEATURE)
+        self.host_settings = HostSettings(HOST, mode, EXTENSIONS)
         self.world = world = World(
             chance,
             plugin=chance.random() < 0.5,
             mode=mode,
-            host=self.host_settings,
-            network_log=NetworkLogSettings(os.devnull, False),
+            extensions=EXTENSIONS,
+            **EVERY_FEATURE,
             sync_batch_size=chance.choice([1, 2, 64]),
             resync_interval=600 * (self.broker == "loses silently"),
         )
@@ -91,6 +90,9 @@ class Story:
         )
         world.host.duration = lambda jobs: chance.choice([0.01, 0.01, 0.1, 2])
         world.host.wait = self.switch_wait
+        # Events that come together are merged, and those with different delays change their order.
+        world.host.event_delay = lambda: chance.choice([0, 0, 0, 0, 0.01, 3, None])
+        world.host.wiring_delay = self.wiring_delay
         world.line.answered = self.answered
         self.events, self.last_in_order = STEPS, 0
         self.dying_topic = chance.choice([*topics, *[None] * len(TOPICS)])
@@ -115,6 +117,10 @@ class Story:
         wait = self.chance.choice([1, 12]) if self.chance.random() < self.slow else 0
         self.events += bool(wait)
         return wait
+
+    def wiring_delay(self, device):
+        self.events += 1
+        return self.chance.choice([0, 0.02, 1])
 
     def server_fault(self, name, arguments):
         if self.chance.random() < self.failing:
@@ -212,8 +218,13 @@ class Story:
             elif luck < 0.3 and world.host.roles:
                 name = chance.choice(list(world.host.roles))
                 world.host.set_role(name, not world.host.roles[name])
-            elif luck > 0.9 and world.host.namespaces:
-                world.host.damage(chance.choice(list(world.host.namespaces)))
+            elif luck > 0.97:
+                self.events += 2
+                world.host.die()
+            elif luck > 0.85 and world.host.namespaces:
+                chance.choice([world.host.damage, world.host.flap])(
+                    chance.choice(list(world.host.namespaces))
+                )
             else:
                 self.change()
         world.run_for(10)
@@ -237,7 +248,7 @@ class Story:
 
     def fresh_build(self, settings):
         fresh, listed = FakeHost(), [{"id": router.id} for router in self.neutron.routers]
-        offline.converge(self.neutron, listed, settings, fresh, prune=True, dry_run=False)
+        offline.converge(self.neutron, listed, settings, self.world.conf, fresh, prune=True, dry_run=False)
         return {name: job for name, job in fresh.namespaces.items() if name in self.world.host.namespaces}
 
     def faults_beside_dead_topic(self):
@@ -296,7 +307,7 @@ class Story:
             ):
                 yield f"firewall group {group['id']} is {group['status']}"
         active = (wanted for name, wanted in host.namespaces.items() if host.roles.get(name, True))
-        running = {tunnel.id for wanted in active for tunnel in wanted.tunnels or ()}
+        running = {tunnel.id for wanted in active for tunnel in tunnels_of(wanted) or ()}
         for connection in (c for service in neutron.vpn_services for c in service["ipsec_site_connections"]):
             if connection["id"] in running and connection["status"] != "ACTIVE":
                 yield f"VPN connection {connection['id']} is {connection['status']}"
@@ -305,6 +316,10 @@ class Story:
         world, neutron, host = self.world, self.neutron, self.world.host
         if set(host.namespaces) != self.expected_namespaces():
             yield f"wrong namespaces: {set(host.namespaces) ^ self.expected_namespaces()}"
+        if host.overlaps:
+            yield f"two passes overlapped in {host.overlaps}"
+        if host.unstarted:
+            yield f"keepalived never started in {host.unstarted}"
         if host.damaged:
             yield f"not repaired: {host.damaged}"
         served = {ip.address for wanted in host.namespaces.values() for ip in wanted.nat.floating}

@@ -5,11 +5,10 @@ import re
 from l3agent.agent.core.announcements import HOLD
 from l3agent.dataplane.nftables.table import of_feature
 from l3agent.errors import ServerError
-from l3agent.model.host import HostSettings
 from tests.functional.support.services import rule
 from tests.unit.simulation.fakes import PERIODIC_CALLS, failing
 from tests.unit.simulation.story import open_devices
-from tests.unit.simulation.world import HOST, SimulationTestCase
+from tests.unit.simulation.world import SimulationTestCase
 
 LISTING = "get_firewall_groups_for_project"
 
@@ -202,7 +201,7 @@ class FirewallTest(SimulationTestCase):
             return sum(1 + (visited(chains, target[1]) if target else 0) for target in targets)
 
         for verdicts in ("full", "stock"):
-            self.start(host=HostSettings(HOST, "legacy", ("fwaas_v2",), firewall_verdicts=verdicts))
+            self.start(firewall_verdicts=verdicts)
             rules = [rule(("allow", "deny")[number % 2], "tcp", number + 1) for number in range(200)]
             self.update(self.group, ingress_rule_list=rules, egress_rule_list=rules)
             self.world.run_for(1)

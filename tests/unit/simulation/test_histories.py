@@ -14,8 +14,10 @@ from l3agent.agent.core.reconciling import Reconciling
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.reports.feature_statuses import FeatureReports
+from l3agent.agent.reports.floating_ips import FloatingIpReports
 from l3agent.agent.reports.ha_states import HaReports
 from l3agent.agent.reports.status_sender import StatusSender
+from l3agent.dataplane import drift
 from l3agent.features import registry
 from tests.unit.simulation.story import Story
 from tests.unit.simulation.world import SimulationTestCase
@@ -39,7 +41,10 @@ class EvenSeedsTest(HistoriesTestCase):
     """Two classes, so that two workers share the seeds."""
 
     def test_every_feature_is_on(self):
-        self.assertEqual(list(registry.BUILT_IN), list(map(type, registry.enabled(Story(0).host_settings))))
+        story = Story(0)
+        features = registry.features(story.host_settings, story.world.conf)
+        # The metadata proxy has no service half to turn on.
+        self.assertEqual(["metadata"], [feature.name for feature in features if not feature.is_on()])
 
     def test_histories(self):
         self.assertEqual([], list(self.faults(range(0, SEEDS, 2))))
@@ -96,6 +101,31 @@ class MutationTest(HistoriesTestCase):
 
     def test_ignoring_the_kernels_events(self):
         self.assert_caught(HostEvents, "_disturbed")
+
+    def test_letting_an_event_overwrite_the_last_one_about_its_device(self):
+        self.assert_caught(drift._Events, "add", lambda self, test, program: setattr(self, "tests", [test]))
+
+    def test_dropping_an_event_about_a_port_whose_first_pass_is_going_on(self):
+        add = drift.DriftDetector.add
+        self.assert_caught(
+            drift.DriftDetector, "add", lambda self, *event: (add(self, *event), self._unowned.clear())
+        )
+
+    def test_ignoring_an_overflow_of_events(self):
+        self.assert_caught(drift.DriftDetector, "events_lost")
+
+    def test_waiting_for_the_passes_of_a_dataplane_that_has_died(self):
+        self.assert_caught(Reconciling, "process_ended")
+
+    def test_letting_the_last_router_that_had_a_floating_ip_report_it_down(self):
+        leave = FloatingIpReports._leave
+
+        def forgetful(self, name, before, staying, listed):
+            for id_ in before.floating_ips.keys() - staying if before else ():
+                self._holders[id_] = [name]
+            leave(self, name, before, staying, listed)
+
+        self.assert_caught(FloatingIpReports, "_leave", forgetful)
 
     def test_ignoring_ha_transitions(self):
         self.assert_caught(HaReports, "ha_role_heard")

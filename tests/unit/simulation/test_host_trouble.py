@@ -2,7 +2,7 @@
 
 import sys
 
-from l3agent.agent.workers import fetcher, programming
+from l3agent.agent.workers import decider, fetcher
 from l3agent.model.values import Cidr
 from l3agent.state.outcome import Difference, Failure
 from tests.unit.simulation.world import HOST, SimulationTestCase
@@ -54,7 +54,7 @@ class StatusTest(SimulationTestCase):
 
 class LostWorkTest(SimulationTestCase):
     def test_an_unexpected_exception_in_a_worker_loses_nothing(self):
-        for owner, name in ((programming.Programming, "run"), (fetcher.Fetcher, "fetch")):
+        for owner, name in ((decider.Decider, "decide"), (fetcher.Fetcher, "fetch")):
             world, works = self.build(drift_check_interval=45), getattr(owner, name)
             router = self.router(1)
             self.patch(owner, name, lambda *_: 1 / 0)

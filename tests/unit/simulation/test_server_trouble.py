@@ -32,7 +32,7 @@ class SlowServerTest(SimulationTestCase):
         world = self.build()
         world.start()
         world.settle()
-        self.assertEqual(("classic", 1), (reported(), len(self.neutron.refused)))
+        self.assertEqual(("classic", 0), (reported(), len(self.neutron.refused)))
         self.neutron.plugin = True
         world.run_for(60)
         self.assertTrue(world.agent.sync.has_plugin)

@@ -139,13 +139,13 @@ class KillerTest(SimulationTestCase):
         self.assertIn(self.killer.qrouter, self.host.namespaces)
 
     def test_one_that_kills_during_its_call(self):
-        def duration(jobs):
+        def submit(jobs, submit=self.host.submit):
             if any(map(self.kills, jobs)):
                 self.deaths += 1
                 raise DataplaneEnded("the dataplane process ended")
-            return 0.02
+            return submit(jobs)
 
-        self.host.duration = duration
+        self.host.submit = submit
         self.assert_set_aside_until_it_changes()
 
     def test_one_that_kills_while_it_goes_on_in_the_background(self):

@@ -1,14 +1,16 @@
 """An agent, its host and its server."""
 
 import logging
+import os
 import random
 import uuid
 
 import fixtures
 import testtools
 
+from l3agent import loading
 from l3agent.agent.assembly import Agent
-from l3agent.config.agent_settings import AgentSettings, HeartbeatSettings
+from l3agent.config.settings import AgentSettings
 from l3agent.features import registry
 from l3agent.model.host import HostSettings
 from l3agent.rpc.notifications import AGENT_TOPIC
@@ -20,47 +22,35 @@ from tests.unit.simulation.loop import SimulatedLoop
 
 HOST = "net1"
 NEVER = 10**9
+EXTENSIONS = tuple(name for feature in registry.feature_types() for name in feature.extensions)
+# The options that turn on the other features.
 EVERY_FEATURE = {
-    "extensions": tuple(name for feature in registry.BUILT_IN for name in feature.extensions),
     "max_connections_per_address": 1000,
     "traffic_counters": True,
+    "local_output_log_base": os.devnull,
 }
 
 
 class World:
     """By default no resync and no drift check ever comes, so neither can hide a fault."""
 
-    def __init__(self, chance, *, plugin=False, mode="dvr_snat", extensions=(), **settings):
+    def __init__(self, chance, *, plugin=False, mode="dvr_snat", extensions=(), **options):
         self.chance, self.neutron = chance, Neutron(plugin)
         self.neutron.modes[HOST] = mode
-        defaults = {
-            "host": HostSettings(HOST, mode, extensions),
-            "heartbeat": HeartbeatSettings(30, "nova", "openvswitch", False),
-            "state_path": "",
-            "sync_batch_size": 64,
-            "resync_interval": 0,
-            "drift_check_interval": NEVER,
-            "agent_gateway_port_grace": 600,
-            "vrrp_advert_interval": 2,
-            "stuck_after": 120,
-            "exit_if_a_daemon_dies": False,
-            "cleanup_on_shutdown": False,
-            "metrics_address": "",
-            "metrics_port": None,
-        }
-        self.settings = AgentSettings(**defaults | settings)
+        options = {"resync_interval": 0, "drift_check_interval": NEVER, **options}
+        self.conf = loading.defaults(host=HOST, agent_mode=mode, extensions=list(extensions), **options)
+        self.settings = AgentSettings(self.conf, host=HostSettings(HOST, mode, extensions))
         self.loop = SimulatedLoop(chance)
         self.line, self.host, self.saved = Line(self.neutron, self.loop), FakeHost(), SavedInMemory()
-        self.features = registry.BUILT_IN
 
     def start(self):
         """Any earlier agent is killed, with all that it had in flight."""
         self.loop = self.line.loop = SimulatedLoop(self.chance, self.loop.time)
         self.host.restart(self.loop)
-        parts = (self.line, RpcTimeouts(60, 600), self.host, self.saved, lambda: None, self.features)
+        parts = (self.line, RpcTimeouts(60, 600), self.host, self.saved, lambda: None)
         self.agent = Agent(self.loop, self.settings, *parts)
         self.classic, self.components = self.agent.endpoints[AGENT_TOPIC]
-        self.loop.advance = self.agent.advance
+        self.loop.advance = lambda: (self.host.engine.advance(), self.agent.advance())
         self.agent.start(self.host.survey())
         self.agent.heartbeat.beat()
 
@@ -75,6 +65,9 @@ class World:
         ) > 1e-6:
             assert self.loop.time - began < within, "the agent never comes to rest"
             self.run_for(left)
+            # A fetch or a sync may be waiting for one of the calls that are also made periodically.
+            if self.agent.queue.in_flight or self.agent.sync._running:
+                self.line.busy_until = max(self.line.busy_until, self.loop.time)
 
     def notify(self, *routers):
         self.classic.routers_updated({}, routers=[router.id for router in routers])

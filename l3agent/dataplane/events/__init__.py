@@ -1,1 +1,0 @@
-"""What happens on the host between passes: drift, daemons that end, and HA transitions."""

@@ -1,1 +1,0 @@
-"""Gives each router's charon its tunnels, through VICI, and learns how they fare."""

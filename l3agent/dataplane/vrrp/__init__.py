@@ -1,1 +1,0 @@
-"""What the agent does about VRRP beside keepalived. A failover needs none of it."""

@@ -1,0 +1,1 @@
+"""HA routers: keepalived and conntrackd, and what the agent does about VRRP beside them."""

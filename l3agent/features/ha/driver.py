@@ -1,0 +1,227 @@
+"""The privileged half of HA routers: their daemons, roles, fencing and handovers."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+
+from msgspec.structs import replace
+
+from l3agent import files
+from l3agent.dataplane.change import Change, carry_out
+from l3agent.dataplane.daemons import programs, state_files, trial
+from l3agent.dataplane.driver import DaemonTrial, Driver, Host
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.netlink import NoNamespace
+from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
+from l3agent.errors import DataplaneError, one_line
+from l3agent.features.ha import fencing, keepalived_config
+from l3agent.features.ha.adverts import with_live_peer
+from l3agent.features.ha.commands import CONNTRACKD, KEEPALIVED, STATE_MONITOR, RunHealthCheck
+from l3agent.features.ha.conntrackd import Conntrackd
+from l3agent.features.ha.feature import (
+    ConntrackdSettings,
+    Drained,
+    HandOver,
+    Handover,
+    Undrain,
+    VrrpSettings,
+    WithLivePeer,
+)
+from l3agent.features.ha.fencing import Watchdog
+from l3agent.features.ha.handover import MemberHandover
+from l3agent.features.ha.keepalived import Keepalived, VrrpChild
+from l3agent.features.ha.member import HaMember
+from l3agent.features.ha.roles import HaRoles
+from l3agent.model import agent_modes
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.values import Cidr, Tagged
+from l3agent.state.handover import Rejection
+from l3agent.state.namespace import Namespace
+from l3agent.state.network import Address, Vrrp
+
+_TRIAL_VRRP = Vrrp(
+    trial.NEAR,
+    trial.ADDRESS.cidr.ip,
+    vr_id=1,
+    priority=50,
+    primary_address=Cidr("198.51.100.1/24"),
+    may_start=True,
+    addresses=(Address(trial.FAR, Cidr("203.0.113.1/24")),),
+    gateways=(trial.ADDRESS,),
+)
+# With the configured timers, the trial's promotion would take several seconds.
+_QUICK_ADVERTS = 0.05
+
+
+class HaDriver(Driver):
+    label, programs = "keepalived", (KEEPALIVED, CONNTRACKD, STATE_MONITOR)
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._settings = self.runtime.settings.of(VrrpSettings)
+        self._watchdog = Watchdog(self.runtime)
+        self._roles = HaRoles(self.loop, self.engine, host.garp, self._watchdog.rival_heard)
+        self._has_adopted = False
+        # As last planned, so that the end of a drain need not wait for the next pass.
+        self._planned: dict[NamespaceId, Vrrp] = {}
+
+    def member(self, name: NamespaceId) -> HaMember:
+        return HaMember(name.owner_id, self.runtime)
+
+    def prepare(self, work: NamespacePass, wanted: Namespace) -> Steps:
+        """Fence a member whose keepalived is gone. That comes first, as plugging may wait for the switch."""
+        if wanted.vrrp and not isinstance(work.netlink, NoNamespace):
+            keepalived, address = self.member(wanted.name).keepalived, wanted.vrrp.primary_address.ip
+            work.run(fencing.plan(work.netlink, wanted.name, keepalived, self._settings, address))
+        yield from ()
+
+    def plan(self, work: NamespacePass, wanted: Namespace) -> list[Change]:
+        if not wanted.vrrp:
+            return self.plan_removal(wanted.name)
+        if not work.dry_run:
+            self._planned[wanted.name] = wanted.vrrp
+        return self.member(wanted.name).plan(wanted.name, wanted.vrrp)
+
+    def settle(self, work: NamespacePass, wanted: Namespace) -> Steps:
+        if not (vrrp := wanted.vrrp):
+            return (yield from super().settle(work, wanted))
+        # The server may call a port active that was plugged only now.
+        is_wired = work.expected.wired[vrrp.device] = self.host.interfaces.is_wired(vrrp.device)
+        if not is_wired:
+            vrrp = replace(vrrp, may_start=False, on_dead_vlan=True)
+        with work.going_on():
+            yield from super().settle(work, replace(wanted, vrrp=vrrp))
+        if not work.dry_run:
+            member = self.member(wanted.name)
+            vrrp_child = member.keepalived.vrrp_child(wanted.name)
+            work.unwired = not (vrrp.may_start or member.is_drained() or vrrp_child)
+            yield from awaiting(self.loop.call(functools.partial(self._watch, wanted.name, vrrp, vrrp_child)))
+
+    def _watch(self, name: NamespaceId, vrrp: Vrrp, vrrp_child: VrrpChild | None) -> None:
+        self._roles.watch(name, vrrp)
+        self._watchdog.watch(name, vrrp_child, vrrp.primary_address.ip)
+
+    def forget(self, name: NamespaceId) -> None:
+        self._planned.pop(name, None)
+        self._roles.forget(name)
+        self._watchdog.forget(name)
+
+    def maintain(self) -> None:
+        if not self._has_adopted:
+            self._watchdog.adopt(self.leftovers())
+            self._has_adopted = True
+
+    def plan_removal(self, name: NamespaceId) -> list[Change]:
+        return self.member(name).plan_removal(name)
+
+    def pids(self, wanted: Namespace) -> Iterable[int | None]:
+        return self.member(wanted.name).pids() if wanted.vrrp else ()
+
+    def leftovers(self) -> list[NamespaceId]:
+        entries = state_files.listing(self._settings.confs_path)
+        routers = NamespaceId.among({NamespaceId.qrouter(entry.partition(".")[0]) for entry in entries})
+        return [name for router in routers if (name := self.member(router).namespace())]
+
+    def set_drained(self, name: NamespaceId, drained: bool) -> None:
+        """A drained member leaves its VRRP group, until further notice and across restarts."""
+        member = self.member(name)
+        if member.namespace() != name:
+            raise DataplaneError(f"{name} is not the namespace of an HA router on this host")
+        if drained:
+            return member.drain(name)
+        member.undrain()
+        if (vrrp := self._planned.get(name)) and netns.exists(name):
+            carry_out(member.keepalived.plan(name, vrrp, drained=False))
+
+    def answer(self, question: Tagged) -> object:
+        match question:
+            case WithLivePeer(members):
+                return [member.place.namespace for member in with_live_peer(members)]
+            case HandOver(orders):
+                with concurrent.futures.ThreadPoolExecutor(len(orders) or 1, "Handover") as pool:
+                    results = zip(orders, pool.map(self._hand_over, orders), strict=True)
+                    return {order.name: rejection for order, rejection in results if rejection}
+            case Undrain(name):
+                with self._changing_member(name):
+                    self.set_drained(name, False)
+                    return self.member(name).keepalived.vrrp_child(name) is not None
+            case Drained():
+                return sorted(name for name in self.leftovers() if self.member(name).is_drained())
+        return NotImplemented
+
+    def _hand_over(self, order: Handover) -> Rejection | None:
+        name = order.name
+        try:
+            with self._changing_member(name):
+                self.loop.call(lambda: self._watchdog.forget(name)).result()
+                rejoin = functools.partial(self.set_drained, name, False)
+                return MemberHandover(self.member(name), self._settings, order, rejoin).run()
+        except Exception as error:
+            return Rejection(one_line(error))
+
+    @contextlib.contextmanager
+    def _changing_member(self, name: NamespaceId) -> Iterator[None]:
+        """Hold the namespace's turn. A pass follows, so that its keepalived is watched again."""
+        done: Future[None] = Future()
+        try:
+            if before := self.loop.call(lambda: self.engine.take_turn(name, done)).result():
+                before.result()
+            yield
+        finally:
+            done.set_result(None)
+            self.runtime.ask_for_pass(name)
+
+    def trials(self, name: NamespaceId) -> Iterator[DaemonTrial]:
+        def try_conntrackd() -> str:
+            carry_out(Conntrackd(name.owner_id, self.runtime).plan(name, _TRIAL_VRRP, conntrackd))
+            return "started and answered"
+
+        if agent_modes.takes_scheduled(self._settings.conf.agent_mode):
+            yield DaemonTrial(KEEPALIVED, lambda: self._try_keepalived(name))
+            if (conntrackd := self.runtime.settings.of(ConntrackdSettings)).enabled:
+                yield DaemonTrial(CONNTRACKD, try_conntrackd)
+
+    def _try_keepalived(self, name: NamespaceId) -> str:
+        quick = VrrpSettings(self._settings.conf, fast_advert_int=_QUICK_ADVERTS)
+        keepalived = Keepalived(name.owner_id, self.runtime, quick)
+        # For the options that the quick timer leaves out.
+        keepalived_config.config(_TRIAL_VRRP, self._settings, keepalived.directory)
+        carry_out(keepalived.plan(name, _TRIAL_VRRP, drained=False))
+        if not programs.until(
+            lambda: files.read(f"{keepalived.directory}/state") == "primary", trial.TIMEOUT
+        ):
+            raise DataplaneError(
+                "keepalived does not run its notify script, or that finds no `ip`; see the system log"
+                if keepalived.is_primary(name)
+                else "keepalived starts, but does not become primary; see the system log"
+            )
+        if self._settings.health_check_interval:
+            check = RunHealthCheck(name, _TRIAL_VRRP.vr_id)
+            self.runtime.launcher.require(check, "keepalived's health check cannot ping")
+        return "became primary and ran its scripts"
+
+    def clear_trial(self, name: NamespaceId) -> None:
+        self.member(name).discard()
+
+    def release(self) -> list[str]:
+        lines = []
+        for name in self.leftovers():
+            try:
+                lines += self.member(name).release(name)
+            except DataplaneError as error:
+                lines.append(f"{name}: {error}")
+        return lines
+
+    def finish_release(self, name: NamespaceId) -> None:
+        if (member := self.member(name)).namespace() == name:
+            member.forget()
+
+    def is_released(self, name: NamespaceId) -> bool:
+        member = self.member(name)
+        return member.namespace() != name or member.released()
+
+    def close(self) -> None:
+        self._watchdog.close()
+        self._roles.close()

@@ -1,0 +1,149 @@
+"""The options of HA routers, and what the service may ask about their members.
+
+`routers.ha` decides which addresses and routes belong to VRRP, as every other feature depends on that.
+"""
+
+from typing import Any
+
+from oslo_config import cfg, types
+
+from l3agent.config.settings import Settings, daemons_path, option
+from l3agent.features.feature import Feature
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.values import IP, Value
+from l3agent.routers.component import RouterComponent
+from l3agent.state.dataplane import Question
+from l3agent.state.diagnostics import Interface
+from l3agent.state.handover import Peer, Rejection
+from l3agent.state.namespace import Namespace
+from l3agent.state.network import Vrrp
+
+
+def _number(name: str, default: int, text: str) -> Any:
+    return option(cfg.IntOpt(f"ha_conntrackd_{name}", default=default, min=1, help=text))
+
+
+class VrrpSettings(Settings):
+    confs_path: str = option(
+        cfg.StrOpt("ha_confs_path", default="$state_path/ha_confs", help="Where keepalived's configs are."),
+        convert=daemons_path,
+    )
+    auth_type: str = option(
+        cfg.StrOpt("ha_vrrp_auth_type", default="PASS", choices=["AH", "PASS"], help="VRRP authentication.")
+    )
+    auth_password: str | None = option(
+        cfg.StrOpt("ha_vrrp_auth_password", secret=True, help="The VRRP password. If unset, there is none.")
+    )
+    advert_int: int = option(
+        cfg.IntOpt(
+            "ha_vrrp_advert_int", default=2, min=1, max=255, help="Seconds between VRRP advertisements."
+        )
+    )
+    fast_advert_int: float | None = option(
+        cfg.Opt(
+            "ha_vrrp_fast_advert_int",
+            type=types.Float(min=0.01, max=0.99),
+            help="Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without "
+            "authentication: every member of a group must have it, so none can be a stock agent.",
+        ),
+        "l3agent",
+    )
+    health_check_interval: int = option(
+        cfg.IntOpt(
+            "ha_vrrp_health_check_interval",
+            default=0,
+            min=0,
+            help="Seconds between pings to the gateway, whose loss causes a failover. 0 is off.",
+        )
+    )
+
+    @property
+    def interval(self) -> float:
+        """Seconds between adverts. Version 3 counts in hundredths."""
+        return max(round(self.fast_advert_int, 2), 0.01) if self.fast_advert_int else self.advert_int
+
+
+class ConntrackdSettings(Settings):
+    enabled: bool = option(
+        cfg.BoolOpt("ha_conntrackd_enabled", default=False, help="Replicate connections among HA members.")
+    )
+    ipv4_mcast_addr: str = option(
+        cfg.IPOpt(
+            "ha_conntrackd_ipv4_mcast_addr",
+            default="225.0.0.50",
+            version=4,
+            help="conntrackd's multicast address.",
+        )
+    )
+    group: int = _number("group", 3780, "conntrackd's first port. Each router adds its VRRP id.")
+    hashsize: int = _number("hashsize", 32768, "Buckets in conntrackd's cache.")
+    hashlimit: int = _number("hashlimit", 131072, "Most connections in conntrackd's cache.")
+    unix_backlog: int = _number("unix_backlog", 20, "Backlog of conntrackd's control socket.")
+    socketbuffersize: int = _number("socketbuffersize", 262142, "Bytes of conntrackd's netlink buffer.")
+    socketbuffersize_max_grown: int = _number(
+        "socketbuffersize_max_grown", 655355, "Bytes that this buffer may grow to."
+    )
+    sndsocketbuffer: int = _number("sndsocketbuffer", 24985600, "Bytes of conntrackd's send buffer.")
+    rcvsocketbuffer: int = _number("rcvsocketbuffer", 24985600, "Bytes of conntrackd's receive buffer.")
+
+
+class VrrpMember(Value, frozen=True):
+    """An HA namespace, and the addresses of its router's other members on the HA network."""
+
+    place: Interface
+    peers: tuple[IP, ...]
+
+
+class Handover(Value, frozen=True):
+    name: NamespaceId
+    vrrp: Vrrp
+    # Whether the member then stays out of its group. Otherwise it is a standby.
+    drain: bool
+    # None leaves the choice to VRRP.
+    to: Peer | None = None
+
+
+class WithLivePeer(Question[list[NamespaceId]], frozen=True):
+    """Which of these members have a peer whose keepalived runs?"""
+
+    answer_type = list[NamespaceId]
+
+    members: list[VrrpMember]
+
+
+class HandOver(Question[dict[NamespaceId, Rejection]], frozen=True):
+    """Carry out the orders, all at once.
+
+    The answer comes when the peers forward, and has those that failed.
+    """
+
+    answer_type = dict[NamespaceId, Rejection]
+
+    orders: list[Handover]
+
+
+class Undrain(Question[bool], frozen=True):
+    """Let a member rejoin its group. The answer is whether its keepalived runs now."""
+
+    answer_type = bool
+
+    name: NamespaceId
+
+
+class Drained(Question[list[NamespaceId]], frozen=True):
+    answer_type = list[NamespaceId]
+
+
+class HaFeature(Feature[None]):
+    name = "ha"
+    settings_classes = (VrrpSettings, ConntrackdSettings)
+    driver = "l3agent.features.ha.driver:HaDriver"
+
+    def is_on(self) -> bool:
+        return True
+
+    def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
+        if not wanted.vrrp:
+            return wanted
+        port = min(ConntrackdSettings(self.conf).group + wanted.vrrp.vr_id, 65535)
+        return wanted.with_boundary(conntrackd_port=port)

@@ -1,0 +1,1 @@
+"""The metadata proxy: a few haproxies that all routers share."""

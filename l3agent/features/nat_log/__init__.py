@@ -1,0 +1,1 @@
+"""`snat_log`. docs/traffic.md tells what it does."""

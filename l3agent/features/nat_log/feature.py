@@ -1,0 +1,134 @@
+"""`snat_log`: a line for the start and the end of each translated connection, and for what the log missed."""
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from l3agent.features.feature import Context, Feature, Sample, Series, ServiceRow
+from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, connection, line, quoted
+from l3agent.features.nat_log.port_lookups import PortLookups
+from l3agent.features.network_log import Lines, NetworkLog, NetworkLogSettings, line_counts
+from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.router import Router
+from l3agent.model.values import Tagged
+from l3agent.routers.component import RouterComponent
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.diagnostics import Finding
+from l3agent.state.namespace import Job, Namespace
+from l3agent.state.outcome import Outcome
+
+_SYSCTLS = (
+    # By default, a connection that begins while no agent listens never tells of its end.
+    ("net/netfilter/nf_conntrack_events", 1),
+    # So that the line for the end has the start too.
+    ("net/netfilter/nf_conntrack_timestamp", 1),
+)
+_LINES_PER_CONNECTION = 2
+# The kernel may end a minute's expired connections at once.
+_SWEEP_SECONDS = 60
+
+
+class NatLogFeature(Feature[None]):
+    name = "nat_log"
+    extensions = ("snat_log",)
+    settings_classes = (NetworkLogSettings,)
+    driver = "l3agent.features.nat_log.driver:NatLogDriver"
+    log: NetworkLog | None = None
+
+    def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
+        if not wanted.nat.external_devices:
+            return wanted
+        settings = NetworkLogSettings(self.conf)
+        burst = _LINES_PER_CONNECTION * settings.burst + _SWEEP_SECONDS * settings.rate
+        quota = LogQuota(_LINES_PER_CONNECTION * settings.rate, burst)
+        return replace(wanted, sysctls=(*wanted.sysctls, *_SYSCTLS)).with_state(quota)
+
+    def start(self, context: Context) -> None:
+        self._context = context
+        self.log = NetworkLog(context.loop, "NAT log", NetworkLogSettings(self.conf))
+        self._ports = PortLookups(context.loop, context.api, functools.partial(self._note, "port"))
+        # Such a request is translated too, but never leaves the router.
+        self._metadata = self.host.metadata and f"{self.host.metadata.ipv4_address}:80"
+        # By namespace, the lost lines that the log has yet to tell of.
+        self._untold: collections.Counter[NamespaceId] = collections.Counter()
+
+    def _where(self, name: NamespaceId) -> str:
+        return quoted(host=self.host.name, router_id=name.owner_id, netns=name.partition("-")[0])
+
+    def _note(
+        self, event: str, subjects: Iterable[tuple[NamespaceId, str]], first: str | None = None
+    ) -> None:
+        """Write a line about each namespace, with more fields. `first` is an event of the whole host."""
+
+        now = self._context.loop.wall_time()
+        texts = [line(first, now, quoted(host=self.host.name))] if first else []
+        texts += (line(event, now, self._where(name) + more) for name, more in subjects)
+        assert self.log
+        self.log.add([(text, now) for text in texts])
+
+    def found(self, namespaces: Sequence[NamespaceId]) -> None:
+        """Say which routers are still here. The connections of all others are over."""
+        self._note("kept", ((name, "") for name in namespaces if not name.is_fip), first="agent_start")
+
+    def stop(self) -> None:
+        self._tell_losses()
+        self._note("", (), first="agent_stop")
+
+    def is_busy(self) -> bool:
+        return bool(self.log and self.log.waiting)
+
+    def reconciled(self, job: Job, outcome: Outcome, *, is_check: bool) -> None:
+        """Note a namespace that has gone. It takes its connections along, and the kernel tells of none."""
+        actions = {change.action for change in outcome.changes if change.kind == "namespace"}
+        if not job.name.is_fip and ("remove" in actions or ("add" in actions and is_check)):
+            self._note("gone", [(job.name, "")])
+
+    def heard(self, message: Tagged) -> None:
+        if not (isinstance(message, NatEvents) and self.log):
+            return
+        lost = collections.Counter(message.lost)
+        for name, events in message.events.items():
+            info = self._context.info_of(name)
+            if not self.log.add(self._lines(name, info.router if info else None, events), len(events)):
+                lost[name] += len(events)
+            elif info:
+                starts = (e for e in events if not e.is_end and e.original[1] != self._metadata)
+                self._ports.ask(
+                    name, info.router, {fixed for event in starts for _, fixed in event.translations}
+                )
+        self.log.count_lost(lost.total())
+        if lost and not self._untold:
+            self.log.add(self._when_written())
+        self._untold += lost
+
+    def _when_written(self) -> Lines:
+        """Stands in the log's queue, so that losses are told once for all the time that a slow disk takes."""
+        self._context.loop.post(self._tell_losses)
+        yield from ()
+
+    def _tell_losses(self) -> None:
+        untold, self._untold = self._untold, collections.Counter()
+        self._note("lost", [(name, quoted(lines=count)) for name, count in untold.items()])
+
+    def _lines(
+        self, name: NamespaceId, router: Router | None, events: list[NatEvent]
+    ) -> Iterable[tuple[str, float]]:
+        whose = self._where(name) + quoted(router_project_id=router and router.project_id)
+        floating = (*router.floating_ips, *router.forwarding_ips) if router else ()
+        by_address = {str(ip.floating_ip_address): ip for ip in floating}
+        for event in (event for event in events if event.original[1] != self._metadata):
+            # A hairpin connection has two translations, and either could be asked about.
+            public, fixed = event.translations[0] if len(event.translations) == 1 else ("", "")
+            ip = by_address.get(public)
+            # The floating IP may lead to another port by now.
+            is_its = ip is not None and ip.fixed_ip_address in (fixed, None)
+            owner = quoted(project_id=ip.project_id, port_id=ip.port_id) if ip and is_its else ""
+            yield connection(event, whose + owner), event.time
+
+    def metrics(self, rows: Sequence[tuple[str, ServiceRow]], samples: Sequence[Sample]) -> Iterator[Series]:
+        yield line_counts("nat_log", self.log)
+
+    def doctor(self, server: PluginApi | None) -> Iterable[Finding]:
+        return NetworkLogSettings(self.conf).doctor() if self.is_on() and not server else ()

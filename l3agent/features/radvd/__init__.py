@@ -1,0 +1,1 @@
+"""Router advertisements, by radvd."""
