@@ -128,3 +128,19 @@ class Retries:
 
     def succeeded(self) -> None:
         self.failures, self._logged = 0, ""
+
+    def submit(
+        self,
+        work: Callable[[], T],
+        done: Callable[[T], object] = lambda _: None,
+        interval: float | None = None,
+    ) -> None:
+        """Have a worker try once. With an `interval`, `again` is also called that long after a success."""
+
+        def succeeded(result: T) -> None:
+            self.succeeded()
+            if interval is not None:
+                self.timer.start(interval)
+            done(result)
+
+        self._loop.submit(work, succeeded, self.failed)

@@ -2,10 +2,10 @@
 
 import signal
 
+from oslo_config.cfg import ConfigOpts
 from oslo_reports import guru_meditation_report, opts
 
 import l3agent
-from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError
 
 
@@ -17,8 +17,8 @@ class _Package:
         return l3agent.__version__
 
 
-def set_up(conf: Conf) -> None:
-    opts.set_defaults(for_library(conf))
+def set_up(conf: ConfigOpts) -> None:
+    opts.set_defaults(conf)
     report = guru_meditation_report.TextGuruMeditation
     # Also where a file is the trigger: oslo.reports would then let the signal end the process.
     report.setup_autorun(_Package(), "l3agent", signum=signal.SIGUSR2, conf=conf)

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 from neutron_lib import constants
 
@@ -41,9 +42,7 @@ class Handovers(Observer):
         self.drained: set[NamespaceId] = set()
 
     def load(self) -> None:
-        self._view.loop.submit(
-            lambda: Drained().put_to(self._view.dataplane), self.drained.update, self._retries.failed
-        )
+        self._retries.submit(lambda: Drained().put_to(self._view.dataplane), self.drained.update)
 
     def reconciled(self, done: Reconciled) -> None:
         if not (isinstance(done.job, Namespace) and done.job.vrrp):
@@ -136,15 +135,12 @@ class Handovers(Observer):
 
         return self._view.loop.ask(read)
 
+    def endpoint(self) -> Endpoint:
+        """The RPC methods that `l3agent rebalance` calls."""
 
-class HandoverEndpoint(Endpoint):
-    version = ha_members.VERSION
+        def hand_over(context: object, message: dict[str, Any]) -> object:
+            return plain(self.hand_over(parse(message.get("successors"), dict[Uuid, Peer], "successors")))
 
-    def __init__(self, handovers: Handovers) -> None:
-        self._handovers = handovers
-
-    def list_members(self, context: object) -> object:
-        return plain(self._handovers.members())
-
-    def hand_over(self, context: object, successors: object) -> object:
-        return plain(self._handovers.hand_over(parse(successors, dict[Uuid, Peer], "successors")))
+        return Endpoint(
+            ha_members.VERSION, {"list_members": lambda *_: plain(self.members()), "hand_over": hand_over}
+        )

@@ -6,13 +6,20 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    make_wsgi_app,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from l3agent.admin import status
 from l3agent.admin.inventory import Inventory, watchpoints
 from l3agent.admin.view import AgentView
+from l3agent.admin.web import Page
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.slots import RouterSlot
 from l3agent.agent.reports.ha_states import state_name
@@ -41,23 +48,16 @@ class _Sampler(Generic[T]):
         self, view: AgentView, what: str, interval: float, prepare: Callable[[], Callable[[], T]]
     ) -> None:
         """`prepare` runs on the loop, and what it returns on a worker."""
-        self._loop, self._prepare = view.loop, prepare
+        self._prepare = prepare
         self._interval = min(interval, view.settings.drift_check_interval)
         self._retries = Retries(view.loop, f"Sampling {what}", self.start)
         # None while it is unknown.
         self.last: T | None = None
 
     def start(self) -> None:
-        self._loop.submit(self._prepare(), self._sampled, self._failed)
-
-    def _sampled(self, sample: T) -> None:
-        self.last = sample
-        self._retries.succeeded()
-        self._retries.timer.start(self._interval)
-
-    def _failed(self, error: Exception) -> None:
-        self.last = None
-        self._retries.failed(error)
+        if self._retries.failures:
+            self.last = None
+        self._retries.submit(self._prepare(), lambda sample: setattr(self, "last", sample), self._interval)
 
 
 class Metrics(Observer, Collector):
@@ -65,7 +65,8 @@ class Metrics(Observer, Collector):
         self._source, self._view, self._read_status = source, source.view, read_status
         self._host = _Sampler(source.view, "conntrack", _HOST_SAMPLING, lambda: self._read_host)
         self._routers = _Sampler(source.view, "the routers", _ROUTER_SAMPLING, self._router_reader)
-        self._registry = registry = CollectorRegistry(auto_describe=False)
+        registry = CollectorRegistry(auto_describe=False)
+        self.page: Page = make_wsgi_app(registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"l3agent_{name}", text, labels, registry=registry)
@@ -123,9 +124,6 @@ class Metrics(Observer, Collector):
 
         return read
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
     def collect(self) -> Iterator[Metric]:
         for series in itertools.chain(self._of_agent(), self._of_routers(), self._of_host()):
             kind = CounterMetricFamily if series.is_counter else GaugeMetricFamily
@@ -173,14 +171,7 @@ class Metrics(Observer, Collector):
         }
         labels = ["router_id", "netns", "reason"]
         yield Series("boundary_dropped_packets", "At a router's boundary.", labels, drops, is_counter=True)
-        rows = self._view.loop.ask(
-            lambda: [
-                (n.owner_id, row)
-                for n in agent.tracker.routers
-                for r in agent.feature_reports
-                for row in r.rows(n)
-            ]
-        )
+        rows = self._view.loop.ask(lambda: agent.service_rows(agent.tracker.routers))
         for feature in agent.all_features:
             yield from feature.metrics(rows, samples)
 

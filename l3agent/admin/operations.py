@@ -9,7 +9,7 @@ from msgspec import Meta
 from l3agent.admin import check, show, status, top, tracing, where
 from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.admin.control import ControlSocket
-from l3agent.admin.handovers import HandoverEndpoint, Handovers
+from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
 from l3agent.admin.server_thread import ServerThread
 from l3agent.admin.status import Status
@@ -37,7 +37,7 @@ class Operations:
         self._inventory = Inventory(view, self._handovers.drained)
         self.endpoints: dict[str, list[Endpoint]] = {}
         if agent_modes.takes_scheduled(view.settings.host.mode):
-            self.endpoints[ha_members.TOPIC] = [HandoverEndpoint(self._handovers)]
+            self.endpoints[ha_members.TOPIC] = [self._handovers.endpoint()]
         self._next_notice, self._announced = Timer(view.loop, self._notify), False
         self._servers: dict[str, ServerThread] = {}
         self._on_the_loop: list[Callable[[], object]] = [
@@ -64,18 +64,11 @@ class Operations:
 
     def _open_web(self, address: str, port: int) -> None:
         from l3agent.admin.metrics import Metrics
-        from l3agent.admin.web import Page, WebServer
-
-        def probe(read_reasons: Callable[[], list[str]]) -> Page:
-            def page() -> tuple[bool, bytes]:
-                reasons = read_reasons()
-                return not reasons, ("\n".join(reasons or ["ok"]) + "\n").encode()
-
-            return page
+        from l3agent.admin.web import WebServer, probe
 
         view, metrics = self._view, Metrics(self._inventory, self._status)
         pages = {
-            "/metrics": lambda: (True, metrics.render()),
+            "/metrics": metrics.page,
             "/live": probe(lambda: list(filter(None, [view.loop.ask(lambda: status.stuck(view))]))),
             "/ready": probe(lambda: self._status().reasons),
         }
@@ -145,7 +138,7 @@ class Operations:
     ) -> Trace:
         router_id, _ = where.resolve(self._inventory, self._status().components, router)
         return tracing.trace(
-            self._view, router_id, tracing.TraceQuestion(source, destination, protocol, port, device)
+            self._inventory, router_id, tracing.TraceQuestion(source, destination, protocol, port, device)
         )
 
     def where(self, address: IP) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from l3agent.admin.inventory import INNER_DEVICES, Inventory
 from l3agent.admin.view import AgentView
-from l3agent.agent.core.tracker import Tracker
 from l3agent.errors import L3AgentError
 from l3agent.features.feature import DropReport
 from l3agent.model.values import IP
@@ -23,13 +23,6 @@ class TraceQuestion(NamedTuple):
     without_table: str | None = None
 
 
-def _inner_device(wanted: Namespace, source: IP) -> str | None:
-    """That of the source's subnet, or of the route to it."""
-    fitting = (device for cidr, device in wanted.destinations if cidr.length and cidr.holds(source))
-    device = next(fitting, "")
-    return device if device.startswith(("qr-", "sg-")) else None
-
-
 def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: str | None) -> Interface:
     places = [Interface(wanted.name, port.device) for wanted in namespaces for port in wanted.ports]
     if device is not None:
@@ -39,7 +32,10 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
         known = ", ".join(place.device for place in places) or "none"
         raise L3AgentError(f"this router has no port {device!r} here; it has {known}")
     for wanted in namespaces:
-        if inner := _inner_device(wanted, source):
+        inner = next(
+            (device for cidr, device in wanted.destinations if cidr.length and cidr.holds(source)), ""
+        )
+        if inner.startswith(INNER_DEVICES):
             return Interface(wanted.name, inner)
     by_fip_link = any(
         route.table == MAIN_TABLE and route.destination.holds(destination)
@@ -57,35 +53,19 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
     )
 
 
-def _namespaces(tracker: Tracker, router_id: str) -> list[Namespace]:
-    """In the order in which a packet from a guest meets them."""
-    slots = tracker.slots_of(router_id)
-    return [slot.wanted for slot in (*slots, *(slot.fip for slot in slots)) if slot and slot.wanted]
-
-
 def drop_reports(view: AgentView) -> dict[str, DropReport]:
     return {f.drop_report.table: f.drop_report for f in view.agent.all_features if f.drop_report}
 
 
-def trace(view: AgentView, router_id: str, asked: TraceQuestion) -> Trace:
+def trace(inventory: Inventory, router_id: str, asked: TraceQuestion) -> Trace:
     source, destination, protocol, port, device, is_reply, without_table = asked
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
-    tracker = view.agent.tracker
-    namespaces, active, up = view.loop.ask(
-        lambda: (
-            _namespaces(tracker, router_id),
-            {s.name for s in tracker.slots_of(router_id) if s.primary},
-            {
-                row.id
-                for slot in tracker.slots_of(router_id)
-                for reports in view.agent.feature_reports
-                for row in reports.rows(slot.name)
-                if row.status == "ACTIVE"
-            },
-        )
-    )
-    standby = {wanted.name for wanted in namespaces if wanted.vrrp} - active
+    view, places = inventory.view, inventory.places(router_id)
+    namespaces = [place.wanted for place in places]
+    standby = {place.wanted.name for place in places if not place.is_serving}
+    rows = view.loop.ask(lambda: view.agent.service_rows(wanted.name for wanted in namespaces))
+    up = {row.id for _, row in rows if row.status == "ACTIVE"}
     arrives = _entrance(namespaces, source, destination, device)
     if arrives.namespace in standby:
         reason = "this member is a standby: trace on the active one's host"

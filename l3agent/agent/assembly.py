@@ -1,7 +1,7 @@
 """The agent's parts, put together on a loop. They run alike on threads and in simulated time."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.daemon_exit import DaemonExit
@@ -32,11 +32,11 @@ from l3agent.agent.workers.fetcher import Fetcher
 from l3agent.agent.workers.saved_routers import SavedRouters
 from l3agent.config.settings import AgentSettings, OvsSettings
 from l3agent.features import registry
-from l3agent.features.feature import Context
+from l3agent.features.feature import Context, ServiceRow
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.loop import Loop
 from l3agent.model import agent_modes
-from l3agent.rpc import notifications
+from l3agent.model.namespace_id import NamespaceId
 from l3agent.rpc.back_off import BackingOffTransport
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import RpcTimeouts, Transport
@@ -84,9 +84,9 @@ class Agent:
         )
         rechecks = Rechecks(loop, tracker, queue)
         announcements = Announcements(loop, tracker, queue, features)
-        self.endpoints = notifications.endpoints(
-            NotificationInbox(loop, tracker, queue, self.sync, rechecks, announcements), topics
-        )
+        self.endpoints = NotificationInbox(
+            loop, tracker, queue, self.sync, rechecks, announcements
+        ).endpoints(topics)
         self.fetching = Fetching(
             loop,
             tracker,
@@ -241,3 +241,9 @@ class Agent:
         )
         is_logging = any(feature.is_busy() for feature in self.features)
         return self._stopping and not removing and not is_logging and not self.reconciling.batches.in_flight
+
+    def service_rows(self, names: Iterable[NamespaceId]) -> list[tuple[str, ServiceRow]]:
+        """The features' resources in these namespaces, each with its router's id."""
+        return [
+            (name.owner_id, row) for name in names for each in self.feature_reports for row in each.rows(name)
+        ]

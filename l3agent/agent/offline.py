@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Container
 from typing import TypeVar
 
+from oslo_config.cfg import ConfigOpts
+
 from l3agent.agent import refused_connections
 from l3agent.agent.core.due_slots import DueSlots
 from l3agent.agent.core.observer import Observer, Reconciled
 from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.reconciling import Reconciling
-from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.tracker import Tracker
 from l3agent.agent.workers.decider import Decider
 from l3agent.agent.workers.fetcher import (
@@ -20,7 +21,6 @@ from l3agent.agent.workers.fetcher import (
     FetchOrder,
     FetchResult,
 )
-from l3agent.config.conf import Conf
 from l3agent.errors import (
     MalformedInput,
     Unknown,
@@ -127,7 +127,7 @@ def _track(result: FetchResult, tracker: Tracker, covered: Container[str], repor
     # Absences first: a router that changes its type frees its namespace before it takes it again.
     for key, answer in sorted(result.answers.items(), key=lambda item: item[1] is not None):
         if answer:
-            tracker.update(TrackedComponent(answer.type, answer.info, serial=1), Priority.SYNC)
+            tracker.update(dataclasses.replace(answer, serial=1), Priority.SYNC)
         # A router without an id might be any of those that seem to be absent.
         elif key.router_id in covered or not report.errors:
             tracker.remove(key, Priority.SYNC)
@@ -144,7 +144,7 @@ def converge(
     transport: Transport,
     routers: list[object],
     host: HostSettings,
-    conf: Conf,
+    conf: ConfigOpts,
     dataplane: Dataplane,
     *,
     prune: bool,

@@ -1,10 +1,31 @@
-"""Arguments that several commands take."""
+"""The parser of a command, and the arguments that several commands take."""
 
 import argparse
 import ipaddress
 from typing import Any
 
 ROUTER_HELP = "a name, the start of an id, or an address"
+
+
+def new_parser(
+    command: str, description: str, example: str, *, json: bool = True, config: bool = True
+) -> argparse.ArgumentParser:
+    """Make a command's parser, with `--json` and the config's flags. As in oslo.config, a later file wins."""
+    parser = argparse.ArgumentParser(
+        prog=f"l3agent {command}",
+        description=description,
+        epilog=f"example:\n  {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    for flag, name in (("--config-file", "FILE"), ("--config-dir", "DIR")) if config else ():
+        text = f"a config {name.lower()} of the agent; may be repeated (default: the running agent's)"
+        as_flag = f"{flag}={{}}".format
+        parser.add_argument(
+            flag, metavar=name, dest="config", action="append", default=[], type=as_flag, help=text
+        )
+    return parser
 
 
 def address(text: str) -> str:

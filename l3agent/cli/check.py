@@ -4,14 +4,14 @@ import concurrent.futures
 from typing import Any
 
 from l3agent.cli import output
-from l3agent.cli.arguments import ROUTER_HELP, add_protocol, address, protocol
+from l3agent.cli.arguments import ROUTER_HELP, add_protocol, address, new_parser, protocol
+from l3agent.cli.control_client import ControlClient, NotRunning
 from l3agent.errors import L3AgentError
 
 _DESCRIPTION = """Check that a router, or one address behind it, works on this host. It names the first thing
 that is broken. It sends ARP, NDP and pings to the gateway and the VMs, and changes nothing.
 
 Exit status: 0 it works, 1 it does not, 2 no agent is running or other trouble."""
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _AT_ONCE = 6
 
 
@@ -23,14 +23,14 @@ def _print(verdict: dict[str, Any], levels: tuple[str, ...]) -> None:
         print("cause: ", output.printable(cause["text"]))
         print("remedy:", output.printable(cause["remedy"] or "none is known"))
     for finding in (finding for finding in verdict["findings"] if finding["level"] in levels):
-        level = output.paint(f"{finding['level']:<8}", _COLOURS[finding["level"]])
+        level = output.paint(f"{finding['level']:<8}")
         print(f"  {level} {finding['check']:<11} {output.printable(finding['text'])}")
         if finding["remedy"] and finding != cause:
             print(f"{'':23}remedy: {output.printable(finding['remedy'])}")
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("check", _DESCRIPTION, "l3agent check 203.0.113.11 --tcp 443")
+    parser = new_parser("check", _DESCRIPTION, "l3agent check 203.0.113.11 --tcp 443")
     parser.add_argument(
         "target", metavar="ROUTER|ADDRESS", nargs="?", help=f"{ROUTER_HELP} (default: all routers)"
     )
@@ -38,11 +38,7 @@ def main(argv: list[str]) -> int:
         "--peer", metavar="ADDRESS", type=address, help="the far end (default: any on the internet)"
     )
     add_protocol(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
-
-    from l3agent.cli.control_client import ControlClient, NotRunning
 
     agent = ControlClient(arguments.config)
 
@@ -74,5 +70,5 @@ def main(argv: list[str]) -> int:
                 _print(verdict, ("warning", "error"))
         print(f"{len(verdicts) - broken} of {len(verdicts)} routers work")
     else:
-        _print(verdicts[0], tuple(_COLOURS))
+        _print(verdicts[0], ("ok", "warning", "error"))
     return int(bool(broken))

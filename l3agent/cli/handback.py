@@ -2,11 +2,15 @@
 
 import contextlib
 import shlex
-import sys
 import time
 
-from l3agent.cli import output
+from l3agent import loading
+from l3agent.agent.workers import saved_routers
+from l3agent.cli import invocation, output
+from l3agent.cli.arguments import new_parser
+from l3agent.host import exclusion, running
 from l3agent.model.namespace_id import NamespaceId
+from l3agent.privsep import client
 from l3agent.state.dataplane import Dataplane
 
 _DESCRIPTION = """Give this host back to the stock agent. It first names what tenants will lose, if anything.
@@ -14,11 +18,6 @@ _DESCRIPTION = """Give this host back to the stock agent. It first names what te
 Stop l3agent, run this, and start the stock agent when told to. It can be run again if it is interrupted.
 Exit status: 0 done, 1 some namespaces are still ours, 2 trouble."""
 _POLL_SECONDS = 0.25
-
-
-def _warn(lines: list[str]) -> None:
-    for line in lines:
-        print(output.printable(line), file=sys.stderr, flush=True)
 
 
 def _wait(dataplane: Dataplane, names: list[NamespaceId], timeout: float) -> list[NamespaceId]:
@@ -37,8 +36,7 @@ def _wait(dataplane: Dataplane, names: list[NamespaceId], timeout: float) -> lis
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("handback", _DESCRIPTION, "l3agent handback")
-    output.add_config_arguments(parser)
+    parser = new_parser("handback", _DESCRIPTION, "l3agent handback", json=False)
     parser.add_argument(
         "--timeout",
         type=float,
@@ -56,39 +54,32 @@ def main(argv: list[str]) -> int:
     if not arguments.timeout >= 0:
         parser.error("--timeout must be 0 or more")
 
-    from l3agent import loading
-    from l3agent.agent.workers import saved_routers
-    from l3agent.cli import invocation
-    from l3agent.host import exclusion, running
-    from l3agent.privsep import client
-
     flags = invocation.choose(arguments.config).config
     if not arguments.config:
-        print(output.printable(f"going by {shlex.join(flags) or 'the default config'}"), file=sys.stderr)
+        output.say(f"going by {shlex.join(flags) or 'the default config'}")
     conf = loading.load(flags)
-    with (
-        contextlib.nullcontext()
-        if arguments.dry_run
-        else exclusion.claim(conf.state_path, beside_stock=True),
-        client.for_command(conf, flags) as dataplane,
-    ):
-        _warn(dataplane.hand_back_consequences())
+    claim = (
+        contextlib.nullcontext() if arguments.dry_run else exclusion.claim(conf.state_path, beside_stock=True)
+    )
+    with claim, client.for_command(conf, flags) as dataplane:
+        for line in dataplane.hand_back_consequences():
+            output.say(line)
         if arguments.dry_run:
             return 0
         saved_routers.discard(conf.state_path)
         saved_routers.discard_records(conf.state_path)
         names, warnings = dataplane.release_host()
-        _warn(warnings)
+        for line in warnings:
+            output.say(line)
         print(f"{len(names)} namespaces are ready: start the stock agent", flush=True)
         left = _wait(dataplane, names, arguments.timeout)
         if arguments.force:
             dataplane.hand_back(left, True)
         dataplane.flush()
     if left and not arguments.force:
-        print(
+        output.say(
             f"l3agent handback: the stock agent has not taken {', '.join(left)}: "
-            "our rules still serve there. Check its log, then run this again",
-            file=sys.stderr,
+            "our rules still serve there. Check its log, then run this again"
         )
         return 1
     running.forget(conf.state_path)

@@ -5,10 +5,13 @@ import grp
 import os
 import pwd
 import shutil
-import sys
 import sysconfig
 
-from l3agent.cli import output
+from l3agent import loading
+from l3agent.cli import invocation, output
+from l3agent.cli.arguments import new_parser
+from l3agent.host import setup_files
+from l3agent.privsep import helper_command
 
 _USAGE = "l3agent host-files [sudoers | rootwrap | unit] [--user USER] [FLAGS OF run]"
 _DESCRIPTION = """Print the files that let this host run the agent with these flags.
@@ -23,26 +26,17 @@ _PLACES = {
 }
 
 
-def _note(text: str) -> None:
-    print(output.printable(f"l3agent host-files: {text}"), file=sys.stderr)
-
-
 def _scripts(helper: str) -> str:
     beside = sysconfig.get_path("scripts")
     return os.path.dirname(shutil.which(helper, path=beside) or shutil.which(helper) or f"{beside}/")
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("host-files", _DESCRIPTION, _EXAMPLE)
+    parser = new_parser("host-files", _DESCRIPTION, _EXAMPLE, json=False, config=False)
     parser.usage, parser.allow_abbrev = _USAGE, False
     parser.add_argument("--user", help="the agent's user (default: the running agent's, or else neutron)")
     arguments, flags = parser.parse_known_args(argv)
     only = flags.pop(0) if flags and flags[0] in _PLACES else None
-
-    from l3agent import loading
-    from l3agent.cli import invocation
-    from l3agent.host import setup_files
-    from l3agent.privsep import helper_command
 
     loading.check_flags(flags, _USAGE, parser.prog)
     agent, user = None, "neutron"
@@ -50,7 +44,9 @@ def main(argv: list[str]) -> int:
         flags, agent = invocation.choose(())
         if agent is None:
             flags = [word for path in invocation.USUAL_FILES for word in ("--config-file", path)]
-            _note(f"no agent runs here and no flags were given, so this is for {' '.join(flags)}")
+            output.say(
+                f"l3agent host-files: no agent runs here and no flags were given, so this is for {' '.join(flags)}"
+            )
         else:
             with contextlib.suppress(KeyError):
                 user = pwd.getpwuid(agent.uid).pw_name
@@ -66,5 +62,5 @@ def main(argv: list[str]) -> int:
         print("\n".join(f"==> {_PLACES[name]}\n{write(setup)}" for name, write in writers.items()), end="")
     if only in (None, "sudoers"):
         for word in setup_files.beyond_sudo_rs(setup):
-            _note(f"sudo can match {word}, but sudo-rs cannot")
+            output.say(f"l3agent host-files: sudo can match {word}, but sudo-rs cannot")
     return 0

@@ -6,18 +6,18 @@ import signal
 import threading
 
 import l3agent
+from l3agent import loading
+from l3agent.config import logs
+from l3agent.config.settings import DataplaneSettings
+from l3agent.dataplane.daemons.keeper import Keeper
+from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.errors import ConfigError, L3AgentError
+from l3agent.features import registry
 
 LOG = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
-    from l3agent import loading
-    from l3agent.config import logs
-    from l3agent.config.settings import DataplaneSettings
-    from l3agent.dataplane.daemons.keeper import Keeper
-    from l3agent.dataplane.requirements import raise_file_limit
-    from l3agent.features import registry
 
     conf = loading.load(
         argv,

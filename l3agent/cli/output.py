@@ -1,35 +1,21 @@
-"""What all subcommands share: argument parsers, tables, JSON and colour."""
+"""How the commands print: tables, notes, JSON and colour."""
 
-import argparse
+import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-_COLOURS = {"red": 31, "green": 32, "yellow": 33}
+from prettytable import PrettyTable
 
-
-def parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        prog=f"l3agent {command}",
-        description=description,
-        epilog=f"example:\n  {example}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-
-
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    """For the commands other than `run`. As in oslo.config, a later file or directory wins."""
-    for flag, name in (("--config-file", "FILE"), ("--config-dir", "DIR")):
-        parser.add_argument(
-            flag,
-            metavar=name,
-            dest="config",
-            action="append",
-            default=[],
-            type=f"{flag}={{}}".format,
-            help=f"a config {name.lower()} of the agent; may be repeated (default: the running agent's)",
-        )
+_CODES = {"red": 31, "green": 32, "yellow": 33}
+# The words that have a colour, wherever one is a cell of a table or a label.
+_WORDS = {
+    "green": "ok yes done up programmed active ACTIVE moved rejoined leaves local",
+    "red": "error no failed down ERROR stays dropped",
+    "yellow": "warning note drift disabled DOWN pending stale unconfirmed removing drained unwired unknown",
+}
+_COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
 
 
 def printable(value: object) -> str:
@@ -37,25 +23,29 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
-def paint(text: str, colour: str | None) -> str:
+def paint(text: str, colour: str | None = None) -> str:
+    """Colour the text on a terminal. By default it gets the colour of the word that it is, if any."""
+    colour = colour or _COLOURS.get(text.strip(" :"))
     if colour is None or not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
         return text
-    return f"\033[{_COLOURS[colour]}m{text}\033[0m"
+    return f"\033[{_CODES[colour]}m{text}\033[0m"
 
 
-def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], colours: Mapping[str, str] | None = None
-) -> None:
-    """Print aligned columns. `colours` maps a cell's whole text to its colour."""
-    cells = [list(headings), *([printable("-" if c in (None, "") else c) for c in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (
-            paint(cell, (colours or {}).get(cell)) + " " * (width - len(cell))
-            for cell, width in zip(row, widths, strict=True)
-        )
-        print("  ".join(padded).rstrip())
+def print_labelled(label: str, texts: Iterable[object]) -> None:
+    for text in texts:
+        print(paint(label), printable(text))
+
+
+def say(text: str) -> None:
+    """Tell of progress or trouble, on stderr."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    table = PrettyTable(list(headings), border=False, align="l", left_padding_width=0, right_padding_width=2)
+    table.add_rows([[paint(printable("-" if cell in (None, "") else cell)) for cell in row] for row in rows])
+    print(*map(str.rstrip, (table.get_string() or "  ".join(headings)).splitlines()), sep="\n")
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2, default=dataclasses.asdict))

@@ -54,7 +54,7 @@ def _changes(outcome: Outcome, report: Report) -> Iterator[dict[str, Any]]:
         }
 
 
-def of(report: Report) -> dict[str, Any]:
+def review(report: Report) -> dict[str, Any]:
     """The JSON form, from which the text is made too."""
     changes = [row for outcome in report.outcomes for row in _changes(outcome, report)]
     errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]

@@ -3,8 +3,6 @@
 import collections
 from typing import Any
 
-from openstack import exceptions as sdk_exceptions
-
 from l3agent.errors import L3AgentError
 from l3agent.model import agent_modes
 
@@ -28,6 +26,8 @@ def works(agent: Resource) -> bool:
 
 def _refusal(reply: Any) -> str:
     """The SDK's own methods for these requests ignore error replies."""
+    from openstack import exceptions as sdk_exceptions
+
     try:
         sdk_exceptions.raise_from_response(reply)
     except sdk_exceptions.HttpException as error:

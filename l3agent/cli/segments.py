@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from l3agent.cli import cloud, output
+from l3agent.cli.arguments import new_parser
 from l3agent.errors import L3AgentError
 from l3agent.segments.audit import NEARLY_FULL_PERCENT, audit
 from l3agent.segments.explain import Explanation, explain_by_wiring, explain_instance, explain_router
@@ -27,14 +28,6 @@ from l3agent.segments.snapshot import (
 )
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_COLOURS = {
-    "yes": "green",
-    "no": "red",
-    "error": "red",
-    "warning": "yellow",
-    "done": "green",
-    "failed": "red",
-}
 
 
 def _percent(text: str) -> float:
@@ -48,8 +41,12 @@ def _percent(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = output.parser(
-        "segments", "Explain, audit and repair placement on routed networks.", "l3agent segments audit"
+    parser = new_parser(
+        "segments",
+        "Explain, audit and repair placement on routed networks.",
+        "l3agent segments audit",
+        json=False,
+        config=False,
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
@@ -217,7 +214,7 @@ def _print_explanation(explanation: Explanation, current: list[str], names: dict
         )
         for v in explanation.verdicts
     )
-    output.print_table(["HOST", "ELIGIBLE", "NOW", "WHY NOT"], rows, _COLOURS)
+    output.print_table(["HOST", "ELIGIBLE", "NOW", "WHY NOT"], rows)
 
 
 def _snapshot(connection: Any, apis: Cloud, names: list[str] | None) -> Snapshot:
@@ -238,7 +235,7 @@ def _audit(connection: Any, arguments: argparse.Namespace) -> int:
             rows = (
                 (f.severity, f.kind, _named(f.segment_id or "", names), f.subject, f.detail) for f in findings
             )
-            output.print_table(["SEVERITY", "KIND", "SEGMENT", "SUBJECT", "DETAIL"], rows, _COLOURS)
+            output.print_table(["SEVERITY", "KIND", "SEGMENT", "SUBJECT", "DETAIL"], rows)
         repairable = sum(bool(finding.repair) for finding in faults)
         print(
             f"Segments checked: {len(snapshot.wiring.segments)}. Errors and warnings: {len(faults)}."
@@ -264,7 +261,7 @@ def _sync(connection: Any, arguments: argparse.Namespace) -> int:
         output.print_json({"changes": changes})
     elif results:
         rows = ((status, f.segment_id, f.subject, f.repair, error) for f, status, error in results)
-        output.print_table(["STATUS", "SEGMENT", "SUBJECT", "CHANGE", "ERROR"], rows, _COLOURS)
+        output.print_table(["STATUS", "SEGMENT", "SUBJECT", "CHANGE", "ERROR"], rows)
         if not arguments.apply:
             print("Nothing was changed. Add --apply to make these changes.")
     else:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from l3agent.cli import output
-from l3agent.cli.arguments import ROUTER_HELP
-from l3agent.cli.status import COLOURS, ago
+from l3agent.cli.arguments import ROUTER_HELP, new_parser
+from l3agent.cli.control_client import ControlClient
+from l3agent.cli.status import ago
 from l3agent.state.boundary import EXPLANATIONS
 
 _DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, limits, traffic, and any drift.
@@ -15,7 +16,7 @@ _NAT_IN_A_BOX = 6
 
 
 def _title(component: dict[str, Any]) -> str:
-    states = (output.paint(s, COLOURS.get(s)) for s in (component["state"], component["ha_state"]) if s)
+    states = (output.paint(s) for s in (component["state"], component["ha_state"]) if s)
     return ", ".join([component["kind"] or "unknown kind", *states, f"synced {ago(component['synced_at'])}"])
 
 
@@ -23,16 +24,14 @@ def _print_services(component: dict[str, Any]) -> None:
     if services := component["services"]:
         keys = ("kind", "id", "name", "status", "detail")
         rows = ((*(row[key] for key in keys), row["condition"]) for row in services)
-        output.print_table(("SERVICE", "ID", "NAME", "STATUS", "DETAIL", "CONDITION"), rows, COLOURS)
+        output.print_table(("SERVICE", "ID", "NAME", "STATUS", "DETAIL", "CONDITION"), rows)
 
 
 def _print_troubles(component: dict[str, Any]) -> None:
-    if component["error"]:
-        print(output.paint("error", "red"), output.printable(component["error"]))
-    for item in component["left_out"]:
-        print(output.paint("left out", "yellow"), output.printable("{kind} {id}: {reason}".format(**item)))
-    for line in component["drift"]:
-        print(output.paint("drift", "yellow"), output.printable(f"would {line}"))
+    output.print_labelled("error", filter(None, [component["error"]]))
+    left_out = ("{kind} {id}: {reason}".format(**item) for item in component["left_out"])
+    output.print_labelled(output.paint("left out", "yellow"), left_out)
+    output.print_labelled("drift", (f"would {line}" for line in component["drift"]))
 
 
 def _print_use(component: dict[str, Any]) -> None:
@@ -92,15 +91,12 @@ def _print_box(component: dict[str, Any]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("show", _DESCRIPTION, "l3agent show --diagram web")
+    parser = new_parser("show", _DESCRIPTION, "l3agent show --diagram web")
     parser.add_argument("router", metavar="ROUTER", help=ROUTER_HELP)
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--diagram", action="store_true", help="draw the namespaces and what they lead to")
-    form.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
+    parser.add_argument("--diagram", action="store_true", help="draw the namespaces and what they lead to")
     arguments = parser.parse_args(argv)
-
-    from l3agent.cli.control_client import ControlClient
+    if arguments.diagram and arguments.json:
+        parser.error("argument --json: not allowed with argument --diagram")
 
     router = ControlClient(arguments.config).ask("show", router=arguments.router)
     troubled = any(component["drift"] or component["error"] for component in router["components"])

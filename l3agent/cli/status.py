@@ -4,23 +4,13 @@ import time
 from typing import Any
 
 from l3agent.cli import output
-from l3agent.cli.arguments import ROUTER_HELP
+from l3agent.cli.arguments import ROUTER_HELP, new_parser
+from l3agent.cli.control_client import ControlClient
 
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 
 Exit status: 0 ready, 1 not ready, 2 no agent is running or other trouble."""
 _LEFT_OUT_SHOWN = 5
-COLOURS = {
-    "programmed": "green",
-    "active": "green",
-    "ACTIVE": "green",
-    "failed": "red",
-    "ERROR": "red",
-    "DOWN": "yellow",
-    **dict.fromkeys(
-        ("pending", "stale", "unconfirmed", "removing", "drained", "unwired", "unknown"), "yellow"
-    ),
-}
 
 
 def ago(moment: float | None) -> str:
@@ -63,7 +53,7 @@ def _print(status: dict[str, Any], if_empty: str) -> None:
         for row in status["components"]
     ]
     if rows:
-        output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows, COLOURS)
+        output.print_table(("ROUTER", "NAME", "KIND", "STATE", "HA", "SYNCED", "ERROR"), rows)
     else:
         print(if_empty)
     _print_services(status["components"])
@@ -85,7 +75,7 @@ def _print_services(components: list[dict[str, Any]]) -> None:
     )
     if rows:
         print()
-        output.print_table(("ROUTER", "SERVICE", "ID", "NAME", "STATUS", "CONDITION"), rows, COLOURS)
+        output.print_table(("ROUTER", "SERVICE", "ID", "NAME", "STATUS", "CONDITION"), rows)
 
 
 def _print_left_out(components: list[dict[str, Any]]) -> None:
@@ -105,16 +95,12 @@ def _print_left_out(components: list[dict[str, Any]]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("status", _DESCRIPTION, "l3agent status")
+    parser = new_parser("status", _DESCRIPTION, "l3agent status")
     parser.add_argument("router", metavar="ROUTER", nargs="?", help=f"only this one: {ROUTER_HELP}")
     parser.add_argument(
         "--unhealthy", action="store_true", help="list only the components that need attention"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
-
-    from l3agent.cli.control_client import ControlClient
 
     status = ControlClient(arguments.config).ask("status", 30, router=arguments.router)
     if arguments.unhealthy:

@@ -3,6 +3,8 @@
 from typing import Any
 
 from l3agent.cli import output
+from l3agent.cli.arguments import new_parser
+from l3agent.cli.control_client import ControlClient
 
 _DESCRIPTION = """List the routers and fixed addresses with most connections and traffic now.
 
@@ -15,7 +17,7 @@ def _use(row: dict[str, Any]) -> tuple[object, ...]:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("top", _DESCRIPTION, "l3agent top --by packets")
+    parser = new_parser("top", _DESCRIPTION, "l3agent top --by packets")
     parser.add_argument(
         "--by", choices=_MEASURES, default="connections", help="the order (default: connections)"
     )
@@ -23,13 +25,9 @@ def main(argv: list[str]) -> int:
         "--count", type=int, default=10, help="the first so many by each measure (default: 10)"
     )
     parser.add_argument("--seconds", type=float, default=2, help="how long to measure (default: 2)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
     if not (1 <= arguments.count <= 100 and 0.2 <= arguments.seconds <= 60):
         parser.error("--count must be from 1 to 100, and --seconds from 0.2 to 60")
-
-    from l3agent.cli.control_client import ControlClient
 
     top = ControlClient(arguments.config).ask(
         "top", 180, count=arguments.count, seconds=arguments.seconds / 2

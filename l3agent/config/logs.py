@@ -3,10 +3,10 @@
 import contextlib
 import logging
 
+from oslo_config.cfg import ConfigOpts
 from oslo_log import handlers, log
 
 from l3agent.config import journal
-from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, one_line
 
 
@@ -41,14 +41,14 @@ def _handle_without_raising(handler: logging.Handler, record: logging.LogRecord)
     return False
 
 
-def set_up(conf: Conf, *, on_eventlet: bool = False) -> None:
+def set_up(conf: ConfigOpts, *, on_eventlet: bool = False) -> None:
     quiet = ["oslo_privsep=WARN", "oslo.privsep=WARN", "oslo_service=ERROR", "ovsdbapp=WARN", "asyncio=WARN"]
     log.set_defaults(default_log_levels=[*log.get_default_log_levels(), *quiet])
     handlers.journal = handlers.journal or journal  # type: ignore[attr-defined]
     # For all handlers, as SIGHUP can make new ones from `log_config_append`.
     logging.Handler.handle = _handle_without_raising  # type: ignore[assignment]
     try:
-        log.setup(for_library(conf), "l3agent", fix_eventlet=on_eventlet)
+        log.setup(conf, "l3agent", fix_eventlet=on_eventlet)
     except Exception as error:
         raise ConfigError(f"the log cannot be set up: {one_line(error)}") from None
     _follow_neutron()

@@ -45,7 +45,8 @@ _DEFAULT = [
     ),
 ]
 
-STATE_PATH = cfg.StrOpt("state_path", default="/var/lib/neutron", help="Where state files are kept.")
+STATE_HELP = "Where state files are kept."
+STATE_PATH = cfg.StrOpt("state_path", default="/var/lib/neutron", help=STATE_HELP)
 
 _AGENT = [
     cfg.ListOpt(

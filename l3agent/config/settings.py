@@ -1,15 +1,18 @@
 """Settings classes, in which each option is declared once: its definition, its type and its check."""
 
 import functools
+import inspect
 import os
+import typing
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import UnionType
 from typing import Any, ClassVar, TypeVar
 
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 
 from l3agent.config import options
-from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError
 from l3agent.model.host import HostSettings, MetadataRedirect
 from l3agent.model.values import IP, Cidr, merged
@@ -23,16 +26,23 @@ _INTERFACE_DRIVERS = {
     "linuxbridge": "linuxbridge",
     "neutron.agent.linux.interface.BridgeInterfaceDriver": "linuxbridge",
 }
+_OPT_CLASSES = {bool: cfg.BoolOpt, int: cfg.IntOpt, float: cfg.FloatOpt, list[str]: cfg.ListOpt}
 
 
 class _Option:
     """An attribute that is read from the config when it is first used."""
 
-    def __init__(self, opt: cfg.Opt, group: str, convert: Callable[[Any, Conf], object] | None) -> None:
-        self.opt, self.group, self._convert = opt, group, convert
+    def __init__(
+        self, group: str, convert: Callable[[Any, ConfigOpts], object] | None, spec: dict[str, Any]
+    ) -> None:
+        self.group, self._convert, self._spec = group, convert, spec
 
     def __set_name__(self, owner: type, name: str) -> None:
+        hint = inspect.get_annotations(owner)[name]
+        plain_type = next(iter(typing.get_args(hint))) if isinstance(hint, UnionType) else hint
+        kind = self._spec.pop("kind", _OPT_CLASSES.get(plain_type, cfg.StrOpt))
         self._name = name
+        self.opt: cfg.Opt = kind(self._spec.pop("name", name.lstrip("_")), **self._spec)
 
     def __get__(self, settings: "Settings", owner: type) -> object:
         conf = settings.conf
@@ -45,12 +55,19 @@ class _Option:
         return value
 
 
-def option(opt: cfg.Opt, group: str = "DEFAULT", convert: Callable[[Any, Conf], object] | None = None) -> Any:
-    """Declare an attribute of a `Settings` class.
+def option(
+    group: str,
+    default: object,
+    help: str,
+    convert: Callable[[Any, ConfigOpts], object] | None = None,
+    **spec: Any,
+) -> Any:
+    """Declare an option as an annotated attribute of a `Settings` class.
 
-    `convert` raises ValueError for a value that is of no use.
+    It has the attribute's name and type, unless `name` or an oslo.config class as `kind` is given. The rest of
+    `spec` goes to that class. `convert` raises ValueError for a value that is of no use.
     """
-    return _Option(opt, group, convert)
+    return _Option(group, convert, spec | {"default": default, "help": help})
 
 
 class Settings:
@@ -59,7 +76,7 @@ class Settings:
     # Stock options that one would expect to have an effect, by group and name: the harmless value, and why.
     without_effect: ClassVar[Mapping[tuple[str, str], tuple[str | None, str]]] = {}
 
-    def __init__(self, conf: Conf, **overrides: object) -> None:
+    def __init__(self, conf: ConfigOpts, **overrides: object) -> None:
         self.conf = conf
         vars(self).update(overrides)
 
@@ -74,17 +91,17 @@ class Settings:
             getattr(self, name)
 
 
-def absolute_path(value: str | None, conf: Conf) -> str:
+def absolute_path(value: str | None, conf: ConfigOpts) -> str:
     if not value or not value.isprintable():
         raise ValueError(f"{value!r} is not a path")
     return os.path.abspath(value)
 
 
-def _optional_path(value: str | None, conf: Conf) -> str | None:
+def _optional_path(value: str | None, conf: ConfigOpts) -> str | None:
     return absolute_path(value, conf) if value else None
 
 
-def daemons_path(value: str, conf: Conf) -> str:
+def daemons_path(value: str, conf: ConfigOpts) -> str:
     """A directory of a daemon's.
 
     With a keeper it moves out of `state_path`, which may go with a container.
@@ -95,13 +112,13 @@ def daemons_path(value: str, conf: Conf) -> str:
     return str(path)
 
 
-def _interface_driver(name: str, conf: Conf) -> str:
+def _interface_driver(name: str, conf: ConfigOpts) -> str:
     if name not in _INTERFACE_DRIVERS:
         raise ValueError(f"{name!r} is not supported; use openvswitch or linuxbridge")
     return _INTERFACE_DRIVERS[name]
 
 
-def _mark(conf: Conf, name: str) -> int:
+def _mark(conf: ConfigOpts, name: str) -> int:
     try:
         mark = int(conf[name], 0)
     except ValueError:
@@ -134,7 +151,7 @@ def _trusted_source(text: str) -> Cidr:
     return prefix
 
 
-def host_settings(conf: Conf) -> HostSettings:
+def host_settings(conf: ConfigOpts) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
         IP(conf.l3agent.metadata_ipv6_address),
@@ -159,71 +176,39 @@ def host_settings(conf: Conf) -> HostSettings:
 
 
 class OvsSettings(Settings):
-    bridge: str = option(
-        cfg.StrOpt("integration_bridge", default="br-int", help="The bridge for all ports."), "ovs"
-    )
-    connection: str = option(
-        cfg.StrOpt("ovsdb_connection", default="tcp:127.0.0.1:6640", help="Where OVSDB listens."), "ovs"
-    )
-    timeout: int = option(
-        cfg.IntOpt("ovsdb_timeout", default=10, min=1, help="Seconds to wait for OVSDB."), "ovs"
-    )
+    bridge: str = option("ovs", "br-int", "The bridge for all ports.", name="integration_bridge")
+    connection: str = option("ovs", "tcp:127.0.0.1:6640", "Where OVSDB listens.", name="ovsdb_connection")
+    timeout: int = option("ovs", 10, "Seconds to wait for OVSDB.", name="ovsdb_timeout", min=1)
     use_veth: bool = option(
-        cfg.BoolOpt(
-            "ovs_use_veth", default=False, help="Plug new ports as veth pairs, not as internal ports."
-        )
+        "DEFAULT", False, "Plug new ports as veth pairs, not as internal ports.", name="ovs_use_veth"
     )
-    datapath_type: str = option(
-        cfg.StrOpt(
-            "datapath_type", default="system", choices=["system", "netdev"], help="The bridge's datapath."
-        ),
-        "ovs",
-    )
-    ssl_key_file: str | None = option(
-        cfg.StrOpt("ssl_key_file", help="The private key for an ssl: connection."), "ovs"
-    )
-    ssl_cert_file: str | None = option(
-        cfg.StrOpt("ssl_cert_file", help="The certificate for an ssl: connection."), "ovs"
-    )
-    ssl_ca_cert_file: str | None = option(
-        cfg.StrOpt("ssl_ca_cert_file", help="The CA's certificate for an ssl: connection."), "ovs"
-    )
+    datapath_type: str = option("ovs", "system", "The bridge's datapath.", choices=["system", "netdev"])
+    ssl_key_file: str | None = option("ovs", None, "The private key for an ssl: connection.")
+    ssl_cert_file: str | None = option("ovs", None, "The certificate for an ssl: connection.")
+    ssl_ca_cert_file: str | None = option("ovs", None, "The CA's certificate for an ssl: connection.")
 
 
 class DataplaneSettings(Settings):
     """What the privileged process takes from the config files. Callers can never hand it a path or a user."""
 
-    state_path: str = option(options.STATE_PATH, convert=absolute_path)
+    state_path: str = option("DEFAULT", options.STATE_PATH.default, options.STATE_HELP, absolute_path)
     external_pids: str = option(
-        cfg.StrOpt(
-            "external_pids", default="$state_path/external/pids", help="Where daemons' pid files are."
-        ),
-        convert=daemons_path,
+        "DEFAULT", "$state_path/external/pids", "Where daemons' pid files are.", daemons_path
     )
-    interface_driver: str = option(
-        cfg.StrOpt("interface_driver", default="openvswitch", help="openvswitch or linuxbridge."),
-        convert=_interface_driver,
-    )
+    interface_driver: str = option("DEFAULT", "openvswitch", "openvswitch or linuxbridge.", _interface_driver)
     kill_scripts_path: str | None = option(
-        cfg.StrOpt(
-            "kill_scripts_path",
-            default="/etc/neutron/kill_scripts/",
-            help="Where the <daemon>-kill scripts are, for daemons that run in containers.",
-        ),
         "agent",
+        "/etc/neutron/kill_scripts/",
+        "Where the <daemon>-kill scripts are, for daemons that run in containers.",
     )
     keeper_path: str | None = option(
-        cfg.StrOpt(
-            "keeper_path",
-            help="The directory that is shared with `l3agent keeper`, which then runs the daemons. Their "
-            "files "
-            "default to it, in place of state_path. If unset, the agent runs them itself.",
-        ),
         "l3agent",
-        convert=_optional_path,
+        None,
+        "The directory that is shared with `l3agent keeper`, which then runs the daemons. Their files default to it, in place of state_path. If unset, the agent runs them itself.",
+        _optional_path,
     )
 
-    def __init__(self, conf: Conf, uid: int = 0, gid: int = 0) -> None:
+    def __init__(self, conf: ConfigOpts, uid: int = 0, gid: int = 0) -> None:
         """`uid` and `gid` are the agent's, which daemons run as unless an option names another."""
         super().__init__(conf)
         self.uid, self.gid = uid, gid
@@ -250,112 +235,73 @@ class AgentSettings(Settings):
         ("agent", "debug_iptables_rules"): ("false", "rules are in nftables; `l3agent show` reports drift"),
     }
 
-    state_path: str = option(options.STATE_PATH)
-    cleanup_on_shutdown: bool = option(
-        cfg.BoolOpt(
-            "cleanup_on_shutdown", default=False, help="Remove all routers when the agent is stopped."
-        )
-    )
-    report_interval: float = option(
-        cfg.FloatOpt(
-            "report_interval", default=30, min=0, help="Seconds between heartbeats. 0 sends only the first."
-        ),
-        "agent",
-    )
-    log_agent_heartbeats: bool = option(
-        cfg.BoolOpt("log_agent_heartbeats", default=False, help="Have the server log each heartbeat."),
-        "agent",
-    )
-    availability_zone: str = option(
-        cfg.StrOpt(
-            "availability_zone", default="nova", max_length=255, help="This host's availability zone."
-        ),
-        "agent",
-    )
+    cleanup_on_shutdown: bool = option("DEFAULT", False, "Remove all routers when the agent is stopped.")
+    report_interval: float = option("agent", 30, "Seconds between heartbeats. 0 sends only the first.", min=0)
+    log_agent_heartbeats: bool = option("agent", False, "Have the server log each heartbeat.")
+    availability_zone: str = option("agent", "nova", "This host's availability zone.", max_length=255)
     check_child_processes_interval: int = option(
-        cfg.IntOpt(
-            "check_child_processes_interval",
-            default=60,
-            min=0,
-            help="0 turns check_child_processes_action=exit off. A daemon's end is noticed at once in "
-            "any case.",
-        ),
         "agent",
+        60,
+        "0 turns check_child_processes_action=exit off. A daemon's end is noticed at once in any case.",
+        min=0,
     )
     check_child_processes_action: str = option(
-        cfg.StrOpt(
-            "check_child_processes_action",
-            default="respawn",
-            choices=["respawn", "exit"],
-            help="A dead daemon is started again. With exit, the agent then ends too.",
-        ),
         "agent",
+        "respawn",
+        "A dead daemon is started again. With exit, the agent then ends too.",
+        choices=["respawn", "exit"],
     )
     _drift_check_interval: float | None = option(
-        cfg.FloatOpt(
-            "drift_check_interval",
-            min=0.1,
-            help="Most seconds between full checks of a namespace. They find what makes no event, such "
-            "as a changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
-        ),
         "l3agent",
+        None,
+        "Most seconds between full checks of a namespace. They find what makes no event, such as a changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
+        min=0.1,
     )
     resync_interval: float = option(
-        cfg.FloatOpt(
-            "resync_interval",
-            default=600,
-            min=0,
-            help="Mean seconds between fetches of all routers, which heal missed notifications. 0 is off.",
-        ),
         "l3agent",
+        600,
+        "Mean seconds between fetches of all routers, which heal missed notifications. 0 is off.",
+        min=0,
     )
-    sync_batch_size: int = option(
-        cfg.IntOpt("sync_batch_size", default=64, min=1, help="Most routers in one call to the server."),
-        "l3agent",
-    )
+    sync_batch_size: int = option("l3agent", 64, "Most routers in one call to the server.", min=1)
     agent_gateway_port_grace: float = option(
-        cfg.FloatOpt(
-            "agent_gateway_port_grace",
-            default=600,
-            min=0,
-            help="Seconds after which an unused fg- port is given back. Without the server plugin, only "
-            "once the "
-            "routers that used it have no gateway.",
-        ),
         "l3agent",
+        600,
+        "Seconds after which an unused fg- port is given back. Without the server plugin, only once the routers that used it have no gateway.",
+        min=0,
     )
     stuck_after: float = option(
-        cfg.FloatOpt(
-            "stuck_after",
-            default=120,
-            min=0.1,
-            help="Seconds that one batch of routers may take to program before the live probe fails.",
-        ),
         "l3agent",
+        120,
+        "Seconds that one batch of routers may take to program before the live probe fails.",
+        min=0.1,
     )
     metrics_port: int | None = option(
-        cfg.PortOpt(
-            "metrics_port", min=1, help="The port for /metrics, /live and /ready. If unset, they are off."
-        ),
         "l3agent",
+        None,
+        "The port for /metrics, /live and /ready. If unset, they are off.",
+        kind=cfg.PortOpt,
+        min=1,
     )
-    metrics_address: str = option(
-        cfg.IPOpt("metrics_address", default="127.0.0.1", help="The address that they listen on."), "l3agent"
-    )
+    metrics_address: str = option("l3agent", "127.0.0.1", "The address that they listen on.", kind=cfg.IPOpt)
+
+    @property
+    def state_path(self) -> str:
+        return str(self.conf.state_path)
 
     @functools.cached_property
     def host(self) -> HostSettings:
         return host_settings(self.conf)
 
-    @functools.cached_property
+    @property
     def drift_check_interval(self) -> float:
         return self._drift_check_interval or _DRIFT_CHECK_INTERVAL
 
-    @functools.cached_property
+    @property
     def drift_check_spacing(self) -> float:
         """The interval is at least this for each namespace, so a large host checks no more often."""
         return 0 if self._drift_check_interval else _DRIFT_CHECK_SPACING
 
-    @functools.cached_property
+    @property
     def exit_if_a_daemon_dies(self) -> bool:
         return bool(self.check_child_processes_interval) and self.check_child_processes_action == "exit"

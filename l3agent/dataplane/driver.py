@@ -2,27 +2,32 @@
 
 import contextlib
 import dataclasses
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from pyroute2.netlink import NETLINK_NETFILTER
 
 from l3agent.dataplane.change import Change, carry_out
 from l3agent.dataplane.daemons.programs import DaemonProgram
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.garp import Garp
-from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.shared_dumps import SharedDumps
-from l3agent.dataplane.linux.sysctls import KeptSysctls
-from l3agent.dataplane.namespace_pass import NamespacePass, Steps
+from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
+from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.ports.driver import InterfaceDriver, Plugger
 from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.errors import DataplaneError
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import Tagged
+from l3agent.model.values import FeatureValue, Tagged
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import ProxiedAddress
+
+State = TypeVar("State", bound=FeatureValue)
+Reader = TypeVar("Reader")
 
 
 class SharedLock:
@@ -65,14 +70,9 @@ class Host:
     drivers: list["Driver"] = dataclasses.field(default_factory=list)
     # A `fip-` namespace's own pass would take a router's half-built share for a leftover.
     fip_lock: SharedLock = dataclasses.field(default_factory=SharedLock)
-    fip_dumps: SharedDumps = dataclasses.field(default_factory=SharedDumps)
-    sysctls: KeptSysctls = dataclasses.field(default_factory=KeptSysctls)
     # By namespace. Both only make things prompt: a sweep, or the next ARP request, does the rest.
     plugged: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     advertised: dict[str, frozenset[ProxiedAddress]] = dataclasses.field(default_factory=dict)
-
-    def netlink(self, namespace: str) -> Netlink:
-        return Netlink.open(namespace, self.sysctls)
 
     def forget(self, name: NamespaceId) -> Future[None]:
         """Drop all that is kept of a namespace, and close the sockets in it."""
@@ -80,7 +80,7 @@ class Host:
         def on_the_loop() -> None:
             for driver in self.drivers:
                 driver.forget(name)
-            for part in (self.garp, self.netfilter, self.nat_takeover, self.sysctls, self.fip_dumps):
+            for part in (self.garp, self.netfilter, self.nat_takeover):
                 part.forget(name)
             self.plugged.pop(name, None)
             self.advertised.pop(name, None)
@@ -185,3 +185,51 @@ def guarded(what: str, plan: Callable[[], list[Change]]) -> list[Change]:
         raise failure
 
     return [Change("add", "daemon", what, fail)]
+
+
+class ReadingDriver(Driver, Generic[State, Reader]):
+    """The base of a driver that reads one socket in each namespace that has its state. It runs on the loop."""
+
+    state_type: type[State]
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        # By namespace: its inode and state when the socket was opened, the socket, and its reader.
+        self._open: dict[NamespaceId, tuple[object, socket.socket, Reader]] = {}
+
+    def open(self, name: NamespaceId, netlink: NetlinkSocket, state: State) -> Reader:
+        """Subscribe to the events, on a new netfilter socket in the namespace."""
+        raise NotImplementedError
+
+    def read(self, reader: Reader) -> None:
+        raise NotImplementedError
+
+    def prepare(self, work: NamespacePass, wanted: Namespace) -> Steps:
+        name, state = wanted.name, wanted.state(self.state_type)
+        if not work.dry_run and (state or name in self._open):
+            with work.going_on():
+                yield from awaiting(
+                    self.loop.call(lambda: self._watch(name, state) if state else self.forget(name))
+                )
+
+    def _watch(self, name: NamespaceId, state: State) -> None:
+        subject = netns.identity(name), state
+        if name not in self._open or self._open[name][0] != subject:
+            self.forget(name)
+            with contextlib.ExitStack() as on_failure, netns.entered(name) as inside:
+                netlink = on_failure.enter_context(
+                    contextlib.closing(NetlinkSocket(inside, NETLINK_NETFILTER))
+                )
+                reader = self.open(name, netlink, state)
+                on_failure.pop_all()
+            self._open[name] = subject, netlink.receiver, reader
+            self.loop.add_reader(netlink.receiver.fileno(), lambda: self.read(reader))
+
+    def forget(self, name: NamespaceId) -> None:
+        if name in self._open:
+            with self._open.pop(name)[1] as receiver:
+                self.loop.remove_reader(receiver.fileno())
+
+    def close(self) -> None:
+        for name in list(self._open):
+            self.forget(name)

@@ -172,7 +172,7 @@ class Engine:
                 yield from self._run_pass(task)
 
         if task not in batch.steps:
-            batch.steps[task], task.work.began = steps(), self.loop.now()
+            batch.steps[task] = steps()
             if not task.work.dry_run:
                 self.drift.pass_begins(task.job.name)
                 self._dirty.pop(task.job.name, None)

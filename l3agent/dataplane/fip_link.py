@@ -6,7 +6,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.driver import Host
 from l3agent.dataplane.linux import links, netns, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace, open_each
@@ -36,7 +35,7 @@ def retire(work: NamespacePass, router_id: str, keep: str | None = None) -> None
     peer = device_name("fpr", router_id)
     for _, far in open_each(name for name in floating_namespaces() if name != keep):
         present = links.read_some(far, [peer])
-        FipShareOwnership(far, present, peer, Layout(), far).settle(work, Layout(), present_addresses=[])
+        FipShareOwnership(far, present, peer, Layout()).settle(work, Layout(), present_addresses=[])
         work.require(_deletion(far, link) for link in present.values())
 
 
@@ -56,13 +55,10 @@ def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
 
 
 class FipVethPair:
-    def __init__(
-        self, host: Host, work: NamespacePass, router_id: str, wanted: FipLink, near: Netlink
-    ) -> None:
-        self._attempt, self._router_id, self._wanted, self._near = work, router_id, wanted, near
-        self._dumps = host.fip_dumps
+    def __init__(self, work: NamespacePass, router_id: str, wanted: FipLink, near: Netlink) -> None:
+        self._work, self._router_id, self._wanted, self._near = work, router_id, wanted, near
         if netns.exists(wanted.namespace):
-            self._far = host.netlink(wanted.namespace)
+            self._far = Netlink.open(wanted.namespace)
         elif work.dry_run:
             self._far = NoNamespace()
         else:
@@ -81,7 +77,7 @@ class FipVethPair:
             self._near.write.link("add", ifname=self._wanted.device, kind="veth", peer=peer, **mtu)
 
     def connect(self) -> None:
-        work, wanted, near, far = self._attempt, self._wanted, self.near_end, self.far_end
+        work, wanted, near, far = self._work, self._wanted, self.near_end, self.far_end
         if not (near and far and (near.peer, far.peer) == (far.ifindex, near.ifindex)):
             # The router has changed its external network, or one end lives on in a deleted namespace.
             retire(work, self._router_id, keep=wanted.namespace)
@@ -89,13 +85,8 @@ class FipVethPair:
             work.require(
                 _deletion(self._near, end) for end in links.read_some(self._near, [wanted.device]).values()
             )
-            work.require(
-                [
-                    Change(
-                        "add", "device", f"{wanted.device} to {wanted.namespace}", self._create, wanted.device
-                    )
-                ]
-            )
+            what = f"{wanted.device} to {wanted.namespace}"
+            work.require([Change("add", "device", what, self._create, wanted.device)])
             self._read()
         for netlink, end in ((self._near, self.near_end), (self._far, self.far_end)):
             if end:
@@ -117,12 +108,7 @@ class FipVethPair:
 
     def settle_share(self, layout: Layout) -> list[Change]:
         present = Links(links.read_some(self._far, self._far_devices()))
-        shared = self._dumps.for_pass(self._wanted.namespace, self._far, self._attempt.began)
-        # A change of the device, or of its address, takes its neighbours along.
-        share = FipShareOwnership(
-            self._far, present, self._wanted.peer, layout, shared, lambda: not self._attempt.changes
-        )
-        return share.settle(self._attempt, layout)
+        return FipShareOwnership(self._far, present, self._wanted.peer, layout).settle(self._work, layout)
 
     def close(self) -> None:
         self._far.close()

@@ -37,15 +37,10 @@ from l3agent.state.diagnostics import (
     ConntrackUse,
     Finding,
     KernelNeed,
-    NeighbourTable,
-    Probe,
-    Trace,
-    TraceQuery,
     Watchpoint,
 )
 from l3agent.state.namespace import Job, Namespace
 from l3agent.state.outcome import Outcome
-from l3agent.state.usage import Connections, Count, LiveConnection, Load
 from l3agent.threads import WatchedThreads
 
 # Each leaves some garbage with cycles.
@@ -211,21 +206,20 @@ class LinuxDataplane:
                 self.host.runtime.ask_for_pass(name)
 
     def _keep_maintaining(self) -> None:
-        def done(_: None) -> None:
-            self._maintenance.succeeded()
-            self._maintenance.timer.start(_MAINTENANCE_INTERVAL)
-
-        self.loop.submit(self.maintain, done, self._maintenance.failed)
+        self._maintenance.submit(self.maintain, interval=_MAINTENANCE_INTERVAL)
 
     def flush(self) -> None:
         if failures := self.loop.call(self.engine.flush).result().result():
             raise DataplaneError("; ".join(failures))
 
-    def trace(self, question: TraceQuery) -> Trace:
-        return walk.follow(question)
-
-    def probe(self, wanted: list[Probe]) -> list[str | None]:
-        return probes.send(wanted)
+    # These only read the kernel, and need nothing of the engine.
+    trace = staticmethod(walk.follow)
+    probe = staticmethod(probes.send)
+    connections = staticmethod(usage.connections)
+    live_connections = staticmethod(usage.live_connections)
+    counters = staticmethod(usage.counters)
+    measure_load = staticmethod(usage.measure)
+    neighbour_tables = staticmethod(neighbour_tables.read)
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
         return symptoms.find(self.host.interfaces, watchpoints)
@@ -233,28 +227,11 @@ class LinuxDataplane:
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
         return symptoms.stopped(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
 
-    def connections(self, name: NamespaceId, in_detail: bool) -> Connections:
-        return usage.connections(name, in_detail=in_detail)
-
-    def live_connections(self, name: NamespaceId) -> list[LiveConnection]:
-        return usage.live_connections(name)
-
-    def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:
-        return usage.counters(names)
-
-    def measure_load(
-        self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float
-    ) -> list[Load]:
-        return usage.measure(inner, busiest, seconds)
-
     def examine(self, needs: list[KernelNeed]) -> list[Finding]:
         return list(host_checks.examine(self.host, needs))
 
     def conntrack_use(self) -> ConntrackUse:
         return host_checks.conntrack_use(our_namespaces())
-
-    def neighbour_tables(self) -> list[NeighbourTable]:
-        return neighbour_tables.read()
 
     def close(self) -> None:
         """Finish the work that has begun, and leave the daemons running."""
@@ -275,8 +252,8 @@ class LinuxDataplane:
             self.loop.close()
             self._thread.join()
             host.runtime.pool.shutdown()
-            for part in (host.netfilter, host.interfaces, host.sysctls):
-                part.close()
+            host.netfilter.close()
+            host.interfaces.close()
             self.loop.release()
         self.give_up_claim()
 

@@ -6,7 +6,6 @@ and the other passes of its batch go on meanwhile. It must not yield inside a na
 
 import contextlib
 import logging
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -49,8 +48,6 @@ class NamespacePass:
     def __init__(self, namespace: str, *, dry_run: bool) -> None:
         self.namespace = namespace
         self.dry_run = dry_run
-        # From this moment of the loop's clock on, an event is not lost.
-        self.began = math.inf
         self.netlink: Netlink = NoNamespace()
         # The stock agent built the namespace, and this pass takes it over.
         self.is_takeover = False

@@ -57,7 +57,7 @@ class NamespaceUpdate:
             self._host.listen_in(self._wanted.name)
             self._expected.identity = netns.identity(self._wanted.name)
             self.work.is_watched = True
-        self.work.netlink = self._host.netlink(self._wanted.name)
+        self.work.netlink = Netlink.open(self._wanted.name)
 
     def _create(self) -> None:
         self._host.netfilter.forget(self._wanted.name)
@@ -200,7 +200,6 @@ class NamespaceUpdate:
         if wanted.vrrp:
             self._settle_virtual(wanted.vrrp)
         elif wanted.name.is_fip:
-            self._host.fip_dumps.forget(wanted.name)
             self._settle_plain(FipBaseOwnership(self.work.netlink, self._links), wanted.layout)
         elif wanted.fip_link_unknown:
             self._settle_plain(OwnershipWithoutFipLink(self.work.netlink, self._links), wanted.layout)
@@ -226,9 +225,7 @@ class NamespaceUpdate:
     def _settle_with_fip_link(self, wanted: FipLink) -> None:
         work, layout = self.work, self._wanted.layout
         try:
-            pair = fip_link.FipVethPair(
-                self._host, work, self._wanted.name.owner_id, wanted, self.work.netlink
-            )
+            pair = fip_link.FipVethPair(work, self._wanted.name.owner_id, wanted, work.netlink)
         except DataplaneError:
             # East-west traffic and SNAT do not need `fip-`.
             self._settle_plain(

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
 from l3agent.dataplane.linux.links import Link, Links, read_index
-from l3agent.dataplane.linux.netlink import Dumper, Netlink
+from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.state.names import DEVICE
 from l3agent.state.network import EXIT_TABLE, MAIN_TABLE, Address, Layout
@@ -132,9 +131,6 @@ class FipShareOwnership(Ownership):
 
     peer: str
     layout: Layout
-    # Its answers may be those that other routers got, from before this pass wrote anything.
-    shared: Dumper
-    is_untouched: Callable[[], bool] = lambda: False
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if name == self.peer)
@@ -162,17 +158,14 @@ class FipShareOwnership(Ownership):
     @functools.cached_property
     def _rules(self) -> list[rules.KernelRule]:
         """The one read that the kernel cannot filter."""
-        return rules.read(self.shared, incoming=self.peer)
+        return rules.read(self.netlink, incoming=self.peer)
 
     def read_rules(self) -> list[rules.KernelRule]:
         return self._rules
 
     def read_neighbours(self) -> dict[neighbours.Key, str]:
-        if (peer := self.links.get(self.peer)) is None:
-            return {}
-        if self.is_untouched():
-            return neighbours.pick(self.shared, peer.ifindex)
-        return neighbours.read(self.netlink, peer.ifindex)
+        peer = self.links.get(self.peer)
+        return neighbours.read(self.netlink, peer.ifindex) if peer else {}
 
     def plan_proxies(self, layout: Layout, present_routes: list[routes.KernelRoute]) -> list[Change]:
         """A proxy entry belongs to the router that has the route to its address."""

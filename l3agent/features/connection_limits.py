@@ -1,18 +1,15 @@
 """The operator's limits on the connections that one fixed address opens."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from oslo_config import cfg
-
-from l3agent.config.conf import Conf
 from l3agent.config.settings import Settings, option
 from l3agent.features.feature import Feature, Limit, Sample, Series, ServiceRow
 from l3agent.model.components import ComponentType
-from l3agent.model.host import HostSettings
 from l3agent.routers.component import RouterComponent
 from l3agent.state.diagnostics import KernelNeed
-from l3agent.state.feature_table import Counter, FilterChain, NamedSet, TablePart
+from l3agent.state.feature_table import IP_HEADERS, Counter, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace
 from l3agent.state.usage import Count
 
@@ -24,31 +21,26 @@ _OPENED_BY_A_VM = {
     ComponentType.CENTRALIZED: 'iifname "sg-*"',
     ComponentType.DISTRIBUTED: 'oifname "rfp-*"',
 }
-_FAMILIES = {"ipv4": "ip", "ipv6": "ip6"}
 # By then an idle address's bucket is full again.
 _IDLE_SECONDS = 10
 
 
 class ConnectionLimitSettings(Settings):
     most: int = option(
-        cfg.IntOpt(
-            "max_connections_per_address",
-            default=0,
-            min=0,
-            max=1_000_000,
-            help="Most connections that one fixed address may have opened through a router. 0 is no limit.",
-        ),
         "l3agent",
+        0,
+        "Most connections that one fixed address may have opened through a router. 0 is no limit.",
+        name="max_connections_per_address",
+        min=0,
+        max=1000000,
     )
     rate: int = option(
-        cfg.IntOpt(
-            "max_new_connections_per_second",
-            default=0,
-            min=0,
-            max=1_000_000,
-            help="Most connections that one fixed address may open in a second. 0 is no limit.",
-        ),
         "l3agent",
+        0,
+        "Most connections that one fixed address may open in a second. 0 is no limit.",
+        name="max_new_connections_per_second",
+        min=0,
+        max=1000000,
     )
 
 
@@ -59,7 +51,8 @@ def table_part(rate: int, most: int, component: ComponentType) -> TablePart:
     """
     sets, rules = [], []
     refuse = f'counter name "{REFUSED}" drop'
-    for family, header in _FAMILIES.items():
+    for version, header in IP_HEADERS.items():
+        family = f"ipv{version}"
         if rate:
             name = f"rate_{family}_{rate}"
             sets.append(NamedSet(name, f"{family}_addr", (), dynamic=True, timeout_seconds=_IDLE_SECONDS))
@@ -83,9 +76,9 @@ class ConnectionLimitsFeature(Feature[None]):
 
     settings_classes = (ConnectionLimitSettings,)
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
-        super().__init__(host, conf)
-        self._settings = ConnectionLimitSettings(conf)
+    @functools.cached_property
+    def _settings(self) -> ConnectionLimitSettings:
+        return ConnectionLimitSettings(self.conf)
 
     def is_on(self) -> bool:
         return bool(self._settings.most or self._settings.rate)

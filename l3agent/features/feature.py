@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMappin
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
+from oslo_config.cfg import ConfigOpts
 
-from l3agent.config.conf import Conf
 from l3agent.config.settings import Settings
 from l3agent.errors import L3AgentError
 from l3agent.loop import Loop
@@ -137,7 +137,7 @@ class Feature(Generic[Data]):
     # What is reported once for a resource that has left `statuses_on_server`.
     status_when_gone: ClassVar[Hashable] = None
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
+    def __init__(self, host: HostSettings, conf: ConfigOpts) -> None:
         """This must change nothing: the commands make features too, also those that are off."""
         self.host, self.conf = host, conf
 

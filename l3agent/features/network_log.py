@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from oslo_config import cfg
 from oslo_log import handlers
 
 from l3agent.config import journal
@@ -31,21 +30,18 @@ Lines = Iterable[tuple[str | None, float]]
 
 class NetworkLogSettings(Settings):
     path: str | None = option(
-        cfg.StrOpt("local_output_log_base", help="The file for both logs. If unset, the journal or syslog."),
         "network_log",
+        None,
+        "The file for both logs. If unset, the journal or syslog.",
+        name="local_output_log_base",
     )
     _rate: int = option(
-        cfg.IntOpt(
-            "rate_limit",
-            default=100,
-            help="Most packets a second that each logging rule logs, and connections that each router "
-            "does. At least 100.",
-        ),
         "network_log",
+        100,
+        "Most packets a second that each logging rule logs, and connections that each router does. At least 100.",
+        name="rate_limit",
     )
-    _burst: int = option(
-        cfg.IntOpt("burst_limit", default=25, help="Most of those at once. At least 25."), "network_log"
-    )
+    _burst: int = option("network_log", 25, "Most of those at once. At least 25.", name="burst_limit")
 
     @property
     def rate(self) -> int:

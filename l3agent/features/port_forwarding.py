@@ -1,18 +1,16 @@
 """Port forwarding: single ports, or ranges, of a floating IP lead to fixed IPs."""
 
 import bisect
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, cast, get_args
 
 from msgspec.structs import replace
-from oslo_config import cfg
 
-from l3agent.config.conf import Conf
 from l3agent.config.settings import Settings, option
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
-from l3agent.model.host import HostSettings
 from l3agent.model.left_out import LeftOut, Resource
 from l3agent.model.objects import VersionedObject
 from l3agent.model.router import FloatingIP, Router
@@ -30,17 +28,11 @@ _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
 
 class PortForwardingSettings(Settings):
     max_ports: int = option(
-        cfg.IntOpt(
-            "max_forwarded_ports",
-            default=8192,
-            min=1,
-            help="How much port forwarding one router may have. A single port counts as 1, a range as "
-            "16, and a "
-            "range that leads to other port numbers as its length, but at most 6,404. What does not fit "
-            "is left "
-            "out.",
-        ),
         "l3agent",
+        8192,
+        "How much port forwarding one router may have. A single port counts as 1, a range as 16, and a range that leads to other port numbers as its length, but at most 6,404. What does not fit is left out.",
+        name="max_forwarded_ports",
+        min=1,
     )
 
 
@@ -140,9 +132,9 @@ class PortForwardingFeature(Feature[PortForwardings]):
     saved_as = PortForwardings
     settings_classes = (PortForwardingSettings,)
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
-        super().__init__(host, conf)
-        self._settings = PortForwardingSettings(conf)
+    @functools.cached_property
+    def _settings(self) -> PortForwardingSettings:
+        return PortForwardingSettings(self.conf)
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: PortForwardings | None

@@ -4,7 +4,8 @@ import importlib.metadata
 import pkgutil
 from typing import Any
 
-from l3agent.config.conf import Conf
+from oslo_config.cfg import ConfigOpts
+
 from l3agent.features.feature import Feature
 from l3agent.model.host import HostSettings
 from l3agent.rpc.saved import SnapshotPart
@@ -41,12 +42,12 @@ def driver_types() -> list[Any]:
     return [pkgutil.resolve_name(feature.driver) for feature in feature_types() if feature.driver]
 
 
-def features(host: HostSettings, conf: Conf) -> list[Feature[Any]]:
+def features(host: HostSettings, conf: ConfigOpts) -> list[Feature[Any]]:
     """All of them, also those that are off."""
     return [feature(host, conf) for feature in feature_types()]
 
 
-def enabled(host: HostSettings, conf: Conf) -> list[Feature[Any]]:
+def enabled(host: HostSettings, conf: ConfigOpts) -> list[Feature[Any]]:
     return [feature for feature in features(host, conf) if feature.is_on()]
 
 

@@ -1,14 +1,11 @@
 """Bytes and packets, each way, for each public IPv4 address."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from oslo_config import cfg
-
-from l3agent.config.conf import Conf
 from l3agent.config.settings import Settings, option
 from l3agent.features.feature import Feature, Sample, Series, ServiceRow
-from l3agent.model.host import HostSettings
 from l3agent.routers.component import RouterComponent
 from l3agent.state.feature_table import Counter, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace
@@ -19,20 +16,16 @@ DIRECTIONS = ("ingress", "egress")
 
 class CounterSettings(Settings):
     counters: bool = option(
-        cfg.BoolOpt(
-            "traffic_counters",
-            default=False,
-            help="Count the bytes and packets of each floating IP and gateway.",
-        ),
         "l3agent",
+        False,
+        "Count the bytes and packets of each floating IP and gateway.",
+        name="traffic_counters",
     )
     metrics: bool = option(
-        cfg.BoolOpt(
-            "traffic_metrics",
-            default=False,
-            help="Count them, and serve four series for each address at /metrics.",
-        ),
         "l3agent",
+        False,
+        "Count them, and serve four series for each address at /metrics.",
+        name="traffic_metrics",
     )
 
 
@@ -75,9 +68,9 @@ class TrafficCountersFeature(Feature[None]):
 
     settings_classes = (CounterSettings,)
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
-        super().__init__(host, conf)
-        self._settings = CounterSettings(conf)
+    @functools.cached_property
+    def _settings(self) -> CounterSettings:
+        return CounterSettings(self.conf)
 
     def is_on(self) -> bool:
         return self._settings.counters or self._settings.metrics

@@ -8,19 +8,21 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, failure_means_no
 from l3agent.host import running
 
 # The oslo.service that Neutron 27 asks for, the first Neutron on that backend.
 _THREADING_SINCE = Version("4.2.1")
+if TYPE_CHECKING:
+    from oslo_config.cfg import ConfigOpts
 
 
-def check(conf: Conf) -> None:
+def check(conf: "ConfigOpts") -> None:
     """Changes nothing, and needs no privilege."""
     check_libraries()
     backend(conf)
@@ -59,7 +61,7 @@ def _obstacle(name: str) -> str | None:
     return next((f"{m}, which is not installed" for m in modules if not importlib.util.find_spec(m)), None)
 
 
-def backend(conf: Conf) -> str:
+def backend(conf: "ConfigOpts") -> str:
     """The backend of oslo.service that `run` uses."""
     chosen: str | None = conf.l3agent.backend
     for name in [chosen] if chosen else ["threading", "eventlet"]:
@@ -69,7 +71,7 @@ def backend(conf: Conf) -> str:
     raise ConfigError(f"[l3agent] backend: {name} needs {obstacle}", remedy)
 
 
-def _running(conf: Conf, program: str) -> Iterator[Path]:
+def _running(conf: "ConfigOpts", program: str) -> Iterator[Path]:
     """A program's directories in /proc, also if it is a script, or rewrites its command line."""
     command = re.compile(rf"([^\0]*python[\d.]*\0(-\w+\0)*)?([^\0 ]*/)?{program}[\0 ]".encode())
     for process in running.processes(conf.state_path):
@@ -78,12 +80,12 @@ def _running(conf: Conf, program: str) -> Iterator[Path]:
                 yield process
 
 
-def _check_prefix_delegation(conf: Conf) -> None:
+def _check_prefix_delegation(conf: "ConfigOpts") -> None:
     """Up to Neutron 25, the stock agent runs a client, with a directory, for each subnet that needs it."""
     from oslo_config import cfg
 
     refusal = "IPv6 prefix delegation is not supported"
-    for_library(conf).register_opt(cfg.StrOpt("pd_confs", default="$state_path/pd"))
+    conf.register_opt(cfg.StrOpt("pd_confs", default="$state_path/pd"))
     with contextlib.suppress(OSError):
         for entry in sorted(os.listdir(conf["pd_confs"])):
             if match := re.fullmatch(r"([0-9a-f-]{36}):([0-9a-f-]{36}):[\w-]+", entry):
@@ -103,7 +105,7 @@ def _check_prefix_delegation(conf: Conf) -> None:
                 )
 
 
-def _check_linux_bridge_agent(conf: Conf) -> None:
+def _check_linux_bridge_agent(conf: "ConfigOpts") -> None:
     """That L2 agent's interface driver has the name of ours, which makes and removes the bridges itself."""
     if "bridge" not in conf.interface_driver.lower():
         return

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from l3agent import files
 from l3agent.errors import failure_means_no
 
@@ -65,11 +67,6 @@ def _is_our_script(process: Path, script: str) -> bool:
     return False
 
 
-def _user(process: Path) -> int:
-    """Its real user: the owner of its directory is root also for a set-uid program that anybody can run."""
-    return int(re.findall(r"(?m)^Uid:\s+(\d+)", (process / "status").read_text(errors="replace"))[0])
-
-
 def _read(process: Path) -> RunningAgent | None:
     words = os.fsdecode((process / "cmdline").read_bytes()).rstrip("\0 ").split("\0")
     program, *flags = _without_interpreter(words)
@@ -85,17 +82,20 @@ def _read(process: Path) -> RunningAgent | None:
     directory = None
     with contextlib.suppress(OSError):
         directory = os.readlink(process / "cwd")
-    return RunningAgent(int(process.name), ours, _user(process), known, directory)
+    return RunningAgent(
+        int(process.name), ours, psutil.Process(int(process.name)).uids().real, known, directory
+    )
 
 
 def processes(state_path: str | None = None) -> Iterator[Path]:
-    """The /proc directories of trusted users' processes, but for this one."""
+    """The /proc directories of trusted users' processes, but for this one.
+
+    The real user counts: a set-uid program that anybody can run has root's directory too.
+    """
     trusted = _trusted(state_path)
-    for process in Path("/proc").iterdir():
-        if process.name.isdigit() and int(process.name) != os.getpid():
-            with failure_means_no():
-                if _user(process) in trusted:
-                    yield process
+    for process in psutil.process_iter(["uids"]):
+        if process.info["uids"] and process.info["uids"].real in trusted and process.pid != os.getpid():
+            yield Path("/proc", str(process.pid))
 
 
 def is_in_this_namespace(process: Path) -> bool:
@@ -106,7 +106,7 @@ def is_in_this_namespace(process: Path) -> bool:
 def agents(state_path: str | None = None) -> Iterator[RunningAgent]:
     """The other L3 agents in this network namespace."""
     for process in processes(state_path):
-        with failure_means_no():
+        with failure_means_no(), contextlib.suppress(psutil.Error):
             if is_in_this_namespace(process) and (agent := _read(process)):
                 yield agent
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -37,6 +38,21 @@ class _Router(Struct):
     interfaces: tuple[_Port, ...] = field(default=(), name="_interfaces")
 
 
+def _routers(reply: list[Any]) -> Iterator[_Router]:
+    for raw in reply:
+        # The parser names a malformed router.
+        with contextlib.suppress(msgspec.ValidationError):
+            yield msgspec.convert(raw, _Router)
+
+
+def refuse_linux_bridge(reply: list[Any], host: str) -> None:
+    """Raise ConfigError if a port of these routers is bound to the Linux bridge agent of this host."""
+    for router in _routers(reply):
+        for port in filter(None, (router.gw_port, router.ha_interface, *router.interfaces)):
+            if port.vif_type == "bridge" and port.host == host:
+                raise compatibility.linux_bridge_refusal(f"Neutron has bound port {port.id} to it here")
+
+
 class Screen:
     """A transport. It finds what `compatibility.check` cannot: another container's L2 agent, a new subnet."""
 
@@ -47,20 +63,12 @@ class Screen:
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
         reply = self._transport.call(method, arguments, timeout)
         if method.name in _SYNCS and isinstance(reply, list):
-            for raw in reply:
-                # The parser names a malformed router.
-                with contextlib.suppress(msgspec.ValidationError):
-                    router = msgspec.convert(raw, _Router)
-                    self._end_if_on_linux_bridge(router)
-                    self._name_delegated_subnets(router)
+            # That concerns the whole host, and no port of this reply has been plugged yet.
+            with ending.on_failure():
+                refuse_linux_bridge(reply, self._host)
+            for router in _routers(reply):
+                self._name_delegated_subnets(router)
         return reply
-
-    def _end_if_on_linux_bridge(self, router: _Router) -> None:
-        """That concerns the whole host, and no port of this reply has been plugged yet."""
-        for port in filter(None, (router.gw_port, router.ha_interface, *router.interfaces)):
-            if port.vif_type == "bridge" and port.host == self._host:
-                with ending.on_failure():
-                    raise compatibility.linux_bridge_refusal(f"Neutron has bound port {port.id} to it here")
 
     def _name_delegated_subnets(self, router: _Router) -> None:
         """The router's other subnets work, so it is built."""

@@ -81,7 +81,3 @@ def keeping_owners(now: tuple[Neighbour, ...], before: Iterable[Neighbour]) -> t
     kept = {entry for entry in before if claims[entry.ip_address] > 1}.intersection(now)
     settled = {entry.ip_address for entry in kept}
     return tuple(entry for entry in now if entry in kept or entry.ip_address not in settled)
-
-
-def parse_arp_update(raw: object) -> ArpUpdate:
-    return parse(raw, ArpUpdate, "ARP update")

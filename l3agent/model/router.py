@@ -197,7 +197,3 @@ def parse_fields(raw: Mapping[str, Any], types: Mapping[str, Any], what: str) ->
         for key, kind in types.items()
         if raw.get(key) is not None
     }
-
-
-def parse_port(raw: object, what: str) -> Port:
-    return parse(raw, Port, what)

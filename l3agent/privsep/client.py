@@ -15,10 +15,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 from oslo_privsep import comm, daemon
 
 from l3agent.config import flags as command_line
-from l3agent.config.conf import Conf
 from l3agent.config.settings import DataplaneSettings
 from l3agent.errors import ConfigError, DataplaneEnded, DataplaneError, one_line
 from l3agent.features import registry
@@ -49,7 +49,7 @@ class _Channel(daemon._ClientChannel):
                 logger.handle(record)
 
 
-def command_for(conf: Conf, flags: Sequence[str]) -> list[str]:
+def command_for(conf: ConfigOpts, flags: Sequence[str]) -> list[str]:
     if os.geteuid() == 0:
         command = [sys.executable, "-P", "-m", "l3agent.privsep.helper"]
     else:
@@ -105,7 +105,7 @@ def _start() -> _Channel:
 class PrivilegedDataplane:
     """Has the methods of `Dataplane`, with positional arguments. `flags` are the command's."""
 
-    def __init__(self, conf: Conf, flags: Sequence[str]) -> None:
+    def __init__(self, conf: ConfigOpts, flags: Sequence[str]) -> None:
         command = shlex.join(command_for(conf, flags))
         # oslo.config would take a $ in a path for another option's name.
         cfg.CONF.set_default("helper_command", command.replace("$", "$$"), context.CONTEXT.cfg_section)
@@ -150,7 +150,7 @@ def _agents_account(state_path: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def for_command(conf: Conf, flags: Sequence[str]) -> Iterator[Dataplane]:
+def for_command(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Dataplane]:
     """A dataplane for a command that ends soon. Root has no need of a second process."""
     settings = DataplaneSettings(conf, *_agents_account(conf.state_path))
     settings.validate()

@@ -9,8 +9,8 @@ import threading
 import warnings
 
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 
-from l3agent.config.conf import Conf
 from l3agent.config.settings import DataplaneSettings
 from l3agent.features import registry
 
@@ -31,7 +31,7 @@ _LONGEST_PATH = 4096
 
 
 class _Daemon(daemon.Daemon):
-    def __init__(self, channel: comm.ServerChannel, conf: Conf, uid: int, gid: int) -> None:
+    def __init__(self, channel: comm.ServerChannel, conf: ConfigOpts, uid: int, gid: int) -> None:
         super().__init__(channel, context.CONTEXT)
         # A container may withhold this one, and the agent works without it.
         self.caps -= {capabilities.CAP_NET_BROADCAST} - set(capabilities.get_caps()[1])

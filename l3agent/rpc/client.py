@@ -7,10 +7,10 @@ from typing import Any
 
 import oslo_messaging
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 from oslo_context import context
 from stevedore.exception import NoMatches
 
-from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
 from l3agent.rpc.transport import Method, Unsupported
 
@@ -24,16 +24,17 @@ class ContextSerializer(oslo_messaging.NoOpSerializer):
 
 
 class _DriverLog(logging.Handler):
+    """Takes any line of the rabbit driver, above debug, for trouble: it has none while all is well."""
+
     def __init__(self, on_trouble: Callable[[], None]) -> None:
-        super().__init__()
+        super().__init__(logging.INFO)
         self._on_trouble = on_trouble
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.ERROR or record.funcName == "on_reconnection":
-            self._on_trouble()
+        self._on_trouble()
 
 
-def _parse_url(conf: Conf) -> Any:
+def _parse_url(conf: ConfigOpts) -> Any:
     try:
         return oslo_messaging.TransportURL.parse(conf)
     except Exception:
@@ -59,7 +60,7 @@ def _is_remote(error: Exception) -> bool:
 
 
 class RpcClient:
-    def __init__(self, conf: Conf) -> None:
+    def __init__(self, conf: ConfigOpts) -> None:
         oslo_messaging.set_transport_defaults(control_exchange="neutron")
         self._url = _parse_url(conf)
         try:
@@ -70,7 +71,7 @@ class RpcClient:
                 raise ConfigError(f"[DEFAULT] transport_url has an unknown scheme: {_URL_FORM}") from None
             raise ConfigError(f"oslo.messaging cannot be set up: {_cause(cause, self._url)}") from None
 
-    def _set_up(self, conf: Conf) -> None:
+    def _set_up(self, conf: ConfigOpts) -> None:
         self.transport = oslo_messaging.get_rpc_transport(conf, self._url)
         # The driver would meet a bad value only when it connects.
         dict(getattr(conf, "oslo_messaging_rabbit", {}))

@@ -7,8 +7,8 @@ import threading
 from typing import Any
 
 import oslo_messaging
+from oslo_config.cfg import ConfigOpts
 
-from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ServerTimeout, ServerUnreachable
 from l3agent.rpc.client import RpcClient
 from l3agent.rpc.transport import Method
@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 5
 class CommandRpcClient:
     """Implements `Transport`."""
 
-    def __init__(self, conf: Conf) -> None:
+    def __init__(self, conf: ConfigOpts) -> None:
         # The libraries' notices are for the agent's log, and what goes wrong here is raised.
         logging.getLogger().handlers = [logging.NullHandler()]
         self._client = RpcClient(conf)
@@ -27,7 +27,7 @@ class CommandRpcClient:
         self.agent_uses_queue_manager = bool(getattr(rabbit, "use_queue_manager", False))
         if self.agent_uses_queue_manager:
             # It would give us the agent's reply queue, and leave files that the agent's user cannot open.
-            for_library(conf).set_override("use_queue_manager", False, "oslo_messaging_rabbit")
+            conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
             self._client = RpcClient(conf)
         self.timeout, self.max_timeout = self._client.timeout, self._client.max_timeout
         hosts = oslo_messaging.TransportURL.parse(conf).hosts

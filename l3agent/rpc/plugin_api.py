@@ -11,7 +11,7 @@ from l3agent.model.components import ComponentType
 from l3agent.model.neighbours import parse_subnet_ports
 from l3agent.model.objects import VersionedObject, parse_objects
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_ROUTERS, parse, parse_list
-from l3agent.model.router import Neighbour, Port, parse_port
+from l3agent.model.router import Neighbour, Port
 from l3agent.model.values import Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport, Unsupported
 
@@ -98,7 +98,7 @@ class PluginApi:
     def agent_gateway(self, network_id: str) -> Port | None:
         """The server creates the port if there is none."""
         reply = self.call(Method("get_agent_gateway_port", "1.2"), host=self.host, network_id=network_id)
-        return None if reply is None else parse_port(reply, f"agent gateway port on network {network_id}")
+        return None if reply is None else parse(reply, Port, f"agent gateway port on network {network_id}")
 
     def delete_agent_gateway(self, network_id: str) -> None:
         self.call(Method("delete_agent_gateway_port", "1.7"), host=self.host, network_id=network_id)

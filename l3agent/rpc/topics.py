@@ -34,8 +34,8 @@ class Topic:
     resource_versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The server sends some of its messages before it has committed the change.
     may_be_early: bool = False
-    # By method: from the arguments of another agent's call to the answer.
-    queries: Mapping[str, Callable[[dict[str, Any]], object]] = dataclasses.field(default_factory=dict)
+    # By method: from the context and the arguments of another agent's call to the answer.
+    queries: Mapping[str, Callable[[Any, dict[str, Any]], object]] = dataclasses.field(default_factory=dict)
 
 
 class _Pushed(Value, frozen=True):

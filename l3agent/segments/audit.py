@@ -1,6 +1,5 @@
 """Compare what Neutron, Nova and Placement hold. No I/O."""
 
-import enum
 from collections.abc import Iterator
 from typing import Literal
 
@@ -15,30 +14,9 @@ Severity = Literal["error", "warning", "note"]
 NEARLY_FULL_PERCENT = 90
 
 
-class FindingType(enum.StrEnum):
-    MISSING_PROVIDER = "missing-provider"
-    MISSING_AGGREGATE = "missing-aggregate"
-    HOST_MISSING_IN_NOVA = "host-missing-in-nova"
-    HOST_EXTRA_IN_NOVA = "host-extra-in-nova"
-    HOST_MISSING_IN_PLACEMENT = "host-missing-in-placement"
-    HOST_EXTRA_IN_PLACEMENT = "host-extra-in-placement"
-    MISSING_LINK = "missing-link"
-    DEAD_LINK = "dead-link"
-    MISSING_INVENTORY = "missing-inventory"
-    FOREIGN_AGGREGATE = "foreign-aggregate"
-    UNKNOWN_HOST = "unknown-host"
-    NOT_A_COMPUTE = "not-a-compute"
-    NO_HOSTS = "no-hosts"
-    NEARLY_FULL = "nearly-full"
-    MISPLACED_PORT = "misplaced-port"
-    MISPLACED_ROUTER = "misplaced-router"
-    UNPLACED_ROUTER = "unplaced-router"
-    LEFT_OVER = "left-over"
-    NOT_CHECKED = "not-checked"
-
-
 class SegmentFinding(Struct, frozen=True):
-    kind: FindingType
+    # docs/routed-networks.md lists them.
+    kind: str
     severity: Severity
     segment_id: str | None
     # The host, port, router or aggregate concerned.
@@ -54,9 +32,7 @@ def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) 
     if unread := snapshot.unread:
         detail = f"Nova and Placement were not compared: {unread.reason}"
         findings.append(
-            SegmentFinding(
-                FindingType.NOT_CHECKED, "note" if unread.absent else "warning", None, None, detail
-            )
+            SegmentFinding("not-checked", "note" if unread.absent else "warning", None, None, detail)
         )
     for segment in sorted(snapshot.wiring.segments.values(), key=lambda each: (each.network_id, each.id)):
         network = snapshot.wiring.networks[segment.network_id]
@@ -86,43 +62,31 @@ def _publication(snapshot: Snapshot, segment: Segment, network: RoutedNetwork) -
         detail = "Placement has no resource provider for the segment"
         if not any(subnet.ip_version == 4 for subnet in subnets):
             detail += "; Neutron makes one only for a segment with an IPv4 subnet"
-        yield SegmentFinding(
-            FindingType.MISSING_PROVIDER, severity, id, None, detail, "create the resource provider"
-        )
+        yield SegmentFinding("missing-provider", severity, id, None, detail, "create the resource provider")
     if aggregate is None:
         detail = f"Nova has no aggregate named '{published_name(id)}'"
-        yield SegmentFinding(
-            FindingType.MISSING_AGGREGATE, severity, id, None, detail, "create the aggregate"
-        )
+        yield SegmentFinding("missing-aggregate", severity, id, None, detail, "create the aggregate")
     yield from _hosts(snapshot, segment, severity)
     if aggregate is None or aggregate.uuid not in (linked or ()):
         detail = "the segment's resource provider is not in its aggregate"
-        yield SegmentFinding(
-            FindingType.MISSING_LINK, severity, id, None, detail, "put the provider in the aggregate"
-        )
+        yield SegmentFinding("missing-link", severity, id, None, detail, "put the provider in the aggregate")
     for uuid in sorted((linked or set()) - {aggregate.uuid if aggregate else ""}):
         if uuid not in published.aggregate_names and published.members.get(uuid, set()) <= {id}:
             detail = "the segment's resource provider is in an aggregate that is gone"
-            yield SegmentFinding(
-                FindingType.DEAD_LINK, "warning", id, uuid, detail, "take the provider out of it"
-            )
+            yield SegmentFinding("dead-link", "warning", id, uuid, detail, "take the provider out of it")
         else:
             detail = "the segment's provider is also in this aggregate, which Neutron may take for its own"
-            yield SegmentFinding(FindingType.FOREIGN_AGGREGATE, "note", id, uuid, detail)
+            yield SegmentFinding("foreign-aggregate", "note", id, uuid, detail)
     if id not in snapshot.inventoried:
         detail = "the segment has no IPV4_ADDRESS inventory, so Neutron's updates of it fail"
         severity = "note" if severity == "note" else "warning"
-        yield SegmentFinding(
-            FindingType.MISSING_INVENTORY, severity, id, None, detail, "create the inventory"
-        )
+        yield SegmentFinding("missing-inventory", severity, id, None, detail, "create the inventory")
 
 
 def _no_hosts(wiring: Wiring, segment: Segment, missing: Severity) -> Iterator[SegmentFinding]:
     if not wiring.hosts_on(segment):
         detail = f"no host's agent maps the physical network {segment.physical_network}"
-        yield SegmentFinding(
-            FindingType.NO_HOSTS, "note" if missing == "note" else "warning", segment.id, None, detail
-        )
+        yield SegmentFinding("no-hosts", "note" if missing == "note" else "warning", segment.id, None, detail)
 
 
 def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[SegmentFinding]:
@@ -139,32 +103,30 @@ def _hosts(snapshot: Snapshot, segment: Segment, missing: Severity) -> Iterator[
             detail = (
                 "it reaches the segment but is no compute host, which can make Neutron's updates of Nova fail"
             )
-            yield SegmentFinding(FindingType.NOT_A_COMPUTE, "note", id, host, detail)
+            yield SegmentFinding("not-a-compute", "note", id, host, detail)
         elif host in mapped and host not in in_nova:
             detail = "it reaches the segment but is not in its Nova aggregate"
-            yield SegmentFinding(
-                FindingType.HOST_MISSING_IN_NOVA, missing, id, host, detail, "add it to the aggregate"
-            )
+            yield SegmentFinding("host-missing-in-nova", missing, id, host, detail, "add it to the aggregate")
         elif host in mapped:
             if nodes - in_placement:
                 detail = "it is in the segment's aggregate in Nova, but not in Placement"
                 yield SegmentFinding(
-                    FindingType.HOST_MISSING_IN_PLACEMENT, missing, id, host, detail, "add it in Placement"
+                    "host-missing-in-placement", missing, id, host, detail, "add it in Placement"
                 )
         elif host not in wiring.physical_networks:
             # An agent's record can be missing for a while. That is no reason to take its host away.
             if host in in_nova or nodes & in_placement:
                 detail = "it is in the segment's aggregate, but no Neutron agent says what it reaches"
-                yield SegmentFinding(FindingType.UNKNOWN_HOST, "warning", id, host, detail)
+                yield SegmentFinding("unknown-host", "warning", id, host, detail)
         elif host in in_nova:
             detail = "it is in the segment's Nova aggregate but does not reach the segment"
             yield SegmentFinding(
-                FindingType.HOST_EXTRA_IN_NOVA, "error", id, host, detail, "remove it from the aggregate"
+                "host-extra-in-nova", "error", id, host, detail, "remove it from the aggregate"
             )
         elif nodes & in_placement:
             detail = "it is in the segment's aggregate in Placement but does not reach the segment"
             yield SegmentFinding(
-                FindingType.HOST_EXTRA_IN_PLACEMENT, "error", id, host, detail, "remove it in Placement"
+                "host-extra-in-placement", "error", id, host, detail, "remove it in Placement"
             )
 
 
@@ -181,7 +143,7 @@ def _fullness(segment: Segment, network: RoutedNetwork, percent: float) -> Itera
             detail = f"{free} of {total} IPv{version} addresses are free" + (
                 f" for {', '.join(owners)}" * bool(owners)
             )
-            yield SegmentFinding(FindingType.NEARLY_FULL, "warning", segment.id, None, detail)
+            yield SegmentFinding("nearly-full", "warning", segment.id, None, detail)
 
 
 def _port_placement(wiring: Wiring, port: InstancePort) -> Iterator[SegmentFinding]:
@@ -192,29 +154,25 @@ def _port_placement(wiring: Wiring, port: InstancePort) -> Iterator[SegmentFindi
             for segment_id in requirement.segments:
                 owner = f"{port.device_owner} {port.device_id}".strip() or "no device"
                 detail = f"the port ({owner}) is bound to {port.host}, which does not reach the segment"
-                yield SegmentFinding(FindingType.MISPLACED_PORT, "error", segment_id, port.id, detail)
+                yield SegmentFinding("misplaced-port", "error", segment_id, port.id, detail)
 
 
 def _router_placement(snapshot: Snapshot, gateway: InstancePort) -> Iterator[SegmentFinding]:
     wiring, router = snapshot.wiring, gateway.device_id
     hosts = snapshot.router_hosts.get(router, ())
     if not hosts and any(agent.agent_type == "L3 agent" for agent in wiring.agents):
-        yield SegmentFinding(
-            FindingType.UNPLACED_ROUTER, "warning", None, router, "no L3 agent hosts the router"
-        )
+        yield SegmentFinding("unplaced-router", "warning", None, router, "no L3 agent hosts the router")
     decision = decide([gateway.as_nic(ROUTER_GATEWAY)], wiring.networks)
     for host in hosts:
         for requirement in decision.unmet(wiring.reached_by(host)):
             if gateway.fixed_ips and requirement.segments:
                 detail = f"the router is on {host}, which does not reach its gateway's segment"
-                yield SegmentFinding(
-                    FindingType.MISPLACED_ROUTER, "error", requirement.segments[0], router, detail
-                )
+                yield SegmentFinding("misplaced-router", "error", requirement.segments[0], router, detail)
             elif not gateway.fixed_ips:
                 detail = (
                     f"the router is on {host}, which reaches no segment that can give its gateway an address"
                 )
-                yield SegmentFinding(FindingType.MISPLACED_ROUTER, "error", None, router, detail)
+                yield SegmentFinding("misplaced-router", "error", None, router, detail)
 
 
 def _left_overs(snapshot: Snapshot) -> Iterator[SegmentFinding]:
@@ -228,4 +186,4 @@ def _left_overs(snapshot: Snapshot) -> Iterator[SegmentFinding]:
             segment_id = name.removeprefix(prefix)
             if name.startswith(prefix) and segment_id not in snapshot.all_segments:
                 detail = f"this {what} is of a segment that Neutron does not have"
-                yield SegmentFinding(FindingType.LEFT_OVER, "note", segment_id, uuid, detail)
+                yield SegmentFinding("left-over", "note", segment_id, uuid, detail)

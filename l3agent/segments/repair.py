@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from l3agent.errors import L3AgentError, one_line
-from l3agent.segments.audit import FindingType, SegmentFinding
+from l3agent.segments.audit import SegmentFinding
 from l3agent.segments.compute_api import Aggregate
 from l3agent.segments.model import published_name
 from l3agent.segments.snapshot import Cloud, Snapshot
 
 # Without these, none of the segment's other repairs makes sense.
-_FOUNDATIONS = (FindingType.MISSING_PROVIDER, FindingType.MISSING_AGGREGATE)
+_FOUNDATIONS = ("missing-provider", "missing-aggregate")
 
 
 def repair(
@@ -60,26 +60,26 @@ class _Repairer:
         compute, placement = self._cloud.compute, self._cloud.placement
         segment_id, subject = finding.segment_id or "", finding.subject or ""
         match finding.kind:
-            case FindingType.MISSING_PROVIDER:
+            case "missing-provider":
                 placement.create_provider(segment_id, published_name(segment_id))
-            case FindingType.MISSING_AGGREGATE:
+            case "missing-aggregate":
                 self._created[segment_id] = compute.create_aggregate(published_name(segment_id))
-            case FindingType.HOST_MISSING_IN_NOVA:
+            case "host-missing-in-nova":
                 compute.add_host(self._aggregate(segment_id), subject)
                 # Nova passes the change on to Placement too, but keeps quiet if that fails.
                 self._place(subject, segment_id, member=True)
-            case FindingType.HOST_EXTRA_IN_NOVA:
+            case "host-extra-in-nova":
                 compute.remove_host(self._aggregate(segment_id), subject)
                 self._place(subject, segment_id, member=False)
-            case FindingType.HOST_MISSING_IN_PLACEMENT:
+            case "host-missing-in-placement":
                 self._place(subject, segment_id, member=True)
-            case FindingType.HOST_EXTRA_IN_PLACEMENT:
+            case "host-extra-in-placement":
                 self._place(subject, segment_id, member=False)
-            case FindingType.MISSING_LINK:
+            case "missing-link":
                 self._set_membership(segment_id, self._aggregate(segment_id).uuid, member=True)
-            case FindingType.DEAD_LINK:
+            case "dead-link":
                 self._set_membership(segment_id, subject, member=False)
-            case FindingType.MISSING_INVENTORY:
+            case "missing-inventory":
                 placement.add_address_inventory(segment_id, *address_inventory(self._snapshot, segment_id))
             case _:
                 raise ValueError(f"{finding.kind} has no repair")

@@ -2,34 +2,14 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Generic, TypeVar
 
 from l3agent.segments.decision import SegmentDecision, choose_link, decide
 from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubnet
 from l3agent.segments.neutron_api import Neutron
 from l3agent.segments.placement_api import PlacementApi
 
-T = TypeVar("T")
-
 # Neutron publishes a new segment a moment after it is made, and requests should not wait long for that.
 MISSING_LINK_SECONDS = 5
-
-
-class _Expiring(Generic[T]):
-    """Threads may share it: at worst two of them fetch the same thing."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._entries: dict[str, tuple[float, T]] = {}
-
-    def get(self, key: str) -> T | None:
-        entry = self._entries.get(key)
-        return entry[1] if entry and self._clock() < entry[0] else None
-
-    def put(self, key: str, value: T, until: float) -> None:
-        now = self._clock()
-        kept = {key: entry for key, entry in self._entries.copy().items() if now < entry[0]}
-        self._entries = {**kept, key: (until, value)}
 
 
 class Resolver:
@@ -38,8 +18,9 @@ class Resolver:
     def __init__(self, cache_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._cache_seconds = cache_seconds
         self._clock = clock
-        self._subnets = _Expiring[tuple[SegmentSubnet, ...]](clock)
-        self._links = _Expiring[SegmentLink](clock)
+        # Each with the time until which it holds. Threads may share them: at worst two fetch the same thing.
+        self._subnets: dict[str, tuple[float, tuple[SegmentSubnet, ...]]] = {}
+        self._links: dict[str, tuple[float, SegmentLink]] = {}
 
     def decide(
         self,
@@ -48,6 +29,9 @@ class Resolver:
         placement: PlacementApi,
         aggregate_names: Callable[[], Mapping[str, str]],
     ) -> SegmentDecision:
+        now = self._clock()
+        self._subnets = {id: entry for id, entry in self._subnets.copy().items() if now < entry[0]}
+        self._links = {id: entry for id, entry in self._links.copy().items() if now < entry[0]}
         networks = {
             id: self._network(id, [nic for nic in nics if nic.network_id == id], neutron)
             for id in dict.fromkeys(nic.network_id for nic in nics)
@@ -56,7 +40,7 @@ class Resolver:
         return decide(nics, networks, self._links_of(segments, placement, aggregate_names))
 
     def _network(self, id: str, nics: Sequence[Nic], neutron: Neutron) -> RoutedNetwork:
-        remembered = self._subnets.get(id)
+        _, remembered = self._subnets.get(id, (0, ()))
         network = RoutedNetwork(id, remembered or self._read_subnets(id, neutron))
         if not network.routed:
             return network
@@ -82,8 +66,9 @@ class Resolver:
         started = self._clock()
         subnets = tuple(neutron.subnets(network_id=id))
         # "Not routed" lifts every restriction, so that answer is never reused.
-        self._subnets.put(
-            id, subnets, started + (self._cache_seconds if RoutedNetwork(id, subnets).routed else 0)
+        self._subnets[id] = (
+            started + (self._cache_seconds if RoutedNetwork(id, subnets).routed else 0),
+            subnets,
         )
         return subnets
 
@@ -93,7 +78,7 @@ class Resolver:
         placement: PlacementApi,
         aggregate_names: Callable[[], Mapping[str, str]],
     ) -> dict[str, SegmentLink]:
-        links = {id: link for id in segments if (link := self._links.get(id))}
+        links = {id: entry[1] for id in segments if (entry := self._links.get(id))}
         if len(links) == len(segments):
             return links
         started = self._clock()
@@ -103,5 +88,5 @@ class Resolver:
             seconds = (
                 self._cache_seconds if link.aggregates else min(self._cache_seconds, MISSING_LINK_SECONDS)
             )
-            self._links.put(id, link, started + seconds)
+            self._links[id] = started + seconds, link
         return links

@@ -16,6 +16,10 @@ MAX_PACKETS_PER_SECOND = 1_000_000_000
 
 # In a rule, this word stands for a number from 1 to 65535 that changes with the table's `digest`.
 REVISION = "REVISION"
+# By IP version, what a rule calls its header.
+IP_HEADERS: dict[Version, str] = {4: "ip", 6: "ip6"}
+# A feature's chains mark packets ahead of ours: a metadata request gets its own mark afterwards.
+BEFORE_OTHER_MARKS = -170
 
 FeatureName = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]{0,39}\Z")]
 # No word of nft's language has an underscore after its first letters.

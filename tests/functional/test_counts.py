@@ -123,9 +123,9 @@ class CountsTest(CloudTestCase):
             self.assertEqual([], self.host.plan())
             totals.append(requests.copy())
         each = {kind: count / 5 for kind, count in (totals[1] - totals[0]).items()}
-        # These are its own rules, neighbours and proxies. Those of `fip-` are read once for all.
-        self.assertEqual((1, 2), (each[_GET_RULE], each[_GET_NEIGHBOUR]))
-        self.assertLessEqual(sum(each.values()), 21)
+        # Its own rules, neighbours and proxies, and its rules and neighbours in `fip-`.
+        self.assertEqual((2, 3), (each[_GET_RULE], each[_GET_NEIGHBOUR]))
+        self.assertLessEqual(sum(each.values()), 23)
 
     def test_one_more_floating_ip_is_an_address_and_one_transaction(self):
         router, _ = self.routers(2)

@@ -6,8 +6,6 @@ import os
 import socket
 import sys
 
-from oslo_config import cfg
-
 from l3agent.config.settings import Settings, daemons_path, option
 from l3agent.dataplane.daemons.daemon import ManagedDaemon
 from l3agent.dataplane.daemons.launcher import Command
@@ -63,8 +61,8 @@ class PortBlocking(Feature):
 
 
 class EchoSettings(Settings):
-    confs_path = option(cfg.StrOpt("echo_confs", default="$state_path/echo"), "echo", convert=daemons_path)
-    greeting = option(cfg.StrOpt("greeting", default="hello"), "echo")
+    confs_path: str = option("echo", "$state_path/echo", "", daemons_path, name="echo_confs")
+    greeting: str = option("echo", "hello", "")
 
 
 class EchoWanted(FeatureValue, frozen=True):

@@ -269,7 +269,7 @@ class SnapshotTest(Site):
         self.assertRaises(L3AgentError, recording.check_target, directory)
 
         saved = SavedReplies(directory, registry.snapshot_parts())
-        arguments = (saved, saved.routers, host_settings(host.conf), host.engine)
+        arguments = (saved, saved.routers, host_settings(host.conf), host.conf, host.engine)
         report = host.call(offline.converge, *arguments, prune=True, dry_run=True)
         self.assertEqual(([], [], False), (report.errors, report.unknown, report.differs))
         self.assertIn(target.qrouter, [outcome.namespace for outcome in report.outcomes])

@@ -253,7 +253,7 @@ class TakeoverTest(StockTestCase):
     def test_a_plan_names_the_foreign_rules_that_would_go_and_no_other(self):
         def reviewed():
             self.host.restart()
-            found = review.of(self.host.converge(dry_run=True))
+            found = review.review(self.host.converge(dry_run=True))
             return found["verdict"], [row["what"] for row in found["changes"] if row["affects_traffic"]]
 
         self.build("dvr")

@@ -1,23 +1,19 @@
 """Config files as people save them give the same settings, or an error that names the cause."""
 
 import collections
-import typing
 from pathlib import Path
 
 import fixtures
 import hypothesis
-import msgspec
 import testtools
 from hypothesis import strategies
 from oslo_config import cfg, iniparser
 
 from l3agent import loading
 from l3agent.config import flags, ini
-from l3agent.config.conf import Conf
 from l3agent.config.settings import DataplaneSettings, OvsSettings, host_settings
 from l3agent.errors import ConfigError
 from l3agent.features.metadata.feature import MetadataSettings
-from l3agent.rpc.client import RpcClient
 
 CLEAN = """\
 [DEFAULT]
@@ -229,18 +225,3 @@ class AsStockTest(testtools.TestCase):
         self.path.write_text("[DEFAULT")
         self.assertIn("line 1", str(self.assertRaises(ConfigError, conf.mutate_config_files)))
         self.assertTrue(conf.debug)
-
-
-class TypedOptionsTest(testtools.TestCase):
-    def test_each_name_is_an_option_of_that_type(self):
-        loaded = loading.load([], cfg.ConfigOpts())
-        RpcClient(loaded)
-
-        def check(values, protocol):
-            for name, kind in typing.get_type_hints(protocol).items():
-                if getattr(kind, "_is_protocol", False):
-                    check(getattr(values, name), kind)
-                elif name != "mutate_config_files":
-                    msgspec.convert(getattr(values, name), kind)
-
-        check(loaded, Conf)

@@ -125,7 +125,7 @@ class PropertyTest(testtools.TestCase):
             (lambda: neighbours.parse_subnet_ports(ports, SUBNET), tuple),
             (lambda: objects.parse_objects(forwardings, PortForwarding), tuple),
             (lambda: objects.parse_objects([anything], QosPolicy), tuple),
-            (lambda: neighbours.parse_arp_update(anything), neighbours.ArpUpdate),
+            (lambda: parse(anything, neighbours.ArpUpdate, "ARP update"), neighbours.ArpUpdate),
         ):
             try:
                 self.assertIsInstance(parse(), kind)
@@ -184,7 +184,7 @@ class PrivilegeTest(testtools.TestCase):
             error = self.assertRaises(
                 RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False))
             )
-            self.assertIn(path[0], str(error))
+            self.assertIn("device" if "each" in path else path[0], str(error))
         self.assertRaises(RefusedCall, wire.serve, Accepting(), "__init__", wire.encode(()))
 
 

@@ -74,9 +74,8 @@ def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
 
     If a rule of the tenant's drops the packet, a second trace shows what lies behind that.
     """
-    view = subject.inventory.view
-    trace = tracing.trace(view, subject.router_id, way.question)
-    report = tracing.drop_reports(view).get(trace.dropped_by or "")
+    trace = tracing.trace(subject.inventory, subject.router_id, way.question)
+    report = tracing.drop_reports(subject.inventory.view).get(trace.dropped_by or "")
     yield from (Finding("rules", "warning", text) for text in trace.caveats if text not in trace.assumptions)
     yield _judge(way, trace, report)
     if report and report.is_tenants_choice and not way.question.without_table:

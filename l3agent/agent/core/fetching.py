@@ -1,5 +1,6 @@
 """Hands batches from the fetch queue to workers, and their answers to the tracker."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from l3agent.agent.core.rechecks import Rechecks
 from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker, with_neighbour
-from l3agent.agent.workers.fetcher import FetchedComponent, Fetcher, FetchOrder, FetchResult
+from l3agent.agent.workers.fetcher import Fetcher, FetchOrder, FetchResult
 from l3agent.agent.workers.request_ids import carrying
 from l3agent.errors import (
     L3AgentError,
@@ -51,12 +52,8 @@ class Fetching:
         keep_raw: bool,
     ) -> None:
         self._loop, self._tracker, self._queue, self._fetcher = loop, tracker, queue, fetcher
-        self._sync, self._observers, self._rpc_timeout, self._keep_raw = (
-            sync,
-            observers,
-            rpc_timeout,
-            keep_raw,
-        )
+        self._sync, self._observers = sync, observers
+        self._rpc_timeout, self._keep_raw = rpc_timeout, keep_raw
         self._rechecks, self._announcements = rechecks, announcements
         self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
@@ -201,14 +198,14 @@ class Fetching:
             unknown = [key for key in unasked if not self._tracker.slot_of(key) and key not in self._queue]
             self._queue.put(unknown, FetchRequest(fetch.priority, related=True))
 
-    def _track(self, key: ComponentKey, answer: FetchedComponent, fetch: FetchInFlight) -> None:
+    def _track(self, key: ComponentKey, answer: TrackedComponent, fetch: FetchInFlight) -> None:
         info, raw = answer.info, answer.raw if self._keep_raw else None
         for update, present in fetch.arp_updates:
             info = with_neighbour(info, update, present)
         if not self._sync.has_plugin:
             info = self._missing_neighbours.kept_in(info, key, fetch)
-        component = TrackedComponent(
-            answer.type, info, answer.references, raw, fetch.serial, self._loop.wall_time(), answer.size
+        component = dataclasses.replace(
+            answer, info=info, raw=raw, serial=fetch.serial, fetched_at=self._loop.wall_time()
         )
         component = self._announcements.applied_to(component, fetch.began)
         self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)

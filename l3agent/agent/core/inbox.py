@@ -1,8 +1,10 @@
-"""From the server's notifications to fetches."""
+"""Turns the server's notifications into fetches. A classic one stands for both components of its routers."""
 
+import datetime
 import functools
-from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, cast
 
 from l3agent.agent.core.announcements import Announcements
 from l3agent.agent.core.fetch_queue import FetchQueue, FetchRequest
@@ -10,12 +12,20 @@ from l3agent.agent.core.pacing import Priority
 from l3agent.agent.core.rechecks import AFTER_PUSH, AFTER_ROUTER_UPDATE, Rechecks
 from l3agent.agent.core.sync import Sync
 from l3agent.agent.core.tracker import Tracker
+from l3agent.errors import MalformedInput
 from l3agent.loop import Loop
-from l3agent.model.components import ComponentKey, ComponentType
+from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
+from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.neighbours import ArpUpdate
-from l3agent.rpc.topics import Announcement
+from l3agent.model.parsing import MAX_ROUTERS, parse_list
+from l3agent.model.router import parse_router_id
+from l3agent.model.values import Uuid
+from l3agent.rpc.notifications import AGENT_TOPIC, NETWORK_TOPIC, Endpoint, Message
+from l3agent.rpc.topics import Announcement, Reading, Topic
 
 P = ParamSpec("P")
+LOG = logging.getLogger(__name__)
+_Handler = Callable[[Any, Message], object]
 
 
 def _posted(
@@ -28,8 +38,48 @@ def _posted(
     return post
 
 
+def _request_id(context: Any) -> str | None:
+    request_id = context.get("request_id") if isinstance(context, dict) else None
+    return request_id if isinstance(request_id, str) else None
+
+
+def _sent_at(context: Any) -> float | None:
+    """When the request that caused a message began, by the server's clock. Neutron writes it in UTC."""
+    try:
+        return datetime.datetime.fromisoformat(context["timestamp"]).replace(tzinfo=datetime.UTC).timestamp()
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _router_ids(raw: object) -> list[str]:
+    found = []
+    for item in parse_list(raw, "router ids", MAX_ROUTERS):
+        try:
+            found.append(parse_router_id(item if isinstance(item, dict) else {"id": item}))
+        except MalformedInput as error:
+            LOG.warning("Ignored one router of a notification: %s", error)
+    return found
+
+
+def _id_in(raw: object, key: str) -> str:
+    found: str = parse(parse(raw, Message, "its argument").get(key), cast(Any, Uuid), key)
+    return found
+
+
+def _tolerant(handlers: Mapping[str, _Handler]) -> dict[str, _Handler]:
+    """Wrap the handlers, so that a malformed message is logged and ignored."""
+
+    def handle(name: str, context: Any, message: Message) -> None:
+        try:
+            handlers[name](context, message)
+        except MalformedInput as error:
+            LOG.warning("Ignored a notification %s: %s", name, error)
+
+    return {name: functools.partial(handle, name) for name in handlers}
+
+
 class NotificationInbox:
-    """Implements `notifications.Inbox`. The listener's thread calls each method, and it runs on the loop."""
+    """The listener's thread parses each message, and calls a method that then runs on the loop."""
 
     def __init__(
         self,
@@ -91,3 +141,54 @@ class NotificationInbox:
     @_posted
     def agent_changed(self) -> None:
         self._sync.request_full()
+
+    def endpoints(self, topics: Iterable[Topic]) -> dict[str, list[Endpoint]]:
+        """The agent's RPC methods, with those of the features' topics, by the name of their topic."""
+
+        def routers(
+            notify: Callable[..., None], types: Sequence[ComponentType], ids: Callable[[Message], object]
+        ) -> _Handler:
+            return lambda context, message: notify(types, _router_ids(ids(message)), _request_id(context))
+
+        def arp(present: bool) -> _Handler:
+            return lambda _, m: self.neighbour_changed(
+                parse(m.get("payload"), ArpUpdate, "ARP update"), present
+            )
+
+        classic: dict[str, _Handler] = {
+            "routers_updated": routers(self.updated, QUERIED_TYPES, lambda m: m.get("routers") or []),
+            "router_added_to_agent": routers(self.updated, QUERIED_TYPES, lambda m: m.get("payload")),
+            "router_removed_from_agent": routers(
+                self.removed, QUERIED_TYPES, lambda m: [_id_in(m.get("payload"), "router_id")]
+            ),
+            "router_deleted": routers(self.removed, QUERIED_TYPES, lambda m: [m.get("router_id")]),
+            "agent_updated": lambda *_: self.agent_changed(),
+            "add_arp_entry": arp(present=True),
+            "del_arp_entry": arp(present=False),
+            "fipnamespace_delete_on_ext_net": lambda c, m: self.touched(
+                _id_in(m, "ext_net_id"), _request_id(c)
+            ),
+            "network_update": lambda c, m: self.touched(_id_in(m.get("network"), "id"), _request_id(c)),
+        }
+        typed = {
+            f"{kind}_routers_{event}": routers(notify, [kind], lambda m: m.get("router_ids"))
+            for kind in QUERIED_TYPES
+            for event, notify in (("updated", self.updated), ("removed", self.removed))
+        }
+        stock = Endpoint("1.4", _tolerant(classic))
+        found = {
+            AGENT_TOPIC: [stock, Endpoint(RPC_VERSION, _tolerant(typed), RPC_NAMESPACE)],
+            NETWORK_TOPIC: [stock],
+        }
+        for topic in topics:
+            casts = {name: functools.partial(self._hear, topic, read) for name, read in topic.methods.items()}
+            found.setdefault(topic.name, []).append(
+                Endpoint(topic.version, {**_tolerant(casts), **topic.queries})
+            )
+        return found
+
+    def _hear(self, topic: Topic, read: Reading, context: Any, message: Message) -> None:
+        if isinstance(news := read(message), Announcement):
+            return self.announced(news, _request_id(context), _sent_at(context))
+        for resource_id in news:
+            self.touched(resource_id, _request_id(context), topic.may_be_early)

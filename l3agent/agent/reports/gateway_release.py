@@ -69,9 +69,7 @@ class GatewayRelease(Observer):
             network: list(self._users[network]) for network in sorted(self._unused & self._users.keys())
         }
         if self._sync.has_plugin:
-            self._loop.submit(
-                self._api.release_agent_gateways, lambda _: self._retries.succeeded(), self._retries.failed
-            )
+            self._retries.submit(self._api.release_agent_gateways)
         elif unused:
             check = functools.partial(_still_have_gateways, self._api, unused)
             self._loop.submit(check, functools.partial(self._checked, list(unused)), self._retries.failed)

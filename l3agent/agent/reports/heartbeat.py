@@ -52,11 +52,8 @@ class Heartbeat:
             **{key: value for feature in features for key, value in feature.reported.items()},
         }
         self._host, self._settings = settings.host, settings
-        self._on_registered, self._on_revived, self._on_reconnected = (
-            on_registered,
-            on_revived,
-            on_reconnected,
-        )
+        self._on_registered, self._on_revived = on_registered, on_revived
+        self._on_reconnected = on_reconnected
         self._next, self._settled = Timer(loop, self.beat), Timer(loop, self.beat)
         self._retries = Retries(loop, "The heartbeat", self.beat)
         self._in_flight = self._unanswered = 0

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from neutron_lib import constants
 
+from l3agent.agent.core.slots import TrackedComponent
 from l3agent.agent.workers.details import AgentGateways, RouterDetails
 from l3agent.agent.workers.request_ids import carrying
 from l3agent.errors import L3AgentError, MalformedInput, ServerUnreachable
@@ -42,19 +43,10 @@ class FetchOrder:
     silent_topics: SilentTopics | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class FetchedComponent:
-    type: ComponentType
-    info: RouterInfo
-    references: frozenset[str]
-    raw: Any
-    size: int
-
-
 @dataclasses.dataclass
 class FetchResult:
     # None: a complete, successful reply says that this host does not have the component.
-    answers: dict[ComponentKey, FetchedComponent | None] = dataclasses.field(default_factory=dict)
+    answers: dict[ComponentKey, TrackedComponent | None] = dataclasses.field(default_factory=dict)
     # A key may have an answer too, if only a detail is missing.
     failures: dict[ComponentKey, list[L3AgentError]] = dataclasses.field(default_factory=dict)
     batch_failed: bool = False
@@ -215,7 +207,7 @@ class Fetcher:
         size = info.size + sum(
             f.size(info.features[f.name]) for f in self._features if f.name in info.features
         )
-        result.answers[key] = FetchedComponent(component, info, frozenset(references), raw, size)
+        result.answers[key] = TrackedComponent(component, info, frozenset(references), raw, size=size)
         if errors:
             result.failures[key] = errors
             if can_route:

@@ -3,17 +3,19 @@
 import dataclasses
 
 from l3agent.cli import cloud, output
+from l3agent.cli.arguments import new_parser
 from l3agent.cli.bindings import audit, fleet, reasons
 
 FOUND_FAULTS = 1
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser(
+    parser = new_parser(
         "bindings",
         "Show which hosts have a router's components, and why; or check all stored bindings.\n"
         "--audit and --repair exit with status 1 while a fault remains.",
         "l3agent bindings router1\n  l3agent bindings --audit",
+        config=False,
     )
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("router", nargs="?", metavar="ROUTER", help="a router's name or id")
@@ -24,7 +26,6 @@ def main(argv: list[str]) -> int:
         "--hosts", action="store_true", help="count each network host's routers and active members"
     )
     parser.add_argument("--repair", action="store_true", help="move or schedule those, where that mends them")
-    parser.add_argument("--json", action="store_true", help="print JSON")
     cloud.add_cloud_argument(parser)
     if "--repair" in argv:
         argv = ["--audit", *argv]
@@ -47,15 +48,13 @@ def main(argv: list[str]) -> int:
 
 def _print_placement(placement: reasons.RouterPlacement, as_json: bool) -> None:
     if as_json:
-        output.print_json(dataclasses.asdict(placement))
+        output.print_json(placement)
         return
     print(f"router {output.printable(placement.name)} ({placement.router_id}): {placement.kind}")
     if placement.components:
         rows = [(c.host, c.component, c.agent_state, _summary(c.reasons)) for c in placement.components]
-        colours = {"up": "green", "down": "red", "disabled": "yellow"}
-        output.print_table(("HOST", "COMPONENT", "AGENT", "WHY"), rows, colours)
-    for note in placement.notes:
-        print(f"note: {output.printable(note)}")
+        output.print_table(("HOST", "COMPONENT", "AGENT", "WHY"), rows)
+    output.print_labelled("note:", placement.notes)
 
 
 def _summary(reasons: list[str]) -> str:
@@ -65,7 +64,7 @@ def _summary(reasons: list[str]) -> str:
 
 def _print_faults(faults: list[audit.Fault], as_json: bool, repairing: bool) -> None:
     if as_json:
-        output.print_json([dataclasses.asdict(fault) for fault in faults])
+        output.print_json(faults)
     elif not faults:
         print("every router is bound rightly, and served")
     else:
@@ -76,7 +75,7 @@ def _print_faults(faults: list[audit.Fault], as_json: bool, repairing: bool) -> 
 
 def _print_hosts(hosts: list[fleet.HostRow], as_json: bool) -> None:
     if as_json:
-        output.print_json([dataclasses.asdict(host) for host in hosts])
+        output.print_json(hosts)
         return
     rows = [(h.host, h.mode, h.agent_state, h.protocol, h.routers, h.active, h.standby) for h in hosts]
     output.print_table(("HOST", "MODE", "AGENT", "PROTOCOL", "ROUTERS", "ACTIVE", "STANDBY"), rows)

@@ -1,6 +1,7 @@
 """`l3agent demo`: a DVR router with real traffic, and nothing to set up."""
 
 from l3agent.cli import output
+from l3agent.cli.arguments import new_parser
 from l3agent.cli.demo import sandbox
 
 _DESCRIPTION = """Build a DVR router in throwaway namespaces, and show what depends on each component.
@@ -16,5 +17,5 @@ def _tell() -> int:
 
 
 def main(argv: list[str]) -> int:
-    output.parser("demo", _DESCRIPTION, "l3agent demo").parse_args(argv)
+    new_parser("demo", _DESCRIPTION, "l3agent demo", json=False, config=False).parse_args(argv)
     return sandbox.run(_tell)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from l3agent.cli import output
+from l3agent.cli.arguments import new_parser
 from l3agent.errors import ConfigError, one_line
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ Without flags it takes those of the agent that runs here, ours or stock, and roo
 With flags, run it as the agent's user. It changes nothing, and works beside either agent or none.
 Exit status: 0 no errors, 1 errors."""
 _KEYS = ("check", "level", "text", "remedy")
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def _stand_in_for(agent: "RunningAgent") -> None:
@@ -72,9 +72,8 @@ def _examine(given: list[str]) -> Iterator["Finding"]:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("doctor", _DESCRIPTION, "sudo l3agent doctor")
+    parser = new_parser("doctor", _DESCRIPTION, "sudo l3agent doctor", config=False)
     parser.usage, parser.allow_abbrev = _USAGE, False
-    parser.add_argument("--json", action="store_true", help="print JSON")
     arguments, flags = parser.parse_known_args(argv)
 
     findings, found = _examine(flags), []
@@ -82,7 +81,7 @@ def main(argv: list[str]) -> int:
     for finding in findings:
         found.append(finding)
         if not arguments.json:
-            level = output.paint(f"{finding.level:<9}", _COLOURS[finding.level])
+            level = output.paint(f"{finding.level:<9}")
             print(f"{level}{finding.check:<20}{output.printable(finding.text)}", flush=True)
             if finding.remedy:
                 print(f"{'':<29}remedy: {output.printable(finding.remedy)}", flush=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 
 from l3agent import loading
 from l3agent.admin.control_protocol import SOCKET
@@ -19,13 +20,13 @@ from l3agent.admin.web import WebServer
 from l3agent.agent import extensions
 from l3agent.cli.doctor import rehearsal
 from l3agent.config import ini, journal
-from l3agent.config.conf import Conf
 from l3agent.config.settings import AgentSettings, host_settings
 from l3agent.dataplane.linux import neighbour_tables
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.features import registry
 from l3agent.features.feature import Feature
 from l3agent.host import compatibility, exclusion, running
+from l3agent.host.screen import refuse_linux_bridge
 from l3agent.model.host import HostSettings
 from l3agent.privsep import client
 from l3agent.rpc.command_client import CommandRpcClient
@@ -47,12 +48,12 @@ def _written(files: list[str]) -> dict[tuple[str, str], str]:
     return settings
 
 
-def _features(conf: Conf) -> list[Feature[Any]]:
+def _features(conf: ConfigOpts) -> list[Feature[Any]]:
     """All of them. They need only this much of a host whose other options may be wrong."""
     return registry.features(HostSettings(conf.host, conf.agent_mode, tuple(conf.agent.extensions)), conf)
 
 
-def _options(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
+def _options(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
     files = loading.config_files(conf, flags)
     if files:
         yield Finding("config", "ok", ", ".join(files))
@@ -84,7 +85,7 @@ def _options(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
         yield Finding.of_error("compatibility", error, "keep the stock agent on this host")
 
 
-def _extensions(conf: Conf) -> Iterator[Finding]:
+def _extensions(conf: ConfigOpts) -> Iterator[Finding]:
     for name in filter(None, dict.fromkeys(conf.agent.extensions)):
         try:
             if any(name in feature.extensions for feature in registry.feature_types()):
@@ -97,7 +98,7 @@ def _extensions(conf: Conf) -> Iterator[Finding]:
             yield Finding.of_error("extension", error, f"mend {name}, or remove it")
 
 
-def _log(conf: Conf) -> Iterator[Finding]:
+def _log(conf: ConfigOpts) -> Iterator[Finding]:
     try:
         rehearsal.apart(rehearsal.log, conf)
     except ConfigError as error:
@@ -118,7 +119,7 @@ def _conntrack(use: ConntrackUse) -> Finding:
     return Finding("conntrack", "ok", text)
 
 
-def _changeable(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
+def _changeable(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
     """The root helper's line pins the config's paths, which is worth little if this user can change them."""
     for path in map(Path, (*loading.config_places(conf, flags), *loading.config_files(conf, flags))):
         for place in (*reversed(path.parents), path):
@@ -131,7 +132,7 @@ def _changeable(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
                 return
 
 
-def _host(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
+def _host(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
     """Also root goes through the privileged process, which has fewer capabilities than this one."""
     try:
         for kind in loading.settings_classes():
@@ -169,7 +170,7 @@ def _listens(agent: running.RunningAgent, port: int) -> bool:
     return False
 
 
-def _metrics(conf: Conf) -> Iterator[Finding]:
+def _metrics(conf: ConfigOpts) -> Iterator[Finding]:
     address, port = AgentSettings(conf).metrics_address, AgentSettings(conf).metrics_port
     if not port:
         return
@@ -183,7 +184,7 @@ def _metrics(conf: Conf) -> Iterator[Finding]:
         yield Finding("metrics", "ok", f"{address} port {port}")
 
 
-def _state(conf: Conf) -> Iterator[Finding]:
+def _state(conf: ConfigOpts) -> Iterator[Finding]:
     path = Path(conf.state_path).absolute()
     try:
         exclusion.check(conf.state_path)
@@ -218,7 +219,7 @@ class _Brief:
         return self._rpc.call(method, arguments, min(self._rpc.timeout, _CALL_SECONDS))
 
 
-def _queue_manager(conf: Conf) -> Iterator[Finding]:
+def _queue_manager(conf: ConfigOpts) -> Iterator[Finding]:
     """The agent locks a file to name its queues. A command does without."""
     try:
         if not conf["oslo_concurrency"].lock_path:
@@ -229,19 +230,7 @@ def _queue_manager(conf: Conf) -> Iterator[Finding]:
         yield Finding("config", "error", text, "set it to a directory that the agent's user can write")
 
 
-def _bound_to_linux_bridge(host: str, routers: list[Any]) -> Iterator[Finding]:
-    """The agent ends at the first such reply."""
-    for router in routers:
-        # `status` names a malformed router.
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
-            for port in (router.get("gw_port"), router.get("_ha_interface"), *router.get("_interfaces", ())):
-                if port and (port.get("binding:vif_type"), port.get("binding:host_id")) == ("bridge", host):
-                    refusal = compatibility.linux_bridge_refusal(f"Neutron has bound port {port['id']} to it")
-                    yield Finding.of_error("compatibility", refusal)
-                    return
-
-
-def _control_plane(conf: Conf) -> Iterator[Finding]:
+def _control_plane(conf: ConfigOpts) -> Iterator[Finding]:
     try:
         rpc = CommandRpcClient(conf)
         if rpc.agent_uses_queue_manager:
@@ -261,10 +250,13 @@ def _control_plane(conf: Conf) -> Iterator[Finding]:
     else:
         yield Finding("server", "ok", f"it speaks the {protocol} protocol")
         yield from (finding for feature in _features(conf) for finding in feature.doctor(server))
-        yield from _bound_to_linux_bridge(conf.host, routers)
+        try:
+            refuse_linux_bridge(routers, conf.host)
+        except ConfigError as error:
+            yield Finding.of_error("compatibility", error)
 
 
-def examine(conf: Conf, flags: Sequence[str]) -> Iterator[Finding]:
+def examine(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
     yield from _options(conf, flags)
     yield from _extensions(conf)
     yield from dict.fromkeys(finding for feature in _features(conf) for finding in feature.doctor(None))

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 
 from l3agent import loading
 from l3agent.admin import guru_meditation
 from l3agent.agent import extensions
 from l3agent.config import logs
-from l3agent.config.conf import Conf, for_library
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import exclusion, running
 from l3agent.rpc.client import RpcClient
@@ -62,7 +61,7 @@ def _try_appending(path: Path) -> None:
         raise ConfigError(f"cannot write to {path} ({error.strerror})") from None
 
 
-def log(conf: Conf) -> None:
+def log(conf: ConfigOpts) -> None:
     """No log file is made: it would belong to whoever asks, and the agent could then not open it."""
 
     def look_only(handler: logging.FileHandler) -> IO[str]:
@@ -76,19 +75,19 @@ def log(conf: Conf) -> None:
         _try_appending(Path(conf.log_dir, f"{running.STOCK_NAME}.log"))
 
 
-def libraries(conf: Conf) -> None:
+def libraries(conf: ConfigOpts) -> None:
     """They read most of their options only when they need them."""
     from oslo_service import service
 
     for group, opts in service.list_opts():
-        for_library(conf).register_opts(opts, group)
+        conf.register_opts(opts, group)
     guru_meditation.set_up(conf)
     RpcClient(conf)
     for name in set(conf) - {"config_file", "config_dir"}:
         loading.check_values(conf, "DEFAULT", [name])
-        if isinstance(conf[name], cfg.ConfigOpts.GroupAttr):
+        if isinstance(conf[name], ConfigOpts.GroupAttr):
             loading.check_values(conf, name, conf[name])
 
 
-def extension(conf: Conf, name: str) -> None:
+def extension(conf: ConfigOpts, name: str) -> None:
     extensions.load(name, conf.agent_mode, PluginApi(RpcClient(conf), conf.host), {})

@@ -4,16 +4,17 @@ import argparse
 import contextlib
 
 from l3agent.cli import cloud, output
+from l3agent.cli.arguments import new_parser
+from l3agent.cli.control_client import ControlClient
 
 _DESCRIPTION = """Hand every active HA router to a live peer, and keep the standbys from taking over.
 
 It needs no server. A router without a live peer stays, and is listed. A drain lasts across restarts,
 until --undo. Exit status: 0 done, 1 some routers stay, 2 no agent is running or other trouble."""
-_COLOURS = {"drained": "green", "moved": "green", "rejoined": "green", "stays": "red", "failed": "red"}
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
-    parser = output.parser("drain", _DESCRIPTION, "l3agent drain && reboot")
+    parser = new_parser("drain", _DESCRIPTION, "l3agent drain && reboot")
     parser.add_argument("router", metavar="ROUTER", nargs="?", help="only this one: a name or an id's start")
     parser.add_argument("--undo", action="store_true", help="let the routers rejoin, as standbys")
     parser.add_argument("--dry-run", action="store_true", help="change nothing, and show what would happen")
@@ -22,9 +23,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--batch", type=int, default=4, metavar="N", help="active routers at a time (default: 4)"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
     cloud.add_cloud_argument(parser)
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
     if arguments.batch < 1:
         parser.error("--batch must be 1 or more")
@@ -38,7 +37,6 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> int:
     arguments = _arguments(argv)
 
-    from l3agent.cli.control_client import ControlClient
     from l3agent.cli.drain.draining import Draining
 
     draining = Draining(ControlClient(arguments.config), arguments.router, arguments.batch, arguments.dry_run)
@@ -58,7 +56,7 @@ def main(argv: list[str]) -> int:
         cells = (
             (r.router_id[:8], r.name, r.was, r.result, r.reason or (r.to and f"to {r.to}")) for r in rows
         )
-        output.print_table(("ROUTER", "NAME", "WAS", "RESULT", "REASON"), cells, _COLOURS)
+        output.print_table(("ROUTER", "NAME", "WAS", "RESULT", "REASON"), cells)
     else:
         print("nothing is drained" if arguments.undo else "no router is scheduled to this host")
     return 1 if any(row.result in ("stays", "failed") for row in rows) else 0

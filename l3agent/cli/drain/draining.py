@@ -1,10 +1,10 @@
 """The order of a drain: active members, routers without HA, and last the standbys."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from l3agent.cli import output
 from l3agent.cli.control_client import ControlClient
 from l3agent.state.handover import NO_LIVE_PEER, Rejection
 
@@ -33,17 +33,15 @@ class Row:
         return {key: value for key, value in vars(self).items() if key != "namespace"}
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 class Draining:
     def __init__(self, client: ControlClient, router: str | None, batch: int, dry_run: bool) -> None:
         self._client, self._batch, self._dry_run = client, batch, dry_run
         status = client.ask("status", router=router)
         self.host: str = status["host"]
         if not status["synced"]:
-            _say("the agent has not finished its first sync: a router that it builds later is not included")
+            output.say(
+                "the agent has not finished its first sync: a router that it builds later is not included"
+            )
         self._rows, self._unknown = [], []
         for found in status["components"]:
             row = Row(found["namespace"], found["router_id"], found["name"], found["ha_state"])
@@ -59,9 +57,9 @@ class Draining:
             if self._has_outage:
                 return
             if not start:
-                _say(f"0 of {len(rows)} {what}")
+                output.say(f"0 of {len(rows)} {what}")
             yield rows[start : start + size]
-            _say(f"{min(start + size, len(rows))} of {len(rows)} {what}")
+            output.say(f"{min(start + size, len(rows))} of {len(rows)} {what}")
 
     def _that_were(self, *states: str | None) -> list[Row]:
         return [row for row in self._rows if row.was in states]

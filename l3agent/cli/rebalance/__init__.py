@@ -4,7 +4,11 @@ import argparse
 import dataclasses
 import sys
 
-from l3agent.cli import output
+from l3agent import loading
+from l3agent.cli import invocation, output
+from l3agent.cli.arguments import new_parser
+from l3agent.cli.rebalance.cluster import Cluster, hosts_with_ha_ports
+from l3agent.rpc.command_client import CommandRpcClient
 
 _DESCRIPTION = """Even out the active HA routers across the network hosts, or make one active on a named host.
 
@@ -13,7 +17,7 @@ It asks the agents through the broker, from any host with an agent's config, and
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
-    parser = output.parser(
+    parser = new_parser(
         "rebalance", _DESCRIPTION, "l3agent rebalance --apply\n  l3agent rebalance web --to net2 --apply"
     )
     parser.add_argument("router", metavar="ROUTER", nargs="?", help="only this one: a name or an id's start")
@@ -26,8 +30,6 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         help="a host that takes part; may be repeated (default: all, as the server lists them)",
     )
     parser.add_argument("--batch", type=int, default=4, metavar="N", help="routers at a time (default: 4)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
     if arguments.batch < 1:
         parser.error("--batch must be 1 or more")
@@ -39,13 +41,8 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
 def main(argv: list[str]) -> int:
     arguments = _arguments(argv)
 
-    from l3agent import loading
-    from l3agent.cli import invocation
-    from l3agent.cli.rebalance.cluster import Cluster, hosts_with_ha_ports
-    from l3agent.rpc.command_client import CommandRpcClient
-
     rpc = CommandRpcClient(loading.load(invocation.choose(arguments.config).config))
-    print(f"asking the agents through {rpc.reach_broker()}", file=sys.stderr, flush=True)
+    output.say(f"asking the agents through {rpc.reach_broker()}")
     cluster = Cluster(rpc, set(arguments.host) or hosts_with_ha_ports(rpc))
     moves = cluster.plan_one(arguments.router, arguments.to) if arguments.to else cluster.plan_evenly()
     before, after = cluster.load(), cluster.load()
@@ -53,25 +50,21 @@ def main(argv: list[str]) -> int:
         cluster.carry_out(
             moves,
             arguments.batch,
-            lambda done: print(f"{done} of {len(moves)} routers", file=sys.stderr, flush=True),
+            lambda done: output.say(f"{done} of {len(moves)} routers"),
         )
     made = [move for move in moves if move.result in ("moved", "would move")]
     after.update(move.to for move in made)
     after.subtract(move.source for move in made)
     hosts = [{"host": host, "before": before[host], "after": after[host]} for host in cluster.hosts]
     if arguments.json:
-        output.print_json(
-            {"hosts": hosts, "moves": list(map(dataclasses.asdict, moves)), "notes": cluster.notes}
-        )
+        output.print_json({"hosts": hosts, "moves": moves, "notes": cluster.notes})
     else:
         output.print_table(("HOST", "ACTIVE BEFORE", "AFTER"), (list(host.values()) for host in hosts))
         print()
         if moves:
             cells = ((m.router_id[:8], m.name, m.source, m.to, m.result, m.reason) for m in moves)
-            colours = {"moved": "green", "stays": "red", "failed": "red"}
-            output.print_table(("ROUTER", "NAME", "FROM", "TO", "RESULT", "REASON"), cells, colours)
-        for note in cluster.notes:
-            print(output.paint("note:", "yellow"), output.printable(note))
+            output.print_table(("ROUTER", "NAME", "FROM", "TO", "RESULT", "REASON"), cells)
+        output.print_labelled("note:", cluster.notes)
         if not (moves and arguments.apply):
             print("nothing was changed: add --apply" if moves else "nothing to move")
     return 0 if len(made) == len(moves) else 1

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from typing import NoReturn, cast
 
 from oslo_config import cfg
+from oslo_config.cfg import ConfigOpts
 from oslo_service import service
 
 import l3agent
 from l3agent import ending, loading, runtime_tuning
 from l3agent.admin.systemd import SystemdNotifier
 from l3agent.config import logs
-from l3agent.config.conf import Conf
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import compatibility, exclusion
@@ -107,7 +107,7 @@ def _surviving_a_bad_config() -> Iterator[None]:
         LOG.error("The config was not read again: %s", one_line(error))
 
 
-def run(conf: Conf, flags: list[str], backend: str) -> int:
+def run(conf: ConfigOpts, flags: list[str], backend: str) -> int:
     """Whatever can be found wrong at once is raised before anything on the host changes."""
     notifier = SystemdNotifier()
     logs.set_up(conf, on_eventlet=backend == "eventlet")

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from l3agent.cli import output
-from l3agent.cli.arguments import address
+from l3agent.cli import cloud, output
+from l3agent.cli.arguments import address, new_parser
+from l3agent.cli.control_client import ControlClient
+from l3agent.cli.where import in_cloud
 
 _DESCRIPTION = """Find the router, project, VM port and serving host of a floating, gateway or fixed address.
 It asks this host's agent, or with --os-cloud the whole cloud.
@@ -20,7 +22,7 @@ def _row(match: dict[str, Any]) -> tuple[object, ...]:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("where", _DESCRIPTION, "l3agent where 203.0.113.11 --os-cloud admin")
+    parser = new_parser("where", _DESCRIPTION, "l3agent where 203.0.113.11 --os-cloud admin")
     parser.add_argument("address", metavar="ADDRESS", type=address)
     parser.add_argument(
         "--os-cloud",
@@ -29,18 +31,11 @@ def main(argv: list[str]) -> int:
         const="",
         help="an entry of clouds.yaml; without a name, use OS_*",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
 
     if arguments.os_cloud is None:
-        from l3agent.cli.control_client import ControlClient
-
         answer = ControlClient(arguments.config).ask("where", address=arguments.address)
     else:
-        from l3agent.cli import cloud
-        from l3agent.cli.where import in_cloud
-
         with cloud.connect(arguments.os_cloud or None) as connection:
             answer = in_cloud.find(connection.network, arguments.address)
     if arguments.json:
@@ -52,6 +47,5 @@ def main(argv: list[str]) -> int:
         print(f"no router on this host has {arguments.address}; --os-cloud asks the whole cloud")
     else:
         print(f"no port or floating IP that you may see has {arguments.address}")
-    for note in () if arguments.json else answer["notes"]:
-        print(output.paint("note:", "yellow"), output.printable(note))
+    output.print_labelled("note:", () if arguments.json else answer["notes"])
     return int(not answer["matches"])

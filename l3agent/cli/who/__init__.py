@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from l3agent.cli import output
-from l3agent.cli.arguments import address
+from l3agent.cli import invocation, output
+from l3agent.cli.arguments import address, new_parser
 from l3agent.cli.who import files, times
 from l3agent.cli.who.search import Connection, Search, Time
 from l3agent.errors import L3AgentError
@@ -31,7 +31,6 @@ def _endpoint(text: str) -> tuple[str, int | None]:
 
 
 def _configured_log(flags: list[str]) -> str:
-    from l3agent.cli import invocation
 
     if path := invocation.choose(flags).path(
         lambda conf: NetworkLogSettings(conf).path, NetworkLogSettings.declared().values()
@@ -65,9 +64,11 @@ def _print(row: dict[str, Any]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    parser = output.parser("who", _DESCRIPTION, "l3agent who 203.0.113.10:41822 --at 2026-03-01T14:05:09Z")
+    parser = new_parser("who", _DESCRIPTION, "l3agent who 203.0.113.10:41822 --at 2026-03-01T14:05:09Z")
     parser.add_argument("endpoint", metavar="ADDRESS[:PORT]", type=_endpoint)
-    parser.add_argument("--at", metavar="TIME", type=times.parse, help="with its time zone (default: now)")
+    parser.add_argument(
+        "--at", metavar="TIME", type=times.parse_time, help="with its time zone (default: now)"
+    )
     parser.add_argument(
         "--slack", metavar="SECONDS", type=float, default=2, help="how far clocks may differ (default: 2)"
     )
@@ -77,8 +78,6 @@ def main(argv: list[str]) -> int:
         action="append",
         help="read this, with its rotated files, or - for stdin; may be repeated",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    output.add_config_arguments(parser)
     arguments = parser.parse_args(argv)
     if not 0 <= arguments.slack <= _MOST_SLACK:
         parser.error(f"--slack must be from 0 to {_MOST_SLACK}")
@@ -87,7 +86,7 @@ def main(argv: list[str]) -> int:
     search, notes = Search(public, port, at, datetime.timedelta(seconds=arguments.slack)), list[str]()
     given = arguments.log or [_configured_log(arguments.config)]
     paths = (path for name in given for path in ([name] if name == "-" else files.with_rotated(name)))
-    search.read(files.lines(path, notes) for path in dict.fromkeys(paths))
+    search.read(files.read_lines(path, notes) for path in dict.fromkeys(paths))
     rows = list(map(_row, search.connections()))
     notes += (
         f"{count} lines of router {router} were lost near that time" for router, count in search.lost.items()
@@ -106,6 +105,5 @@ def main(argv: list[str]) -> int:
             _print(row)
         if not rows:
             print(f"no connection in this log had it at {timestamp(at.timestamp())}")
-        for note in dict.fromkeys(notes):
-            print(output.paint("note:", "yellow"), output.printable(note))
+        output.print_labelled("note:", dict.fromkeys(notes))
     return int(not rows)

@@ -23,7 +23,7 @@ def with_rotated(path: str) -> list[str]:
     return sorted(filter(os.path.isfile, found))
 
 
-def lines(path: str, notes: list[str]) -> Iterator[str]:
+def read_lines(path: str, notes: list[str]) -> Iterator[str]:
     """What can be read of a damaged file is, and a note tells of the rest."""
     suffix = os.path.splitext(path)[1]
     if suffix in _UNREADABLE:

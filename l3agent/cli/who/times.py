@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import email.utils
 import re
 
 _TIME_AND_ZONE = re.compile(
@@ -12,20 +13,22 @@ _TIME_AND_ZONE = re.compile(
     r"(?: *\([A-Za-z ]+\))?"
 )
 _UTC = ("", "Z", "UT", "UTC", "GMT")
-_MAIL_FORMATS = [f"{day}%d %b %Y %H:%M{seconds}" for day in ("%a, ", "") for seconds in (":%S", "")]
 _ADD_AN_OFFSET = "give Z, or an offset such as +02:00"
 
 
 def _without_zone(text: str) -> datetime.datetime | None:
+    """A mail's date has the month's name."""
+    read = (
+        email.utils.parsedate_to_datetime
+        if re.search("[A-Za-z]{3}", text)
+        else datetime.datetime.fromisoformat
+    )
     with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(text)
-    for form in _MAIL_FORMATS:
-        with contextlib.suppress(ValueError):
-            return datetime.datetime.strptime(text, form)
+        return read(text)
     return None
 
 
-def parse(text: str) -> datetime.datetime:
+def parse_time(text: str) -> datetime.datetime:
     """ISO 8601, or the form of a mail's `Date` header."""
     found = _TIME_AND_ZONE.fullmatch(" ".join(text.split()))
     time = _without_zone(found["time"]) if found else None

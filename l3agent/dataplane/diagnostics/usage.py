@@ -23,7 +23,7 @@ _SAMPLES_PER_SECOND, _HEAD = 2000, 40
 _NAMED_ADDRESSES = 1000
 
 
-def connections(name: NamespaceId, *, in_detail: bool) -> Connections:
+def connections(name: NamespaceId, in_detail: bool) -> Connections:
     opened: collections.Counter[str] = collections.Counter()
     answered: collections.Counter[str] = collections.Counter()
     crowds: collections.Counter[tuple[str, str, int, int]] = collections.Counter()

@@ -88,16 +88,8 @@ def plan(
     for new in missing.values():
         # keepalived may add a virtual address before we do, and gives it no broadcast address.
         virtual = leave is not None and new.device != leave.device
-        additions.append(
-            Change(
-                "add",
-                "address",
-                str(new),
-                functools.partial(_add, netlink, links, new, virtual),
-                new.device,
-                new.cidr.ip.with_length(),
-            )
-        )
+        run = functools.partial(_add, netlink, links, new, virtual)
+        additions.append(Change("add", "address", str(new), run, new.device, new.cidr.ip.with_length()))
     return early + additions + late
 
 

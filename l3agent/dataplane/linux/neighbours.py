@@ -9,7 +9,7 @@ from typing import Any
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, Dumper, Netlink
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
@@ -37,12 +37,6 @@ def _parse(messages: Iterable[bytes]) -> dict[Key, str]:
 
 def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
     return _parse(netlink.dump(_RTM_GETNEIGH, _ALL + (attribute(_IFINDEX, ifindex) if ifindex else b"")))
-
-
-def pick(netlink: Dumper, ifindex: int) -> dict[Key, str]:
-    """Like `read`, out of a dump of all devices."""
-    index = struct.pack("=i", ifindex)
-    return _parse([message for message in netlink.dump(_RTM_GETNEIGH, _ALL) if message[4:8] == index])
 
 
 def read_proxies(netlink: Netlink) -> set[Key]:

@@ -3,11 +3,11 @@
 import contextlib
 import socket
 from collections.abc import Iterable, Iterator
-from typing import Protocol, Self
+from typing import Self
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
-from l3agent.dataplane.linux.sysctls import KeptSysctls, Sysctls
+from l3agent.dataplane.linux.sysctls import Sysctls
 from l3agent.dataplane.linux.writer import Writer
 from l3agent.model.namespace_id import NamespaceId
 
@@ -15,24 +15,19 @@ FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
 VERSION = {int(socket.AF_INET): 4, int(socket.AF_INET6): 6}
 
 
-class Dumper(Protocol):
-    def dump(self, kind: int, body: bytes) -> list[bytes]: ...
-
-
 class Netlink:
     """Its socket works from any thread. Its sysctls need a thread that is in the namespace."""
 
-    def __init__(self, inside: netns.Entered, kept: KeptSysctls | None = None) -> None:
+    def __init__(self, inside: netns.Entered) -> None:
         self._namespace = inside.name
         self._socket = NetlinkSocket(inside, socket.NETLINK_ROUTE)
         self.write = Writer(self._socket)
-        self._own_sysctls = Sysctls(inside)
-        self.sysctls = (kept and kept.of(inside)) or self._own_sysctls
+        self.sysctls = Sysctls(inside)
 
     @classmethod
-    def open(cls, namespace: str, kept: KeptSysctls | None = None) -> Self:
+    def open(cls, namespace: str) -> Self:
         with netns.entered(namespace) as inside:
-            return cls(inside, kept)
+            return cls(inside)
 
     def entered(self) -> contextlib.AbstractContextManager[netns.Entered]:
         inside = netns.Entered(self._namespace)
@@ -46,7 +41,7 @@ class Netlink:
 
     def close(self) -> None:
         self._socket.close()
-        self._own_sysctls.close()
+        self.sysctls.close()
 
     def __enter__(self) -> Self:
         return self

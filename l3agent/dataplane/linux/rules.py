@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Dumper, Netlink
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
 from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
 from l3agent.model.values import Cidr
 from l3agent.state.network import (
@@ -68,7 +68,7 @@ _BUILT_IN = [
 ] + [KernelRule(4, 253, 32767, None, None)]
 
 
-def read(netlink: Dumper, incoming: str | None = None) -> list[KernelRule]:
+def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
     """Rules with selectors that we never use belong to others, and are left out."""
     found = []
     needle = incoming.encode() if incoming else b""

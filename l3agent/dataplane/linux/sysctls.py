@@ -1,18 +1,12 @@
 """Sysctls. `/proc/sys/net` shows the namespace of the thread that opens it."""
 
-import contextlib
 import functools
 import os
-import resource
-import threading
 from collections.abc import Iterable
 
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import descriptors, netns
 from l3agent.state.names import DEVICE
-
-# A namespace takes three descriptors, and sockets have the better claim to them.
-_FILES_PER_KEPT_NAMESPACE = 12
 
 
 @functools.cache
@@ -25,7 +19,7 @@ def is_per_device(name: str) -> bool:
 
 
 class Sysctls:
-    """Those of one namespace, for a thread that has entered it.
+    """The sysctls of one namespace, for a thread that has entered it.
 
     The kernel finds `net/ipv4` and its like by a walk through all namespaces, so each is opened only once.
     """
@@ -33,20 +27,13 @@ class Sysctls:
     def __init__(self, inside: netns.Entered) -> None:
         self._inside = inside
         self._directories: dict[str, int] = {}
-        # The routers of a `fip-` namespace share its directories.
-        self._lock = threading.Lock()
 
     def _open(self, name: str, flags: int) -> int:
         self._inside.verify()
         _, group, rest = name.split("/", 2)
-        with self._lock:
-            if group in self._directories:
-                with contextlib.suppress(FileNotFoundError):
-                    return os.open(rest, flags, dir_fd=self._directories[group])
-                # It may be the directory of a namespace that is gone.
-                os.close(self._directories.pop(group))
+        if group not in self._directories:
             self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
-            return os.open(rest, flags, dir_fd=self._directories[group])
+        return os.open(rest, flags, dir_fd=self._directories[group])
 
     def read(self, name: str) -> int | None:
         try:
@@ -78,31 +65,5 @@ class Sysctls:
         return changes
 
     def close(self) -> None:
-        with self._lock:
-            while self._directories:
-                os.close(self._directories.popitem()[1])
-
-
-class KeptSysctls:
-    """Spares each later pass that walk. An open directory does not keep its namespace alive."""
-
-    def __init__(self) -> None:
-        self._kept: dict[str, tuple[int | None, Sysctls]] = {}
-
-    def of(self, inside: netns.Entered) -> Sysctls | None:
-        """None if descriptors are short."""
-        identity, kept = netns.identity(inside.name), self._kept.get(inside.name)
-        if kept is None or kept[0] != identity:
-            self.forget(inside.name)
-            if len(self._kept) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_KEPT_NAMESPACE:
-                return None
-            kept = self._kept.setdefault(inside.name, (identity, Sysctls(inside)))
-        return kept[1]
-
-    def forget(self, namespace: str) -> None:
-        if kept := self._kept.pop(namespace, None):
-            kept[1].close()
-
-    def close(self) -> None:
-        for namespace in list(self._kept):
-            self.forget(namespace)
+        while self._directories:
+            os.close(self._directories.popitem()[1])

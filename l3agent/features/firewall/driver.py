@@ -1,20 +1,16 @@
 """Reads what rules log, with one NFLOG socket in each namespace that has such rules."""
 
 import dataclasses
+import socket
 import struct
 import time
 
-from pyroute2.netlink import NETLINK_NETFILTER
-
-from l3agent.dataplane.driver import Driver, Host
+from l3agent.dataplane.driver import ReadingDriver
 from l3agent.dataplane.event_loop import queued
-from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket, attribute, attributes, notifications, text
-from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.errors import DataplaneError
 from l3agent.features.firewall.log import LOG_GROUP, LoggedPacket, LoggedPackets, LogsPackets
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.namespace import Namespace
 
 _PACKET, _CONFIG = 4 << 8, 4 << 8 | 1
 _HEADER = struct.pack("!BBH", 0, 0, LOG_GROUP)
@@ -32,51 +28,26 @@ _SUBSCRIPTION = b"".join(
 
 @dataclasses.dataclass
 class _Reader:
-    netlink: NetlinkSocket
-    identity: int | None
+    name: NamespaceId
+    receiver: socket.socket
     expected: int = 0
 
 
-class PacketLogDriver(Driver):
-    """All but `prepare` runs on the loop."""
+class PacketLogDriver(ReadingDriver[LogsPackets, _Reader]):
+    state_type = LogsPackets
+    # The packets that found no room, in the kernel or the dataplane, and have not been told of yet.
+    _lost = 0
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._readers: dict[NamespaceId, _Reader] = {}
-        # For lack of room, in the kernel or the dataplane, and not told yet.
-        self._lost = 0
-
-    def prepare(self, work: NamespacePass, wanted: Namespace) -> Steps:
-        name, logs = wanted.name, wanted.state(LogsPackets)
-        if not work.dry_run and (logs or name in self._readers):
-            with work.going_on():
-                yield from awaiting(self.loop.call(lambda: self._watch(name) if logs else self.forget(name)))
-
-    def _watch(self, name: NamespaceId) -> None:
-        identity = netns.identity(name)
-        if name in self._readers and self._readers[name].identity == identity:
-            return
-        self.forget(name)
-        with netns.entered(name) as inside:
-            reader = _Reader(NetlinkSocket(inside, NETLINK_NETFILTER), identity)
+    def open(self, name: NamespaceId, netlink: NetlinkSocket, state: LogsPackets) -> _Reader:
         try:
-            reader.netlink.request(_CONFIG, _HEADER + _SUBSCRIPTION)
+            netlink.request(_CONFIG, _HEADER + _SUBSCRIPTION)
         except OSError as error:
-            reader.netlink.close()
-            raise DataplaneError(
-                f"cannot read NFLOG group {LOG_GROUP} ({error.strerror})",
-                "load nfnetlink_log, or end its other reader",
-            ) from None
-        self._readers[name] = reader
-        self.loop.add_reader(reader.netlink.receiver.fileno(), lambda: self._read(name, reader))
+            cause = f"cannot read NFLOG group {LOG_GROUP} ({error.strerror})"
+            raise DataplaneError(cause, "load nfnetlink_log, or end its other reader") from None
+        return _Reader(name, netlink.receiver)
 
-    def forget(self, name: NamespaceId) -> None:
-        if reader := self._readers.pop(name, None):
-            self.loop.remove_reader(reader.netlink.receiver.fileno())
-            reader.netlink.close()
-
-    def _read(self, name: NamespaceId, reader: _Reader) -> None:
-        datagrams = (received[0] for received in queued(reader.netlink.receiver) if received)
+    def read(self, reader: _Reader) -> None:
+        datagrams = (received[0] for received in queued(reader.receiver) if received)
         messages = (m for datagram in datagrams for m in notifications(datagram) if m.kind == _PACKET)
         packets = []
         for fields in (attributes(message.payload, len(_HEADER)) for message in messages):
@@ -84,9 +55,5 @@ class PacketLogDriver(Driver):
             self._lost += (number - reader.expected) % 2**32
             reader.expected = number + 1
             packets.append(LoggedPacket(text(fields.get(_PREFIX)), fields.get(_PAYLOAD, b""), time.time()))
-        is_sent = self.engine.publish(LoggedPackets(name, tuple(packets), self._lost))
+        is_sent = self.engine.publish(LoggedPackets(reader.name, tuple(packets), self._lost))
         self._lost = 0 if is_sent else self._lost + len(packets)
-
-    def close(self) -> None:
-        for name in list(self._readers):
-            self.forget(name)

@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable, Iterator
 from msgspec.structs import replace
 from neutron_lib import constants
 
-from l3agent.config.conf import Conf
 from l3agent.errors import ConfigError, L3AgentError, MalformedInput, ServerTimeout, one_line
 from l3agent.features.feature import DropReport, Feature, ServiceRow
 from l3agent.features.firewall import log, server, table
@@ -15,7 +14,6 @@ from l3agent.features.firewall.groups import Direction, Firewalls, FirewallSetti
 from l3agent.features.network_log import NetworkLogSettings
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
-from l3agent.model.host import HostSettings
 from l3agent.model.router import Port, Router, parse_router
 from l3agent.routers import distributed
 from l3agent.routers.component import RouterComponent
@@ -107,9 +105,9 @@ class FirewallFeature(Feature[Firewalls]):
     poll_interval = 10.0
     saved_as = Firewalls
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
-        super().__init__(host, conf)
-        self._settings = FirewallSettings(conf)
+    @functools.cached_property
+    def _settings(self) -> FirewallSettings:
+        return FirewallSettings(self.conf)
 
     def is_on(self) -> bool:
         return super().is_on() and self._settings.enabled

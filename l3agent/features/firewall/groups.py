@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 from neutron_lib import constants
-from oslo_config import cfg
 
 from l3agent.config.settings import Settings, option
 from l3agent.errors import MalformedInput
@@ -30,29 +29,17 @@ Verdicts = Literal["stock", "full"]
 
 
 class FirewallSettings(Settings):
-    enabled: bool = option(
-        cfg.BoolOpt(
-            "enabled", default=True, help="If this is set to false, the extension fwaas_v2 does nothing."
-        ),
-        "fwaas",
-    )
-    driver: str = option(
-        cfg.StrOpt("driver", default="", help="iptables_v2, whose work we do. Any other is refused."), "fwaas"
-    )
+    enabled: bool = option("fwaas", True, "If this is set to false, the extension fwaas_v2 does nothing.")
+    driver: str = option("fwaas", "", "iptables_v2, whose work we do. Any other is refused.")
     verdicts: Verdicts = option(
-        cfg.StrOpt(
-            "firewall_verdicts",
-            default="full",
-            choices=[
-                (
-                    "stock",
-                    "DVR routers are not filtered, and between two filtered ports one allow is enough.",
-                ),
-                ("full", "Every router is filtered, and between two filtered ports both must allow."),
-            ],
-            help="How far fwaas_v2 goes. Give all hosts the same value.",
-        ),
         "l3agent",
+        "full",
+        "How far fwaas_v2 goes. Give all hosts the same value.",
+        name="firewall_verdicts",
+        choices=[
+            ("stock", "DVR routers are not filtered, and between two filtered ports one allow is enough."),
+            ("full", "Every router is filtered, and between two filtered ports both must allow."),
+        ],
     )
 
 

@@ -16,8 +16,16 @@ from msgspec.structs import replace
 
 from l3agent.features.firewall.groups import Group, PortRange, Rule, Verdicts
 from l3agent.model.router import Router
-from l3agent.model.values import IP, Version
-from l3agent.state.feature_table import REVISION, FeatureTable, FilterChain, NamedSet, TablePart
+from l3agent.model.values import IP
+from l3agent.state.feature_table import (
+    BEFORE_OTHER_MARKS,
+    IP_HEADERS,
+    REVISION,
+    FeatureTable,
+    FilterChain,
+    NamedSet,
+    TablePart,
+)
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import TO_SNAT_MARK
 
@@ -27,12 +35,9 @@ LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress":
 # A chain must have a rule to be there.
 _NOTHING = ("continue",)
 _REFUSALS = {"deny": "denied", "reject": "rejected"}
-# A metadata request gets its own mark afterwards.
-_BEFORE_OTHER_MARKS = -170
-_FAMILIES: dict[Version, str] = {4: "ip", 6: "ip6"}
 # For the filter: what is on its way to `snat-` is judged there.
 LEFT_TO_SNAT = tuple(
-    f'iifname "qr-*" rt {ip} nexthop @snat_ipv{version} accept' for version, ip in _FAMILIES.items()
+    f'iifname "qr-*" rt {ip} nexthop @snat_ipv{version} accept' for version, ip in IP_HEADERS.items()
 )
 
 
@@ -215,7 +220,7 @@ def east_west_part(wanted: Namespace, router: Router, filtered: Collection[str])
     next_hops: set[IP] = {address.ip for port in router.snat_interfaces for address in port.addresses}
     mark = f'fib daddr oifname "qr-*" meta mark set {TO_SNAT_MARK:#x}'
     rules, sets = [f"iifname @filtered_ports {mark}"], []
-    for version, ip in _FAMILIES.items():
+    for version, ip in IP_HEADERS.items():
         family = f"ipv{version}"
         rules.append(f'iifname "qr-*" {ip} daddr @filtered_{family} {mark}')
         sets.append(NamedSet.of_prefixes(f"filtered_{family}", version, behind))
@@ -224,5 +229,5 @@ def east_west_part(wanted: Namespace, router: Router, filtered: Collection[str])
                 f"snat_{family}", f"{family}_addr", (a for a in sorted(next_hops) if a.version == version)
             )
         )
-    chain = FilterChain("mark_east_west", tuple(rules), "prerouting", _BEFORE_OTHER_MARKS)
+    chain = FilterChain("mark_east_west", tuple(rules), "prerouting", BEFORE_OTHER_MARKS)
     return TablePart("east-west traffic", (chain,), tuple(sets))

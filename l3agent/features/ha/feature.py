@@ -20,41 +20,44 @@ from l3agent.state.network import Vrrp
 
 
 def _number(name: str, default: int, text: str) -> Any:
-    return option(cfg.IntOpt(f"ha_conntrackd_{name}", default=default, min=1, help=text))
+    return option("DEFAULT", default, text, name=f"ha_conntrackd_{name}", min=1)
 
 
 class VrrpSettings(Settings):
     confs_path: str = option(
-        cfg.StrOpt("ha_confs_path", default="$state_path/ha_confs", help="Where keepalived's configs are."),
-        convert=daemons_path,
+        "DEFAULT",
+        "$state_path/ha_confs",
+        "Where keepalived's configs are.",
+        daemons_path,
+        name="ha_confs_path",
     )
     auth_type: str = option(
-        cfg.StrOpt("ha_vrrp_auth_type", default="PASS", choices=["AH", "PASS"], help="VRRP authentication.")
+        "DEFAULT", "PASS", "VRRP authentication.", name="ha_vrrp_auth_type", choices=["AH", "PASS"]
     )
     auth_password: str | None = option(
-        cfg.StrOpt("ha_vrrp_auth_password", secret=True, help="The VRRP password. If unset, there is none.")
+        "DEFAULT",
+        None,
+        "The VRRP password. If unset, there is none.",
+        name="ha_vrrp_auth_password",
+        secret=True,
     )
     advert_int: int = option(
-        cfg.IntOpt(
-            "ha_vrrp_advert_int", default=2, min=1, max=255, help="Seconds between VRRP advertisements."
-        )
+        "DEFAULT", 2, "Seconds between VRRP advertisements.", name="ha_vrrp_advert_int", min=1, max=255
     )
     fast_advert_int: float | None = option(
-        cfg.Opt(
-            "ha_vrrp_fast_advert_int",
-            type=types.Float(min=0.01, max=0.99),
-            help="Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without "
-            "authentication: every member of a group must have it, so none can be a stock agent.",
-        ),
         "l3agent",
+        None,
+        "Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without authentication: every member of a group must have it, so none can be a stock agent.",
+        name="ha_vrrp_fast_advert_int",
+        kind=cfg.Opt,
+        type=types.Float(min=0.01, max=0.99),
     )
     health_check_interval: int = option(
-        cfg.IntOpt(
-            "ha_vrrp_health_check_interval",
-            default=0,
-            min=0,
-            help="Seconds between pings to the gateway, whose loss causes a failover. 0 is off.",
-        )
+        "DEFAULT",
+        0,
+        "Seconds between pings to the gateway, whose loss causes a failover. 0 is off.",
+        name="ha_vrrp_health_check_interval",
+        min=0,
     )
 
     @property
@@ -65,15 +68,15 @@ class VrrpSettings(Settings):
 
 class ConntrackdSettings(Settings):
     enabled: bool = option(
-        cfg.BoolOpt("ha_conntrackd_enabled", default=False, help="Replicate connections among HA members.")
+        "DEFAULT", False, "Replicate connections among HA members.", name="ha_conntrackd_enabled"
     )
     ipv4_mcast_addr: str = option(
-        cfg.IPOpt(
-            "ha_conntrackd_ipv4_mcast_addr",
-            default="225.0.0.50",
-            version=4,
-            help="conntrackd's multicast address.",
-        )
+        "DEFAULT",
+        "225.0.0.50",
+        "conntrackd's multicast address.",
+        name="ha_conntrackd_ipv4_mcast_addr",
+        kind=cfg.IPOpt,
+        version=4,
     )
     group: int = _number("group", 3780, "conntrackd's first port. Each router adds its VRRP id.")
     hashsize: int = _number("hashsize", 32768, "Buckets in conntrackd's cache.")

@@ -1,9 +1,6 @@
 """The options of the metadata proxy. A namespace gets it if its rules redirect metadata requests."""
 
 import logging
-from typing import Any
-
-from oslo_config import cfg
 
 from l3agent.config.settings import Settings, absolute_path, option
 from l3agent.features.feature import Feature
@@ -11,59 +8,35 @@ from l3agent.features.feature import Feature
 LOG = logging.getLogger(__name__)
 
 _LIMITING = "metadata_rate_limiting"
-
-
-def _timeout(name: str, default: int) -> Any:
-    text = "haproxy's timeout of this name, in seconds."
-    return option(cfg.IntOpt(f"timeout_{name}", default=default, min=1, help=text), "metadata_haproxy")
+_TIMEOUT_HELP = "haproxy's timeout of this name, in seconds."
 
 
 class MetadataSettings(Settings):
     socket: str = option(
-        cfg.StrOpt(
-            "metadata_proxy_socket", default="$state_path/metadata_proxy", help="The metadata agent's socket."
-        ),
-        convert=absolute_path,
+        "DEFAULT",
+        "$state_path/metadata_proxy",
+        "The metadata agent's socket.",
+        absolute_path,
+        name="metadata_proxy_socket",
     )
-    user: str = option(
-        cfg.StrOpt("metadata_proxy_user", default="", help="haproxy's user. If empty, the agent's.")
-    )
-    group: str = option(
-        cfg.StrOpt("metadata_proxy_group", default="", help="haproxy's group. If empty, the agent's.")
-    )
+    user: str = option("DEFAULT", "", "haproxy's user. If empty, the agent's.", name="metadata_proxy_user")
+    group: str = option("DEFAULT", "", "haproxy's group. If empty, the agent's.", name="metadata_proxy_group")
     shards: int = option(
-        cfg.IntOpt(
-            "metadata_shards", default=8, min=1, max=256, help="How many haproxies share the routers."
-        ),
-        "l3agent",
+        "l3agent", 8, "How many haproxies share the routers.", name="metadata_shards", min=1, max=256
     )
-    timeout_connect: int = _timeout("connect", 30)
-    timeout_http_request: int = _timeout("http_request", 30)
-    timeout_http_keep_alive: int = _timeout("http_keep_alive", 30)
-    timeout_client: int = _timeout("client", 32)
-    timeout_server: int = _timeout("server", 32)
-    rate_limit_enabled: bool = option(
-        cfg.BoolOpt("rate_limit_enabled", default=False, help="Limit each guest's metadata requests."),
-        _LIMITING,
-    )
+    timeout_connect: int = option("metadata_haproxy", 30, _TIMEOUT_HELP, min=1)
+    timeout_http_request: int = option("metadata_haproxy", 30, _TIMEOUT_HELP, min=1)
+    timeout_http_keep_alive: int = option("metadata_haproxy", 30, _TIMEOUT_HELP, min=1)
+    timeout_client: int = option("metadata_haproxy", 32, _TIMEOUT_HELP, min=1)
+    timeout_server: int = option("metadata_haproxy", 32, _TIMEOUT_HELP, min=1)
+    rate_limit_enabled: bool = option(_LIMITING, False, "Limit each guest's metadata requests.")
     ip_versions: list[str] = option(
-        cfg.ListOpt(
-            "ip_versions", default=["4"], help="The one family to limit: 4 or 6. Anything else is off."
-        ),
-        _LIMITING,
+        _LIMITING, ["4"], "The one family to limit: 4 or 6. Anything else is off."
     )
-    base_window_duration: int = option(
-        cfg.IntOpt("base_window_duration", default=10, help="Seconds of the base window."), _LIMITING
-    )
-    base_query_rate_limit: int = option(
-        cfg.IntOpt("base_query_rate_limit", default=10, help="Most requests in the base window."), _LIMITING
-    )
-    burst_window_duration: int = option(
-        cfg.IntOpt("burst_window_duration", default=10, help="Seconds of the burst window."), _LIMITING
-    )
-    burst_query_rate_limit: int = option(
-        cfg.IntOpt("burst_query_rate_limit", default=10, help="Most requests in the burst window."), _LIMITING
-    )
+    base_window_duration: int = option(_LIMITING, 10, "Seconds of the base window.")
+    base_query_rate_limit: int = option(_LIMITING, 10, "Most requests in the base window.")
+    burst_window_duration: int = option(_LIMITING, 10, "Seconds of the burst window.")
+    burst_query_rate_limit: int = option(_LIMITING, 10, "Most requests in the burst window.")
 
     @property
     def limited_version(self) -> str | None:

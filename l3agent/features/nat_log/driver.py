@@ -6,24 +6,18 @@ flood, and we never see it.
 
 import contextlib
 import dataclasses
-import functools
 import socket
 import struct
 import time
 
-from pyroute2.netlink import NETLINK_NETFILTER
-
-from l3agent.dataplane.driver import Driver, Host
-from l3agent.dataplane.linux import netns
+from l3agent.dataplane.driver import Host, ReadingDriver
 from l3agent.dataplane.linux import packet_filter as bpf
 from l3agent.dataplane.linux.netlink_socket import SOL_NETLINK, NetlinkSocket, attributes, notification
-from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.netfilter_socket import HEADER_SIZE
 from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents
 from l3agent.loop import Timer
 from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.namespace import Namespace
 
 _ADD_MEMBERSHIP, _NO_ENOBUFS, _SO_RCVBUFFORCE, _SO_MEMINFO = 1, 5, 33, 55
 _NEW, _DESTROY = 1, 3
@@ -63,7 +57,6 @@ def _event(entry: dict[int, bytes], heard: float, *, is_end: bool) -> NatEvent:
 @dataclasses.dataclass(eq=False)
 class _Reader:
     name: NamespaceId
-    identity: int | None
     receiver: socket.socket
     quota: LogQuota
     allowance: float
@@ -95,47 +88,28 @@ class _Reader:
         return int(new)
 
 
-class NatLogDriver(Driver):
-    """All but `prepare` runs on the loop."""
+class NatLogDriver(ReadingDriver[LogQuota, _Reader]):
+    state_type = LogQuota
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._readers: dict[NamespaceId, _Reader] = {}
         # Those whose quota is not full, or whose drops have yet to be looked at.
         self._busy: set[_Reader] = set()
         self._news, self._timer = NatEvents(), Timer(self.loop, self._publish)
 
-    def prepare(self, work: NamespacePass, wanted: Namespace) -> Steps:
-        name, quota = wanted.name, wanted.state(LogQuota)
-        if not work.dry_run and (quota or name in self._readers):
-            with work.going_on():
-                yield from awaiting(
-                    self.loop.call(lambda: self._watch(name, quota) if quota else self.forget(name))
-                )
-
-    def _watch(self, name: NamespaceId, quota: LogQuota) -> None:
-        identity, known = netns.identity(name), self._readers.get(name)
-        if known and (known.identity, known.quota) == (identity, quota):
-            return
-        self.forget(name)
-        with contextlib.ExitStack() as on_failure, netns.entered(name) as inside:
-            receiver = on_failure.enter_context(NetlinkSocket(inside, NETLINK_NETFILTER).receiver)
-            reader = _Reader(name, identity, receiver, quota, quota.burst, self.loop.now())
-            reader.refill(reader.refilled_at)
-            bpf.attach(receiver, _TRANSLATED_IPV4)
-            for option, value in ((_NO_ENOBUFS, 1), (_ADD_MEMBERSHIP, _NEW), (_ADD_MEMBERSHIP, _DESTROY)):
-                receiver.setsockopt(SOL_NETLINK, option, value)
-            on_failure.pop_all()
-        self._readers[name] = reader
-        self.loop.add_reader(receiver.fileno(), functools.partial(self._read, reader))
+    def open(self, name: NamespaceId, netlink: NetlinkSocket, state: LogQuota) -> _Reader:
+        reader = _Reader(name, netlink.receiver, state, state.burst, self.loop.now())
+        reader.refill(reader.refilled_at)
+        bpf.attach(reader.receiver, _TRANSLATED_IPV4)
+        for option, value in ((_NO_ENOBUFS, 1), (_ADD_MEMBERSHIP, _NEW), (_ADD_MEMBERSHIP, _DESTROY)):
+            reader.receiver.setsockopt(SOL_NETLINK, option, value)
+        return reader
 
     def forget(self, name: NamespaceId) -> None:
-        if reader := self._readers.pop(name, None):
-            self._busy.discard(reader)
-            self.loop.remove_reader(reader.receiver.fileno())
-            reader.receiver.close()
+        self._busy = {reader for reader in self._busy if reader.name != name}
+        super().forget(name)
 
-    def _read(self, reader: _Reader) -> None:
+    def read(self, reader: _Reader) -> None:
         self._news.events.setdefault(reader.name, []).extend(reader.read())
         reader.refill(self.loop.now())
         self._busy.add(reader)
@@ -156,7 +130,3 @@ class NatLogDriver(Driver):
                 self._news.lost[name] = news.lost.get(name, 0) + len(news.events.get(name, ()))
         if self._busy or self._news.lost:
             self._timer.start(_TICK)
-
-    def close(self) -> None:
-        for name in list(self._readers):
-            self.forget(name)

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from oslo_config import cfg
-
 from l3agent.config.settings import Settings, daemons_path, option
 from l3agent.features.feature import Feature
 from l3agent.model.router import Subnet
@@ -18,19 +16,14 @@ from l3agent.state.network import Mtu
 
 class RadvdSettings(Settings):
     confs_path: str = option(
-        cfg.StrOpt("ra_confs", default="$state_path/ra", help="Where radvd's configs are."),
-        convert=daemons_path,
+        "DEFAULT", "$state_path/ra", "Where radvd's configs are.", daemons_path, name="ra_confs"
     )
-    user: str = option(cfg.StrOpt("radvd_user", default="", help="radvd's user. If empty, the agent's."))
+    user: str = option("DEFAULT", "", "radvd's user. If empty, the agent's.", name="radvd_user")
     min_interval: int = option(
-        cfg.IntOpt(
-            "min_rtr_adv_interval", default=30, min=3, help="Least seconds between router advertisements."
-        )
+        "DEFAULT", 30, "Least seconds between router advertisements.", name="min_rtr_adv_interval", min=3
     )
     max_interval: int = option(
-        cfg.IntOpt(
-            "max_rtr_adv_interval", default=100, min=4, help="Most seconds between router advertisements."
-        )
+        "DEFAULT", 100, "Most seconds between router advertisements.", name="max_rtr_adv_interval", min=4
     )
 
 

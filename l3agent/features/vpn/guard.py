@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from l3agent.config.conf import Conf
+from oslo_config.cfg import ConfigOpts
+
 from l3agent.errors import L3AgentError, Unknown
 from l3agent.features.feature import Context, DropReport, Feature, PartialAnswer
 from l3agent.features.vpn import guard_rules, known_prefixes, services, sources
@@ -59,7 +60,7 @@ class VpnGuardFeature(Feature[Guarded]):
         "see the VPN connections in `l3agent show`",
     )
 
-    def __init__(self, host: HostSettings, conf: Conf) -> None:
+    def __init__(self, host: HostSettings, conf: ConfigOpts) -> None:
         super().__init__(host, conf)
         told, asked = {"vpn_prefixes_changed": self._told_by_agent}, {"get_vpn_prefixes": self._tell_agent}
         self.topics = (
@@ -105,7 +106,7 @@ class VpnGuardFeature(Feature[Guarded]):
         self._known.hear(news.router_id, news.guarded)
         return [news.router_id]
 
-    def _tell_agent(self, message: dict[str, Any]) -> object:
+    def _tell_agent(self, context: object, message: dict[str, Any]) -> object:
         asked = parse(message.get("router_ids"), list[Uuid], "router_ids")
         return plain({id_: guarded for id_ in asked if (guarded := self._known.get(id_))})
 

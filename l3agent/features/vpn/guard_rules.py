@@ -17,7 +17,15 @@ from l3agent.model.left_out import LeftOut
 from l3agent.model.router import Router
 from l3agent.model.values import Cidr, Version, merged, nested
 from l3agent.routers import distributed
-from l3agent.state.feature_table import FeatureTable, FilterChain, NamedSet, PrefixSets, TablePart
+from l3agent.state.feature_table import (
+    BEFORE_OTHER_MARKS,
+    IP_HEADERS,
+    FeatureTable,
+    FilterChain,
+    NamedSet,
+    PrefixSets,
+    TablePart,
+)
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import GATEWAY_DEVICES
 from l3agent.state.network import BYPASS_PRIORITY, MAIN_TABLE, TO_SNAT_MARK, Rule
@@ -26,9 +34,8 @@ from l3agent.state.network import BYPASS_PRIORITY, MAIN_TABLE, TO_SNAT_MARK, Rul
 ON_LINK_IPV6 = Cidr("fe80::/10"), Cidr("ff00::/8")
 IS_TO_PUBLIC_ADDRESS = "ct status dnat"
 
-_BEFORE_OTHER_MARKS, _BEFORE_SCOPES, _BEFORE_SOURCE_NAT = -170, -20, 80
+_BEFORE_SCOPES, _BEFORE_SOURCE_NAT = -20, 80
 _FIP_LINK = '"rfp-*"'
-_HEADERS: dict[Version, str] = {4: "ip", 6: "ip6"}
 _CLOSED = "the router's VPN has changed, and the server does not say how, so only tunnels and answers get out"
 
 
@@ -43,7 +50,7 @@ class Match(NamedTuple):
     @classmethod
     def of(cls, prefixes: PrefixSets) -> "Match":
         version, digest = prefixes.local[0].version, hashlib.sha256(repr(prefixes).encode()).hexdigest()[:16]
-        ip, local, peer = _HEADERS[version], f"local_{digest}", f"peer_{digest}"
+        ip, local, peer = IP_HEADERS[version], f"local_{digest}", f"peer_{digest}"
         return cls(
             version,
             (
@@ -73,7 +80,7 @@ def own_networks(router: Router, peers: Collection[Cidr]) -> tuple[Cidr, ...]:
 def own_sets(own: Collection[Cidr]) -> dict[str, NamedSet]:
     """A set for each family of `own_networks`, by the expression that matches the packets for it."""
     return {
-        f"{_HEADERS[version]} daddr @own_ipv{version}": NamedSet.of_prefixes(
+        f"{IP_HEADERS[version]} daddr @own_ipv{version}": NamedSet.of_prefixes(
             f"own_ipv{version}", version, own
         )
         for version in sorted({prefix.version for prefix in own})
@@ -118,7 +125,7 @@ def _at_distributed(matches: list[Match], to_own: Collection[str]) -> Iterator[F
     yield from _filters(matches, _FIP_LINK, [f"oifname != {_FIP_LINK}"], "")
     passed = (f"{match} accept" for match in ('iifname != "qr-*"', IS_TO_PUBLIC_ADDRESS, *to_own))
     marks = (f"{m.outbound} meta mark set {TO_SNAT_MARK:#x}" for m in matches)
-    yield FilterChain("mark_for_snat", (*passed, *marks), "prerouting", _BEFORE_OTHER_MARKS)
+    yield FilterChain("mark_for_snat", (*passed, *marks), "prerouting", BEFORE_OTHER_MARKS)
 
 
 def _bypass_rules(matches: list[Match], own: Collection[Cidr]) -> Iterator[Rule]:

@@ -36,37 +36,26 @@ Cause = Literal[
 
 class VpnSettings(Settings):
     confs_path: str = option(
-        cfg.StrOpt("config_base_dir", default="$state_path/ipsec", help="Where strongSwan's files are."),
-        "ipsec",
-        convert=daemons_path,
+        "ipsec", "$state_path/ipsec", "Where strongSwan's files are.", daemons_path, name="config_base_dir"
     )
     default_config_area: str = option(
-        cfg.StrOpt(
-            "default_config_area",
-            default="/etc/strongswan.d",
-            help="The settings that each router's strongSwan gets. On the RHEL family the default stands for "
-            "/etc/strongswan/strongswan.d.",
-        ),
         "strongswan",
-        convert=absolute_path,
+        "/etc/strongswan.d",
+        "The settings that each router's strongSwan gets. On the RHEL family the default stands for /etc/strongswan/strongswan.d.",
+        absolute_path,
     )
     device_drivers: list[str] = option(
-        cfg.MultiStrOpt(
-            "vpn_device_driver",
-            default=["neutron_vpnaas.services.vpn.device_drivers.libreswan_ipsec.LibreSwanDriver"],
-            help="What the stock agent ran. Unless it ends in StrongSwanDriver, see [l3agent] "
-            "vpn_replace_libreswan.",
-        ),
         "vpnagent",
+        ["neutron_vpnaas.services.vpn.device_drivers.libreswan_ipsec.LibreSwanDriver"],
+        "What the stock agent ran. Unless it ends in StrongSwanDriver, see [l3agent] vpn_replace_libreswan.",
+        name="vpn_device_driver",
+        kind=cfg.MultiStrOpt,
     )
     replace_libreswan: bool = option(
-        cfg.BoolOpt(
-            "vpn_replace_libreswan",
-            default=False,
-            help="Run the tunnels on strongSwan though the config names libreswan. Each is negotiated "
-            "anew once.",
-        ),
         "l3agent",
+        False,
+        "Run the tunnels on strongSwan though the config names libreswan. Each is negotiated anew once.",
+        name="vpn_replace_libreswan",
     )
 
     without_effect = {  # noqa: RUF012

@@ -117,7 +117,6 @@ def _class(*places):
 
 def rpc():
     """The version and the methods of each endpoint. Pushes are Neutron's, and the lab's server sends them."""
-    from l3agent.rpc.notifications import ClassicEndpoint, ComponentEndpoint
 
     plugin = _class("server.endpoint:ComponentRpcCallback", "server.endpoint:ComponentEndpoint")
     targets = {
