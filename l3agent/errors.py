@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 from types import TracebackType
 
 
@@ -75,3 +76,12 @@ class failure_means_no(contextlib.suppress):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
         return isinstance(error, OSError) and error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def require_version(name: str, version: str, lowest: str) -> None:
+    if _numbers(version) < _numbers(lowest):
+        raise DataplaneError(f"{name} {version} is too old", f"install {lowest} or later")

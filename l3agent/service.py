@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable
 
 from l3agent import runtime_tuning
-from l3agent.admin.operations import Operations
-from l3agent.admin.systemd import SystemdNotifier
-from l3agent.admin.view import AgentView
+from l3agent.admin.operations import Operations, SystemdNotifier
+from l3agent.admin.status import AgentView
+from l3agent.agent import saved_routers
 from l3agent.agent.assembly import Agent
-from l3agent.agent.workers import saved_routers
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import L3AgentError
 from l3agent.features import registry

@@ -1,1 +1,4 @@
-"""What operators see of the running agent, and can ask of it."""
+"""What operators see of the running agent, and ask of it on its control socket in lines of JSON."""
+
+VERSION = 1
+SOCKET = "l3agent.sock"

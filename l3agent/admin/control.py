@@ -11,16 +11,37 @@ from typing import Any
 
 import msgspec
 
-from l3agent import files, unix_sockets
-from l3agent.admin import control_protocol
-from l3agent.admin.server_thread import ServerThread
+from l3agent import admin, files, unix_sockets
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.model.values import decode_text, encode_text
+from l3agent.threads import WatchedThreads
 
+# It need not poll: `close` wakes it.
+_POLL_SECONDS = 3600
 LOG = logging.getLogger(__name__)
-
 _LONGEST_REQUEST = 65536
-_PATIENCE = 10
+_TIMEOUT = 10
+
+
+class ServerThread(socketserver.ThreadingMixIn, socketserver.TCPServer):
+    """A `socketserver` server on a thread of its own."""
+
+    daemon_threads, request_queue_size = True, 64
+    _serving = False
+
+    def start(self, threads: WatchedThreads, name: str) -> None:
+        self._serving = True
+        threads.start(name, lambda: self.serve_forever(_POLL_SECONDS))
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """Handlers answer for their own errors. What is left is a client that went away."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        if self._serving:
+            self.shutdown()
+        self.server_close()
 
 
 class _Request(msgspec.Struct):
@@ -30,7 +51,7 @@ class _Request(msgspec.Struct):
 
 
 class _CommandHandler(socketserver.StreamRequestHandler):
-    timeout = _PATIENCE
+    timeout = _TIMEOUT
     server: "ControlSocket"
 
     def handle(self) -> None:
@@ -52,7 +73,7 @@ class ControlSocket(ServerThread):
     address_family = socket.AF_UNIX
 
     def __init__(self, directory: str, commands: Mapping[str, Callable[..., object]]) -> None:
-        self._commands, self._path = commands, os.path.join(directory, control_protocol.SOCKET)
+        self._commands, self._path = commands, os.path.join(directory, admin.SOCKET)
         try:
             super().__init__(("", 0), _CommandHandler)
         except OSError as error:
@@ -72,7 +93,7 @@ class ControlSocket(ServerThread):
         try:
             request = msgspec.json.decode(line, type=_Request)
             command = self._commands.get(request.command)
-            if request.version != control_protocol.VERSION or command is None:
+            if request.version != admin.VERSION or command is None:
                 raise L3AgentError("the running agent is of another version than this command: restart it")
             hints = typing.get_type_hints(command, include_extras=True)
             del hints["return"]

@@ -8,14 +8,13 @@ from typing import Any
 from neutron_lib import constants
 
 from l3agent.admin import status
-from l3agent.admin.view import AgentView
-from l3agent.agent.core.observer import Observer, Reconciled
+from l3agent.admin.status import AgentView
+from l3agent.agent.slots import Observer, Reconciled
 from l3agent.errors import L3AgentError, one_line
 from l3agent.features.ha.feature import Drained, HandOver, Handover, Undrain, VrrpMember, WithLivePeer
 from l3agent.loop import Retries
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.objects import PortObject
-from l3agent.model.parsing import parse, plain
+from l3agent.model.components import NamespaceId
+from l3agent.model.parsing import PortObject, parse, plain
 from l3agent.model.values import Uuid
 from l3agent.rpc import ha_members
 from l3agent.rpc.ha_members import HaMemberInfo
@@ -28,7 +27,7 @@ from l3agent.state.network import Vrrp
 LOG = logging.getLogger(__name__)
 
 _GONE = Rejection("it is no longer an HA router here")
-_SERVER_PATIENCE = 10
+_SERVER_TIMEOUT = 10
 
 
 class Handovers(Observer):
@@ -108,7 +107,7 @@ class Handovers(Observer):
         ids, owner = [name.owner_id for name in namespaces], constants.DEVICE_OWNER_ROUTER_HA_INTF
         try:
             ports = self._view.call(
-                lambda api: api.pull_all(PortObject, device_id=ids, device_owner=[owner]), _SERVER_PATIENCE
+                lambda api: api.pull_all(PortObject, device_id=ids, device_owner=[owner]), _SERVER_TIMEOUT
             )
         except L3AgentError:
             return None

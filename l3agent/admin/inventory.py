@@ -7,18 +7,17 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from l3agent.admin import status
-from l3agent.admin.view import AgentView
-from l3agent.agent.core.slots import RouterSlot, Slot
+from l3agent.admin.status import AgentView
+from l3agent.agent.slots import RouterSlot, Slot
 from l3agent.errors import L3AgentError, one_line
-from l3agent.model.cloud_port import CloudPort
-from l3agent.model.router import Router
-from l3agent.model.router_info import RouterInfo
+from l3agent.model.ports import CloudPort
+from l3agent.model.router import Router, RouterInfo
 from l3agent.model.values import IP, Cidr
 from l3agent.state.diagnostics import Watchpoint
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import MAIN_TABLE, Hop, Route
 
-_SERVER_PATIENCE, _SERVER_REST = 5.0, 15.0
+_SERVER_TIMEOUT, _SERVER_REST = 5.0, 15.0
 INNER_DEVICES, EXTERNAL_DEVICES = ("qr-", "sg-"), ("qg-", "fg-")
 
 
@@ -117,10 +116,10 @@ class Inventory:
             raise L3AgentError(self._server_error)
         began = time.monotonic()
         try:
-            return self.view.call(lambda api: api.ports(**filters), _SERVER_PATIENCE)
+            return self.view.call(lambda api: api.ports(**filters), _SERVER_TIMEOUT)
         except L3AgentError as error:
             self._server_error = f"the server did not say ({one_line(error)})"
-            if time.monotonic() - began >= _SERVER_PATIENCE:
+            if time.monotonic() - began >= _SERVER_TIMEOUT:
                 self._ask_again_at = time.monotonic() + _SERVER_REST
             raise L3AgentError(self._server_error) from None
 

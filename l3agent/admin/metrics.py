@@ -1,10 +1,13 @@
-"""Prometheus metrics. docs/monitoring.md lists them."""
+"""/metrics, /live and /ready over HTTP. docs/monitoring.md lists the metrics."""
 
 import collections
 import itertools
+import socket
+import socketserver
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import (
     CollectorRegistry,
@@ -17,24 +20,76 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from l3agent.admin import status
+from l3agent.admin.control import ServerThread
 from l3agent.admin.inventory import Inventory, watchpoints
-from l3agent.admin.view import AgentView
-from l3agent.admin.web import Page
-from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.slots import RouterSlot
-from l3agent.agent.reports.ha_states import state_name
+from l3agent.admin.status import AgentView
+from l3agent.agent.ha_reports import state_name
+from l3agent.agent.slots import Observer, Reconciled, RouterSlot
+from l3agent.errors import ConfigError, L3AgentError
 from l3agent.features.feature import Sample, Series
 from l3agent.loop import Retries
-from l3agent.model.components import ComponentType
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.state import boundary
 from l3agent.state.diagnostics import ConntrackUse, Finding, NeighbourTable
 
+# A WSGI application.
+Page = Callable[[Any, Any], Iterable[bytes]]
+_UNAVAILABLE = "503 Service Unavailable"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 T = TypeVar("T")
-
 # Seconds between two looks at the host, and at each router.
 _HOST_SAMPLING, _ROUTER_SAMPLING = 15, 60
+
+
+def text_page(status: str, *lines: str) -> Page:
+    def page(environ: Any, start_response: Any) -> list[bytes]:
+        start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
+        return ["".join(f"{line}\n" for line in lines).encode()]
+
+    return page
+
+
+def probe(read_reasons: Callable[[], list[str]]) -> Page:
+    """A page that fails while there are reasons, and lists them."""
+    return lambda *request: (
+        text_page(_UNAVAILABLE, *reasons) if (reasons := read_reasons()) else text_page("200 OK", "ok")
+    )(*request)
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Log nothing, as probes would fill the log."""
+
+
+class WebServer(ServerThread, WSGIServer):
+    """/metrics, /live and /ready over HTTP."""
+
+    def __init__(self, address: str, port: int, pages: Mapping[str, Page]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._pages, self.application = pages, self._serve
+        try:
+            super().__init__((address, port), _Handler)
+        except OSError as error:
+            raise ConfigError(
+                f"[l3agent] metrics_port: cannot listen on {address} port {port} ({error.strerror})"
+            ) from None
+
+    def server_bind(self) -> None:
+        """Bind without looking the host's name up in the DNS, as the base class would."""
+        socketserver.TCPServer.server_bind(self)
+        self.server_name, self.server_port = self.socket.getsockname()[:2]
+        self.setup_environ()
+
+    def _serve(self, environ: Any, start_response: Any) -> Iterable[bytes]:
+        page = self._pages.get(environ["PATH_INFO"]) or text_page(
+            "404 Not Found", f"try {', '.join(self._pages)}"
+        )
+        try:
+            return page(environ, start_response)
+        except L3AgentError as error:
+            return text_page(_UNAVAILABLE, str(error))(environ, start_response)
 
 
 def _gauge(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Series:
@@ -61,6 +116,8 @@ class _Sampler(Generic[T]):
 
 
 class Metrics(Observer, Collector):
+    """Prometheus metrics. docs/monitoring.md lists them."""
+
     def __init__(self, source: Inventory, read_status: Callable[[], status.Status]) -> None:
         self._source, self._view, self._read_status = source, source.view, read_status
         self._host = _Sampler(source.view, "conntrack", _HOST_SAMPLING, lambda: self._read_host)

@@ -1,20 +1,20 @@
 """The control socket, the probes and the link to systemd, started and stopped with the agent."""
 
+import contextlib
 import logging
+import os
+import socket
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from l3agent.admin import check, show, status, top, tracing, where
+from l3agent.admin import check, show, status, tracing, where
 from l3agent.admin.check.subject import Subject, Verdict
-from l3agent.admin.control import ControlSocket
+from l3agent.admin.control import ControlSocket, ServerThread
 from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
-from l3agent.admin.server_thread import ServerThread
-from l3agent.admin.status import Status
-from l3agent.admin.systemd import SystemdNotifier
-from l3agent.admin.view import AgentView
+from l3agent.admin.status import AgentView, Status
 from l3agent.host import running
 from l3agent.loop import Timer
 from l3agent.model import agent_modes
@@ -24,8 +24,30 @@ from l3agent.rpc.notifications import Endpoint
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
-
 _STATUS_LINE_SECONDS = 10.0
+
+
+class SystemdNotifier:
+    """Readiness and the watchdog, by the sd_notify protocol.
+
+    Make it first. It takes the variables out of the environment, where oslo.service and children look.
+    """
+
+    def __init__(self) -> None:
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        microseconds, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", "")
+        watched = microseconds.isdigit() and int(microseconds) > 0 and pid in ("", str(os.getpid()))
+        self.watchdog_interval = int(microseconds) / 3e6 if watched else None
+
+    def __bool__(self) -> bool:
+        return bool(self._address)
+
+    def send(self, *lines: str) -> bool:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.settimeout(1)
+            return bool(self) and bool(sender.sendto("\n".join(lines).encode(), self._address))
+        return False
 
 
 class Operations:
@@ -63,8 +85,7 @@ class Operations:
         running.remember(view.settings.state_path)
 
     def _open_web(self, address: str, port: int) -> None:
-        from l3agent.admin.metrics import Metrics
-        from l3agent.admin.web import WebServer, probe
+        from l3agent.admin.metrics import Metrics, WebServer, probe
 
         view, metrics = self._view, Metrics(self._inventory, self._status)
         pages = {
@@ -156,4 +177,4 @@ class Operations:
     def top(
         self, count: Annotated[int, Meta(ge=1, le=100)], seconds: Annotated[float, Meta(ge=0.1, le=30)]
     ) -> dict[str, Any]:
-        return top.measure(self._inventory, count, seconds)
+        return show.top_users(self._inventory, count, seconds)

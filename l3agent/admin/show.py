@@ -1,17 +1,19 @@
-"""One router's components: what they should hold, and how the host differs."""
+"""The answers to `show` and `top`: what a router's components hold, and who uses most of the host."""
 
 import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from l3agent.admin.check.wiring import ha_peers
-from l3agent.admin.inventory import Inventory, Place
+from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import ComponentStatus, add_details
 from l3agent.errors import L3AgentError
 from l3agent.routers.component import RouterComponent
 from l3agent.state import boundary
 from l3agent.state.namespace import Namespace
-from l3agent.state.usage import Count
+from l3agent.state.usage import Count, Rate
 
 
 def _ports(wanted: Namespace) -> list[dict[str, Any]]:
@@ -112,3 +114,36 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
     name = next((row.name for row in own if row.name), None)
     project_id = next((place.info.router.project_id for place in places.values() if place.info), None)
     return {"router_id": router_id, "name": name, "project_id": project_id, "components": components}
+
+
+def _first(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    """Those that are among the first by any measure."""
+    measures = ("connections", *Rate.__struct_fields__)
+    chosen = {
+        id(row): row for by in measures for row in sorted(rows, key=lambda row: -row[by])[:count] if row[by]
+    }
+    return list(chosen.values())
+
+
+def top_users(inventory: Inventory, count: int, seconds: float) -> dict[str, Any]:
+    places = {place.wanted.name: (place, place.info.router) for place in inventory.all_places() if place.info}
+    inner = {
+        name: tuple(own for _, own in place.own_addresses(INNER_DEVICES))
+        for name, (place, _) in places.items()
+    }
+    routers, addresses = [], []
+    for load in inventory.view.dataplane.measure_load(inner, count, seconds):
+        router = places[load.name][1]
+        whose = {
+            "router_id": router.id,
+            "name": router.name,
+            "project_id": router.project_id,
+            "namespace": load.name,
+        }
+        routers.append(whose | {"connections": load.connections} | msgspec.structs.asdict(load.traffic))
+        for address in sorted({*load.connections_by_address, *load.traffic_by_address}):
+            own = {"address": address, "connections": load.connections_by_address.get(address, 0)}
+            addresses.append(
+                whose | own | msgspec.structs.asdict(load.traffic_by_address.get(address, Rate()))
+            )
+    return {"routers": _first(routers, count), "addresses": _first(addresses, count)}

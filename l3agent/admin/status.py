@@ -3,22 +3,50 @@
 These functions run on the loop.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Container, Iterator
+from typing import Any, Literal, TypeVar
 
 import l3agent
-from l3agent.admin.view import AgentView
 from l3agent.agent.assembly import Agent
-from l3agent.agent.core.slots import FipSlot, RouterSlot, Slot
-from l3agent.agent.reports.ha_states import state_name
-from l3agent.errors import L3AgentError
-from l3agent.model import router_names
+from l3agent.agent.ha_reports import state_name
+from l3agent.agent.slots import FipSlot, RouterSlot, Slot
+from l3agent.config.settings import AgentSettings
+from l3agent.errors import L3AgentError, ServerTimeout
+from l3agent.model import router as router_names
 from l3agent.model.component_protocol import protocol_name
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.dataplane import Dataplane
+from l3agent.threads import ThreadedLoop, WatchedThreads
 
+T = TypeVar("T")
 State = Literal["programmed", "pending", "failed", "stale", "unconfirmed", "removing"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentView:
+    """The running agent, as its control socket, probes and metrics reach it."""
+
+    settings: AgentSettings
+    loop: ThreadedLoop
+    # Other threads read it through `loop.ask`.
+    agent: Agent
+    dataplane: Dataplane
+    threads: WatchedThreads
+
+    def call(self, ask: Callable[[PluginApi], T], patience: float) -> T:
+        """For a command's thread, which may not use the broker, and cannot wait as long as the agent."""
+        answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.loop.post(
+            lambda: self.loop.submit(lambda: ask(self.agent.api), answer.set_result, answer.set_exception)
+        )
+        try:
+            return answer.result(patience)
+        except TimeoutError:
+            raise ServerTimeout(f"no answer within {patience:g} s") from None
 
 
 @dataclasses.dataclass

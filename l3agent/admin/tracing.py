@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from l3agent.admin.inventory import INNER_DEVICES, Inventory
-from l3agent.admin.view import AgentView
+from l3agent.admin.status import AgentView
 from l3agent.errors import L3AgentError
 from l3agent.features.feature import DropReport
 from l3agent.model.values import IP

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from l3agent.admin.inventory import EXTERNAL_DEVICES, Inventory, Place, routers_in
 from l3agent.admin.status import ComponentStatus, find_router
 from l3agent.errors import L3AgentError
-from l3agent.model.cloud_port import AddressKind, CloudPort, VmPort, Whereabouts
+from l3agent.model.ports import AddressKind, CloudPort, VmPort, Whereabouts
 from l3agent.model.router import FloatingIP, Router
 from l3agent.model.values import IP
 

@@ -3,43 +3,31 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from l3agent.agent.core.announcements import Announcements
-from l3agent.agent.core.daemon_exit import DaemonExit
-from l3agent.agent.core.due_slots import DueSlots
-from l3agent.agent.core.fetch_queue import FetchQueue
-from l3agent.agent.core.fetching import Fetching
-from l3agent.agent.core.ha_port_rewiring import HaPortRewiring
-from l3agent.agent.core.host_events import HostEvents
-from l3agent.agent.core.housekeeping import Housekeeping
-from l3agent.agent.core.inbox import NotificationInbox
-from l3agent.agent.core.observer import Observer
-from l3agent.agent.core.pacing import Priority
-from l3agent.agent.core.polling import Polling
-from l3agent.agent.core.rechecks import Rechecks
-from l3agent.agent.core.reconciling import Reconciling
-from l3agent.agent.core.restoring import Restoring
-from l3agent.agent.core.sync import Sync
-from l3agent.agent.core.tracker import Tracker
+from l3agent.agent.decider import Decider
 from l3agent.agent.extensions import Extensions
-from l3agent.agent.reports.change_log import ChangeLog
-from l3agent.agent.reports.feature_statuses import FeatureReports
-from l3agent.agent.reports.floating_ips import FloatingIpReports
-from l3agent.agent.reports.gateway_release import GatewayRelease
-from l3agent.agent.reports.ha_states import HaReports
-from l3agent.agent.reports.heartbeat import Heartbeat
-from l3agent.agent.workers.decider import Decider
-from l3agent.agent.workers.fetcher import Fetcher
-from l3agent.agent.workers.saved_routers import SavedRouters
+from l3agent.agent.fetch_queue import FetchQueue
+from l3agent.agent.fetch_scheduler import Fetching
+from l3agent.agent.fetcher import Fetcher
+from l3agent.agent.ha_reports import HaReports
+from l3agent.agent.heartbeat import Heartbeat
+from l3agent.agent.host_events import ChangeLog, DaemonExit, HostEvents
+from l3agent.agent.housekeeping import GatewayRelease, HaPortRewiring, Housekeeping, Restoring
+from l3agent.agent.inbox import Announcements, NotificationInbox, Rechecks
+from l3agent.agent.pass_scheduler import Reconciling
+from l3agent.agent.saved_routers import SavedRouters
+from l3agent.agent.slots import DueSlots, Observer, Priority
+from l3agent.agent.status_reports import FeatureReports, FloatingIpReports
+from l3agent.agent.sync import Polling, Sync
+from l3agent.agent.tracker import Tracker
 from l3agent.config.settings import AgentSettings, OvsSettings
 from l3agent.features import registry
 from l3agent.features.feature import Context, ServiceRow
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.loop import Loop
 from l3agent.model import agent_modes
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.rpc.back_off import BackingOffTransport
+from l3agent.model.components import NamespaceId
 from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.transport import RpcTimeouts, Transport
+from l3agent.rpc.transport import BackingOffTransport, RpcTimeouts, Transport
 from l3agent.state.dataplane import Dataplane, Survey
 
 LOG = logging.getLogger(__name__)

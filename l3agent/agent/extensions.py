@@ -7,22 +7,19 @@ import importlib.metadata
 import logging
 from typing import Any, NoReturn
 
-from l3agent.agent.core.due_slots import DueSlots
-from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Priority
-from l3agent.agent.core.slots import RouterSlot, Slot
+from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled, RouterSlot, Slot
 from l3agent.errors import ConfigError, one_line
 from l3agent.features import registry
 from l3agent.loop import Loop, Timer
+from l3agent.model.components import NamespaceId
 from l3agent.model.host import HostSettings
-from l3agent.model.namespace_id import NamespaceId
 from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
 
 ENTRY_POINTS = "neutron.agent.l3.extensions"
 # How long a teardown waits for `delete_router`.
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 def _needs_stock(name: str) -> ConfigError:
@@ -154,7 +151,7 @@ class Extensions(Observer):
 
         self._deleting.add(slot.name)
         patience, calls = Timer(self._loop, go_on), self._tell("delete_router", info.router)
-        patience.start(_PATIENCE)
+        patience.start(_TIMEOUT)
         for call in calls:
             call.add_done_callback(lambda _: self._loop.post(check))
 

@@ -2,49 +2,116 @@
 
 import collections
 import dataclasses
+import functools
 import random
 import time
-from collections.abc import Callable, Container
-from typing import TypeVar
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from oslo_config.cfg import ConfigOpts
 
-from l3agent.agent import refused_connections
-from l3agent.agent.core.due_slots import DueSlots
-from l3agent.agent.core.observer import Observer, Reconciled
-from l3agent.agent.core.pacing import Priority
-from l3agent.agent.core.reconciling import Reconciling
-from l3agent.agent.core.tracker import Tracker
-from l3agent.agent.workers.decider import Decider
-from l3agent.agent.workers.fetcher import (
-    Fetcher,
-    FetchOrder,
-    FetchResult,
-)
+from l3agent.agent.decider import Decider
+from l3agent.agent.fetcher import Fetcher, FetchOrder, FetchResult
+from l3agent.agent.pass_scheduler import Reconciling
+from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled
+from l3agent.agent.tracker import Tracker
 from l3agent.errors import (
     MalformedInput,
     Unknown,
     one_line,
 )
 from l3agent.features import registry
+from l3agent.features.feature import Feature
 from l3agent.loop import Loop
-from l3agent.model.components import both_components
+from l3agent.model.components import NamespaceId, both_components
 from l3agent.model.host import HostSettings
-from l3agent.model.left_out import LeftOut
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.router import parse_router_id
-from l3agent.routers.placement import why_not_here
+from l3agent.model.router import RouterInfo, parse_router_id
+from l3agent.model.values import IP, LeftOut, Value
+from l3agent.routers import boundary
+from l3agent.routers.component import why_not_here
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.saved import SavedReplies
 from l3agent.rpc.transport import Transport
+from l3agent.state.boundary import EXPLANATIONS, Crossing, Explanation
 from l3agent.state.dataplane import Dataplane, Events
-from l3agent.state.names import device_name
-from l3agent.state.namespace import Job, Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Job, Namespace, Outcome
+from l3agent.state.network import device_name
+from l3agent.state.usage import LiveConnection, protocol_name
 
 T = TypeVar("T")
-
 _STILL_UNWIRED = "keepalived is not started, because the L2 agent has not wired the HA port"
+
+
+class RefusedConnections(Value, frozen=True):
+    """All those from one address to one service."""
+
+    router_id: str
+    router_name: str | None
+    project_id: str | None
+    namespace: str
+    protocol: str
+    source: str
+    destination: str
+    # None for a protocol without ports.
+    port: int | None
+    count: int
+    reason: str
+    remedy: str
+
+
+def _forwarded(wanted: Namespace, connections: Iterable[LiveConnection]) -> Iterator[Crossing]:
+    """The connections that pass through the namespace, without those of the router itself."""
+    own, destinations = {address.cidr.ip for address in wanted.addresses}, wanted.destinations
+    default = "qg-" if wanted.nat.gateway else "rfp-"
+
+    @functools.cache
+    def device(address: IP) -> str:
+        return next((name for prefix, name in destinations if prefix.holds(address)), default)
+
+    for connection in connections:
+        ends = connection.source, connection.destination
+        if own.isdisjoint(ends) and not any(end.is_link_local_v6 or end.is_multicast for end in ends):
+            yield Crossing(connection, *map(device, ends))
+
+
+def refused_among(
+    connections: Iterable[LiveConnection],
+    wanted: Namespace,
+    info: RouterInfo,
+    features: Sequence[Feature[Any]],
+) -> list[RefusedConnections]:
+    router = info.router
+    known = [feature for feature in features if feature.name in info.features]
+
+    def refusal(crossing: Crossing) -> Explanation | None:
+        ends = crossing.connection.source, crossing.connection.destination
+        is_encrypted = any(feature.encrypts(wanted, *ends) for feature in features)
+        if reason := boundary.refusal(wanted, crossing, is_encrypted=is_encrypted):
+            return EXPLANATIONS[reason]
+        found = (feature.refusal(wanted, router, info.features[feature.name], crossing) for feature in known)
+        return next(filter(None, found), None)
+
+    counts: collections.Counter[tuple[str, str, str, int | None, Explanation]] = collections.Counter()
+    for crossing in _forwarded(wanted, connections):
+        if why := refusal(crossing):
+            each, protocol = crossing.connection, protocol_name(crossing.connection.protocol)
+            port = None if protocol.startswith("icmp") else each.destination_port or None
+            counts[protocol, each.source, each.destination, port, why] += 1
+    return [
+        RefusedConnections(
+            router.id,
+            router.name,
+            router.project_id,
+            wanted.name,
+            protocol,
+            source,
+            destination,
+            port,
+            count,
+            *why,
+        )
+        for (protocol, source, destination, port, why), count in counts.most_common()
+    ]
 
 
 class _InlineLoop(Loop):
@@ -87,7 +154,7 @@ class Report(Observer):
     # What an operator should know before a takeover, by router id.
     advice: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # In a dry run, the open connections that the changes would end.
-    refused: list[refused_connections.RefusedConnections] = dataclasses.field(default_factory=list)
+    refused: list[RefusedConnections] = dataclasses.field(default_factory=list)
     # By router id: the names, and why a listed router gets nothing on this host.
     names: dict[str, str | None] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -204,7 +271,7 @@ def converge(
         # Where no rule changes, what is refused has been so before, and only lingers in the table.
         if slot and slot.component and slot.wanted and any(c.kind.startswith("nft") for c in outcome.changes):
             live = dataplane.live_connections(slot.name)
-            report.refused += refused_connections.among(live, slot.wanted, slot.component.info, features)
+            report.refused += refused_among(live, slot.wanted, slot.component.info, features)
     report.errors += [slot.decision_error for slot in tracker.slots() if slot.decision_error]
     if prune and not report.errors:
         report.outcomes.append(dataplane.sweep_ports(tracker.wanted_devices(), dry_run))

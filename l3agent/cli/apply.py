@@ -1,10 +1,10 @@
 """`l3agent apply`: program this host once from saved replies."""
 
-from l3agent.cli import saved
+from l3agent.cli import plan
 from l3agent.cli.main import TROUBLE
 
 _DESCRIPTION = "Program this host once from saved replies. It needs no server or broker."
 
 
 def main(argv: list[str]) -> int:
-    return TROUBLE if saved.converge("apply", _DESCRIPTION, argv).failed else 0
+    return TROUBLE if plan.converge("apply", _DESCRIPTION, argv).failed else 0

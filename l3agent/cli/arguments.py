@@ -1,8 +1,12 @@
-"""The parser of a command, and the arguments that several commands take."""
+"""A command's parser, the arguments that commands share, and the cloud that `--os-cloud` names."""
 
 import argparse
+import contextlib
 import ipaddress
+from collections.abc import Iterator
 from typing import Any
+
+from l3agent.errors import L3AgentError, one_line
 
 ROUTER_HELP = "a name, the start of an id, or an address"
 
@@ -53,3 +57,20 @@ def protocol(given: argparse.Namespace) -> dict[str, Any]:
         "protocol": "tcp" if given.tcp else "udp" if given.udp else "icmp",
         "port": given.tcp or given.udp,
     }
+
+
+def add_cloud_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--os-cloud", metavar="NAME", help="the entry of clouds.yaml (default: $OS_CLOUD)")
+
+
+@contextlib.contextmanager
+def connect(cloud: str | None) -> Iterator[Any]:
+    """Yield an openstacksdk connection, and turn its errors into ours."""
+    import keystoneauth1.exceptions
+    import openstack
+
+    try:
+        with openstack.connect(cloud=cloud, app_name="l3agent") as connection:
+            yield connection
+    except (openstack.exceptions.SDKException, keystoneauth1.exceptions.ClientException) as error:
+        raise L3AgentError(f"{one_line(error)} (check --os-cloud, clouds.yaml and OS_* variables)") from error

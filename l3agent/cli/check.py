@@ -5,7 +5,7 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP, add_protocol, address, new_parser, protocol
-from l3agent.cli.control_client import ControlClient, NotRunning
+from l3agent.cli.invocation import ControlClient, NotRunning
 from l3agent.errors import L3AgentError
 
 _DESCRIPTION = """Check that a router, or one address behind it, works on this host. It names the first thing

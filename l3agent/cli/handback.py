@@ -5,11 +5,11 @@ import shlex
 import time
 
 from l3agent import loading
-from l3agent.agent.workers import saved_routers
+from l3agent.agent import saved_routers
 from l3agent.cli import invocation, output
 from l3agent.cli.arguments import new_parser
 from l3agent.host import exclusion, running
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.privsep import client
 from l3agent.state.dataplane import Dataplane
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from l3agent.cli import cloud, output
+from l3agent.cli import arguments as cloud
+from l3agent.cli import output
 from l3agent.cli.arguments import new_parser
 from l3agent.errors import L3AgentError
-from l3agent.segments.audit import NEARLY_FULL_PERCENT, audit
+from l3agent.segments.audit import NEARLY_FULL_PERCENT, audit, repair
 from l3agent.segments.explain import Explanation, explain_by_wiring, explain_instance, explain_router
 from l3agent.segments.model import ROUTER_GATEWAY, Nic, compute_owner
-from l3agent.segments.repair import repair
 from l3agent.segments.snapshot import (
     Cloud,
     Snapshot,

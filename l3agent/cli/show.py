@@ -4,7 +4,7 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP, new_parser
-from l3agent.cli.control_client import ControlClient
+from l3agent.cli.invocation import ControlClient
 from l3agent.cli.status import ago
 from l3agent.state.boundary import EXPLANATIONS
 

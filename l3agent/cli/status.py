@@ -5,7 +5,7 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP, new_parser
-from l3agent.cli.control_client import ControlClient
+from l3agent.cli.invocation import ControlClient
 
 _DESCRIPTION = """Show whether the agent is ready, and the state of each component on this host.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from l3agent.cli import output
 from l3agent.cli.arguments import new_parser
-from l3agent.cli.control_client import ControlClient
+from l3agent.cli.invocation import ControlClient
 
 _DESCRIPTION = """List the routers and fixed addresses with most connections and traffic now.
 

@@ -2,7 +2,7 @@
 
 from l3agent.cli import output
 from l3agent.cli.arguments import ROUTER_HELP, add_protocol, address, new_parser, protocol
-from l3agent.cli.control_client import ControlClient
+from l3agent.cli.invocation import ControlClient
 
 _DESCRIPTION = """Follow the first packet of a new connection through this host's namespaces. None is sent.
 

@@ -64,8 +64,8 @@ def option(
 ) -> Any:
     """Declare an option as an annotated attribute of a `Settings` class.
 
-    It has the attribute's name and type, unless `name` or an oslo.config class as `kind` is given. The rest of
-    `spec` goes to that class. `convert` raises ValueError for a value that is of no use.
+    It has the attribute's name and type, unless `name` or an oslo.config class as `kind` is given. The rest
+    of `spec` goes to that class. `convert` raises ValueError for a value that is of no use.
     """
     return _Option(group, convert, spec | {"default": default, "help": help})
 
@@ -204,7 +204,8 @@ class DataplaneSettings(Settings):
     keeper_path: str | None = option(
         "l3agent",
         None,
-        "The directory that is shared with `l3agent keeper`, which then runs the daemons. Their files default to it, in place of state_path. If unset, the agent runs them itself.",
+        "The directory that is shared with `l3agent keeper`, which then runs the daemons. Their files "
+        "default to it, in place of state_path. If unset, the agent runs them itself.",
         _optional_path,
     )
 
@@ -254,7 +255,8 @@ class AgentSettings(Settings):
     _drift_check_interval: float | None = option(
         "l3agent",
         None,
-        "Most seconds between full checks of a namespace. They find what makes no event, such as a changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
+        "Most seconds between full checks of a namespace. They find what makes no event, such as a "
+        "changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
         min=0.1,
     )
     resync_interval: float = option(
@@ -267,7 +269,8 @@ class AgentSettings(Settings):
     agent_gateway_port_grace: float = option(
         "l3agent",
         600,
-        "Seconds after which an unused fg- port is given back. Without the server plugin, only once the routers that used it have no gateway.",
+        "Seconds after which an unused fg- port is given back. Without the server plugin, only once the "
+        "routers that used it have no gateway.",
         min=0,
     )
     stuck_after: float = option(

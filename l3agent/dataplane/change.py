@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from l3agent.model.values import Cidr
-from l3agent.state.outcome import Action, Difference, Effect, FeatureObject, ObjectType
+from l3agent.state.namespace import Action, Difference, Effect, FeatureObject, ObjectType
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -11,10 +11,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from l3agent.dataplane.linux.links import Link
 from l3agent.errors import DataplaneError
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.names import outer_name
-from l3agent.state.network import PluggedPort
-from l3agent.state.outcome import Difference
+from l3agent.model.components import NamespaceId
+from l3agent.state.namespace import Difference
+from l3agent.state.network import PluggedPort, outer_name
 
 # More events than this about one object, between two comparisons, count as drift without a test.
 _MOST_EVENTS = 256

@@ -21,7 +21,7 @@ from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.ports.driver import InterfaceDriver, Plugger
 from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.errors import DataplaneError
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import FeatureValue, Tagged
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import ProxiedAddress
@@ -188,7 +188,10 @@ def guarded(what: str, plan: Callable[[], list[Change]]) -> list[Change]:
 
 
 class ReadingDriver(Driver, Generic[State, Reader]):
-    """The base of a driver that reads one socket in each namespace that has its state. It runs on the loop."""
+    """The base of a driver that reads one socket in each namespace that has its state.
+
+    It runs on the loop.
+    """
 
     state_type: type[State]
 

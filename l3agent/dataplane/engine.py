@@ -16,11 +16,10 @@ from l3agent.dataplane.drift import DriftDetector
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps
 from l3agent.errors import one_line
 from l3agent.loop import Loop, Timer
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import FeatureValue
 from l3agent.state.dataplane import Events
-from l3agent.state.namespace import Absent, Job, Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Absent, Job, Namespace, Outcome
 
 LOG = logging.getLogger(__name__)
 

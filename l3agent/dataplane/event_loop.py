@@ -7,7 +7,7 @@ import select
 import socket
 from collections.abc import Callable, Iterator
 
-from l3agent.dataplane.linux.descriptors import lifted
+from l3agent.dataplane.linux.netns import lifted
 from l3agent.errors import L3AgentError, one_line
 from l3agent.threads import ThreadedLoop, WatchedThreads
 

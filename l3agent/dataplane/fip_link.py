@@ -11,12 +11,10 @@ from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace, open_each
 from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
 from l3agent.dataplane.ownership import FipShareOwnership
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import Mac
-from l3agent.state.names import device_name
-from l3agent.state.namespace import FipLink
-from l3agent.state.network import Address, Hop, Layout
-from l3agent.state.outcome import Difference
+from l3agent.state.namespace import Difference, FipLink
+from l3agent.state.network import Address, Hop, Layout, device_name
 
 _IPV6_MIN_MTU = 1280
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.addresses import holds
-from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.dataplane.linux.netns import high_socket
 from l3agent.dataplane.linux.packets import (
     ARP_REPLY,
     ARP_REQUEST,

@@ -12,8 +12,7 @@ from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
 from l3agent.errors import DataplaneError
-from l3agent.model.components import ComponentType
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
 

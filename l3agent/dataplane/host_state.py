@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from l3agent.dataplane.engine import Engine
 from l3agent.loop import Timer
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 T = TypeVar("T")
 

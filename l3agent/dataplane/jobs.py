@@ -12,9 +12,9 @@ from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting, waiting_for
 from l3agent.dataplane.namespace_update import NamespaceUpdate
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.names import is_port
+from l3agent.model.components import NamespaceId
 from l3agent.state.namespace import Absent
+from l3agent.state.network import is_port
 
 
 def remove(

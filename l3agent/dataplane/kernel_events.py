@@ -29,11 +29,10 @@ from l3agent.dataplane.linux.netlink_socket import (
     text,
 )
 from l3agent.dataplane.linux.packet_filter import AND, DROP, IF_EQUAL, KEEP, LOAD_BYTE, LOAD_HALF, LOAD_WORD
-from l3agent.dataplane.nftables import netfilter_socket
+from l3agent.dataplane.nftables import session
 from l3agent.dataplane.ports.driver import InterfaceDriver
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.names import outer_name
-from l3agent.state.network import MAIN_TABLE
+from l3agent.model.components import NamespaceId
+from l3agent.state.network import MAIN_TABLE, outer_name
 
 LOG = logging.getLogger(__name__)
 _LISTEN_ALL_NSID, _SO_RCVBUFFORCE, _BUFFER = 8, 33, 16 << 20
@@ -65,7 +64,7 @@ _FOREIGN_WRITES = [
 ]
 _ENDS_OF_TRANSACTIONS = [
     (LOAD_HALF, 0, 0, _KIND_AT),
-    (IF_EQUAL, 0, 1, socket.htons(netfilter_socket.NEW_GENERATION)),
+    (IF_EQUAL, 0, 1, socket.htons(session.NEW_GENERATION)),
     KEEP,
     DROP,
 ]
@@ -161,9 +160,9 @@ class KernelEvents:
                 self._drift.add(name, "name", functools.partial(_is_gone, name))
 
     def _nftables_changed(self, name: NamespaceId, event: Notification) -> None:
-        values = attributes(event.payload, netfilter_socket.HEADER_SIZE)
-        generation = int.from_bytes(values[netfilter_socket.GENERATION_ID])
-        program = text(values.get(netfilter_socket.GENERATION_PROGRAM))
+        values = attributes(event.payload, session.HEADER_SIZE)
+        generation = int.from_bytes(values[session.GENERATION_ID])
+        program = text(values.get(session.GENERATION_PROGRAM))
         self._drift.add(name, "nftables", lambda was: generation > (was.nftables_generation or 0), program)
 
     def _network_changed(self, name: NamespaceId, event: Notification) -> None:

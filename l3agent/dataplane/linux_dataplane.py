@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from l3agent import ending, runtime_tuning
 from l3agent.config.settings import DataplaneSettings, OvsSettings
-from l3agent.dataplane import fip_link, handback, lo_alias
+from l3agent.dataplane import fip_link, handback, lo_alias, requirements
 from l3agent.dataplane.daemons.runtime import Runtime
-from l3agent.dataplane.diagnostics import host_checks, probes, symptoms, usage, walk
+from l3agent.dataplane.diagnostics import host_checks, probes, usage, walk
 from l3agent.dataplane.drift import DriftDetector
 from l3agent.dataplane.driver import Driver, Host
 from l3agent.dataplane.engine import Engine, Task
@@ -19,17 +19,16 @@ from l3agent.dataplane.event_loop import EventLoop
 from l3agent.dataplane.garp import Garp
 from l3agent.dataplane.jobs import run_pass
 from l3agent.dataplane.kernel_events import KernelEvents, PortEvents
-from l3agent.dataplane.linux import addresses, host_claim, links, neighbour_tables, netns
+from l3agent.dataplane.linux import addresses, links, neighbours, netns
 from l3agent.dataplane.linux.netlink import open_each
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps
 from l3agent.dataplane.nftables.driver import Netfilter
-from l3agent.dataplane.ports.driver import InterfaceDriver, Plugger, PortOperation, PortStep
-from l3agent.dataplane.ports.linuxbridge import LinuxBridge
+from l3agent.dataplane.ports.driver import InterfaceDriver, LinuxBridge, Plugger, PortOperation, PortStep
 from l3agent.dataplane.requirements import check_kernel
 from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.errors import DataplaneError, RefusedCall
 from l3agent.loop import Retries
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.parsing import plain
 from l3agent.model.values import Cidr, Tagged
 from l3agent.state.dataplane import Events, Survey
@@ -39,8 +38,7 @@ from l3agent.state.diagnostics import (
     KernelNeed,
     Watchpoint,
 )
-from l3agent.state.namespace import Job, Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Job, Namespace, Outcome
 from l3agent.threads import WatchedThreads
 
 # Each leaves some garbage with cycles.
@@ -114,8 +112,8 @@ class LinuxDataplane:
     def claim_host(self) -> None:
         with self._lock:
             if self._claim is None:
-                self._claim = host_claim.claim()
-                neighbour_tables.make_room()
+                self._claim = requirements.claim()
+                neighbours.make_room()
 
     def survey(self) -> Survey:
         pairs: dict[NamespaceId, dict[str, Cidr]] = {}
@@ -219,13 +217,13 @@ class LinuxDataplane:
     live_connections = staticmethod(usage.live_connections)
     counters = staticmethod(usage.counters)
     measure_load = staticmethod(usage.measure)
-    neighbour_tables = staticmethod(neighbour_tables.read)
+    neighbour_tables = staticmethod(neighbours.read_tables)
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
-        return symptoms.find(self.host.interfaces, watchpoints)
+        return probes.find_symptoms(self.host.interfaces, watchpoints)
 
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
-        return symptoms.stopped(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
+        return probes.stopped_among(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
 
     def examine(self, needs: list[KernelNeed]) -> list[Finding]:
         return list(host_checks.examine(self.host, needs))

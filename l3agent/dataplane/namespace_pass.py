@@ -15,9 +15,8 @@ from l3agent.dataplane.drift import Expected
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.ports.driver import Plugger, PortStep
 from l3agent.errors import DataplaneError, L3AgentError, one_line
-from l3agent.model.left_out import LeftOut
-from l3agent.model.values import FeatureValue
-from l3agent.state.outcome import Difference, Failure, Outcome
+from l3agent.model.values import FeatureValue, LeftOut
+from l3agent.state.namespace import Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
 Steps = Generator[Future[Any] | None, None, None]

@@ -20,9 +20,8 @@ from l3agent.dataplane.namespace_pass import NamespacePass, Steps, TakeoverHeld,
 from l3agent.dataplane.nftables.goal import WantedTables
 from l3agent.dataplane.ownership import FipBaseOwnership, Ownership, OwnershipWithoutFipLink
 from l3agent.errors import DataplaneError
-from l3agent.state.names import device_name, is_port
 from l3agent.state.namespace import FipLink, Namespace
-from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress, Vrrp
+from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress, Vrrp, device_name, is_port
 
 _READ_BACKS = 3
 

@@ -8,8 +8,7 @@ from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctl
 from l3agent.dataplane.linux.links import Link, Links, read_index
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
-from l3agent.state.names import DEVICE
-from l3agent.state.network import EXIT_TABLE, MAIN_TABLE, Address, Layout
+from l3agent.state.network import DEVICE, EXIT_TABLE, MAIN_TABLE, Address, Layout
 
 
 @dataclasses.dataclass

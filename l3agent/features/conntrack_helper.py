@@ -7,13 +7,12 @@ from typing import ClassVar
 from l3agent.errors import L3AgentError, ServerUnreachable
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
-from l3agent.model.left_out import Resource
-from l3agent.model.objects import VersionedObject
+from l3agent.model.parsing import VersionedObject
 from l3agent.model.router import Router
-from l3agent.model.values import Label, PortNumber, Text
+from l3agent.model.values import Label, PortNumber, Resource, Text
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.topics import pushes_of
+from l3agent.rpc.notifications import pushes_of
+from l3agent.rpc.plugin_api import BatchCalls
 from l3agent.rpc.transport import NotSaved
 from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import CtHelper, FilterChain, NamedSet, TablePart

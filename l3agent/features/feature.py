@@ -9,22 +9,18 @@ from oslo_config.cfg import ConfigOpts
 from l3agent.config.settings import Settings
 from l3agent.errors import L3AgentError
 from l3agent.loop import Loop
-from l3agent.model.components import ComponentType
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.host import HostSettings
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.router import FloatingIP, Router
-from l3agent.model.router_info import RouterInfo
+from l3agent.model.router import FloatingIP, Router, RouterInfo
 from l3agent.model.values import IP, Tagged, Value
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.notifications import Topic
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.saved import SnapshotPart
-from l3agent.rpc.topics import Topic
 from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.diagnostics import Finding, KernelNeed
-from l3agent.state.namespace import Job, Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Job, Namespace, Outcome
 from l3agent.state.usage import Count
 
 Data = TypeVar("Data")

@@ -8,18 +8,17 @@ from neutron_lib import constants
 
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
-from l3agent.model.objects import AgentObject, PortObject, VersionedObject
+from l3agent.model.parsing import AgentObject, PortObject, VersionedObject
 from l3agent.model.router import Port, Router
 from l3agent.model.values import IP, Cidr, Text, Value, merged
 from l3agent.routers import interfaces
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.topics import pushes_of
+from l3agent.rpc.notifications import pushes_of
+from l3agent.rpc.plugin_api import BatchCalls
 from l3agent.state.feature_table import FilterChain, NamedSet, TablePart
-from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.nat import GATEWAY_DEVICES
-from l3agent.state.network import Hop, ProxiedAddress, Route
+from l3agent.state.network import Hop, ProxiedAddress, Route, device_name
 
 
 class NdpProxy(VersionedObject, frozen=True):

@@ -38,7 +38,8 @@ class NetworkLogSettings(Settings):
     _rate: int = option(
         "network_log",
         100,
-        "Most packets a second that each logging rule logs, and connections that each router does. At least 100.",
+        "Most packets a second that each logging rule logs, and connections that each router does. At "
+        "least 100.",
         name="rate_limit",
     )
     _burst: int = option("network_log", 25, "Most of those at once. At least 25.", name="burst_limit")

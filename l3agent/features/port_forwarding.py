@@ -11,17 +11,15 @@ from msgspec.structs import replace
 from l3agent.config.settings import Settings, option
 from l3agent.features.feature import Feature
 from l3agent.model.components import ComponentType
-from l3agent.model.left_out import LeftOut, Resource
-from l3agent.model.objects import VersionedObject
+from l3agent.model.parsing import VersionedObject
 from l3agent.model.router import FloatingIP, Router
-from l3agent.model.values import IP, Label, Text
+from l3agent.model.values import IP, Label, LeftOut, Resource, Text
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.topics import pushes_of
-from l3agent.state.names import device_name
+from l3agent.rpc.notifications import pushes_of
+from l3agent.rpc.plugin_api import BatchCalls
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import Forwarding, Protocol
-from l3agent.state.network import Address
+from l3agent.state.network import Address, device_name
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
 
@@ -30,7 +28,9 @@ class PortForwardingSettings(Settings):
     max_ports: int = option(
         "l3agent",
         8192,
-        "How much port forwarding one router may have. A single port counts as 1, a range as 16, and a range that leads to other port numbers as its length, but at most 6,404. What does not fit is left out.",
+        "How much port forwarding one router may have. A single port counts as 1, a range as 16, and a "
+        "range that leads to other port numbers as its length, but at most 6,404. "
+        "What does not fit is left out.",
         name="max_forwarded_ports",
         min=1,
     )

@@ -8,14 +8,12 @@ from neutron_lib import constants
 
 from l3agent.features.feature import Feature, Limit
 from l3agent.model.components import ComponentType
-from l3agent.model.left_out import Resource
-from l3agent.model.objects import VersionedObject
-from l3agent.model.parsing import MAX_PER_ROUTER
+from l3agent.model.parsing import MAX_PER_ROUTER, VersionedObject
 from l3agent.model.router import FloatingIP, Router
-from l3agent.model.values import IP, Text, Value
+from l3agent.model.values import IP, Resource, Text, Value
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.topics import pushes_of
+from l3agent.rpc.notifications import pushes_of
+from l3agent.rpc.plugin_api import BatchCalls
 from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import (
     MAX_BURST,

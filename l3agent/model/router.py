@@ -7,6 +7,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 from neutron_lib import constants
 
+from l3agent.errors import L3AgentError
 from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse
 from l3agent.model.values import IP, Cidr, Label, Mac, Text, Uuid, Value, Version
 
@@ -197,3 +198,43 @@ def parse_fields(raw: Mapping[str, Any], types: Mapping[str, Any], what: str) ->
         for key, kind in types.items()
         if raw.get(key) is not None
     }
+
+
+class RouterInfo(Value, frozen=True):
+    """All that the server has said of one router, for one of its components.
+
+    The router, with what takes further calls to learn. What is missing is unknown, not empty.
+    """
+
+    router: Router
+    agent_gateway: Port | None = None
+    # By subnet id.
+    neighbours: dict[str, tuple[Neighbour, ...]] = {}  # noqa: RUF012 (msgspec copies it)
+    # By the name of the feature that fetched it.
+    features: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def neighbour_count(self) -> int:
+        return sum(map(len, self.neighbours.values()))
+
+    @property
+    def size(self) -> int:
+        """About how many kernel objects it takes, without its features."""
+        router, neighbours = self.router, self.neighbour_count
+        return (
+            10 * len(router.all_interfaces) + len(router.floating_ips) + len(router.routes) + neighbours // 4
+        )
+
+
+def find_router(names: Mapping[str, str | None], text: str, if_none: str, remedy: str | None = None) -> str:
+    """The id of the one router that has this id, this name or this start of an id."""
+    if text in names:
+        return text
+    # Tenants choose names, so a name must not hide the router whose id it resembles.
+    found = sorted(id_ for id_, name in names.items() if text and (name == text or id_.startswith(text)))
+    if not found:
+        raise L3AgentError(f"{if_none} {text!r}", remedy)
+    if len(found) > 1:
+        shown = ", ".join(found[:5]) + (", ..." if len(found) > 5 else "")
+        raise L3AgentError(f"{text!r} fits {len(found)} routers ({shown})", "give an id")
+    return found[0]

@@ -1,4 +1,4 @@
-"""Text that has been checked: it is safe in rules, paths and configs, and equal values are equal strings."""
+"""Frozen values, and checked text that is safe in rules, paths and configs, and has one spelling."""
 
 import functools
 import re
@@ -14,7 +14,6 @@ Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a
 Text = Annotated[str, msgspec.Meta(max_length=1024)]
 Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-
 _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 _PREFIX_LENGTH = re.compile(r"[0-9]{1,3}")
 
@@ -227,3 +226,27 @@ def encode_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"cannot encode {type(value).__name__}")
     return str(value)
+
+
+class Resource(Value, frozen=True):
+    # Such as "route" or "port forwarding".
+    kind: str
+    # Neutron's. A route has none, and goes by its destination and next hop.
+    id: str
+    # The id of the resource that has the status for it, such as a forwarding's floating IP.
+    parent_id: str | None = None
+
+    def left_out(self, reason: str) -> "LeftOut":
+        return LeftOut(self.kind, self.id, reason, self.parent_id)
+
+
+class LeftOut(Value, frozen=True):
+    """It is no failure: the rest of the router works, and trying again would not help."""
+
+    kind: str
+    id: str
+    reason: str
+    parent_id: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id}: {self.reason}"

@@ -26,7 +26,7 @@ from l3agent.privsep import context, helper_command
 
 # The batches in flight, the long poll for events, housekeeping, and a few commands.
 _THREADS = 16
-_CLOSE_PATIENCE = 2.0
+_CLOSE_TIMEOUT = 2.0
 _LONGEST_PATH = 4096
 
 
@@ -47,7 +47,7 @@ class _Daemon(daemon.Daemon):
             super().loop()
         closer = threading.Thread(target=engine.close, daemon=True)
         closer.start()
-        closer.join(_CLOSE_PATIENCE)
+        closer.join(_CLOSE_TIMEOUT)
         # The next agent need not wait until the kernel has closed all our other sockets.
         engine.give_up_claim()
 

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from l3agent.model.components import ComponentType
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.router import FloatingIP
 from l3agent.routers import gateway, interfaces
 from l3agent.routers.component import RouterComponent

@@ -1,4 +1,4 @@
-"""The part of a DVR router that is on every host with one of its ports: `qrouter-` and its link to `fip-`."""
+"""The part of a DVR router that is on every host with one of its ports."""
 
 import zlib
 from collections.abc import Iterator
@@ -7,14 +7,12 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from l3agent.model import agent_modes
-from l3agent.model.components import ComponentType
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.host import HostSettings
-from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.router import FloatingIP, Port, Router
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Mac
 from l3agent.routers import gateway, interfaces, nat
 from l3agent.routers.component import RouterComponent
-from l3agent.state.names import device_name
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.network import (
     EXIT_TABLE,
@@ -28,6 +26,7 @@ from l3agent.state.network import (
     ProxiedAddress,
     Route,
     Rule,
+    device_name,
 )
 
 FAST_EXIT_PRIORITY = 80000
@@ -84,6 +83,8 @@ def with_ipv6_through_snat(wanted: Namespace) -> Namespace:
 
 
 class DistributedDvrComponent(RouterComponent, frozen=True):
+    """Builds `qrouter-` and its link to `fip-`."""
+
     type: ClassVar[ComponentType] = ComponentType.DISTRIBUTED
 
     # The /31 of the veth pair into `fip-`.
@@ -244,3 +245,33 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
             fip_link=fip_link,
             fip_link_unknown=has_exit and fip_link is None,
         )
+
+
+def shared_fip_namespace(agent_gateway: Port, host: HostSettings) -> Namespace:
+    """The common part. Each router's own rules and routes there are in its `FipLink`."""
+    ports = interfaces.devices("fg", [agent_gateway])
+    (device,) = ports
+    sysctls = interfaces.sysctls(ports) | {
+        "net/ipv4/ip_nonlocal_bind": 1,
+        f"net/ipv4/conf/{device}/proxy_arp": 1,
+        f"net/ipv4/neigh/{device}/proxy_delay": 1,
+        "net/ipv6/conf/all/proxy_ndp": 0,
+    }
+    if interfaces.carries_ipv6(agent_gateway):
+        sysctls[f"net/ipv6/conf/{device}/proxy_ndp"] = 0
+    return Namespace(
+        name=NamespaceId.fip(agent_gateway.network_id),
+        component=None,
+        ports=interfaces.plugs(ports),
+        sysctls=tuple(sysctls.items()),
+        layout=Layout(
+            tuple(interfaces.addresses(ports)),
+            interfaces.merge_routes(
+                ports,
+                interfaces.on_link_routes(device, agent_gateway, host),
+                interfaces.default_routes(device, agent_gateway, host, EXIT_TABLE),
+            ),
+            tuple(interfaces.own_exit_rules(interfaces.gateways(agent_gateway, host))),
+        ),
+        nat=nat.for_floating(),
+    )

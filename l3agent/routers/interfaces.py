@@ -8,8 +8,16 @@ from l3agent.model.host import HostSettings
 from l3agent.model.router import ExtraRoute, Port
 from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Version
 from l3agent.state import network
-from l3agent.state.names import device_name
-from l3agent.state.network import EXIT_TABLE, LAST_PRIORITY, MAIN_TABLE, Address, Hop, Route, Rule
+from l3agent.state.network import (
+    EXIT_TABLE,
+    LAST_PRIORITY,
+    MAIN_TABLE,
+    Address,
+    Hop,
+    Route,
+    Rule,
+    device_name,
+)
 
 Devices = Mapping[str, Port]
 

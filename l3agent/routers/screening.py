@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 from neutron_lib import constants
 
-from l3agent.model.left_out import LeftOut
-from l3agent.model.router import ExtraRoute, FloatingIP, Neighbour, Port, Router
-from l3agent.model.router_info import RouterInfo
-from l3agent.model.values import IP, Cidr, Label, read_cidr
-from l3agent.routers import ha, interfaces
+from l3agent.model.router import ExtraRoute, FloatingIP, Neighbour, Port, Router, RouterInfo
+from l3agent.model.values import IP, Cidr, Label, LeftOut, read_cidr
+from l3agent.routers import gateway as ha
+from l3agent.routers import interfaces
 
 # For each address or rule that it adds, the kernel walks all those of the namespace.
 MAX_FLOATING_IPS = 5000

@@ -1,7 +1,10 @@
-"""The transport over oslo.messaging."""
+"""The broker, through oslo.messaging: calls by the agent and by commands, and the agent's queues."""
 
 import logging
+import queue
 import re
+import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +15,12 @@ from oslo_context import context
 from stevedore.exception import NoMatches
 
 from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
+from l3agent.rpc.notifications import Endpoint
 from l3agent.rpc.transport import Method, Unsupported
 
 _NOT_THERE = ("UnsupportedVersion", "NoSuchMethod")
 _URL_FORM = "write it as rabbit://USER:PASSWORD@HOST:PORT/"
+_CONNECT_SECONDS = 5
 
 
 class ContextSerializer(oslo_messaging.NoOpSerializer):
@@ -60,6 +65,8 @@ def _is_remote(error: Exception) -> bool:
 
 
 class RpcClient:
+    """The transport over oslo.messaging."""
+
     def __init__(self, conf: ConfigOpts) -> None:
         oslo_messaging.set_transport_defaults(control_exchange="neutron")
         self._url = _parse_url(conf)
@@ -119,3 +126,81 @@ class RpcClient:
                 raise ServerUnreachable(f"{method.name}: no server listens on {method.topic}") from None
             cause = _cause(error, self._url)
             raise ServerUnreachable(f"{method.name}: cannot use the broker: {cause}") from None
+
+
+class CommandRpcClient:
+    """The server, as a command calls it: beside a running agent, and without waiting for ever.
+
+    Implements `Transport`.
+    """
+
+    def __init__(self, conf: ConfigOpts) -> None:
+        # The libraries' notices are for the agent's log, and what goes wrong here is raised.
+        logging.getLogger().handlers = [logging.NullHandler()]
+        self._client = RpcClient(conf)
+        rabbit = getattr(conf, "oslo_messaging_rabbit", None)
+        self.agent_uses_queue_manager = bool(getattr(rabbit, "use_queue_manager", False))
+        if self.agent_uses_queue_manager:
+            # It would give us the agent's reply queue, and leave files that the agent's user cannot open.
+            conf.set_override("use_queue_manager", False, "oslo_messaging_rabbit")
+            self._client = RpcClient(conf)
+        self.timeout, self.max_timeout = self._client.timeout, self._client.max_timeout
+        hosts = oslo_messaging.TransportURL.parse(conf).hosts
+        port = 5671 if getattr(rabbit, "ssl", False) else 5672
+        self._addresses = [(host.hostname, host.port or port) for host in hosts] or [("localhost", port)]
+
+    def reach_broker(self) -> str:
+        """Returns the first of its addresses that takes a connection."""
+        causes = []
+        for host, port in self._addresses:
+            try:
+                socket.create_connection((host, port), _CONNECT_SECONDS).close()
+            except OSError as error:
+                causes.append(f"{host}:{port} ({error.strerror or error})")
+            else:
+                return f"{host}:{port}"
+        raise ServerUnreachable(f"no broker answers at {', '.join(causes)}")
+
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        """The driver retries a refused login for ever, hence the thread."""
+        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                outcome.put((self._client.call(method, arguments, timeout), None))
+            except Exception as error:
+                outcome.put((None, error))
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            reply, error = outcome.get(timeout=(timeout or self.timeout) + _CONNECT_SECONDS)
+        except queue.Empty:
+            raise ServerTimeout(
+                f"{method.name}: the broker did not take the call; is transport_url's login right?"
+            ) from None
+        if error:
+            raise error
+        return reply
+
+
+class Listener:
+    """The agent's queues on the broker."""
+
+    def __init__(self, client: RpcClient, host: str) -> None:
+        self._client, self._host = client, host
+        self._servers: dict[str, Any] = {}
+
+    def start(self, by_topic: dict[str, list[Endpoint]]) -> None:
+        """Waits for the broker. If it fails, it can be called again."""
+        for topic, endpoints in by_topic.items():
+            if topic in self._servers:
+                continue
+            for endpoint in endpoints:
+                target = oslo_messaging.Target(namespace=endpoint.namespace, version=endpoint.version)
+                setattr(endpoint, "target", target)  # noqa: B010 (oslo.messaging looks for it)
+            server = oslo_messaging.get_rpc_server(
+                self._client.transport, oslo_messaging.Target(topic=topic, server=self._host), endpoints
+            )
+            # One thread keeps ARP updates in their order.
+            server.start(override_pool_size=1)
+            self._servers[topic] = server

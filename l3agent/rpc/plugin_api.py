@@ -1,23 +1,32 @@
 """The Neutron server's RPC methods, stock and per-component, with parsed replies."""
 
 import datetime
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from neutron_lib import constants
 
-from l3agent.model.cloud_port import CloudPort
+from l3agent.errors import L3AgentError, ServerUnreachable
 from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
 from l3agent.model.components import ComponentType
-from l3agent.model.neighbours import parse_subnet_ports
-from l3agent.model.objects import VersionedObject, parse_objects
-from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_ROUTERS, parse, parse_list
+from l3agent.model.parsing import (
+    MAX_NEIGHBOURS,
+    MAX_ROUTERS,
+    VersionedObject,
+    parse,
+    parse_list,
+    parse_objects,
+)
+from l3agent.model.ports import CloudPort, parse_subnet_ports
 from l3agent.model.router import Neighbour, Port
 from l3agent.model.values import Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport, Unsupported
 
 V = TypeVar("V", bound=VersionedObject)
-
 _OBJECTS_TOPIC = "q-plugin"
+T = TypeVar("T")
+# By topic, the error of a call that got no answer.
+SilentTopics = Mapping[str, ServerUnreachable]
 
 
 class SyncReply(Value, frozen=True):
@@ -134,3 +143,52 @@ class PluginApi:
         """After a reboot, have the L2 agent wire the HA ports again before VRRP starts on them."""
         if self.call(Method("get_host_ha_router_count", "1.11"), host=self.host):
             self.call(Method("update_all_ha_network_port_statuses", "1.10"), host=self.host)
+
+
+class BatchCalls:
+    """The calls that follow one batch's `sync_routers`. What several of its routers need is asked for once.
+
+    It is also the transport of its `api`, which calls no topic again that has been silent once.
+    """
+
+    def __init__(self, api: PluginApi, router_ids: list[str], silent: SilentTopics | None = None) -> None:
+        self.api, self.router_ids = PluginApi(self, api.host), router_ids
+        self._transport = api.transport
+        self._answers: dict[Hashable, Any] = {}
+        self._silent = dict(silent or {})
+        # For each topic that was called: why it gave no answer, or None if it gave one.
+        self.topics: dict[str, ServerUnreachable | None] = {}
+        # The topics that were needed, whether or not they were called.
+        self.needed: set[str] = set()
+
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        # One agent's silence says nothing of the others on its topic.
+        if method.is_for_agents:
+            return self._transport.call(method, arguments, timeout)
+        self.needed.add(method.topic)
+        if error := self._silent.get(method.topic):
+            raise type(error)(str(error))
+        self.topics[method.topic] = None
+        try:
+            return self._transport.call(method, arguments, timeout)
+        except ServerUnreachable as error:
+            self.topics[method.topic] = self._silent[method.topic] = error
+            raise
+
+    def once(self, key: Hashable, ask: Callable[[], T]) -> T:
+        """The answer, or the error, of the batch's first `ask` with this key."""
+        if key not in self._answers:
+            try:
+                self._answers[key] = ask()
+            except L3AgentError as error:
+                self._answers[key] = error
+        if isinstance(self._answers[key], L3AgentError):
+            raise self._answers[key]
+        answer: T = self._answers[key]
+        return answer
+
+    def pull_all(self, kind: type[V], **filters: list[str]) -> tuple[V, ...]:
+        return self.once((kind, str(filters)), lambda: self.api.pull_all(kind, **filters))
+
+    def pull(self, kind: type[V], resource_id: str) -> V | None:
+        return self.once((kind, resource_id), lambda: self.api.pull(kind, resource_id))

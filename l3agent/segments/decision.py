@@ -12,6 +12,8 @@ from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubne
 # A fault's text is stored with the instance, and a network can have hundreds of segments.
 _REASONS_IN_A_REFUSAL = 5
 _NOT_SET_UP = "is not set up for scheduling"
+# The segments of the gateway's network that each host reaches.
+Reach = Mapping[str, frozenset[str]]
 
 
 class LeftOut(Struct, frozen=True):
@@ -188,3 +190,23 @@ def _with_aggregates(requirement: Requirement, links: Mapping[str, SegmentLink])
         tuple(sorted(set().union(*aggregates.values()))),
         requirement.problem,
     )
+
+
+def reaching(decision: SegmentDecision, reach: Reach, hosts: Sequence[str]) -> list[str]:
+    return [host for host in hosts if not decision.unmet(reach.get(host, ()))]
+
+
+def interchangeable(reach: Reach, hosts: Sequence[str], members: Collection[str], wanted: int) -> list[str]:
+    """Narrow `hosts`, the least loaded first, for an HA router whose gateway has no address yet.
+
+    The address will come from any segment of whichever member is active first, and all others must reach it.
+    So members must reach exactly the same segments. `wanted` is the most members to have, 0 for no limit.
+    """
+    groups: dict[frozenset[str], list[str]] = {}
+    for host in hosts:
+        groups.setdefault(reach.get(host, frozenset()), []).append(host)
+
+    def merit(group: list[str]) -> tuple[int, int]:
+        return min(len(group), wanted or len(group)), sum(host in members for host in group)
+
+    return max(groups.values(), key=merit, default=[])

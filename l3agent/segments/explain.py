@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec import Struct
 
 from l3agent.model import agent_modes
-from l3agent.segments.compute_api import Hypervisor
 from l3agent.segments.decision import Requirement, SegmentDecision, decide
 from l3agent.segments.model import Nic
 from l3agent.segments.neutron_api import NetworkAgent
+from l3agent.segments.nova_apis import Hypervisor
 from l3agent.segments.snapshot import PublishedSegment, Wiring
 
 _SYNC = "run `l3agent segments sync`"

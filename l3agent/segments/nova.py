@@ -12,7 +12,7 @@ from oslo_log import log as logging
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.segments.model import Nic, compute_owner
 from l3agent.segments.neutron_api import Neutron
-from l3agent.segments.placement_api import PlacementApi
+from l3agent.segments.nova_apis import PlacementApi
 from l3agent.segments.resolver import Resolver
 from l3agent.segments.rest import ApiError, Rest
 

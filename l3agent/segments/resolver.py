@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from l3agent.segments.decision import SegmentDecision, choose_link, decide
 from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubnet
 from l3agent.segments.neutron_api import Neutron
-from l3agent.segments.placement_api import PlacementApi
+from l3agent.segments.nova_apis import PlacementApi
 
 # Neutron publishes a new segment a moment after it is made, and requests should not wait long for that.
 MISSING_LINK_SECONDS = 5

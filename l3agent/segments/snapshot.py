@@ -9,7 +9,6 @@ from keystoneauth1.exceptions import ClientException, EndpointNotFound
 from openstack.exceptions import SDKException, ServiceDisabledException, ServiceDiscoveryException
 
 from l3agent.errors import L3AgentError, one_line
-from l3agent.segments.compute_api import Aggregate, Compute, Hypervisor
 from l3agent.segments.decision import choose_link
 from l3agent.segments.model import (
     ROUTER_GATEWAY,
@@ -21,7 +20,7 @@ from l3agent.segments.model import (
     published_name,
 )
 from l3agent.segments.neutron_api import NetworkAgent, Neutron
-from l3agent.segments.placement_api import PlacementApi
+from l3agent.segments.nova_apis import Aggregate, Compute, Hypervisor, PlacementApi
 from l3agent.segments.rest import Rest
 
 

@@ -1,14 +1,21 @@
-"""Binds an HA router's ports to its active member, in one step.
+"""Keeps an HA router's ports bound to its active member, and gives every member its forwarding tables.
 
 ML2 unbinds a port, commits, and then binds it. An OVS agent that looks in between puts the port on the dead
 VLAN, which cuts the router off a second time after each failover.
+
+l2population sends a host a network's tables when it counts one or two active ports of that host there.
+A standby's `sg-` port counts only if the active member has already brought it up, and a network with
+three subnets counts three. A stock host makes up for that with its `qr-` ports. A host with only the
+centralized component has none, so after a failover it could reach no VM until the server noticed.
 """
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
+from neutron.db import l3_hamode_db
 from neutron.plugins.ml2 import db as ml2_db
 from neutron.plugins.ml2 import driver_context, models
 from neutron_lib import constants, exceptions
@@ -23,7 +30,6 @@ from l3agent.server import tables as t
 from l3agent.server.port_replies import NOT_BOUND
 
 LOG = log.getLogger(__name__)
-
 _REPLICATED = [
     constants.DEVICE_OWNER_HA_REPLICATED_INT,
     constants.DEVICE_OWNER_ROUTER_SNAT,
@@ -114,3 +120,21 @@ def _active_binding(row: Any) -> Any:
     return plugin_utils.get_port_binding_by_status_and_host(
         row.port_bindings, constants.ACTIVE, raise_if_not_found=True, port_id=row.id
     )
+
+
+def send_tables_to_standbys(core_plugin: Any) -> None:
+    drivers = getattr(getattr(core_plugin, "mechanism_manager", None), "mech_drivers", {})
+    if "l2population" not in drivers:
+        return
+    driver = drivers["l2population"].obj
+    stock = driver.update_port_up
+
+    # ML2 publishes no event when a host wires a port that is bound elsewhere: this call is the only trace.
+    @functools.wraps(stock)
+    def update_port_up(context: Any, refresh_tunnels: bool = False) -> None:
+        owner, router_id = context.current["device_owner"], context.current["device_id"]
+        if owner == constants.DEVICE_OWNER_ROUTER_SNAT and not refresh_tunnels:
+            refresh_tunnels = l3_hamode_db.is_ha_router_port(context.plugin_context, owner, router_id)
+        stock(context, refresh_tunnels)
+
+    driver.update_port_up = update_port_up

@@ -1,30 +1,78 @@
-"""Notifications: typed ones to agents that speak the component protocol, classic ones to the rest.
-
-A typed notification names a component and routers, as updated or removed. It is a hint either way:
-the agent fetches them, and the reply decides.
-"""
+"""Notifications: typed ones to agents that speak the component protocol, and classic ones to the rest."""
 
 import contextlib
 import contextvars
+import functools
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal
 
+import sqlalchemy as sa
 from neutron.api.rpc.agentnotifiers import l3_rpc_agent_api
 from neutron.api.rpc.agentnotifiers import utils as notifier_utils
 from neutron.common import utils
 from neutron_lib.db import api as db_api
 from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
+from oslo_log import log
 
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.server import agents, placement, port_binding
 from l3agent.server import tables as t
-from l3agent.server.after_commit import ClientAfterCommit
 from l3agent.server.agents import L3AgentRecord
 
+LOG = log.getLogger(__name__)
+_WAITING = "l3agent messages"
 _classic_only = contextvars.ContextVar("classic_only", default=False)
+
+
+def _send_waiting(session: Any) -> None:
+    if not session.in_nested_transaction():
+        waiting, session.info[_WAITING] = session.info[_WAITING], []
+        for send in waiting:
+            try:
+                send()
+            except Exception:
+                # The change is made, and its request must not fail now.
+                LOG.exception("An L3 agent was not notified")
+
+
+def _drop_waiting(session: Any, transaction: Any) -> None:
+    if transaction.parent is None:
+        session.info[_WAITING].clear()
+
+
+def after_commit(context: t.Context, send: Callable[[], object]) -> None:
+    """`send` must not use the database. It is not called if the transaction is rolled back."""
+    if not db_api.is_session_active(context.session):
+        send()
+        return
+    session = context.session
+    if _WAITING not in session.info:
+        session.info[_WAITING] = []
+        sa.event.listen(session, "after_commit", _send_waiting)
+        sa.event.listen(session, "after_transaction_end", _drop_waiting)
+    session.info[_WAITING].append(send)
+
+
+class ClientAfterCommit:
+    """Holds a message back until its transaction has been committed. An agent would fetch before that.
+
+    An RPC client whose casts wait for the commit.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def prepare(self, **target: object) -> "ClientAfterCommit":
+        return ClientAfterCommit(self._client.prepare(**target))
+
+    def cast(self, context: t.Context, method: str, **arguments: object) -> None:
+        after_commit(context, functools.partial(self._client.cast, context, method, **arguments))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
 
 
 @contextlib.contextmanager
@@ -147,7 +195,12 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
 
 
 class SchedulingNotifier(AgentNotifier):
-    """For the scheduler, whose every message is about the centralized component."""
+    """Notifications: typed ones to agents that speak the component protocol, classic ones to the rest.
+
+    A typed notification names a component and routers, as updated or removed. It is a hint either way:
+    the agent fetches them, and the reply decides.
+    For the scheduler, whose every message is about the centralized component.
+    """
 
     def _binding_changed(
         self, context: t.Context, router_ids: Collection[str], host: str, added: bool = False

@@ -1,11 +1,17 @@
-"""The `l3agent-router` service plugin: Neutron's L3 plugin, with each DVR component bound by itself."""
+"""The `l3agent-router` service plugin: Neutron's L3 plugin, with each DVR component bound by itself.
+
+The port forwarding and conntrack helper plugins require `router` by name. Neutron would then build a
+stock L3 plugin as well, and whichever is built last silently wins.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from neutron import manager
 from neutron.api import extensions as api_extensions
+from neutron.extensions import l3
 from neutron.objects import l3agent as binding_objects
 from neutron.services.l3_router import l3_router_plugin
 from neutron_lib import constants, rpc
@@ -13,32 +19,65 @@ from neutron_lib.agent import topics
 from neutron_lib.api.definitions import portbindings
 from neutron_lib.callbacks import events, registry, resources
 from neutron_lib.db import api as db_api
+from neutron_lib.plugins import constants as plugin_types
 from neutron_lib.plugins import directory
+from oslo_config import cfg
 from oslo_log import log
 
+from l3agent.errors import ConfigError
 from l3agent.model import agent_modes, component_protocol
 from l3agent.model.components import ComponentType
 from l3agent.server import (
+    advanced_services,
     agents,
     extensions,
-    firewall,
     ha_binding,
-    l2population,
-    loading,
     placement,
     port_binding,
     unbuilt_routers,
-    vpn,
 )
 from l3agent.server import tables as t
 from l3agent.server.endpoint import ComponentRpcCallback, StockEndpoint
 from l3agent.server.notifier import AgentNotifier, SchedulingNotifier
 from l3agent.server.port_events import PortEvents
 
+_STOCK_NAME = "router"
 LOG = log.getLogger(__name__)
-
 _KIND_FIELDS = {"distributed", "ha"}
 _REWIRING_FIELDS = {"external_gateway_info", *_KIND_FIELDS}
+
+
+def _refuse(problem: str) -> ConfigError:
+    return ConfigError(
+        f"service_plugins: {problem}. List l3agent-router first, in place of {_STOCK_NAME}"
+        f" (it is now: {','.join(cfg.CONF.service_plugins)})"
+    )
+
+
+def claim_l3_service(plugin_class: type) -> None:
+    """Call before building the plugin."""
+    listed: dict[str, Any] = {
+        name: manager.NeutronManager.load_class_for_provider("neutron.service_plugins", name)
+        for name in cfg.CONF.service_plugins
+        if name
+    }
+    for name, other in listed.items():
+        if issubclass(other, l3.RouterPluginBase) and other is not plugin_class:
+            raise _refuse(f"{name} is a second L3 plugin")
+    if directory.get_plugin(plugin_types.L3):
+        raise _refuse("a plugin listed before l3agent-router has loaded the stock L3 plugin")
+    for loaded in directory.get_plugins().values():
+        if vars(loaded).get("l3_plugin", ...) is None:
+            raise _refuse(f"{loaded.__class__.__name__} needs the L3 plugin but is listed before it")
+    for other in listed.values():
+        if _STOCK_NAME in getattr(other, "required_service_plugins", ()):
+            other.required_service_plugins = [n for n in other.required_service_plugins if n != _STOCK_NAME]
+
+
+def check_l3_service(plugin: object) -> None:
+    """Call once all plugins are loaded."""
+    if not isinstance(directory.get_plugin(plugin_types.L3), type(plugin)):
+        raise _refuse("another plugin has replaced l3agent-router")
 
 
 @dataclass(frozen=True)
@@ -72,27 +111,27 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
     __filter_validation_support = True
 
     def __init__(self) -> None:
-        loading.claim_l3_service(type(self))
+        claim_l3_service(type(self))
         super().__init__()
         api_extensions.append_api_extensions_path(list(extensions.__path__))
         self._l3_rpc_notifier = AgentNotifier()
         self.agent_notifiers[constants.AGENT_TYPE_L3] = SchedulingNotifier()
         registry.subscribe(self._l3_rpc_notifier.forwarding_deleted, "port_forwarding", events.AFTER_DELETE)
-        firewall.subscribe()
+        advanced_services.notify_of_firewall_groups()
         unbuilt_routers.subscribe()
         if "dvr" in self.supported_extension_aliases:
             PortEvents(self, self._l3_rpc_notifier).subscribe()
-            l2population.send_tables_to_standbys(directory.get_plugin())
+            ha_binding.send_tables_to_standbys(directory.get_plugin())
         registry.subscribe(self._all_plugins_loaded, resources.PROCESS, events.BEFORE_SPAWN)
 
     def _all_plugins_loaded(self, *_: object, payload: object = None) -> None:
-        vpn.notify_all_components(self._l3_rpc_notifier)
+        advanced_services.notify_all_components(self._l3_rpc_notifier)
 
     def get_plugin_description(self) -> str:
         return "L3 routing, with the centralized and distributed components of DVR routers bound separately"
 
     def start_rpc_listeners(self) -> Any:
-        loading.check_l3_service(self)
+        check_l3_service(self)
         # One consumer serves both namespaces: a second one would take stock calls from the shared queue.
         self.topic = topics.L3PLUGIN
         self.conn = rpc.Connection()

@@ -9,7 +9,7 @@ from neutron_lib.api.definitions import portbindings
 from neutron_lib.callbacks import events, registry, resources
 
 from l3agent.model.components import ComponentType
-from l3agent.server import agents, floating_ip_replies, placement
+from l3agent.server import agents, placement, replies
 from l3agent.server import tables as t
 from l3agent.server.notifier import AgentNotifier, classic_agents_only
 
@@ -81,7 +81,7 @@ class PortEvents:
 
         def served_centrally(port: Port) -> bool:
             agent = involved.get(_host(port))
-            return floating_ip_replies.is_served_centrally(_host(port), agent.mode if agent else None)
+            return replies.is_served_centrally(_host(port), agent.mode if agent else None)
 
         if served_centrally(before) != served_centrally(after):
             for router_id in floating:

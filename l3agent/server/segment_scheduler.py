@@ -13,7 +13,7 @@ from neutron_lib.db import api as db_api
 from neutron_lib.plugins import directory
 from oslo_log import log as logging
 
-from l3agent.segments import routers
+from l3agent.segments import decision as routers
 from l3agent.segments.decision import SegmentDecision, decide
 from l3agent.segments.model import ROUTER_GATEWAY, InstancePort, RoutedNetwork, SegmentSubnet
 from l3agent.segments.neutron_api import SubnetUsage

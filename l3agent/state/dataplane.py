@@ -5,7 +5,7 @@ The annotations of `Dataplane` are the wire format: the privileged process check
 
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.parsing import parse
 from l3agent.model.values import Cidr, FeatureValue, Tagged, Value
 from l3agent.state.diagnostics import (
@@ -18,9 +18,8 @@ from l3agent.state.diagnostics import (
     TraceQuery,
     Watchpoint,
 )
-from l3agent.state.names import DeviceName
-from l3agent.state.namespace import Job, Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Job, Namespace, Outcome
+from l3agent.state.network import DeviceName
 from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 A = TypeVar("A")

@@ -5,11 +5,10 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta
 
 from l3agent.errors import L3AgentError, one_line
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, PortNumber, Text, Value
 from l3agent.state.feature_table import FeatureName, FilterChain, TableObject, TablePart
-from l3agent.state.names import DeviceName
-from l3agent.state.network import Hop
+from l3agent.state.network import DeviceName, Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]

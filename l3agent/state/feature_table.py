@@ -5,8 +5,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
-from l3agent.model.left_out import Resource
-from l3agent.model.values import Cidr, Value, Version, Word, merged
+from l3agent.model.values import Cidr, Resource, Value, Version, Word, merged
 
 # The kernel counts a limit's bucket in nanoseconds times bytes, in 64 bits.
 MAX_BYTES_PER_SECOND = 14_000_000_000

@@ -5,11 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from l3agent.model.left_out import Resource
-from l3agent.model.values import IP, Cidr, PortNumber, Value, Version, Word
+from l3agent.model.values import IP, Cidr, PortNumber, Resource, Value, Version, Word
 from l3agent.state.boundary import Boundary
-from l3agent.state.names import DeviceName
-from l3agent.state.network import Address
+from l3agent.state.network import Address, DeviceName
 
 GATEWAY_DEVICES = '"qg-*"'
 

@@ -1,18 +1,39 @@
-"""Ports, addresses, routes, rules and neighbours, and those that belong to VRRP."""
+"""Devices, addresses, routes, rules and neighbours.
 
+The names are the stock agent's, as others depend on them.
+"""
+
+import re
 from typing import Annotated
 
 from msgspec import Meta
+from neutron_lib import constants
 
 from l3agent.model.values import IP, Cidr, Mac, Uuid, Value, Version
-from l3agent.state.names import DeviceName, RuleDevice
 
+_DEVICE = r"(?:(?:qr|qg|sg|fg|ha)-[0-9a-f-]{11}|(?:rfp|fpr)-[0-9a-f-]{10})"
+DEVICE = re.compile(_DEVICE)
+# `doctor` tries the daemons under an id that is no router's, and ends in a number. It is shaped like a UUID
+# because Kolla's wrapper picks that out of radvd's arguments, and enters the `qrouter-` of that id.
+TRIAL_PREFIX = "doctor00-0000-0000-0000-"
+TRIAL_ID = rf"{TRIAL_PREFIX}[0-9]{{12}}"
+TRIAL_NAMESPACE = re.compile(rf"qrouter-{TRIAL_ID}")
+DeviceName = Annotated[str, Meta(pattern=rf"^{_DEVICE}\Z")]
+# In a routing rule, `lo` stands for what the namespace sends itself.
+RuleDevice = Annotated[str, Meta(pattern=rf"^(?:{_DEVICE}|lo)\Z")]
+SysctlName = Annotated[
+    str,
+    Meta(
+        pattern=r"^net/(ipv4/(ip_forward|ip_nonlocal_bind)|"
+        r"netfilter/nf_conntrack_(tcp_be_liberal|tcp_loose|events|timestamp)"
+        rf"|ipv[46]/(conf|neigh)/(all|default|{_DEVICE})/[a-z_]+)\Z"
+    ),
+]
 MAIN_TABLE = 254
 EXIT_TABLE = 16
 # Our other tables and all our rules lie from here up, after the rule for the main table.
 FIRST_PRIORITY = 32768
 FLOATING_PRIORITIES = range(FIRST_PRIORITY, 72768)
-
 # Ahead of the main table, for the marked packets that a distributed component must send to `snat-`.
 TO_SNAT_PRIORITY, TO_SNAT_MARK = FIRST_PRIORITY - 3, 0xFEED
 # Ahead of the tables that a feature's daemon adds, for the packets that must skip them.
@@ -20,9 +41,22 @@ BYPASS_PRIORITY = 219
 LAST_PRIORITY = 2**32 - 1
 # The bits of a packet's mark that are ours. While the stock agent's rules are loaded, they set the others.
 ROUTER_MARKS = 0xFFFF
-
 U32 = Annotated[int, Meta(ge=1, le=2**32 - 1)]
 Mtu = Annotated[int, Meta(ge=1, le=65535)]
+
+
+def device_name(prefix: str, identifier: str) -> str:
+    return f"{prefix}-{identifier}"[: constants.LINUX_DEV_LEN]
+
+
+def is_port(device: str) -> bool:
+    """Whether the device is a Neutron port of ours, rather than a veth between our namespaces."""
+    return device[2:3] == "-" and DEVICE.fullmatch(device) is not None
+
+
+def outer_name(device: str) -> str:
+    """The host's end of a port that is a veth pair."""
+    return f"tap{device[3:]}"
 
 
 class PluggedPort(Value, frozen=True):
@@ -123,7 +157,10 @@ class Layout(Value, frozen=True):
 
 
 class Vrrp(Value, frozen=True):
-    """The member that holds `primary_address` holds `addresses` and `routes` too, and a standby none."""
+    """Ports, addresses, routes, rules and neighbours, and those that belong to VRRP.
+
+    The member that holds `primary_address` holds `addresses` and `routes` too, and a standby none.
+    """
 
     device: DeviceName
     own_address: IP

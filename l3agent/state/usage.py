@@ -1,6 +1,6 @@
 """How much the routers and their VMs use of the host."""
 
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Value
 
 _PROTOCOLS = {

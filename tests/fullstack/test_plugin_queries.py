@@ -8,17 +8,16 @@ import testtools
 from msgspec import structs
 
 from l3agent import loading
-from l3agent.agent.workers.decider import decide
+from l3agent.agent.decider import decide
 from l3agent.features import registry
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
-from l3agent.model.router import parse_router
-from l3agent.model.router_info import RouterInfo
+from l3agent.model.router import RouterInfo, parse_router
 from l3agent.model.values import Cidr
 from l3agent.routers.centralized import CentralizedDvrComponent
+from l3agent.routers.component import component_here
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter
-from l3agent.routers.placement import component_here
 from tests.fullstack.plugin_support import in_server
 from tests.fullstack.plugin_support.rows import MODES
 from tests.fullstack.plugin_support.topologies import RandomCloud, uniform_cloud

@@ -29,7 +29,7 @@ from tests.fullstack.tenants import (
     wait_paths,
     wait_working,
 )
-from tests.fullstack.upgrade_support import RELEASED, TODAY, inspect, shape
+from tests.fullstack.upgrade_support import RELEASED, TODAY, plugin_replies, shape
 
 PLUGIN = "l3agent-router"
 HOSTS = ("net1", "net2", "cmp1", "cmp2")
@@ -155,7 +155,7 @@ class UpgradeTest(base.LabTestCase):
 
     def replies(self):
         """By method: the shape of the plugin's reply to the release's call."""
-        replies = inspect(RELEASED, "replies", self.net1.config_file)
+        replies = plugin_replies(self.net1.config_file)
         return {method: shape(reply) for method, reply in replies.items()}
 
     def assert_kept(self, before, after):

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shlex
+from inspect import getclosurevars, signature
 from pathlib import Path
 
 import fixtures
@@ -12,10 +13,12 @@ from oslo_config import cfg
 
 import l3agent
 from l3agent import loading
+from l3agent.agent.inbox import NotificationInbox
 from l3agent.host import compatibility
+from l3agent.server.endpoint import ComponentRpcCallback
 from lab.namespaces import run
 from tests.fullstack.base import together
-from tests.fullstack.upgrade_support import RELEASED, TODAY, inspect, shape
+from tests.fullstack.upgrade_support import RELEASED, RELEASED_RPC, TODAY, inspect, shape
 
 ISOLATE = Path(__file__).resolve().parents[2] / "tools/isolate"
 
@@ -91,17 +94,29 @@ class SurfaceTest(testtools.TestCase):
             before.pop("[l3agent] vpn_strict_proposals", None)
             self.assertEqual({}, {k: (v, after.get(k)) for k, v in before.items() if after.get(k, ...) != v})
 
-    def test_rpc_methods(self):
-        before, after = inspect_both("rpc")
-        self.assertIn("host", before["plugin"]["methods"]["sync_distributed_routers"])
-        for name, old in before.items():
-            new = after[name]
-            (old_major, old_minor), (major, minor) = (map(int, e["version"].split(".")) for e in (old, new))
+    def assert_serves(self, old, target):
+        (old_major, old_minor), (major, minor) = (
+            map(int, v.split(".")) for v in (old["version"], target.version)
+        )
+        self.assertEqual((old["namespace"], old_major, True), (target.namespace, major, minor >= old_minor))
+
+    def test_the_plugins_rpc_methods(self):
+        old = RELEASED_RPC["plugin"]
+        self.assert_serves(old, ComponentRpcCallback.target)
+        for name, arguments in old["methods"].items():
+            method = getattr(ComponentRpcCallback, name)
+            # oslo.messaging's wrapper for expected exceptions hides the signature.
+            parameters = signature(getclosurevars(method).nonlocals.get("func", method)).parameters
+            now = {each.name: each.default is each.empty for each in list(parameters.values())[2:]}
+            self.assert_still_accepted(arguments, now, name)
+
+    def test_the_agents_rpc_methods(self):
+        endpoints = NotificationInbox(*[None] * 6).endpoints([])["l3_agent"]
+        for name, endpoint in zip(("agent", "agent, by component"), endpoints, strict=True):
+            self.assert_serves(RELEASED_RPC[name], endpoint)
             self.assertEqual(
-                (old["namespace"], old_major, True), (new["namespace"], major, minor >= old_minor)
+                [], [each for each in RELEASED_RPC[name]["methods"] if not hasattr(endpoint, each)]
             )
-            for method, arguments in old["methods"].items():
-                self.assert_still_accepted(arguments, new["methods"][method], method)
 
     def test_apply_prints_the_same_keys(self):
         def apply(venv):

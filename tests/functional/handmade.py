@@ -19,7 +19,7 @@ import testtools
 from l3agent import loading
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane import handback
-from l3agent.dataplane.diagnostics import daemon_trial
+from l3agent.dataplane.diagnostics import host_checks
 from l3agent.dataplane.driver import guarded
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux_dataplane import LinuxDataplane
@@ -30,8 +30,7 @@ from l3agent.features.ha.feature import ConntrackdSettings, VrrpSettings
 from l3agent.features.metadata.driver import MetadataDriver
 from l3agent.features.metadata.feature import MetadataSettings
 from l3agent.features.radvd.feature import Prefix, RouterAdvertisement, RouterAdvertisements
-from l3agent.model.components import ComponentType
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import MetadataRules, NatAndScopes
@@ -288,7 +287,7 @@ class SupervisorTestCase(testtools.TestCase):
 
     def try_daemons(self, **options):
         with contextlib.closing(Daemons(self.settings_with(**options))) as daemons:
-            return daemon_trial.try_daemons(daemons.host)
+            return host_checks.try_daemons(daemons.host)
 
     def restart(self, **options):
         """A new agent, with these options changed."""

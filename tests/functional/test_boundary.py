@@ -5,7 +5,7 @@ import socket
 import struct
 
 from l3agent.admin.metrics import Metrics
-from l3agent.cli import review
+from l3agent.cli import plan as review
 from l3agent.state.boundary import NEIGHBOUR_LIMIT
 from lab import probes
 from lab.traffic import Stream

@@ -9,7 +9,7 @@ import struct
 import fixtures
 
 from l3agent.dataplane.nftables import conntrack
-from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.dataplane.ports.driver import bridge_name
 from l3agent.errors import ServerError
 from lab import probes
 from lab.waiting import wait_equal, wait_for

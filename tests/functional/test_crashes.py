@@ -8,9 +8,9 @@ import signal
 from l3agent.dataplane.daemons import state_files
 from l3agent.dataplane.daemons.launcher import LocalLauncher
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.writer import Writer
+from l3agent.dataplane.linux.netlink import Writer
 from l3agent.dataplane.namespace_pass import NamespacePass
-from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
+from l3agent.dataplane.ports.ovsdb import OvsdbClient
 from l3agent.errors import DataplaneError
 from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for

@@ -8,9 +8,8 @@ import pickle
 import socket
 import threading
 
-from l3agent.agent.workers import saved_routers
-from l3agent.cli import handback
-from l3agent.cli.snapshot import recording
+from l3agent.agent import saved_routers
+from l3agent.cli import handback, snapshot
 from l3agent.dataplane.nftables import library
 from l3agent.errors import ServerError
 from lab import probes
@@ -402,7 +401,7 @@ class LegacyTest(EachKind, FirewallTestCase):
         self.net.stop()
         directory = self.cloud.directory / "snapshot"
         files, _ = self.net.snapshot(self.neutron)
-        recording.write(directory, files)
+        snapshot.write(directory, files)
         return self.net.call(ask, self.net, "plan", directory)
 
     def test_the_commands_know_it(self):

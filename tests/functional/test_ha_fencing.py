@@ -9,7 +9,7 @@ import socket
 
 import fixtures
 
-from l3agent.agent.workers import saved_routers
+from l3agent.agent import saved_routers
 from l3agent.features.ha import fencing
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.ha import Capture, HaTestCase

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import threading
 
-from l3agent.dataplane.linux import host_claim
+from l3agent.dataplane import requirements
 from l3agent.errors import DataplaneError
 from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase
@@ -13,7 +13,7 @@ from tests.functional.support.cloud import CloudTestCase
 HOLDER = """
 import ctypes, signal, threading
 from l3agent.dataplane.linux import host_claim
-held = host_claim.claim()
+held = requirements.claim()
 threading.Thread(target=signal.pause).start()
 print(flush=True)
 input()
@@ -24,15 +24,15 @@ ctypes.CDLL(None).pthread_exit(0)
 class ClaimTest(CloudTestCase):
     def test_it_waits_only_for_a_holder_that_is_exiting(self):
         host, pipe = self.cloud.host(), subprocess.PIPE
-        self.patch(host_claim, "_PATIENCE", 0)
+        self.patch(requirements, "_TIMEOUT", 0)
         holder = self.cloud.exit_stack.enter_context(
             host.call(subprocess.Popen, [sys.executable, "-c", HOLDER], stdin=pipe, stdout=pipe, bufsize=0)
         )
         self.addCleanup(holder.kill)
         holder.stdout.readline()
-        self.assertRaises(DataplaneError, host.call, host_claim.claim)
+        self.assertRaises(DataplaneError, host.call, requirements.claim)
         holder.stdin.write(b"\n")
-        wait_for(lambda: host_claim._is_exiting(holder.pid), "the holder to begin its exit", 20)
+        wait_for(lambda: requirements._is_exiting(holder.pid), "the holder to begin its exit", 20)
         threading.Timer(0.3, holder.kill).start()
-        with host.call(host_claim.claim) as held:
+        with host.call(requirements.claim) as held:
             self.assertEqual(b"\0l3agent-dataplane", held.getsockname())

@@ -3,7 +3,7 @@
 import socket
 
 from l3agent.dataplane.nftables import stale
-from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.dataplane.ports.driver import bridge_name
 from lab import probes
 from lab.traffic import Stream
 from lab.waiting import wait_equal, wait_for

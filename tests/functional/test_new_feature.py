@@ -9,15 +9,14 @@ import sys
 from l3agent.config.settings import Settings, daemons_path, option
 from l3agent.dataplane.daemons.daemon import ManagedDaemon
 from l3agent.dataplane.daemons.launcher import Command
-from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.daemons.programs import DaemonProgram, Signature
 from l3agent.dataplane.driver import Driver
 from l3agent.features import registry
 from l3agent.features.feature import Feature, ServiceRow
 from l3agent.model.parsing import parse
 from l3agent.model.values import FeatureValue, PortNumber, Text, Value
 from l3agent.privsep import wire
-from l3agent.rpc.topics import Topic
+from l3agent.rpc.notifications import Topic
 from l3agent.rpc.transport import Method
 from l3agent.state.feature_table import FilterChain, TablePart
 from lab import probes

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables import library
 from l3agent.dataplane.nftables.driver import Netfilter
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.errors import DataplaneError
 from l3agent.features import conntrack_helper
-from l3agent.model.left_out import Resource
+from l3agent.model.values import Resource
 from l3agent.threads import WatchedThreads
 from tests.unit.nftables import samples
 from tests.unit.nftables.samples import (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import fixtures
 
-from l3agent.dataplane.linux.writer import Writer
+from l3agent.dataplane.linux.netlink import Writer
 from l3agent.errors import DataplaneError
 from lab.probes import ping
 from lab.waiting import wait_for

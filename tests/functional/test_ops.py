@@ -14,9 +14,9 @@ import fixtures
 from prometheus_client.parser import text_string_to_metric_families
 
 from l3agent.agent import offline
-from l3agent.cli.snapshot import recording
+from l3agent.cli import snapshot
 from l3agent.config.settings import host_settings
-from l3agent.dataplane.linux import neighbour_tables
+from l3agent.dataplane.linux import neighbours
 from l3agent.errors import L3AgentError
 from l3agent.features import registry
 from l3agent.rpc.saved import SavedReplies
@@ -208,7 +208,7 @@ class ServiceTest(Site):
         systemd.settimeout(30)
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", path))
         self.useFixture(fixtures.EnvironmentVariable("WATCHDOG_USEC", "300000"))
-        self.patch(neighbour_tables, "read", lambda: [NeighbourTable(4, 0, 1024, 0)])
+        self.patch(neighbours, "read_tables", lambda: [NeighbourTable(4, 0, 1024, 0)])
         answering = threading.Event()
         self.addCleanup(answering.set)
         self.neutron.before_call = lambda name, arguments: answering.wait(60)
@@ -249,7 +249,7 @@ class SnapshotTest(Site):
             )
             files, notes = host.snapshot(neutron, known)
             neutron.before_call = lambda *_: None
-            recording.write(self.cloud.directory / name, files)
+            snapshot.write(self.cloud.directory / name, files)
             return self.cloud.directory / name, notes
 
         self.assertIn("fg- port", take("early", set())[1][0])
@@ -266,7 +266,7 @@ class SnapshotTest(Site):
         self.assertNotIn("hush-hush", "".join(file.read_text() for file in directory.iterdir()))
         self.assertEqual(0o700, stat.S_IMODE(directory.stat().st_mode))
         self.assertEqual(self.plugin, (directory / "get_distributed_router_ids.json").exists())
-        self.assertRaises(L3AgentError, recording.check_target, directory)
+        self.assertRaises(L3AgentError, snapshot.check_target, directory)
 
         saved = SavedReplies(directory, registry.snapshot_parts())
         arguments = (saved, saved.routers, host_settings(host.conf), host.conf, host.engine)

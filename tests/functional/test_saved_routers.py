@@ -2,7 +2,7 @@
 
 import json
 
-from l3agent.agent.workers import saved_routers
+from l3agent.agent import saved_routers
 from l3agent.errors import ServerUnreachable
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade

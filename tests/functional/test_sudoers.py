@@ -5,7 +5,7 @@ import platform
 import shutil
 from pathlib import Path
 
-from l3agent.host import setup_files
+from l3agent.cli import host_files
 from l3agent.privsep import helper_command
 from tests.functional.support.cloud import CloudTestCase
 from tests.hosts.support.node import PROJECT, VENV, Node
@@ -102,10 +102,10 @@ class SudoersTest(CloudTestCase):
             ("/a*?[bc]", "/a12b"),
             ("/a\\b", "/ab"),
         ):
-            setup = setup_files.Setup("/opt/my-venv/bin", ["--config-file", path], "neutron", "neutron")
-            self.node.write(SUDOERS, setup_files.sudoers(setup), 0o440)
-            self.node.write(FILTERS, setup_files.rootwrap(setup))
-            programs = ["sudo"] if setup_files.beyond_sudo_rs(setup) else sudos()
+            setup = host_files.Setup("/opt/my-venv/bin", ["--config-file", path], "neutron", "neutron")
+            self.node.write(SUDOERS, host_files.sudoers(setup), 0o440)
+            self.node.write(FILTERS, host_files.rootwrap(setup))
+            programs = ["sudo"] if host_files.beyond_sudo_rs(setup) else sudos()
             for root_helper in (*([sudo] for sudo in programs), ["sudo", *ROOTWRAP]):
                 verdicts = (allowed(root_helper, path), allowed(root_helper, other))
                 self.assertEqual((True, False), verdicts, (root_helper, path))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from l3agent import files
 from l3agent.dataplane.linux import netns
-from l3agent.features.ha import conntrackd
+from l3agent.features.ha import member
 from l3agent.features.ha.feature import ConntrackdSettings, Drained, VrrpSettings
 from l3agent.features.radvd.feature import RadvdSettings
 from l3agent.model.values import IP, Cidr
@@ -93,7 +93,7 @@ class TakeoverTest(handmade.SupervisorTestCase):
         ha, pids = self.directory(router), self.settings.external_pids
         files.write(f"{ha}/keepalived.conf", stock_config(ha, checked=checked))
         files.write(f"{ha}/ha_check_script_7.sh", "#!/bin/sh\nexit 0\n", 0o520)
-        cached = conntrackd.config(VRRP, self.settings.of(ConntrackdSettings), ha).replace(
+        cached = member.config(VRRP, self.settings.of(ConntrackdSettings), ha).replace(
             "DisableExternalCache on", ""
         )
         files.write(f"{ha}/conntrackd.conf", cached)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 
-from l3agent.cli import review
+from l3agent.cli.plan import as_review
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
@@ -253,7 +253,7 @@ class TakeoverTest(StockTestCase):
     def test_a_plan_names_the_foreign_rules_that_would_go_and_no_other(self):
         def reviewed():
             self.host.restart()
-            found = review.review(self.host.converge(dry_run=True))
+            found = as_review(self.host.converge(dry_run=True))
             return found["verdict"], [row["what"] for row in found["changes"] if row["affects_traffic"]]
 
         self.build("dvr")

@@ -96,7 +96,7 @@ class ThirdPartyTest(CloudTestCase):
         self.assertIn("Extension vandal failed in add_router", self.log.output)
 
     def test_a_slow_one_delays_only_the_removal_that_it_is_told_of(self):
-        self.patch(extensions, "_PATIENCE", 600)
+        self.patch(extensions, "_TIMEOUT", 600)
         host = self.cloud.host(agent={"extensions": "sluggard"})
         doomed = self.cloud.router(None, hosts=[host])
         host.start_agent()

@@ -9,8 +9,8 @@ import urllib.request
 from pathlib import Path
 
 from l3agent import files
-from l3agent.cli.snapshot import recording
-from l3agent.dataplane.daemons.process import has_ended
+from l3agent.cli import snapshot
+from l3agent.dataplane.daemons.programs import has_ended
 from l3agent.features.vpn import strongswan
 from l3agent.features.vpn.state import VpnSettings
 from lab.traffic import Pinger
@@ -225,7 +225,7 @@ class LegacyTest(OnEveryKind, VpnTestCase):
         texts += self.log.output, repr(self.net.agent.tracker.routers[self.router.edge].decision)
         self.net.stop()
         directory = self.cloud.directory / "snapshot"
-        recording.write(
+        snapshot.write(
             directory,
             self.net.snapshot(self.neutron)[0],
         )

@@ -5,7 +5,7 @@ import json
 import socket
 import time
 
-from l3agent.agent.workers import saved_routers
+from l3agent.agent import saved_routers
 from l3agent.dataplane.linux import netns
 from l3agent.errors import ServerTimeout
 from l3agent.features.vpn.guard import VpnGuardFeature

@@ -8,9 +8,9 @@ import time
 import urllib.request
 from pathlib import Path
 
-from l3agent.cli.snapshot import recording
+from l3agent.cli import snapshot
 from l3agent.dataplane.daemons import programs
-from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.dataplane.ports.driver import bridge_name
 from l3agent.errors import ConfigError, DataplaneError
 from l3agent.features.vpn import connections
 from l3agent.features.vpn.charon import talking_to, vici_session
@@ -82,7 +82,7 @@ class PolicyTest(NegotiationTestCase):
 
     def plan_from_a_snapshot(self):
         directory = self.cloud.directory / f"snapshot{time.monotonic_ns()}"
-        recording.write(directory, self.net.snapshot(self.neutron)[0])
+        snapshot.write(directory, self.net.snapshot(self.neutron)[0])
         self.net.stop()
         return self.net.call(ask, self.net, "plan", directory)
 

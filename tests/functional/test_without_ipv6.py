@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 from l3agent.dataplane.linux import netns, sysctls
-from l3agent.dataplane.linux.writer import Writer
+from l3agent.dataplane.linux.netlink import Writer
 from l3agent.dataplane.ownership import Ownership
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR

@@ -27,7 +27,7 @@ from tests.hosts.support.server import ScriptedServer
 HOST, FAR = "guest", "198.51.100.7"
 BROKER = "rabbit://guest:guest@127.0.0.1:5672/"
 KINDS = {"legacy": {}, "HA": {"ha": True}, "DVR": {"distributed": True}}
-PATIENCE = 900
+TIMEOUT = 900
 
 INSTALL = f"""
 useradd --system --user-group --home-dir /var/lib/neutron --create-home neutron
@@ -149,14 +149,14 @@ class Cloud:
     def wait_for_traffic(self):
         for name, (vm, address) in self.paths.items():
             wait_equal(
-                address, lambda vm=vm: probes.tcp_source(vm, self.outside, FAR, timeout=5), name, PATIENCE
+                address, lambda vm=vm: probes.tcp_source(vm, self.outside, FAR, timeout=5), name, TIMEOUT
             )
         say(f"connections pass, from the right address: {', '.join(self.paths)}")
 
 
 def check_host(cloud):
     """The unit is up at its first try, unprivileged, and its routers work on the kernel's datapath."""
-    wait_for(lambda: unit("ActiveState") == "active", "the unit to be ready", PATIENCE, step=5)
+    wait_for(lambda: unit("ActiveState") == "active", "the unit to be ready", TIMEOUT, step=5)
     say("the unit is ready")
     cloud.wire()
     cloud.wait_for_traffic()
@@ -180,7 +180,7 @@ def tunnel(cloud):
 
     # The peer is not told yet, so that there is a time without a tunnel too.
     notify(legacy)
-    wait_equal("DOWN", lambda: ends[0]["status"], "the connection to be loaded", PATIENCE)
+    wait_equal("DOWN", lambda: ends[0]["status"], "the connection to be loaded", TIMEOUT)
     output("ovs-vsctl -- --may-exist add-port br-int watch -- set Interface watch type=internal")
     mirror = "--id=@m create Mirror name=m select-all=true select-vlan=1 output-port=@p"
     output(f"ovs-vsctl -- --id=@p get Port watch -- {mirror} -- set Bridge br-int mirrors=@m")
@@ -189,12 +189,12 @@ def tunnel(cloud):
         watch.bind(("watch", 0x0800))
         with Pinger(near, peer, interval=1):
             notify(dvr)
-            wait_equal(["ACTIVE"] * 2, lambda: [end["status"] for end in ends], "the tunnel", PATIENCE)
-            wait_equal(own, lambda: probes.tcp_source(near, far, peer, timeout=5), "the tunnel", PATIENCE)
+            wait_equal(["ACTIVE"] * 2, lambda: [end["status"] for end in ends], "the tunnel", TIMEOUT)
+            wait_equal(own, lambda: probes.tcp_source(near, far, peer, timeout=5), "the tunnel", TIMEOUT)
             assert probes.tcp_source(far, near, own, timeout=60) == peer
             ends[0]["admin_state_up"] = False
             notify(legacy)
-            wait_equal(["DOWN"] * 2, lambda: [end["status"] for end in ends], "its end", PATIENCE)
+            wait_equal(["DOWN"] * 2, lambda: [end["status"] for end in ends], "its end", TIMEOUT)
             assert not probes.ping(near, peer, 5)
         packets = []
         with contextlib.suppress(BlockingIOError):
@@ -217,7 +217,7 @@ def scan(cloud):
         "address add 2001:db8:1::5/64 dev eth0 nodad",
         f"route add 2001:db8:1:0:1::/80 via {router.interfaces[0].ipv6}",
     )
-    wait_for(lambda: probes.ping(vm, router.interfaces[0].ipv6, 5), "IPv6", PATIENCE)
+    wait_for(lambda: probes.ping(vm, router.interfaces[0].ipv6, 5), "IPv6", TIMEOUT)
     with vm.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
         for number in range(4000):
             sender.sendto(b"?", (f"2001:db8:1:0:1::{number:x}", 9))
@@ -267,7 +267,7 @@ def main():
     restart(cloud)
     tunnel(cloud)
     shell("systemctl reboot")
-    time.sleep(PATIENCE)
+    time.sleep(TIMEOUT)
     raise TimeoutError("the machine did not reboot")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from l3agent import files
-from l3agent.dataplane.daemons.process import has_ended
+from l3agent.dataplane.daemons.programs import has_ended
 from l3agent.features.vpn import strongswan
 from l3agent.features.vpn.state import VpnSettings
 from lab import probes
@@ -21,7 +21,7 @@ from tests.functional.support.vpn import Vpn
 # tools/guest has put the stock driver's own templates here.
 TEMPLATES = Path("/opt/stock/neutron_vpnaas/services/vpn/device_drivers/template/libreswan")
 NEAR, REMOTE = ["10.1.1.0/24", "10.1.2.0/24"], ["10.2.1.0/24", "10.2.2.0/24"]
-PATIENCE = 300
+TIMEOUT = 300
 _WORDS = {"aes-128": "aes128", "group14": "modp2048", "v1": "never", "v2": "insist"}
 
 
@@ -60,7 +60,7 @@ class Libreswan:
         log = directory / "var/run/pluto.log"
         test.addOnException(lambda _: print((files.read(log) or "")[-3000:]))
         wait_for(
-            lambda: self._id in self.ipsec("status", check=False), "pluto's connections", PATIENCE, step=1
+            lambda: self._id in self.ipsec("status", check=False), "pluto's connections", TIMEOUT, step=1
         )
         self.pid = int((directory / "var/run/pluto/pluto.pid").read_text())
 
@@ -110,7 +110,7 @@ class KernelEspTestCase(Vpn, CloudTestCase):
         return near, Libreswan(self, self.net, self.site, self.cloud.directory / near["id"], far)
 
     def wait_active(self, connection):
-        wait_equal("ACTIVE", lambda: connection["status"], "the tunnel", PATIENCE)
+        wait_equal("ACTIVE", lambda: connection["status"], "the tunnel", TIMEOUT)
 
     def carries(self, guest, address):
         """A datagram each way. The site's own end must name its source, as it has several."""
@@ -132,9 +132,7 @@ class KernelEspTestCase(Vpn, CloudTestCase):
     def assert_every_pair_carries(self):
         for guest in self.guests:
             for address in self.addresses:
-                wait_for(
-                    lambda g=guest, a=address: self.carries(g, a), f"{guest.ipv4} to {address}", PATIENCE
-                )
+                wait_for(lambda g=guest, a=address: self.carries(g, a), f"{guest.ipv4} to {address}", TIMEOUT)
         with Capture(self.cloud.fabric) as wire:
             self.assertTrue(all(self.carries(g, a) for g in self.guests for a in self.addresses))
             frames = wire.frames(self.cloud.trunk(self.net, self.external), self.site.tap)
@@ -151,7 +149,7 @@ class PeerTest(KernelEspTestCase):
                 near, peer = self.connect(version, initiator=initiator)
                 self.changed()
                 if initiator == "response-only":
-                    wait_equal("DOWN", lambda c=near: c["status"], "the connection", PATIENCE)
+                    wait_equal("DOWN", lambda c=near: c["status"], "the connection", TIMEOUT)
                     peer.initiate()
                 self.wait_active(near)
                 self.assert_every_pair_carries()

@@ -12,7 +12,7 @@ from pathlib import Path
 import oslo_messaging
 
 from l3agent.config import journal
-from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.dataplane.ports.driver import bridge_name
 from lab import services
 from lab.waiting import wait_for
 from tests.functional.support.ha import tap

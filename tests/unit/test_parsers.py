@@ -16,10 +16,10 @@ from l3agent.features import registry
 from l3agent.features.port_forwarding import PortForwarding
 from l3agent.features.qos import QosPolicy
 from l3agent.features.radvd.feature import RouterAdvertisement, RouterAdvertisements
-from l3agent.model import neighbours, objects, parsing
+from l3agent.model import parsing
+from l3agent.model import ports as neighbours
 from l3agent.model.host import HostSettings
-from l3agent.model.router import parse_router
-from l3agent.model.router_info import RouterInfo
+from l3agent.model.router import RouterInfo, parse_router
 from l3agent.model.values import IP, Cidr, Mac
 from l3agent.privsep import wire
 from l3agent.routers.centralized import CentralizedDvrComponent
@@ -123,9 +123,9 @@ class PropertyTest(testtools.TestCase):
     def test_the_other_parsers(self, ports, forwardings, anything):
         for parse, kind in (
             (lambda: neighbours.parse_subnet_ports(ports, SUBNET), tuple),
-            (lambda: objects.parse_objects(forwardings, PortForwarding), tuple),
-            (lambda: objects.parse_objects([anything], QosPolicy), tuple),
-            (lambda: parse(anything, neighbours.ArpUpdate, "ARP update"), neighbours.ArpUpdate),
+            (lambda: parsing.parse_objects(forwardings, PortForwarding), tuple),
+            (lambda: parsing.parse_objects([anything], QosPolicy), tuple),
+            (lambda: parsing.parse(anything, neighbours.ArpUpdate, "ARP update"), neighbours.ArpUpdate),
         ):
             try:
                 self.assertIsInstance(parse(), kind)
@@ -157,7 +157,7 @@ class ValueTest(testtools.TestCase):
         for _ in range(1000):
             nested = [nested]
         self.assertIn(
-            "nested", str(self.assertRaises(MalformedInput, objects.parse_objects, nested, QosPolicy))
+            "nested", str(self.assertRaises(MalformedInput, parsing.parse_objects, nested, QosPolicy))
         )
 
 

@@ -4,12 +4,12 @@ import uuid
 
 import testtools
 
-from l3agent.agent.core.link_pairs import LinkPairs
+from l3agent.agent.slots import LinkPairs
 from l3agent.model.components import QUERIED_TYPES
 from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router
 from l3agent.model.values import Cidr
-from l3agent.routers.placement import component_here
+from l3agent.routers.component import component_here
 
 ID = str(uuid.uuid4())
 PORT = {"id": ID, "network_id": ID, "mac_address": "fa:16:3e:00:00:01", "fixed_ips": []}

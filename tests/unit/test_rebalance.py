@@ -6,7 +6,7 @@ import random
 
 import testtools
 
-from l3agent.cli.rebalance.balance import even_out
+from l3agent.cli.rebalance import even_out
 
 
 def loads(hosts):

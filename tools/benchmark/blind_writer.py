@@ -19,9 +19,8 @@ from l3agent.dataplane.ports.driver import make_veth
 from l3agent.dataplane.ports.openvswitch import disable_checksum_offload
 from l3agent.dataplane.requirements import raise_file_limit
 from l3agent.model.values import decode_text
-from l3agent.state.names import outer_name
 from l3agent.state.namespace import FipLink, Namespace
-from l3agent.state.network import Layout
+from l3agent.state.network import Layout, outer_name
 
 # Closing one soon after its transaction would wait for the kernel.
 _CONTEXTS = []

@@ -10,8 +10,7 @@ from l3agent.agent import offline
 from l3agent.config.settings import host_settings
 from l3agent.privsep import wire
 from l3agent.state.dataplane import Survey
-from l3agent.state.namespace import Job
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Job, Outcome
 from tools.benchmark.rig import Rig
 
 

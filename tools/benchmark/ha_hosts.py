@@ -17,7 +17,7 @@ from lab.waiting import LabError, wait_for
 from tests.functional.support.resources import Port, Router
 from tools.benchmark import packets
 from tools.benchmark.bench import Bench
-from tools.benchmark.machine import PATIENCE, BenchHost
+from tools.benchmark.machine import TIMEOUT, BenchHost
 from tools.benchmark.replay import Script
 from tools.benchmark.rig import ids
 
@@ -168,7 +168,7 @@ def ha_hosts(bench: Bench, agent: Agent, *, label: str) -> None:
             record("cold_s", built[0] + _start_vrrp(bench, script, first))
             roles.wait(1, "the first host's routers to be active")
             _start_vrrp(bench, script, second)
-            packets.first_answers(addresses, PATIENCE)
+            packets.first_answers(addresses, TIMEOUT)
             time.sleep(bench.sizes.rest_seconds)
             roles.wait(1, "the second host's members to be standbys")
             record("memory_mb", first.megabytes(proportional=True))

@@ -18,7 +18,7 @@ from lab.hosts import Agent, Host
 from lab.namespaces import Netns
 from lab.waiting import LabError, wait_for
 
-PATIENCE = 900
+TIMEOUT = 900
 EXTERNAL_VLAN = 1
 
 _METADATA_PORT = 9697
@@ -105,7 +105,7 @@ class BenchHost(Host):
         wait_for(
             lambda: not any(link["ifname"].startswith(self.name) for link in fabric.SWITCHES.show("link")),
             f"{self.name} to be gone",
-            PATIENCE,
+            TIMEOUT,
         )
         fabric.OUTSIDE.ip("neighbour flush all")
 
@@ -174,7 +174,7 @@ class BenchHost(Host):
         return last
 
     def _poll(self, condition: Callable[[], float], what: str) -> float:
-        return wait_for(condition, f"{what} on {self.name}", PATIENCE, step=0.02)
+        return wait_for(condition, f"{what} on {self.name}", TIMEOUT, step=0.02)
 
     def connect(self, vlans: dict[str, int]) -> None:
         """Put router ports, by device name, on VLANs."""

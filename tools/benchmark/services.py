@@ -14,7 +14,7 @@ from lab.namespaces import Netns
 from lab.waiting import LabError, wait_equal, wait_for
 from tests.functional.support.services import context_at, rule
 from tools.benchmark.bench import Bench
-from tools.benchmark.machine import EXTERNAL_VLAN, PATIENCE
+from tools.benchmark.machine import EXTERNAL_VLAN, TIMEOUT
 from tools.benchmark.rig import Rig
 
 _FIRST_PORT, _PROBE_INTERVAL = 20_000, 0.001
@@ -67,7 +67,7 @@ def firewall(bench: Bench, agent: Agent) -> None:
             )
 
         cast()
-        wait_equal("ACTIVE", lambda: group["status"], "the group's status", PATIENCE)
+        wait_equal("ACTIVE", lambda: group["status"], "the group's status", TIMEOUT)
         for label, count in (("small", 10), ("large", bench.sizes.firewall_rules)):
             others = [
                 rule("allow", "tcp", 1000 + number, source_ip_address=f"172.16.{number % 250}.0/24")
@@ -81,7 +81,7 @@ def firewall(bench: Bench, agent: Agent) -> None:
                     if agent != "stock" or len(samples) == 1:
                         raise LabError(f"port {port} did not open")
                     break
-                wait_equal("ACTIVE", lambda: group["status"], "the group's status", PATIENCE)
+                wait_equal("ACTIVE", lambda: group["status"], "the group's status", TIMEOUT)
             # The first cast brings the other rules.
             bench.record(f"firewall_ms.{label}", agent, count, samples[1:])
 
@@ -107,11 +107,11 @@ def vpn(bench: Bench, agent: Agent) -> None:
         for router in routers:
             uri = f"unix:///var/lib/neutron/ipsec/{router.id}/var/run/charon.vici"
             listing = functools.partial(rig.host.run, "swanctl", "--list-sas", "--uri", uri, check=False)
-            wait_for(lambda ask=listing: "INSTALLED" in ask(), f"the tunnel of {router.id}", PATIENCE)
+            wait_for(lambda ask=listing: "INSTALLED" in ask(), f"the tunnel of {router.id}", TIMEOUT)
         wait_for(
             lambda: all("PENDING" not in each["status"] for each in rig.script.vpn_services),
             "the statuses",
-            PATIENCE,
+            TIMEOUT,
         )
         grown = rig.host.megabytes(proportional=True) - before
         bench.record("tunnel_mb", agent, len(routers), [grown / len(routers)])

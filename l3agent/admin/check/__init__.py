@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from l3agent.admin.check import neighbours, paths, room, wiring
+from l3agent.admin.check import paths, wiring
 from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.errors import L3AgentError, one_line
 from l3agent.state.diagnostics import Finding
@@ -14,12 +14,12 @@ _STEPS: tuple[Callable[[Subject], Iterator[Finding]], ...] = (
     wiring.vlans,
     wiring.daemons_and_drift,
     wiring.vrrp,
-    neighbours.answers,
+    paths.answers,
     wiring.features,
     paths.both_ways,
     paths.boundary_drops,
-    neighbours.pings,
-    room.connections,
+    paths.pings,
+    wiring.connections,
 )
 
 

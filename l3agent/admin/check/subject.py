@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import ComponentStatus
-from l3agent.model.cloud_port import Whereabouts
 from l3agent.model.components import ComponentType
+from l3agent.model.ports import Whereabouts
 from l3agent.model.router import Router
 from l3agent.model.values import IP, Cidr, Value
 from l3agent.state.dataplane import Dataplane

@@ -1,4 +1,4 @@
-"""Is the router programmed, bound to this host and plugged, and do its daemons run?"""
+"""Checks that the router is programmed, bound here and plugged, has room, and has its daemons."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,18 +9,24 @@ from neutron_lib import constants
 from l3agent.admin import inventory
 from l3agent.admin.check.subject import Subject
 from l3agent.errors import L3AgentError
+from l3agent.features.connection_limits import ConnectionLimitSettings
 from l3agent.features.ha.feature import VrrpMember, WithLivePeer
-from l3agent.model.cloud_port import CloudPort
+from l3agent.model.ports import CloudPort
 from l3agent.model.values import IP
 from l3agent.rpc.ha_members import AgentApi
-from l3agent.state.diagnostics import Finding, Interface
-from l3agent.state.outcome import Difference
+from l3agent.state.diagnostics import Finding, Interface, Level
+from l3agent.state.namespace import Difference
+from l3agent.state.usage import Connections
 
 # neutron-lib has these only among its API definitions, which would cost the agent megabytes.
 _BINDING_FAILED = "binding_failed"
 _NOT_BOUND = ("unbound", _BINDING_FAILED)
 _L2_AGENT = "see that the Open vSwitch agent on this host runs, and read its log"
-_PEER_PATIENCE = 2.0
+_PEER_TIMEOUT = 2.0
+_SNAT_PORTS = 65536 - 1024
+# The kernel tries ports at random, and gives up before all are taken.
+_NEARLY_FULL, _FULL = 0.8, 0.95
+_LIMITS = "set [l3agent] max_connections_per_address"
 
 
 def state(subject: Subject) -> Iterator[Finding]:
@@ -136,7 +142,7 @@ def _peer_state(subject: Subject, host: str) -> str | None:
     """None if its agent does not say, as a stock agent does not."""
     try:
         members = subject.inventory.view.call(
-            lambda api: AgentApi(api.transport, host).members(), _PEER_PATIENCE
+            lambda api: AgentApi(api.transport, host).members(), _PEER_TIMEOUT
         )
     except L3AgentError:
         return None
@@ -197,3 +203,37 @@ def features(subject: Subject) -> Iterator[Finding]:
         yield from feature.check(
             place.wanted, rows.get(place.wanted.name, ()), subject.peer if is_outside else None
         )
+
+
+def _level(used: int, room: int) -> Level:
+    return "error" if used >= _FULL * room else "warning" if used > _NEARLY_FULL * room else "ok"
+
+
+def _largest_user(use: Connections) -> str:
+    first = max(use.opened_by.items(), key=lambda item: item[1], default=None)
+    return f", {first[1]} of them from {first[0]}" if first else ""
+
+
+def connections(subject: Subject) -> Iterator[Finding]:
+    most = ConnectionLimitSettings(subject.inventory.view.settings.conf).most
+    fixed = subject.match and subject.match.fixed_address
+    for name in (place.wanted.name for place in subject.serving):
+        use = subject.dataplane.connections(name, False)
+        # Listing them takes time, so it is done only if something can be short.
+        if use.count > _NEARLY_FULL * min(use.limit, _SNAT_PORTS) or (fixed and 0 < most <= use.count):
+            use = subject.dataplane.connections(name, True)
+        level = _level(use.count, use.limit) if use.limit else "ok"
+        text = f"conntrack holds {use.count} of {use.limit} connections{_largest_user(use)}"
+        yield Finding(
+            "conntrack", level, text, None if level == "ok" else f"raise nf_conntrack_max, or {_LIMITS}", name
+        )
+        if (crowd := use.largest_crowd) and (level := _level(crowd.connections, _SNAT_PORTS)) != "ok":
+            text = (
+                f"{crowd.address} uses {crowd.connections} of its {_SNAT_PORTS} ports for {crowd.destination}"
+            )
+            yield Finding("snat ports", level, text, f"give the busy VMs floating IPs, or {_LIMITS}", name)
+        if fixed and 0 < most <= use.opened_by.get(fixed, 0):
+            text = f"{fixed} has reached its limit of {most} connections"
+            yield Finding(
+                "limit", "error", text, "tell its owner, or raise [l3agent] max_connections_per_address", name
+            )

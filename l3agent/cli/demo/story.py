@@ -1,24 +1,35 @@
-"""Removes and restores each component, and shows what depends on it."""
+"""The demo's router, guests and probes.
+
+It removes and restores each component, and shows what depends on it.
+"""
 
 import contextlib
 import functools
+import socket
 import time
+import uuid
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from l3agent import loading
 from l3agent.agent import offline
 from l3agent.cli import output
-from l3agent.cli.demo import cloud, guests
-from l3agent.cli.demo.cloud import FLOATING, GATEWAY, OUTSIDE, VM_A, VM_B
 from l3agent.config.settings import DataplaneSettings
-from l3agent.dataplane.linux import netns
+from l3agent.dataplane.linux import links, netns
+from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux_dataplane import LinuxDataplane, our_namespaces
+from l3agent.dataplane.ports.driver import ensure_bridge
 from l3agent.errors import DataplaneError
 from l3agent.features import registry
+from l3agent.model.component_protocol import RPC_NAMESPACE
 from l3agent.model.components import QUERIED_TYPES, ComponentType
 from l3agent.model.host import HostSettings
+from l3agent.rpc.transport import Method
 
+HOST = "demo"
+ROUTER_ID = "d0d0d0d0-0000-4000-8000-000000000001"
+_RETRY_SECONDS = 0.05
+_DISCARD_PORT = 9
 _BOTH, _CENTRALIZED, _DISTRIBUTED = (
     frozenset(QUERIED_TYPES),
     frozenset([ComponentType.CENTRALIZED]),
@@ -32,8 +43,128 @@ _ACTS = [
     ("Restore it", _BOTH),
 ]
 # Seconds to wait for an answer that should come, and for one that should not.
-_PATIENCE = {True: 3.0, False: 0.2}
+_TIMEOUT = {True: 3.0, False: 0.2}
 _SILENCE = "no answer"
+
+
+class DemoNetwork(NamedTuple):
+    prefix: str
+
+    @property
+    def id(self) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, self.prefix))
+
+    def at(self, number: int) -> "DemoPlacement":
+        return DemoPlacement(self, f"{self.prefix}.{number}")
+
+
+class DemoPlacement(NamedTuple):
+    network: DemoNetwork
+    ip: str
+
+    @property
+    def id(self) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, self.ip))
+
+    @property
+    def mac(self) -> str:
+        return "fa:16:" + bytes(map(int, self.ip.split("."))).hex(":")
+
+    def port(self) -> dict[str, Any]:
+        network = self.network
+        return {
+            "id": self.id,
+            "network_id": network.id,
+            "mac_address": self.mac,
+            "fixed_ips": [{"ip_address": self.ip, "subnet_id": network.id}],
+            "subnets": [{"id": network.id, "cidr": f"{network.prefix}.0/24", "gateway_ip": network.at(1).ip}],
+        }
+
+
+RED, BLUE, EXTERNAL = DemoNetwork("10.0.1"), DemoNetwork("10.0.2"), DemoNetwork("203.0.113")
+VM_A, VM_B, OUTSIDE = RED.at(10), BLUE.at(20), EXTERNAL.at(1)
+GATEWAY, FLOATING = EXTERNAL.at(2), EXTERNAL.at(100)
+
+
+_ROUTER = {
+    "id": ROUTER_ID,
+    "distributed": True,
+    "gw_port": GATEWAY.port(),
+    "_interfaces": [network.at(1).port() for network in (RED, BLUE)],
+    "_snat_router_interfaces": [network.at(2).port() for network in (RED, BLUE)],
+    "_floatingip_agent_interfaces": [EXTERNAL.at(3).port()],
+    "_floatingips": [
+        {"id": FLOATING.id, "floating_ip_address": FLOATING.ip, "fixed_ip_address": VM_A.ip, "host": HOST}
+    ],
+    "_neighbours": {vm.network.id: [{"ip_address": vm.ip, "mac_address": vm.mac}] for vm in (VM_A, VM_B)},
+}
+
+
+class DemoServer(NamedTuple):
+    """A transport that speaks the per-component protocol."""
+
+    sides: frozenset[ComponentType]
+
+    def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
+        if method.name == "get_service_plugin_list":
+            return [RPC_NAMESPACE]
+        return [_ROUTER for side in self.sides if method.name == f"sync_{side}_routers"]
+
+
+def boot(place: DemoPlacement) -> None:
+    """A guest's namespace is named after its address."""
+    netns.create(place.ip)
+    cable = f"vm{place.id[:8]}"
+    with Netlink(netns.HOST) as host, netns.descriptor(netns.path(place.ip)) as inside:
+        peer = {"ifname": "eth0", "net_ns_fd": inside, "address": place.mac}
+        host.write.link("add", ifname=cable, kind="veth", peer=peer)
+        bridge = ensure_bridge(host, place.network.id)
+        links.update(host, links.read_some(host, [cable])[cable], master=bridge.ifindex, state="up")
+    with Netlink.open(place.ip) as guest:
+        device = links.read_all(guest)["eth0"]
+        links.update(guest, device, state="up")
+        guest.write.addr("add", index=device.ifindex, address=place.ip, prefixlen=24)
+        if place != place.network.at(1):
+            guest.write.route("add", dst="0.0.0.0/0", gateway=place.network.at(1).ip)
+
+
+def _socket(place: DemoPlacement) -> socket.socket:
+    with netns.entered(place.ip):
+        made = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    made.settimeout(_RETRY_SECONDS)
+    return made
+
+
+def round_trip(source: DemoPlacement, target: DemoPlacement, address: str, patience: float) -> str | None:
+    """The source address that `target` sees, if a datagram gets there and its answer gets back."""
+    deadline = time.monotonic() + patience
+    with _socket(source) as client, _socket(target) as server:
+        server.bind(("", 0))
+        client.connect((address, server.getsockname()[1]))
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                client.send(b"?")
+                peer = server.recvfrom(1)[1]
+                server.sendto(b"!", peer)
+                client.recv(1)
+                return str(peer[0])
+    return None
+
+
+def answers(source: DemoPlacement, address: str, patience: float) -> bool:
+    """Whether anything has this address: it would refuse a datagram for a closed port."""
+    deadline = time.monotonic() + patience
+    with _socket(source) as client:
+        client.connect((address, _DISCARD_PORT))
+        while time.monotonic() < deadline:
+            try:
+                client.send(b"?")
+                client.recv(1)
+            except ConnectionRefusedError:
+                return True
+            except OSError:
+                continue
+    return False
 
 
 class _Probe(NamedTuple):
@@ -43,21 +174,21 @@ class _Probe(NamedTuple):
     working: str
 
 
-def _seen(source: cloud.DemoPlacement, target: cloud.DemoPlacement, address: str, patience: float) -> str:
-    peer = guests.round_trip(source, target, address, patience)
+def _seen(source: DemoPlacement, target: DemoPlacement, address: str, patience: float) -> str:
+    peer = round_trip(source, target, address, patience)
     return f"arrives from {peer}" if peer else _SILENCE
 
 
 def _gateway(patience: float) -> str:
-    return "answers" if guests.answers(OUTSIDE, GATEWAY.ip, patience) else _SILENCE
+    return "answers" if answers(OUTSIDE, GATEWAY.ip, patience) else _SILENCE
 
 
 def _traffic(
     name: str,
     needs: frozenset[ComponentType],
-    ends: tuple[cloud.DemoPlacement, cloud.DemoPlacement],
-    to: cloud.DemoPlacement,
-    seen: cloud.DemoPlacement,
+    ends: tuple[DemoPlacement, DemoPlacement],
+    to: DemoPlacement,
+    seen: DemoPlacement,
 ) -> _Probe:
     return _Probe(name, needs, functools.partial(_seen, *ends, to.ip), f"arrives from {seen.ip}")
 
@@ -73,10 +204,10 @@ _PROBES = [
 
 def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]) -> None:
     began = time.monotonic()
-    host = HostSettings(cloud.HOST, "dvr_snat")
+    host = HostSettings(HOST, "dvr_snat")
     report = offline.converge(
-        cloud.DemoServer(sides),
-        [{"id": cloud.ROUTER_ID}],
+        DemoServer(sides),
+        [{"id": ROUTER_ID}],
         host,
         engine.host.runtime.settings.conf,
         engine,
@@ -91,7 +222,7 @@ def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]
 
 def _check(probe: _Probe, sides: frozenset[ComponentType]) -> bool:
     should_work = probe.needs <= sides
-    expected, seen = probe.working if should_work else _SILENCE, probe.send(_PATIENCE[should_work])
+    expected, seen = probe.working if should_work else _SILENCE, probe.send(_TIMEOUT[should_work])
     verdict = (
         output.paint("ok", "green")
         if seen == expected
@@ -112,7 +243,7 @@ def tell() -> int:
     with contextlib.closing(LinuxDataplane(DataplaneSettings(conf), registry.driver_types())) as engine:
         engine.check()
         for place in (VM_A, VM_B, OUTSIDE):
-            guests.boot(place)
+            boot(place)
         for title, sides in _ACTS:
             _program(engine, title, sides)
             results += [_check(probe, sides) for probe in _PROBES]

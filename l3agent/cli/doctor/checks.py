@@ -15,13 +15,13 @@ from oslo_config import cfg
 from oslo_config.cfg import ConfigOpts
 
 from l3agent import loading
-from l3agent.admin.control_protocol import SOCKET
-from l3agent.admin.web import WebServer
+from l3agent.admin import SOCKET
+from l3agent.admin.metrics import WebServer
 from l3agent.agent import extensions
 from l3agent.cli.doctor import rehearsal
 from l3agent.config import ini, journal
 from l3agent.config.settings import AgentSettings, host_settings
-from l3agent.dataplane.linux import neighbour_tables
+from l3agent.dataplane.linux import neighbours
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.features import registry
 from l3agent.features.feature import Feature
@@ -29,7 +29,7 @@ from l3agent.host import compatibility, exclusion, running
 from l3agent.host.screen import refuse_linux_bridge
 from l3agent.model.host import HostSettings
 from l3agent.privsep import client
-from l3agent.rpc.command_client import CommandRpcClient
+from l3agent.rpc.client import CommandRpcClient
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, ConntrackUse, Finding
@@ -199,7 +199,7 @@ def _state(conf: ConfigOpts) -> Iterator[Finding]:
     if stock := exclusion.stock_agent(conf.state_path):
         text = f"{running.STOCK_NAME} is running (process {stock.pid})"
         yield Finding("other agent", "warning", text, "stop it just before you start l3agent")
-    for table in neighbour_tables.read():
+    for table in neighbours.read_tables():
         text = f"IPv{table.version}: room for {table.limit}, {table.overflows} overflows since boot"
         # Only the machine's first network namespace has the sysctl.
         if table.is_small and Path("/proc/sys", *table.sysctl.split(".")).exists():

@@ -17,15 +17,14 @@ from oslo_service import service
 
 import l3agent
 from l3agent import ending, loading, runtime_tuning
-from l3agent.admin.systemd import SystemdNotifier
+from l3agent.admin.operations import SystemdNotifier
 from l3agent.config import logs
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import compatibility, exclusion
 from l3agent.host.screen import Screen
 from l3agent.privsep.client import PrivilegedDataplane
-from l3agent.rpc.client import RpcClient
-from l3agent.rpc.listener import Listener
+from l3agent.rpc.client import Listener, RpcClient
 from l3agent.rpc.transport import RpcTimeouts
 from l3agent.service import Service
 from l3agent.state.dataplane import Dataplane

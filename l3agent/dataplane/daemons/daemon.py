@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from l3agent import files
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import process, programs, state_files
+from l3agent.dataplane.daemons import programs, state_files
 from l3agent.dataplane.daemons.launcher import Command, Launcher
-from l3agent.dataplane.daemons.process import ProcessTable, Signature
+from l3agent.dataplane.daemons.programs import ProcessTable, Signature
 from l3agent.errors import DataplaneError
 
 START_TIMEOUT = 10
@@ -33,7 +33,7 @@ class Daemon:
     def processes(self) -> list[int]:
         """The pids of all its processes, whatever the pid file says, oldest first."""
         known = {*self.table.candidates(self.signature), self.pid()}
-        starts = {pid: process.started_at(pid) for pid in known if pid and self.signature.fits(pid)}
+        starts = {pid: programs.started_at(pid) for pid in known if pid and self.signature.fits(pid)}
         return [pid for _, pid in sorted((start, pid) for pid, start in starts.items() if start is not None)]
 
     def start(self, command: Command) -> None:
@@ -66,7 +66,7 @@ class Daemon:
         for pid in pids:
             self.send(pid, signal.SIGKILL)
         # The command line goes before the sockets and locks do.
-        if not programs.until(lambda: all(map(process.has_ended, pids)), _STOP_TIMEOUT):
+        if not programs.until(lambda: all(map(programs.has_ended, pids)), _STOP_TIMEOUT):
             raise DataplaneError(f"{self.signature.program.name} (pid {pids[0]}) does not end")
 
 
@@ -92,7 +92,7 @@ class ManagedDaemon(Daemon):
     ) -> list[Change]:
         """Start it, or have it load this config. `check` tries the config's draft first."""
         what, pid = self.signature.program.name, self.pid()
-        running = pid if pid and process.runs_in(pid, start.namespace) else None
+        running = pid if pid and programs.runs_in(pid, start.namespace) else None
 
         def try_draft() -> None:
             if check:
@@ -103,7 +103,7 @@ class ManagedDaemon(Daemon):
             if files.read(self.config) != text:
                 state_files.write(self.config, text, mode, try_draft)
             if running:
-                programs.until(lambda: process.handles(running, signal.SIGHUP), 1)
+                programs.until(lambda: programs.handles(running, signal.SIGHUP), 1)
                 self.send(running, signal.SIGHUP)
             else:
                 self.kill()

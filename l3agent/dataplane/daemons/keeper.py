@@ -22,8 +22,7 @@ from l3agent.dataplane.daemons import keeper_protocol as protocol
 from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.daemons.keeper_protocol import KeeperReply
 from l3agent.dataplane.daemons.launcher import Command, LocalLauncher
-from l3agent.dataplane.daemons.process import ProcessTable, Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.daemons.programs import DaemonProgram, ProcessTable, Signature
 from l3agent.dataplane.daemons.runtime import directories_of
 from l3agent.dataplane.linux import netns
 from l3agent.errors import ConfigError, L3AgentError, RefusedCall, failure_means_no, one_line

@@ -14,8 +14,7 @@ from msgspec import Meta
 from l3agent import unix_sockets
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons.launcher import Command, Launcher
-from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram, Program, ProgramResult
+from l3agent.dataplane.daemons.programs import DaemonProgram, Program, ProgramResult, Signature
 from l3agent.errors import DataplaneError
 from l3agent.model.values import FeatureValue, Tagged, Value, encode_text
 
@@ -25,9 +24,9 @@ VERSION = 1
 SignalName = Literal["SIGHUP", "SIGTERM", "SIGKILL", "SIGUSR1", "SIGSTOP", "SIGCONT"]
 T = TypeVar("T")
 # Longer than the keeper gives a program.
-_PATIENCE = 45
+_TIMEOUT = 45
 # A keeper that hangs must not hold up the routers that need no daemon.
-_GREETING_PATIENCE = 1
+_GREETING_TIMEOUT = 1
 
 
 class Hello(FeatureValue, frozen=True):
@@ -85,7 +84,7 @@ class KeeperClient(Launcher):
         self._instance: str | None = None
         self._trouble: str | None = None
 
-    def _ask(self, question: FeatureValue, timeout: float = _PATIENCE) -> KeeperReply:
+    def _ask(self, question: FeatureValue, timeout: float = _TIMEOUT) -> KeeperReply:
         request = KeeperRequest(VERSION, self._directories, question)
         try:
             with (
@@ -122,7 +121,7 @@ class KeeperClient(Launcher):
         """Whether another keeper answers than the last that did. What has become of the keeper is logged."""
         before, trouble = self._instance, self._trouble
         try:
-            self._instance = _given(self._ask(Hello(), _GREETING_PATIENCE).greeting).instance
+            self._instance = _given(self._ask(Hello(), _GREETING_TIMEOUT).greeting).instance
         except DataplaneError as error:
             self._trouble = str(error)
             if self._trouble != trouble:

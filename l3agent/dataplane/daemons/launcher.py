@@ -10,22 +10,21 @@ from msgspec import Meta
 
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons import programs
-from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram, Program, ProgramResult
+from l3agent.dataplane.daemons.programs import DaemonProgram, Program, ProgramResult, Signature
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.model import namespace_id
+from l3agent.model import components
 from l3agent.model.values import FeatureValue
-from l3agent.state.names import TRIAL_NAMESPACE
+from l3agent.state.network import TRIAL_NAMESPACE
 
 # A container keeps its name for a moment after its process has ended.
-_NAME_IN_USE, _NAME_PATIENCE = "already in use", 10
+_NAME_IN_USE, _NAME_TIMEOUT = "already in use", 10
 # Kill scripts do not know these, and a pause is none of a container engine's business.
 _UNSCRIPTED = (signal.SIGSTOP, signal.SIGCONT)
 
 
 SHELL = "/bin/sh"
-_Namespace = Annotated[str, Meta(pattern=rf"^({namespace_id.PATTERN.pattern}|{TRIAL_NAMESPACE.pattern})\Z")]
+_Namespace = Annotated[str, Meta(pattern=rf"^({components.PATTERN.pattern}|{TRIAL_NAMESPACE.pattern})\Z")]
 
 
 class Command(FeatureValue, frozen=True):
@@ -135,5 +134,5 @@ def _run_wrapper(command: Command, words: list[str]) -> ProgramResult:
         results.append(_run_in(command.namespace, words, command.process_tag()))
         return not (results[-1].status and _NAME_IN_USE in results[-1].output)
 
-    programs.until(has_its_name, _NAME_PATIENCE)
+    programs.until(has_its_name, _NAME_TIMEOUT)
     return results[-1]

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons.keeper_protocol import KeeperClient
 from l3agent.dataplane.daemons.launcher import Launcher, LocalLauncher
-from l3agent.dataplane.daemons.process import ProcessTable, Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.daemons.programs import DaemonProgram, ProcessTable, Signature
 from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.event_loop import EventLoop
 from l3agent.errors import DataplaneError
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 # So many namespaces can start or stop their daemons at once.
 _THREADS = 16

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from l3agent import files
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 _PLAIN_PATH = re.compile(r"[\w/.+@=,:-]+", re.ASCII)
 

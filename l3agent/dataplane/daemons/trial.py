@@ -3,10 +3,9 @@
 from l3agent.dataplane.change import carry_out
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr
-from l3agent.state.names import TRIAL_PREFIX
-from l3agent.state.network import Address
+from l3agent.state.network import TRIAL_PREFIX, Address
 
 TIMEOUT = 20
 # The two ends of one veth pair, so nothing leaves the namespace.

@@ -1,26 +1,103 @@
-"""The checks and readings that need privileges. None of them leaves a change on the host."""
+"""Tries the kernel, the switch and each daemon for `doctor`. None of it leaves a change on the host."""
 
 import contextlib
 import functools
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.diagnostics import daemon_trial
-from l3agent.dataplane.driver import Host
+from l3agent.dataplane.daemons import trial
+from l3agent.dataplane.daemons.keeper_protocol import KeeperClient
+from l3agent.dataplane.daemons.runtime import Runtime
+from l3agent.dataplane.driver import DaemonTrial, Host
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.nftables import conntrack, rules
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import Table, of_feature
 from l3agent.dataplane.requirements import check_kernel
-from l3agent.errors import DataplaneError, failure_means_no
+from l3agent.errors import DataplaneError, failure_means_no, one_line
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import ConntrackUse, Finding, KernelNeed
 from l3agent.state.nat import GatewayNat, MetadataRules, NatAndScopes
+from l3agent.state.network import TRIAL_NAMESPACE
 
 _SAMPLE, _SAMPLE_V6 = IP("192.0.2.1"), IP("2001:db8::1")
 _GATEWAY = GatewayNat(_SAMPLE, snat=True, ingress_mark=2)
 _METADATA = MetadataRules(_SAMPLE, _SAMPLE_V6, 9697, 1, True)
+
+
+def _finding(host: Host, daemon: DaemonTrial) -> Finding:
+    name = daemon.program.name
+    try:
+        installed = host.runtime.launcher.find(daemon.program)
+        if installed.path is None:
+            return Finding(
+                name,
+                "error" if daemon.is_needed else "warning",
+                f"{name} is not installed",
+                f"install {name}",
+            )
+        installed.require(daemon.program)
+        return Finding(name, "ok", f"{installed}: {daemon.run()}")
+    except (DataplaneError, OSError) as error:
+        return Finding(name, "error", one_line(error), f"routers that need {name} fail until it works")
+
+
+def _clear(host: Host, name: NamespaceId) -> None:
+    try:
+        for driver in host.drivers:
+            driver.clear_trial(name)
+    finally:
+        netns.remove(name)
+
+
+@contextlib.contextmanager
+def _leaving_no_directory(used: Iterable[str]) -> Iterator[None]:
+    """Remove the directories that a trial has made. One of root's would be in the way of the agent's user."""
+    missing = {place for path in map(Path, used) for place in (path, *path.parents) if not place.exists()}
+    try:
+        yield
+    finally:
+        for place in sorted(missing, reverse=True):
+            with contextlib.suppress(OSError):
+                place.rmdir()
+
+
+def _keeper(keeper: KeeperClient, runtime: Runtime) -> Finding:
+    try:
+        runtime.refuse_second_daemons()
+        greeting = keeper.greet()
+    except DataplaneError as error:
+        return Finding.of_error("keeper", error)
+    if not greeting.sees_metadata_socket:
+        socket_path = runtime.settings.conf["metadata_proxy_socket"]
+        text = f"it does not see the metadata agent's socket {socket_path}"
+        return Finding("keeper", "warning", text, "start that agent, and share its directory with the keeper")
+    return Finding("keeper", "ok", f"version {greeting.release}, in {runtime.settings.keeper_path}")
+
+
+def try_daemons(host: Host) -> list[Finding]:
+    runtime = host.runtime
+    findings = [_keeper(runtime.keeper, runtime)] if runtime.keeper else []
+    if findings and findings[0].level == "error":
+        return findings
+    # Each trial is named after its thread, so those that were cut short can be told.
+    for name in filter(TRIAL_NAMESPACE.fullmatch, netns.names()):
+        if not os.path.exists(f"/proc/{(number := int(name.rpartition('-')[2]))}"):
+            _clear(host, trial.name_of(number))
+    name = trial.name_of(threading.get_native_id())
+    with _leaving_no_directory(runtime.directories.values()):
+        try:
+            trial.build(name)
+            return findings + [
+                _finding(host, each) for driver in host.drivers for each in driver.trials(name)
+            ]
+        finally:
+            _clear(host, name)
 
 
 def _tried(check: str, good: str, attempt: Callable[[], object], remedy: str | None = None) -> Finding:
@@ -58,7 +135,7 @@ def examine(host: Host, needs: Iterable[KernelNeed]) -> Iterator[Finding]:
         yield from _kernel_needs(host, needs)
     yield _tried("switch", "ports can be plugged", host.interfaces.check)
     if kernel.level == "ok":
-        yield from daemon_trial.try_daemons(host)
+        yield from try_daemons(host)
 
 
 def conntrack_use(namespaces: Iterable[str]) -> ConntrackUse:

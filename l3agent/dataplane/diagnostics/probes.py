@@ -1,23 +1,30 @@
-"""Asks a router's neighbours whether they are there now. The kernel's neighbour entries play no part."""
+"""Probes a router's neighbours, and reads the signs of faults that need no packet."""
 
 import contextlib
+import functools
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent import files
+from l3agent.dataplane.daemons.programs import is_stopped
+from l3agent.dataplane.linux import links, neighbours, netns
+from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netns import high_socket
 from l3agent.dataplane.linux.packets import Asker, arp_asker, ask, internet_checksum, payload
+from l3agent.dataplane.nftables import conntrack
+from l3agent.dataplane.ports.driver import InterfaceDriver
 from l3agent.errors import failure_means_no
 from l3agent.model.values import IP
-from l3agent.state.diagnostics import Probe
+from l3agent.state.diagnostics import Finding, Probe, Watchpoint
 
 _SOLICITATION, _ADVERTISEMENT = 135, 136
 _SOLICITED_NODE = IP("ff02::1:ff00:0").packed[:13]
 _ECHO = {4: (8, 0), 6: (128, 129)}
 _IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE = 10, 23, 3
-_SPACING, _PATIENCE = 0.25, 1.5
+_SPACING, _TIMEOUT = 0.25, 1.5
+_NEARLY_FULL = 0.8
 
 
 def _icmp(probe: Probe, opened: contextlib.ExitStack) -> socket.socket:
@@ -78,5 +85,45 @@ def send(probes: Sequence[Probe]) -> list[str | None]:
             with failure_means_no(), netns.entered(probe.place.namespace):
                 askers[number] = make(probe, opened)
         # Silence is the right answer from rivals, so nothing waits for those.
-        answers = ask(askers, _SPACING, _PATIENCE, (n for n in askers if probes[n].kind != "rival"))
+        answers = ask(askers, _SPACING, _TIMEOUT, (n for n in askers if probes[n].kind != "rival"))
     return [answers.get(number) for number in range(len(probes))]
+
+
+def _inside(point: Watchpoint) -> Iterator[Finding]:
+    found = functools.partial(Finding, level="error", namespace=point.name)
+    with netns.entered(point.name) as inside, Netlink(inside) as netlink:
+        count, limit = conntrack.count_and_limit()
+        silent = [
+            hop
+            for hop in point.next_hops
+            if hop.via
+            and (link := links.read(netlink, hop.device))
+            and neighbours.is_unanswered(netlink, link.ifindex, hop.via)
+        ]
+    if count > _NEARLY_FULL * limit:
+        yield found("conntrack", text=f"conntrack holds {count} of {limit} connections")
+    for hop in silent:
+        yield found("gateway", text=f"the gateway {hop.via} has not answered on {hop.device}")
+
+
+def find_symptoms(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) -> list[Finding]:
+    found = []
+    for point in watchpoints:
+        faults = ((device, switch.vlan_fault(device)) for device in point.ports)
+        found += [
+            Finding("vlan", "error", f"{device} {fault}", None, point.name)
+            for device, fault in faults
+            if fault
+        ]
+        # It may have gone, or be yet to come.
+        with failure_means_no():
+            found += _inside(point)
+    return found
+
+
+def stopped_among(pids: Iterable[int]) -> list[str]:
+    return [
+        f"{(files.read(f'/proc/{pid}/comm') or '').strip()} (process {pid})"
+        for pid in pids
+        if is_stopped(pid)
+    ]

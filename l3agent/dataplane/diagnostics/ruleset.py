@@ -1,5 +1,6 @@
-"""Runs a packet through one nftables table, as the kernel lists it."""
+"""Runs a traced packet through one nftables table, as the kernel lists it."""
 
+import dataclasses
 import functools
 import json
 import operator
@@ -7,23 +8,20 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
-from l3agent.dataplane.diagnostics.packet import PROTOCOLS, Dropped, NotUnderstood, Packet
-from l3agent.dataplane.nftables.boundary import NEIGHBOUR_CHAIN
+from l3agent.dataplane.nftables.rules import NEIGHBOUR_CHAIN
 from l3agent.dataplane.nftables.session import Session
 from l3agent.model.values import IP, Cidr
 from l3agent.state.boundary import EXPLANATIONS, counter_name
 from l3agent.state.diagnostics import Dropper
 
+PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "dccp": 33, "icmpv6": 58, "sctp": 132, "udplite": 136}
 Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
-
 _SNAT, _DNAT, _NEW, _ESTABLISHED, _SYN = 16, 32, 8, 2, 2
 # A client's, as the question names none.
 _SOURCE_PORT = 49152
 _ECHO_REQUEST = {"icmp": 8, "icmpv6": 128}
 # Releases of libnftables differ in which constants they list as numbers.
 _SYMBOLS = PROTOCOLS | {"ipv4": 2, "ipv6": 10, "original": 0, "reply": 1, "ipv6-icmp": 58}
-_SYMBOLS |= {"expected": 1, "confirmed": 8, "snat": _SNAT, "dnat": _DNAT}
-_SYMBOLS |= {"invalid": 1, "established": _ESTABLISHED, "related": 4, "new": _NEW, "syn": _SYN, "ack": 16}
 _NO_EFFECT = ("continue", "counter", "log", "notrack", "ct helper")
 _RULE_LINE = re.compile(r"^\s*(.*) # handle (\d+)$", re.MULTILINE)
 _REFUSING = ("_denied", "_rejected")
@@ -32,6 +30,51 @@ _BOUNDARY_CAUSES = {counter_name(reason): text.cause for reason, text in EXPLANA
 # Statements of other programs' rules. Of the rest, none can stop or change a packet.
 _PASSING = frozenset({"accept", "return", "goto"})
 _HARMLESS = frozenset({"match", "limit", "quota", "set", "accept", "return", *_NO_EFFECT})
+
+
+class Dropped(Exception):
+    """The text is the rule."""
+
+    def __init__(self, text: str, by: Dropper | None = None) -> None:
+        super().__init__(text)
+        self.by = by
+
+
+class NotUnderstood(Exception):
+    """A rule that we do not write could decide the packet's fate."""
+
+
+@dataclasses.dataclass
+class Packet:
+    """A traced packet, and the ways in which its walk can end."""
+
+    source: IP
+    destination: IP
+    protocol: str
+    port: int | None
+    incoming: str
+    outgoing: str = ""
+    next_hop: IP | None = None
+    mark: int = 0
+    status: int = 0
+    redirected: bool = False
+    # The kernel encrypts it, or has decrypted it.
+    is_encrypted: bool = False
+    is_reply: bool = False
+    assumptions: set[str] = dataclasses.field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.first_source, self.first_destination = self.source, self.destination
+
+    @property
+    def target(self) -> str:
+        return f"{self.destination} port {self.port}" if self.port else self.destination
+
+
+_SYMBOLS |= {"expected": 1, "confirmed": 8, "snat": _SNAT, "dnat": _DNAT}
+
+
+_SYMBOLS |= {"invalid": 1, "established": _ESTABLISHED, "related": 4, "new": _NEW, "syn": _SYN, "ack": 16}
 
 
 class _NoMatch(Exception):
@@ -64,7 +107,10 @@ def _fits(value: Any, pattern: Any) -> bool:
 
 
 class NftTable:
-    """A rule that cannot be followed ends the trace in a table of ours, and is a caveat in any other."""
+    """Runs a packet through one nftables table, as the kernel lists it.
+
+    A rule that cannot be followed ends the trace in a table of ours, and is a caveat in any other.
+    """
 
     def __init__(
         self,

@@ -9,11 +9,11 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux import packet_filter as bpf
-from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.dataplane.linux.netns import high_socket
 from l3agent.dataplane.nftables import conntrack
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.errors import failure_means_no
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.usage import Connections, Count, Crowd, LiveConnection, Load, Rate
 

@@ -1,21 +1,120 @@
-"""The packet's way from hook to hook, and from namespace to namespace."""
+"""Follows a traced packet through hooks and namespaces, by the kernel's own route look-ups."""
 
 import contextlib
-from typing import Any
+import errno
+import socket
+import struct
+from typing import Any, NamedTuple
 
-from l3agent.dataplane.diagnostics import routing
 from l3agent.dataplane.diagnostics.hooks import Hooks
-from l3agent.dataplane.diagnostics.packet import Dropped, NotUnderstood, Packet
-from l3agent.dataplane.linux import links, netns
-from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.diagnostics.ruleset import Dropped, NotUnderstood, Packet
+from l3agent.dataplane.linux import links, netns, rules
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import Session
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import IP
+from l3agent.model.components import NamespaceId
+from l3agent.model.values import IP, Cidr
 from l3agent.state.diagnostics import Dropper, Interface, Trace, TraceQuery, TraceStep, Verdict
-from l3agent.state.names import device_name
+from l3agent.state.network import device_name
 
+_RTM_GETROUTE = 26
+_RTMSG = struct.Struct("=BBBBBBBBI")
+_DST, _SRC, _IIF, _OIF, _GATEWAY, _MULTIPATH, _TABLE, _MARK = 1, 2, 3, 4, 5, 9, 15, 16
+_LOOKUP_TABLE, _FIB_MATCH = 0x1000, 0x2000
+_UNICAST, _LOCAL, _BROADCAST, _ANYCAST = 1, 2, 3, 4
+_TABLE_NAMES = {254: "main", 255: "local"}
+_REFUSALS = {
+    errno.ENETUNREACH: "no route",
+    errno.EHOSTUNREACH: "no route",
+    errno.EXDEV: "the reverse path filter refuses this source on this device",
+    errno.EACCES: "a route or rule prohibits it",
+    errno.EINVAL: "a blackhole route, or a source or destination that cannot be routed from this device",
+}
 _MOST_NAMESPACES = 8
+
+
+class Refused(Exception):
+    """The kernel would not route the packet."""
+
+
+class RoutingDecision(NamedTuple):
+    local: bool
+    table: int
+    prefix: str
+    ifindex: int
+    gateway: IP | None
+    multipath: bool
+
+    @property
+    def table_name(self) -> str:
+        return _TABLE_NAMES.get(self.table, str(self.table))
+
+
+def look_up(
+    netlink: Netlink, destination: IP, source: IP | None = None, incoming: int = 0, mark: int = 0
+) -> RoutingDecision:
+    bits = len(destination.packed) * 8
+    selectors = attribute(_DST, destination.packed) + attribute(_MARK, mark)
+    if source:
+        selectors += attribute(_SRC, source.packed) + attribute(_IIF, incoming)
+
+    def ask(flags: int) -> bytes:
+        header = _RTMSG.pack(FAMILY[destination.version], bits, bits if source else 0, 0, 0, 0, 0, 0, flags)
+        try:
+            reply = netlink.get(_RTM_GETROUTE, header + selectors)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            raise Refused(_REFUSALS[error.errno]) from None
+        if reply is None:
+            raise Refused("no route")
+        return reply
+
+    # IPv6 always names the table, and refuses the flag.
+    table_flag = _LOOKUP_TABLE if destination.version == 4 else 0
+    chosen = ask(table_flag)
+    kind, values = chosen[7], attributes(chosen, _RTMSG.size)
+    if kind not in (_UNICAST, _LOCAL, _BROADCAST, _ANYCAST):
+        raise Refused("no route")
+    entry = ask(table_flag | _FIB_MATCH)
+    described = attributes(entry, _RTMSG.size)
+    return RoutingDecision(
+        kind != _UNICAST,
+        number(values.get(_TABLE)),
+        f"{address(described[_DST])}/{entry[1]}" if _DST in described else "default",
+        number(values.get(_OIF)),
+        IP.from_bytes(values[_GATEWAY]) if _GATEWAY in values else None,
+        _MULTIPATH in described,
+    )
+
+
+def rule_for(
+    netlink: Netlink, table: int, source: IP, destination: IP, incoming: str, mark: int
+) -> str | None:
+    """The kernel names only the table. The rule is the first that leads this packet there."""
+    for rule in rules.read(netlink):
+        if (
+            (rule.version, rule.table) == (source.version, table)
+            and rule.incoming in (None, incoming)
+            and rule.mark in (None, mark)
+            and (rule.source is None or Cidr(rule.source).holds(source))
+            and (rule.destination is None or Cidr(rule.destination).holds(destination))
+        ):
+            selectors = f"from {rule.source or 'all'}" + (
+                f" to {rule.destination}" if rule.destination else ""
+            )
+            selectors += f" iif {rule.incoming}" if rule.incoming else ""
+            selectors += f" fwmark {rule.mark:#x}" if rule.mark else ""
+            return f"{rule.priority}: {selectors} lookup {_TABLE_NAMES.get(table, table)}"
+    return None
+
+
+def forwards(version: int, device: str) -> bool:
+    """In the namespace that this thread has entered."""
+    where = f"ipv4/conf/{device}" if FAMILY[version] == socket.AF_INET else "ipv6/conf/all"
+    with open(f"/proc/sys/net/{where}/forwarding") as file:
+        return file.read().strip() != "0"
 
 
 class _Walk:
@@ -70,7 +169,7 @@ class _Walk:
                     contextlib.closing(Session(inside)) as session,
                 ):
                     next_hop = self._cross(netlink, session)
-            except (Dropped, routing.Refused) as cause:
+            except (Dropped, Refused) as cause:
                 self._note("drop", str(cause))
                 return self._end("dropped", str(cause), by=cause.by if isinstance(cause, Dropped) else None)
             except NotUnderstood as rule:
@@ -94,8 +193,8 @@ class _Walk:
             raise Dropped(f"the device {packet.incoming} is missing or down")
 
         def way_back(address: IP) -> str:
-            with contextlib.suppress(routing.Refused):
-                return names[routing.look_up(netlink, address).ifindex]
+            with contextlib.suppress(Refused):
+                return names[look_up(netlink, address).ifindex]
             return ""
 
         hooks = Hooks(session, self._question, way_back, self._note)
@@ -112,7 +211,7 @@ class _Walk:
         if decision is None or decision.local:
             hooks.run("input", packet)
             return None
-        if not routing.forwards(packet.source.version, packet.incoming):
+        if not forwards(packet.source.version, packet.incoming):
             raise Dropped("forwarding is off")
         if packet.outgoing == packet.incoming and packet.incoming.startswith("fg-"):
             raise Dropped(f"{packet.destination} is not behind {packet.incoming} on this host")
@@ -122,18 +221,18 @@ class _Walk:
         self._note("leave", f"by {packet.outgoing} to {next_hop}")
         return next_hop
 
-    def _route(self, netlink: Netlink, devices: links.Links) -> routing.RoutingDecision:
+    def _route(self, netlink: Netlink, devices: links.Links) -> RoutingDecision:
         packet = self._packet
         try:
-            decision = routing.look_up(
+            decision = look_up(
                 netlink, packet.destination, packet.source, devices[packet.incoming].ifindex, packet.mark
             )
-        except routing.Refused:
+        except Refused:
             # IPv4 gives the same error for this as for a missing route.
-            if not routing.forwards(packet.source.version, packet.incoming):
+            if not forwards(packet.source.version, packet.incoming):
                 raise Dropped("forwarding is off") from None
             raise
-        if rule := routing.rule_for(
+        if rule := rule_for(
             netlink, decision.table, packet.source, packet.destination, packet.incoming, packet.mark
         ):
             self._note("rule", rule)

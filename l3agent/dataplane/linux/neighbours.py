@@ -1,18 +1,22 @@
-"""Permanent and proxy neighbour entries. Those on our devices are ours."""
+"""Permanent and proxy neighbour entries, and the tables that hold them. Those on our devices are ours."""
 
+import contextlib
 import errno
 import functools
 import socket
 import struct
 from collections.abc import Container, Iterable
+from pathlib import Path
 from typing import Any
 
 from l3agent.dataplane.change import Change
+from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
+from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
+from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, NeighbourTable
 from l3agent.state.network import NeighbourEntry, ProxiedAddress
 
 _RTM_GETNEIGH = 30
@@ -20,9 +24,10 @@ _NDMSG = struct.Struct("=BxxxiHBB")
 _ALL = bytes(_NDMSG.size)
 _DST, _LLADDR, _IFINDEX = 1, 2, 8
 _PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
-
 # Device index and address.
 Key = tuple[int, str]
+_RTM_GETNEIGHTBL = 66
+_THRESH3, _CONFIG, _STATS = 4, 5, 7
 
 
 def _parse(messages: Iterable[bytes]) -> dict[Key, str]:
@@ -125,3 +130,36 @@ def plan_proxies(
             run = functools.partial(_write, netlink, "del", index, ip, flags=_PROXY)
             changes.append(Change("remove", "NDP proxy", f"{ip} dev {names[index]}", run))
     return changes
+
+
+def make_room() -> None:
+    """Raise the limits of both tables. An entry takes memory only while it exists.
+
+    Only the machine's first network namespace has these sysctls. Where they cannot be written, the agent's
+    start and `doctor` say that the table is small.
+    """
+    # From the second limit on, the kernel hurries to drop what is unused.
+    limits = {"gc_thresh3": HOST_NEIGHBOUR_LIMIT, "gc_thresh2": HOST_NEIGHBOUR_LIMIT // 4}
+    for family in ("ipv4", "ipv6"):
+        for name, least in limits.items():
+            path = Path(f"/proc/sys/net/{family}/neigh/default/{name}")
+            with contextlib.suppress(OSError):
+                if int(path.read_text()) < least:
+                    path.write_text(str(least))
+
+
+def read_tables() -> list[NeighbourTable]:
+    with Netlink(netns.HOST) as netlink:
+        replies = [
+            (message[0], attributes(message, 4)) for message in netlink.dump(_RTM_GETNEIGHTBL, bytes(4))
+        ]
+    return [
+        NeighbourTable(
+            VERSION[family],
+            number(values[_CONFIG][4:]),
+            number(values[_THRESH3]),
+            struct.unpack_from("=11Q", values[_STATS])[10],
+        )
+        for family, values in replies
+        if family in VERSION and _CONFIG in values
+    ]

@@ -14,10 +14,9 @@ import time
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from pyroute2 import netlink
+import pyroute2.netlink
 
-from l3agent.dataplane.linux.descriptors import high_socket
-from l3agent.dataplane.linux.netns import Entered
+from l3agent.dataplane.linux.netns import Entered, high_socket
 from l3agent.errors import DataplaneError
 
 # The kernel names the writer's socket in its events. Others have a pid or a negative number as their name.
@@ -28,11 +27,11 @@ _GET_STRICT_CHECK, _SO_NETNS_COOKIE = 12, 71
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _NESTED, _ATTRIBUTE_TYPE_MASK = 0x8000, 0x3FFF
-_ENDINGS = (netlink.NLMSG_ERROR, netlink.NLMSG_DONE)
+_ENDINGS = (pyroute2.netlink.NLMSG_ERROR, pyroute2.netlink.NLMSG_DONE)
 # The kernel's answers to a filter that nothing can match.
 _NOTHING_THERE = (errno.ENOENT, errno.ENODEV, errno.EAFNOSUPPORT)
 # New devices get their addresses and carriers for some seconds, and each of those interrupts a dump.
-_DUMP_PATIENCE = 20
+_DUMP_TIMEOUT = 20
 
 
 def attribute(kind: int, value: bytes | int) -> bytes:
@@ -117,7 +116,7 @@ class NetlinkSocket:
     ) -> Iterator[tuple[int, bytes | None]]:
         """The flags and payload of each reply. The last has no payload."""
         self._sequence += 1
-        flags |= netlink.NLM_F_REQUEST
+        flags |= pyroute2.netlink.NLM_F_REQUEST
         self._socket.send(_HEADER.pack(len(body) + _HEADER.size, kind, flags, self._sequence, 0) + body)
         while True:
             data, offset = self._socket.recv(65536), 0
@@ -138,7 +137,7 @@ class NetlinkSocket:
     def request(self, kind: int, body: bytes, flags: int = 0) -> bytes:
         """Returns the answer, if there is one, once the kernel has acknowledged the request."""
         return b"".join(
-            payload or b"" for _, payload in self._exchange(kind, flags | netlink.NLM_F_ACK, body)
+            payload or b"" for _, payload in self._exchange(kind, flags | pyroute2.netlink.NLM_F_ACK, body)
         )
 
     def get(self, kind: int, body: bytes) -> bytes | None:
@@ -146,16 +145,16 @@ class NetlinkSocket:
 
     def stream(self, kind: int, body: bytes) -> Iterator[bytes]:
         """A dump of what never stands still. Read it to the end before the next request."""
-        return (payload for _, payload in self._exchange(kind, netlink.NLM_F_DUMP, body) if payload)
+        return (payload for _, payload in self._exchange(kind, pyroute2.netlink.NLM_F_DUMP, body) if payload)
 
     def dump(self, kind: int, body: bytes) -> list[bytes]:
         """It is read again if the kernel's state changed meanwhile."""
         began = time.monotonic()
         while True:
-            replies = list(self._exchange(kind, netlink.NLM_F_DUMP, body, _NOTHING_THERE))
-            if not any(flags & netlink.NLM_F_DUMP_INTR for flags, _ in replies):
+            replies = list(self._exchange(kind, pyroute2.netlink.NLM_F_DUMP, body, _NOTHING_THERE))
+            if not any(flags & pyroute2.netlink.NLM_F_DUMP_INTR for flags, _ in replies):
                 return [payload for _, payload in replies if payload]
-            if (waited := time.monotonic() - began) > _DUMP_PATIENCE:
+            if (waited := time.monotonic() - began) > _DUMP_TIMEOUT:
                 raise DataplaneError("the kernel's state kept changing while it was read")
             time.sleep(min(waited, 0.1))
 

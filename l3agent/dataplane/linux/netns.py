@@ -1,9 +1,15 @@
-"""Named network namespaces, made and entered on the calling thread: no fork."""
+"""Named network namespaces, made and entered on the calling thread, and the descriptors held in them.
+
+libnftables and the ovs library wait with select(), which takes only numbers under 1,024. With a higher one,
+libnftables aborts the process. So whatever is held for each router moves above that.
+"""
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import os
+import socket
 import threading
 from collections.abc import Iterator
 
@@ -11,10 +17,10 @@ from pyroute2 import netns
 
 DIRECTORY = "/run/netns"
 _OWN = "/proc/thread-self/ns/net"
-
 # pyroute2 would run a program to find it.
 _libc = ctypes.CDLL(None, use_errno=True)
 _thread = threading.local()
+_FIRST_HIGH = 1024
 
 
 class Entered:
@@ -124,3 +130,18 @@ def create(name: str) -> None:
 def remove(name: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         netns.remove(path(name), libc=_libc)
+
+
+def lifted(descriptor: int) -> int:
+    """Closes the one given. If the limit on open files leaves no room up there, it stays."""
+    try:
+        high = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_HIGH)
+    except OSError:
+        return descriptor
+    os.close(descriptor)
+    return high
+
+
+def high_socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
+    with socket.socket(family, kind, protocol) as low:
+        return socket.socket(family, kind, protocol, lifted(low.detach()))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from l3agent.dataplane.linux.descriptors import high_socket
+from l3agent.dataplane.linux.netns import high_socket
 
 K = TypeVar("K")
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux import descriptors, netns
-from l3agent.state.names import DEVICE
+from l3agent.dataplane.linux import netns
+from l3agent.state.network import DEVICE
 
 
 @functools.cache
@@ -32,7 +32,7 @@ class Sysctls:
         self._inside.verify()
         _, group, rest = name.split("/", 2)
         if group not in self._directories:
-            self._directories[group] = descriptors.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
+            self._directories[group] = netns.lifted(os.open(f"/proc/sys/net/{group}", os.O_PATH))
         return os.open(rest, flags, dir_fd=self._directories[group])
 
     def read(self, name: str) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.model.values import IP
 
 EXPECTED, ANSWERED, SOURCE_NAT, DESTINATION_NAT = 1 << 0, 1 << 1, 1 << 4, 1 << 5

@@ -4,7 +4,7 @@ import dataclasses
 
 from l3agent.dataplane.nftables.listing import is_plain
 from l3agent.dataplane.nftables.table import Elements, Table, element_text
-from l3agent.state.outcome import Action, ObjectType
+from l3agent.state.namespace import Action, ObjectType
 
 # A set with more changes than this gets one line for the rest.
 _NAMED_ELEMENTS = 50

@@ -21,7 +21,7 @@ from l3agent.dataplane.nftables.library import Rejected
 from l3agent.dataplane.nftables.session import Session, Sessions
 from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, STOCK_MARKS, TABLE, Table
 from l3agent.errors import DataplaneError
-from l3agent.model.left_out import LeftOut
+from l3agent.model.values import LeftOut
 from l3agent.state.nat import Forwarding
 from l3agent.threads import WatchedThreads
 

@@ -16,7 +16,7 @@ _JSON, _NUMERIC_PROTOCOL, _NUMERIC_PRIORITY, _NUMERIC_SYMBOL = 1 << 4, 1 << 7, 1
 _lock = threading.Lock()
 # Such a process takes tens of megabytes, and a core that small routers need.
 _one_apart = threading.Lock()
-_LONG_SCRIPT, _LONG_PATIENCE, _REJECTED = 100_000, 600, 3
+_LONG_SCRIPT, _LONG_TIMEOUT, _REJECTED = 100_000, 600, 3
 
 
 class Rejected(DataplaneError):
@@ -50,10 +50,10 @@ def _run_apart(commands: str, flags: int) -> bytes:
     try:
         with _one_apart:
             done = subprocess.run(
-                command, input=commands.encode(), capture_output=True, timeout=_LONG_PATIENCE
+                command, input=commands.encode(), capture_output=True, timeout=_LONG_TIMEOUT
             )
     except subprocess.TimeoutExpired:
-        raise DataplaneError(f"nftables did not finish within {_LONG_PATIENCE} s") from None
+        raise DataplaneError(f"nftables did not finish within {_LONG_TIMEOUT} s") from None
     if done.returncode == _REJECTED:
         raise Rejected(done.stdout.decode())
     if done.returncode:

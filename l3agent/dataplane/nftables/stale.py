@@ -12,7 +12,7 @@ from l3agent.dataplane.nftables import conntrack, untranslated
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
 from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.dataplane.nftables.table import (
     DEFAULT_SOURCE,
     FLOATING_SOURCES,

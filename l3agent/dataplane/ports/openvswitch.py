@@ -13,11 +13,9 @@ from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.ports.driver import InterfaceDriver, PortOperation, PortStep, delete_devices, make_veth
-from l3agent.dataplane.ports.ovsdb import Bridge, Row
-from l3agent.dataplane.ports.ovsdb_client import OvsdbClient
+from l3agent.dataplane.ports.ovsdb import Bridge, OvsdbClient, Row
 from l3agent.errors import DataplaneError
-from l3agent.state.names import DEVICE, outer_name
-from l3agent.state.network import PluggedPort
+from l3agent.state.network import DEVICE, PluggedPort, outer_name
 
 # A veth's outer name is like a VM's, so this key says that the port is ours.
 _DEVICE_KEY = "l3agent-device"

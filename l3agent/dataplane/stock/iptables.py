@@ -3,16 +3,19 @@
 import ctypes
 import dataclasses
 import os
+import re
 import shutil
 import socket
 import struct
 import subprocess
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from l3agent.dataplane.linux.netns import Entered
-from l3agent.dataplane.nftables.netfilter_socket import NetfilterSocket
+from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.errors import DataplaneError
 from l3agent.model.values import Version
+from l3agent.state.nat import NatAndScopes
 
 PREFIX = "neutron-l3-agent-"
 # Every Neutron agent hangs its chains from these, the metering agent too.
@@ -20,7 +23,6 @@ _SHARED = ("neutron-filter-top", "neutron-postrouting-bottom")
 # Tables are committed one by one. Filter and nat rules need the marks that mangle sets.
 _REMOVAL_ORDER = ("filter", "nat", "raw", "mangle")
 _TIMEOUT_SECONDS = 30
-
 _GET_INFO, _GET_ENTRIES = 64, 65
 _INFO = struct.Struct("=32sI5I5III")
 _ENTRIES = struct.Struct("=32sI4x")
@@ -28,9 +30,39 @@ _FAMILIES: dict[Version, tuple[int, int, str]] = {
     4: (socket.AF_INET, socket.IPPROTO_IP, "ip"),
     6: (socket.AF_INET6, socket.IPPROTO_IPV6, "ip6"),
 }
-
-
 _libc = ctypes.CDLL(None, use_errno=True)
+TRANSLATED = re.compile(r"-d ([0-9.]+)/32 .*-j DNAT |-j SNAT --to-source ([0-9.]+)")
+_USUAL_PROXY_PORT = 9697
+_DEVICE = r"(! )?-[io] (qr|qg|sg|fg|rfp|fpr)-\S+"
+_MARKED = r"-m (conn)?mark (! )?--mark \S+"
+_PORT = r"-p \w+ -m \w+ --dport \S+"
+_STATE = r"-m (state --state|conntrack --ctstate) \S+"
+# Without comments, and without the prefix of the chains' names.
+_WRITTEN_BY_STOCK = re.compile(
+    "|".join(
+        (
+            rf"\S+ (-s \S+/32 |-d \S+/128 )?({_DEVICE} )*-j @\S+",
+            rf"(scope|mark|floatingip|float-snat) (-d \S+ )?({_DEVICE} )?-j MARK .*",
+            rf"\S+ ({_DEVICE} )?{_MARKED} -j CONNMARK .*",
+            rf"scope ({_DEVICE} )?{_MARKED} -j DROP",
+            rf"(INPUT|snat) ({_DEVICE} )?{_MARKED} -j ACCEPT",
+            r"INPUT -p tcp -m tcp --dport (?P<proxy_port>\d+) -j DROP",
+            r"PREROUTING -d \S+ -i qr-\+ -p tcp -m tcp --dport 80 -j (MARK|REDIRECT) .*",
+            rf"(PREROUTING|OUTPUT) -d \S+/32 ({_DEVICE} )?-j DNAT .*",
+            rf"POSTROUTING ({_DEVICE} )+-m conntrack ! --ctstate DNAT -j ACCEPT",
+            rf"(float-snat -s \S+/32|snat {_DEVICE}|snat {_MARKED} {_STATE}) -j SNAT .*",
+            r"PREROUTING -j (CT --notrack|NOTRACK)",
+            # The extensions'. A firewall group's own chains can hold anything.
+            rf"pf-\S+ -d \S+/32 {_PORT} -j DNAT .*",
+            rf"cth-\S+ {_PORT} -j CT --helper \S+",
+            rf"NDP (-d \S+ )?{_DEVICE} -j (ACCEPT|DROP)",
+            rf"FORWARD -d \S+ {_DEVICE} -j @NDP",
+            r"POSTROUTING -s \S+ -d \S+ -m policy --dir out --pol ipsec -j ACCEPT",
+            r"([io]v[46]\w+|fwaas-\S+|accepted|dropped|rejected) .*",
+        )
+    )
+)
+_COMMENT = re.compile(r'-m comment --comment ("(\\.|[^"\\])*"|\S+) ')
 
 
 class Backend(NamedTuple):
@@ -169,3 +201,19 @@ def removal(tables: dict[str, Saved]) -> str:
 
 def remove(inside: Entered, backend: Backend, tables: dict[str, Saved]) -> None:
     _run(inside, f"{backend}-restore", "--noflush", "--wait", "10", text=removal(tables))
+
+
+def foreign_rules_among(tables: Mapping[str, Saved], nat: NatAndScopes) -> Iterator[str]:
+    """Also a translation of an address that the router does not have, and that may be added by hand."""
+    public = {*(ip.address for ip in nat.floating), nat.gateway and nat.gateway.address}
+    proxy_port = nat.metadata.port if nat.metadata else _USUAL_PROXY_PORT
+    for name, table in tables.items():
+        for rule in (rule for rule in table.rules if rule.startswith(PREFIX)):
+            plain = _COMMENT.sub("", rule).removeprefix(PREFIX).replace(PREFIX, "@")
+            shape, translated = _WRITTEN_BY_STOCK.fullmatch(plain), TRANSLATED.search(plain)
+            is_unknown = (
+                translated and not plain.startswith("pf-") and (translated[1] or translated[2]) not in public
+            )
+            port = shape and shape["proxy_port"]
+            if not shape or is_unknown or (port and int(port) != proxy_port):
+                yield f"-t {name} -A {rule}"

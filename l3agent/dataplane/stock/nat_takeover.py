@@ -1,24 +1,78 @@
-"""Removes what the stock agent put into a namespace, once our table does the same work."""
+"""Removes the stock agent's chains and rate limits from a namespace, once our tables do the same work."""
 
 import functools
 import logging
+import socket
+import struct
+from typing import NamedTuple
+
+from pyroute2 import IPRoute
 
 from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netlink_socket import attributes
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import conntrack, stale
 from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.nftables.goal import Goal, WantedTables
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import NAME
-from l3agent.dataplane.stock import foreign_rules, iptables, policers
+from l3agent.dataplane.stock import iptables
 from l3agent.dataplane.stock.iptables import PREFIX, Backend, Saved
 from l3agent.errors import DataplaneError
 
+_GET_QDISC = 38
+_QDISC = struct.Struct("=4xiIII")
+_KIND = 1
+_ROOT, _INGRESS = 0xFFFFFFFF, 0xFFFFFFF1
+_STOCK_QDISCS = {(b"htb\0", _ROOT): "htb", (b"ingress\0", _INGRESS): "ingress"}
+_STOCK_PRIORITY = 1
+_IPV4 = 0x0800
 LOG = logging.getLogger(__name__)
-
 SCOPE_MASK = 0xFFFF0000
 _STOCK_MARK_IDS = range(1024, 2048)
+
+
+class Policers(NamedTuple):
+    device: str
+    ifindex: int
+    qdisc: str
+    handle: int
+    # The qdisc holds nothing else, so it can go too.
+    alone: bool
+
+
+def find_policers(inside: Entered, netlink: Netlink) -> list[Policers]:
+    """This runs for every router at every start, so `IPRoute` is opened only if there is something to see."""
+    inside.verify()
+    found = []
+    for message in netlink.dump(_GET_QDISC, bytes(_QDISC.size)):
+        index, handle, parent, _ = _QDISC.unpack_from(message)
+        if not (qdisc := _STOCK_QDISCS.get((attributes(message, _QDISC.size)[_KIND], parent))):
+            continue
+        device = socket.if_indextoname(index)
+        if not device.startswith(("qg-", "rfp-")):
+            continue
+        with IPRoute() as route:
+            filters = list(route.get_filters(index=index, parent=handle))
+            classes = list(route.get_classes(index=index)) if qdisc == "htb" else []
+        stock = [
+            item for item in filters if item.get("kind") == "u32" and item["info"] >> 16 == _STOCK_PRIORITY
+        ]
+        if stock and not classes:
+            found.append(Policers(device, index, qdisc, handle, len(stock) == len(filters)))
+    return found
+
+
+def remove_policers(inside: Entered, policers: Policers) -> None:
+    inside.verify()
+    with IPRoute() as route:
+        if policers.alone:
+            parent = _ROOT if policers.qdisc == "htb" else _INGRESS
+            route.tc("del", index=policers.ifindex, handle=policers.handle, parent=parent)
+        else:
+            info = _STOCK_PRIORITY << 16 | socket.htons(_IPV4)
+            route.tc("del-filter", index=policers.ifindex, parent=policers.handle, info=info)
 
 
 def scope_mark(number: int) -> int:
@@ -41,11 +95,11 @@ def _remove_chains(session: Session, backend: Backend, tables: dict[str, Saved],
     netlink, installed = session.socket, goal.nat
     session.wrote |= backend.kind == "nft"
     nat = (rule for rule in tables.get("nat", Saved()).rules if rule.startswith(PREFIX))
-    addresses = {match[1] or match[2] for match in map(foreign_rules.TRANSLATED.search, nat) if match}
+    addresses = {match[1] or match[2] for match in map(iptables.TRANSLATED.search, nat) if match}
     # Some may have changed while no agent ran. Until they are gone, the chains are the marker for that.
     stale.sweep(netlink, installed, addresses)
     iptables.remove(session.inside, backend, tables)
-    for rule in foreign_rules.among(tables, installed):
+    for rule in iptables.foreign_rules_among(tables, installed):
         LOG.warning("A rule went with the stock chains of %s: %s %s", session.inside.name, backend, rule)
     if backend.version == 6 or not conntrack.count(netlink):
         return
@@ -61,6 +115,8 @@ def _remove_chains(session: Session, backend: Backend, tables: dict[str, Saved],
 
 
 class NatTakeover:
+    """Removes what the stock agent put into a namespace, once our table does the same work."""
+
     def __init__(self, netfilter: Netfilter) -> None:
         self._netfilter = netfilter
         self._without_policers: set[str] = set()
@@ -84,13 +140,13 @@ class NatTakeover:
             for backend in backends
         ]
         for backend in backends if dry_run else ():
-            found = foreign_rules.among(iptables.save(inside, backend), wanted.nat)
+            found = iptables.foreign_rules_among(iptables.save(inside, backend), wanted.nat)
             changes += (Change("remove", "foreign rule", f"{backend} {rule}", nothing) for rule in found)
         if (adopting or changes or inside.name not in self._without_policers) and not wanted.is_unknown(
             "qos"
         ):
             self._without_policers.add(inside.name)
-            for item in policers.find(inside, netlink) if wanted.nat.external_devices else ():
+            for item in find_policers(inside, netlink) if wanted.nat.external_devices else ():
                 self.forget(inside.name)
                 remove = functools.partial(self._policers, inside, item)
                 changes.append(
@@ -126,12 +182,12 @@ class NatTakeover:
         ):
             _remove_chains(session, backend, tables, goal)
 
-    def _policers(self, inside: Entered, found: policers.Policers) -> None:
+    def _policers(self, inside: Entered, found: Policers) -> None:
         goal = self._in_force(inside)
         limits = (part for table in goal.wanted.features if table.feature == "qos" for part in table.parts)
         if any(limit in goal.refused for limit in limits):
             raise DataplaneError("the stock agent's policers stay until our limits are installed")
-        policers.remove(inside, found)
+        remove_policers(inside, found)
 
     def forget(self, name: str) -> None:
         self._without_policers.discard(name)

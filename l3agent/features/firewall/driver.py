@@ -10,7 +10,7 @@ from l3agent.dataplane.event_loop import queued
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket, attribute, attributes, notifications, text
 from l3agent.errors import DataplaneError
 from l3agent.features.firewall.log import LOG_GROUP, LoggedPacket, LoggedPackets, LogsPackets
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 _PACKET, _CONFIG = 4 << 8, 4 << 8 | 1
 _HEADER = struct.pack("!BBH", 0, 0, LOG_GROUP)

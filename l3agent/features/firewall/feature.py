@@ -17,13 +17,11 @@ from l3agent.model.components import ComponentType
 from l3agent.model.router import Port, Router, parse_router
 from l3agent.routers import distributed
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.diagnostics import Finding, KernelNeed, Level
-from l3agent.state.names import device_name
-from l3agent.state.namespace import Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Namespace, Outcome
+from l3agent.state.network import device_name
 from l3agent.state.usage import LiveConnection
 
 _NOT_ENFORCED = "with [l3agent] firewall_verdicts = stock, DVR routers are not filtered"

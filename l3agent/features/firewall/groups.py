@@ -9,9 +9,8 @@ from neutron_lib import constants
 
 from l3agent.config.settings import Settings, option
 from l3agent.errors import MalformedInput
-from l3agent.model.left_out import Resource
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
-from l3agent.model.values import Cidr, Label, Text, Uuid, Value, Version, read_cidr
+from l3agent.model.values import Cidr, Label, Resource, Text, Uuid, Value, Version, read_cidr
 from l3agent.state.usage import LiveConnection
 
 # In each direction.

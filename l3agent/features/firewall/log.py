@@ -9,16 +9,12 @@ from l3agent.features.feature import Context, Feature, Sample, Series, ServiceRo
 from l3agent.features.firewall import table
 from l3agent.features.firewall.groups import Firewalls, FirewallSettings, Group
 from l3agent.features.network_log import NetworkLog, NetworkLogSettings, line_counts
-from l3agent.model.components import ComponentType
-from l3agent.model.left_out import Resource
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.objects import VersionedObject, parse_objects
-from l3agent.model.router import Router
-from l3agent.model.router_info import RouterInfo
-from l3agent.model.values import FeatureValue, Tagged, Text, Value
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.topics import Topic
+from l3agent.model.components import ComponentType, NamespaceId
+from l3agent.model.parsing import VersionedObject, parse_objects
+from l3agent.model.router import Router, RouterInfo
+from l3agent.model.values import FeatureValue, Resource, Tagged, Text, Value
+from l3agent.rpc.notifications import Topic
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.state.diagnostics import Finding, KernelNeed
 from l3agent.state.feature_table import FilterChain, TablePart
 

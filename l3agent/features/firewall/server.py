@@ -11,10 +11,9 @@ from l3agent.features.firewall import table
 from l3agent.features.firewall.groups import Group, parse_group
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
 from l3agent.model.values import Text
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.notifications import Announcement, Topic
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.saved import SavedReplies, SnapshotPart
-from l3agent.rpc.topics import Announcement, Topic
 from l3agent.rpc.transport import Method
 
 # The plugin fans out on this topic when a firewall group has changed.

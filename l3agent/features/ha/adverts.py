@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 
 from l3agent.dataplane.linux import addresses, links, netns
-from l3agent.dataplane.linux.descriptors import high_socket
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.linux.netns import high_socket
 from l3agent.dataplane.linux.packets import ETH_P_IP, Asker, ask, internet_checksum, mac_bytes, payload
 from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.features.ha.feature import VrrpMember, VrrpSettings
@@ -28,7 +28,7 @@ _RESIGNING, _LOWEST = 0, 1
 _IGMP, _QUERY, _OLD_REPORTS, _REPORT = 2, 0x11, (0x12, 0x16), 0x22
 # Version 3 reports a leave too, with a record of another type.
 _IS_MEMBER = b"\2\0\0\0" + GROUP.packed
-_ASKING_INTERVAL, _PATIENCE = 0.3, 2.0
+_ASKING_INTERVAL, _TIMEOUT = 0.3, 2.0
 
 
 def _with_checksum(data: bytes, offset: int, pseudo_header: bytes = b"") -> bytes:
@@ -157,4 +157,4 @@ def with_live_peer(members: Sequence[VrrpMember]) -> list[VrrpMember]:
                 askers[member] = Asker(
                     listener, functools.partial(_ask, member), functools.partial(_hear, member)
                 )
-        return list(ask(askers, _ASKING_INTERVAL, _PATIENCE))
+        return list(ask(askers, _ASKING_INTERVAL, _TIMEOUT))

@@ -19,7 +19,6 @@ from l3agent.errors import DataplaneError, one_line
 from l3agent.features.ha import fencing, keepalived_config
 from l3agent.features.ha.adverts import with_live_peer
 from l3agent.features.ha.commands import CONNTRACKD, KEEPALIVED, STATE_MONITOR, RunHealthCheck
-from l3agent.features.ha.conntrackd import Conntrackd
 from l3agent.features.ha.feature import (
     ConntrackdSettings,
     Drained,
@@ -32,10 +31,10 @@ from l3agent.features.ha.feature import (
 from l3agent.features.ha.fencing import Watchdog
 from l3agent.features.ha.handover import MemberHandover
 from l3agent.features.ha.keepalived import Keepalived, VrrpChild
-from l3agent.features.ha.member import HaMember
+from l3agent.features.ha.member import Conntrackd, HaMember
 from l3agent.features.ha.roles import HaRoles
 from l3agent.model import agent_modes
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr, Tagged
 from l3agent.state.handover import Rejection
 from l3agent.state.namespace import Namespace

@@ -9,7 +9,7 @@ from oslo_config import cfg, types
 
 from l3agent.config.settings import Settings, daemons_path, option
 from l3agent.features.feature import Feature
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.state.dataplane import Question
@@ -47,7 +47,8 @@ class VrrpSettings(Settings):
     fast_advert_int: float | None = option(
         "l3agent",
         None,
-        "Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without authentication: every member of a group must have it, so none can be a stock agent.",
+        "Seconds between VRRP advertisements, below 1. It selects VRRP version 3, without "
+        "authentication: every member of a group must have it, so none can be a stock agent.",
         name="ha_vrrp_fast_advert_int",
         kind=cfg.Opt,
         type=types.Float(min=0.01, max=0.99),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from l3agent import files
 from l3agent.dataplane.change import Change
-from l3agent.dataplane.daemons import process
+from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import addresses, links, netns, routes
 from l3agent.dataplane.linux.netlink import Netlink
@@ -20,9 +20,9 @@ from l3agent.features.ha.adverts import HaPort
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.features.ha.keepalived import Keepalived, VrrpChild
 from l3agent.loop import Timer
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP
-from l3agent.state.names import is_port
+from l3agent.state.network import is_port
 
 LOG = logging.getLogger(__name__)
 _SHORTEST_SWEEP, _FENCES_AT_ONCE = 1.0, 8
@@ -68,7 +68,7 @@ def plan(
     netlink: Netlink, name: str, keepalived: Keepalived, settings: VrrpSettings, primary_address: IP
 ) -> list[Change]:
     vrrp_child = keepalived.vrrp_child(name)
-    if (vrrp_child and not process.is_stopped(vrrp_child.pid)) or not holds(netlink, primary_address):
+    if (vrrp_child and not programs.is_stopped(vrrp_child.pid)) or not holds(netlink, primary_address):
         return []
     why = "is stopped" if vrrp_child else "does not run"
     what = f"{primary_address} and the router's own (keepalived {why})"
@@ -194,7 +194,7 @@ class Watchdog:
                     LOG.warning("%s gives up its addresses: keepalived %s", name, why)
                     with Netlink.open(name) as netlink:
                         step_down(netlink, self._settings, watched.primary_address)
-                elif not process.has_ended(watched.vrrp_child.pid):
+                elif not programs.has_ended(watched.vrrp_child.pid):
                     LOG.warning("%s: keepalived %s, and is replaced", name, why)
             finally:
                 Keepalived(name.owner_id, self._runtime).kill_family(watched.vrrp_child)
@@ -219,4 +219,4 @@ def _hangs(watched: _Watched, pulse: Pulse) -> bool:
         return watched.silent_as_primary >= (_BUSY_PRIMARY_SWEEPS if pulse.is_busy else _IDLE_SWEEPS)
     if pulse.is_busy:
         return watched.silent_sweeps >= _BUSY_STANDBY_SWEEPS
-    return process.is_stopped(watched.vrrp_child.pid) or has_unread_adverts(watched.vrrp_child.pid)
+    return programs.is_stopped(watched.vrrp_child.pid) or has_unread_adverts(watched.vrrp_child.pid)

@@ -16,7 +16,7 @@ from l3agent.model.values import IP
 from l3agent.state.handover import NO_LIVE_PEER, Rejection
 from l3agent.state.network import Vrrp
 
-_PATIENCE, _ASKING_INTERVAL = 3.0, 0.1
+_TIMEOUT, _ASKING_INTERVAL = 3.0, 0.1
 # For a peer whose host is busy.
 _SLACK = 1.5
 
@@ -34,7 +34,7 @@ def silent_ports(name: str, vrrp: Vrrp, own_mac: str) -> list[str]:
         for device, address in wanted | upstream:
             with failure_means_no(), netns.entered(name):
                 askers[device, address] = arp_asker(opened, device, bytes(4), address, mac_bytes(own_mac))
-        found = ask(askers, _ASKING_INTERVAL, _PATIENCE, wanted).keys()
+        found = ask(askers, _ASKING_INTERVAL, _TIMEOUT, wanted).keys()
     return sorted(
         {device for device, _ in wanted - set(found)} & {device for device, _ in upstream & set(found)}
     )

@@ -12,7 +12,7 @@ from l3agent import files
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import programs, state_files
 from l3agent.dataplane.daemons.daemon import START_TIMEOUT, ManagedDaemon
-from l3agent.dataplane.daemons.process import Signature, is_asleep, is_stopped, parent_of, runs_in
+from l3agent.dataplane.daemons.programs import Signature, is_asleep, is_stopped, parent_of, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.addresses import holds

@@ -13,7 +13,7 @@ from l3agent.config.settings import AgentSettings
 from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import state_files, trial
 from l3agent.dataplane.daemons.daemon import Daemon
-from l3agent.dataplane.daemons.process import Signature, runs_in
+from l3agent.dataplane.daemons.programs import Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import DaemonTrial, Driver, Host
 from l3agent.dataplane.host_state import HostState
@@ -24,9 +24,8 @@ from l3agent.features.ha.member import HaMember
 from l3agent.features.metadata.feature import MetadataSettings
 from l3agent.features.metadata.haproxy import HAPROXY, shards_directory
 from l3agent.features.metadata.shard import Shard, keep_queued_connections
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.namespace import Namespace
-from l3agent.state.outcome import Action
+from l3agent.model.components import NamespaceId
+from l3agent.state.namespace import Action, Namespace
 
 LOG = logging.getLogger(__name__)
 

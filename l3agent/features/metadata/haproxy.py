@@ -12,8 +12,8 @@ from l3agent.dataplane.daemons import state_files
 from l3agent.dataplane.daemons.launcher import Command
 from l3agent.dataplane.daemons.programs import DaemonProgram
 from l3agent.features.metadata.feature import MetadataSettings
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.state.names import TRIAL_ID
+from l3agent.model.components import NamespaceId
+from l3agent.state.network import TRIAL_ID
 
 # Per router, so that a flood fills only its own router's queues.
 CONNECTIONS = 256

@@ -11,15 +11,14 @@ from l3agent import files, unix_sockets
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons import programs, state_files
 from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
-from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import ProgramResult
+from l3agent.dataplane.daemons.programs import ProgramResult, Signature
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.features.metadata import haproxy
 from l3agent.features.metadata.feature import MetadataSettings
 from l3agent.features.metadata.haproxy import HAPROXY, CheckHaproxyConfig, ShardPaths, StartHaproxy
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import decode_text, encode_text
 
 _FORMAT = 1

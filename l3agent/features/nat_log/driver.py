@@ -14,10 +14,10 @@ from l3agent.dataplane.driver import Host, ReadingDriver
 from l3agent.dataplane.linux import packet_filter as bpf
 from l3agent.dataplane.linux.netlink_socket import SOL_NETLINK, NetlinkSocket, attributes, notification
 from l3agent.dataplane.nftables import conntrack
-from l3agent.dataplane.nftables.netfilter_socket import HEADER_SIZE
+from l3agent.dataplane.nftables.session import HEADER_SIZE
 from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents
 from l3agent.loop import Timer
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 _ADD_MEMBERSHIP, _NO_ENOBUFS, _SO_RCVBUFFORCE, _SO_MEMINFO = 1, 5, 33, 55
 _NEW, _DESTROY = 1, 3

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import FeatureValue, Value
 from l3agent.state.usage import protocol_name
 

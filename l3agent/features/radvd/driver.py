@@ -13,8 +13,7 @@ from l3agent.dataplane.change import Change, carry_out
 from l3agent.dataplane.daemons import programs, state_files, trial
 from l3agent.dataplane.daemons.daemon import ManagedDaemon
 from l3agent.dataplane.daemons.launcher import Command
-from l3agent.dataplane.daemons.process import Signature
-from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.daemons.programs import DaemonProgram, Signature
 from l3agent.dataplane.driver import DaemonTrial, Driver
 from l3agent.dataplane.linux import addresses, links
 from l3agent.dataplane.linux.netlink import Netlink
@@ -22,7 +21,7 @@ from l3agent.dataplane.linux.packets import ETH_P_IPV6
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.errors import DataplaneError
 from l3agent.features.radvd.feature import Prefix, RadvdSettings, RouterAdvertisement, RouterAdvertisements
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import Address

@@ -9,9 +9,8 @@ from l3agent.model.values import IP, Cidr, FeatureValue, Value
 from l3agent.routers import interfaces
 from l3agent.routers.component import RouterComponent
 from l3agent.routers.interfaces import Devices
-from l3agent.state.names import DeviceName
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import Mtu
+from l3agent.state.network import DeviceName, Mtu
 
 
 class RadvdSettings(Settings):

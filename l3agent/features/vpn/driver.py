@@ -20,7 +20,7 @@ from l3agent.dataplane.driver import DaemonTrial, Driver, Host
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps, TakeoverHeld, awaiting
 from l3agent.errors import DataplaneError
-from l3agent.features.vpn.charon import Charon, ChildSa, IkeSa, talking_to
+from l3agent.features.vpn.charon import REASONS, Charon, CharonEvents, ChildSa, IkeSa, talking_to
 from l3agent.features.vpn.connections import (
     PREFIX,
     Connection,
@@ -29,7 +29,6 @@ from l3agent.features.vpn.connections import (
     tuning,
     tunnel_id,
 )
-from l3agent.features.vpn.events import REASONS, CharonEvents
 from l3agent.features.vpn.loading import TUNNEL, Loading
 from l3agent.features.vpn.services import CONNECTION
 from l3agent.features.vpn.state import (
@@ -47,9 +46,8 @@ from l3agent.features.vpn.state import (
 )
 from l3agent.features.vpn.strongswan import CHARON, PLUTO, STARTER, Strongswan
 from l3agent.loop import Timer
-from l3agent.model.left_out import LeftOut
-from l3agent.model.namespace_id import NamespaceId
-from l3agent.model.values import Cidr, Tagged, nested
+from l3agent.model.components import NamespaceId
+from l3agent.model.values import Cidr, LeftOut, Tagged, nested
 from l3agent.state.namespace import Namespace
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from l3agent.errors import ConfigError
 from l3agent.features.feature import Feature, Sample, Series, ServiceRow
-from l3agent.features.vpn import services, tunnel_rules, tunnels
+from l3agent.features.vpn import rules, services, tunnels
 from l3agent.features.vpn.guard import VpnGuardFeature
-from l3agent.features.vpn.known_prefixes import Guarded, VpnPrefixes, listed_for
+from l3agent.features.vpn.prefixes import Guarded, VpnPrefixes, listed_for
 from l3agent.features.vpn.services import Connection, Service, Services
 from l3agent.features.vpn.state import (
     MAX_VPN_PREFIX_PAIRS,
@@ -21,18 +21,15 @@ from l3agent.features.vpn.state import (
     VpnSettings,
     tunnels_of,
 )
-from l3agent.model.components import ComponentType
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.router import Router
 from l3agent.model.values import IP, Value
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.transport import Method
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.diagnostics import Finding, KernelNeed
-from l3agent.state.namespace import Namespace
-from l3agent.state.outcome import Outcome
+from l3agent.state.namespace import Namespace, Outcome
 
 _PASSING = ("negotiating", "waiting")
 _REMEDY = "compare the connection with the peer's settings; docs/vpn.md tells how to watch a negotiation"
@@ -128,13 +125,13 @@ class VpnFeature(Feature[Services]):
         if component.type is ComponentType.DISTRIBUTED or not router.gw_port or data == ():
             return wanted
         if data is None:
-            return wanted.with_table(tunnel_rules.TABLE, (), provisional=True).with_state(Tunnels(None))
+            return wanted.with_table(rules.TABLE, (), provisional=True).with_state(Tunnels(None))
         addresses = {address.ip for address in router.gw_port.addresses}
         connections = _still_listed(_enabled(data), router)
         found, left_out = tunnels.decide(connections, addresses)
         if found:
             mtus = {each.id: each.settings.mtu for each in connections if each.settings}
-            wanted = tunnel_rules.add(wanted, router, found, mtus)
+            wanted = rules.add_tunnels(wanted, router, found, mtus)
         return wanted.leaving_out(left_out)
 
     def statuses(self, data: Services, outcome: Outcome) -> dict[str, ServiceStatus]:

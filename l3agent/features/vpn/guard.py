@@ -11,20 +11,18 @@ from oslo_config.cfg import ConfigOpts
 
 from l3agent.errors import L3AgentError, Unknown
 from l3agent.features.feature import Context, DropReport, Feature, PartialAnswer
-from l3agent.features.vpn import guard_rules, known_prefixes, services, sources
-from l3agent.features.vpn.known_prefixes import Guarded, KnownPrefixes, VpnPrefixes, listed_for
+from l3agent.features.vpn import prefixes, rules, services
+from l3agent.features.vpn.prefixes import Guarded, KnownPrefixes, VpnPrefixes, listed_for
 from l3agent.features.vpn.state import GUARD_TABLE
-from l3agent.model.components import ComponentType
+from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.host import HostSettings
-from l3agent.model.namespace_id import NamespaceId
 from l3agent.model.parsing import parse, plain
 from l3agent.model.router import Port, Router, parse_router_id
 from l3agent.model.values import Uuid, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.routers.distributed import external_network
-from l3agent.rpc.batch_calls import BatchCalls
-from l3agent.rpc.plugin_api import PluginApi
-from l3agent.rpc.topics import Topic
+from l3agent.rpc.notifications import Topic
+from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.transport import NotSaved
 from l3agent.state.namespace import Namespace
 
@@ -46,13 +44,13 @@ class VpnGuardFeature(Feature[Guarded]):
     """docs/vpn.md lists the sources of a router's prefixes, in the order in which `fetch` tries them."""
 
     name = "vpn_guard"
-    reported = {sources.SHARES_KEY: True}  # noqa: RUF012
+    reported = {prefixes.SHARES_KEY: True}  # noqa: RUF012
     saved_as = Guarded
     # A gateway under the stock agent tells no other host of a change.
     poll_interval = 10.0
 
-    router_fields = {known_prefixes.KEY: tuple[VpnPrefixes, ...]}  # noqa: RUF012
-    snapshot = sources.SavedServices()
+    router_fields = {prefixes.KEY: tuple[VpnPrefixes, ...]}  # noqa: RUF012
+    snapshot = prefixes.SavedServices()
     drop_report = DropReport(
         GUARD_TABLE,
         "VPN",
@@ -65,7 +63,7 @@ class VpnGuardFeature(Feature[Guarded]):
         told, asked = {"vpn_prefixes_changed": self._told_by_agent}, {"get_vpn_prefixes": self._tell_agent}
         self.topics = (
             Topic("ipsec_agent", "1.0", {"vpnservice_updated": self._named_by_server}),
-            Topic(sources.TOPIC, sources.VERSION, told, queries=asked),
+            Topic(prefixes.TOPIC, prefixes.VERSION, told, queries=asked),
         )
         self._known = KnownPrefixes()
         self._wall_time: Callable[[], float] = time.time
@@ -147,10 +145,10 @@ class VpnGuardFeature(Feature[Guarded]):
         # A server that has lost its plugin by mistake must not open what is guarded.
         is_expected = self._is_listed or self._known.get(router.id) not in (None, _NO_VPN)
         if not is_gateway:
-            return sources.from_gateway(calls, router) if is_expected else _NO_VPN
+            return prefixes.from_gateway(calls, router) if is_expected else _NO_VPN
         if is_expected or "vpnaas" in self.host.extensions:
             try:
-                return sources.from_server(calls, self.host.name, router.id)
+                return prefixes.from_server(calls, self.host.name, router.id)
             except L3AgentError as error:
                 if is_expected or isinstance(error, NotSaved):
                     raise
@@ -172,7 +170,7 @@ class VpnGuardFeature(Feature[Guarded]):
             guarded = _NO_VPN
         elif guarded is None or guarded.is_outdated:
             only_members = is_gateway or guarded is not None
-            guarded = sources.from_other_agents(calls, router, only_members=only_members) or guarded
+            guarded = prefixes.from_other_agents(calls, router, only_members=only_members) or guarded
         if guarded is None:
             raise error
         self._known.learn(router.id, guarded, asked_at)
@@ -189,11 +187,11 @@ class VpnGuardFeature(Feature[Guarded]):
         is_shared = (router.distributed or router.ha) and self._started_at < math.inf
         if is_shared and self._announced.get(router.id, _NO_VPN) != guarded:
             with contextlib.suppress(L3AgentError):
-                sources.announce(api, router.id, guarded)
+                prefixes.announce(api, router.id, guarded)
                 self._announced[router.id] = guarded
 
     def poll(self, api: PluginApi) -> dict[str, Guarded]:
-        return sources.of_stock_gateways(api, list(self._gateways.items())) if self._is_listed else {}
+        return prefixes.of_stock_gateways(api, list(self._gateways.items())) if self._is_listed else {}
 
     def is_outdated(self, router: Router, data: Guarded, answer: dict[str, Guarded]) -> bool:
         return answer.get(router.id, data) != data
@@ -207,4 +205,4 @@ class VpnGuardFeature(Feature[Guarded]):
             return wanted
         if data is None and (listed := listed_for(router)):
             data = Guarded.of(listed)
-        return wanted if data == _NO_VPN else guard_rules.add(wanted, router, data)
+        return wanted if data == _NO_VPN else rules.add_guard(wanted, router, data)

@@ -20,7 +20,7 @@ from l3agent.features.vpn.connections import (
 from l3agent.features.vpn.state import Tunnel
 from l3agent.features.vpn.strongswan import Strongswan, flush_kernel
 from l3agent.model.values import nested
-from l3agent.state.outcome import FeatureObject
+from l3agent.state.namespace import FeatureObject
 
 # Of the names that version 0.1.0 has loaded.
 _OLDER_PREFIX = "ike-"

@@ -8,11 +8,9 @@ from msgspec import Meta
 from neutron_lib import constants
 
 from l3agent.errors import MalformedInput, Unknown
-from l3agent.model.left_out import Resource
-from l3agent.model.objects import AgentObject
-from l3agent.model.parsing import MAX_PER_ROUTER, MAX_ROUTERS, parse, parse_list
-from l3agent.model.values import Cidr, Label, Secret, Text, Uuid, Value, read_cidr
-from l3agent.rpc.batch_calls import BatchCalls
+from l3agent.model.parsing import MAX_PER_ROUTER, MAX_ROUTERS, AgentObject, parse, parse_list
+from l3agent.model.values import Cidr, Label, Resource, Secret, Text, Uuid, Value, read_cidr
+from l3agent.rpc.plugin_api import BatchCalls
 from l3agent.rpc.transport import Method, NotSaved
 
 PLUGIN_TOPIC = "ipsec_driver"

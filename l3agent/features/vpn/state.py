@@ -7,7 +7,7 @@ from oslo_config import cfg
 
 from l3agent.config.settings import Settings, absolute_path, daemons_path, option
 from l3agent.model import agent_modes
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr, FeatureValue, Label, Secret, Uuid, Value
 from l3agent.state.dataplane import Question
 from l3agent.state.namespace import Namespace
@@ -41,7 +41,8 @@ class VpnSettings(Settings):
     default_config_area: str = option(
         "strongswan",
         "/etc/strongswan.d",
-        "The settings that each router's strongSwan gets. On the RHEL family the default stands for /etc/strongswan/strongswan.d.",
+        "The settings that each router's strongSwan gets. On the RHEL family the default stands for "
+        "/etc/strongswan/strongswan.d.",
         absolute_path,
     )
     device_drivers: list[str] = option(

@@ -23,8 +23,7 @@ from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.daemons import programs, state_files
 from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
 from l3agent.dataplane.daemons.launcher import SHELL, Command
-from l3agent.dataplane.daemons.process import Signature, runs_in
-from l3agent.dataplane.daemons.programs import DaemonProgram
+from l3agent.dataplane.daemons.programs import DaemonProgram, Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
@@ -33,7 +32,7 @@ from l3agent.features.ha.commands import HaPaths
 from l3agent.features.ha.keepalived_config import HEADER
 from l3agent.features.vpn.charon import vici_session
 from l3agent.features.vpn.state import VpnSettings
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 _FLUSH_STATES, _FLUSH_POLICIES = 0x1C, 0x1D
 _FAREWELL = 2

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from l3agent.features.vpn.services import Connection, ConnectionSettings, Policy
 from l3agent.features.vpn.state import MAX_VPN_PREFIX_PAIRS, Ike, Proposal, Tunnel
-from l3agent.model.left_out import LeftOut
-from l3agent.model.values import IP, Label
+from l3agent.model.values import IP, Label, LeftOut
 
 _AES = re.compile(r"aes-(128|192|256)(?:-(ctr)|-([cg]cm)-(8|12|16))?")
 _LONGEST = 2**31 - 1

@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import importlib
 import importlib.metadata
-import inspect
 import json
 import os
-import pkgutil
 import subprocess
 import sys
 
@@ -81,73 +79,13 @@ def config():
 
 
 def values(path):
-    from l3agent import loading
-
-    conf = loading.load(["--config-file", path], cfg.ConfigOpts())
+    conf = cfg.ConfigOpts()
+    for group, option in _options():
+        conf.register_opt(option, None if group == "DEFAULT" else group)
+    conf(["--config-file", path])
     return {
         f"[{group}] {option.name}": (conf if group == "DEFAULT" else conf[group])[option.dest]
         for group, option in _options()
-    }
-
-
-def _signature(method):
-    # oslo.messaging's wrapper for expected exceptions hides it.
-    return inspect.signature(inspect.getclosurevars(method).nonlocals.get("func", method))
-
-
-def _methods(endpoint):
-    """By name, with whether each argument is required. The first two are self and the context."""
-    return {
-        name: {
-            each.name: each.default is each.empty and each.kind is not each.VAR_KEYWORD
-            for each in list(_signature(method).parameters.values())[2:]
-        }
-        for name, method in inspect.getmembers(endpoint, inspect.isfunction)
-        if not name.startswith("_")
-    }
-
-
-def _class(*places):
-    """The first that exists. No module is an interface, so releases differ in where they have it."""
-    for place in places:
-        with contextlib.suppress(ImportError, AttributeError):
-            return pkgutil.resolve_name(f"l3agent.{place}")
-    raise LookupError(places)
-
-
-def rpc():
-    """The version and the methods of each endpoint. Pushes are Neutron's, and the lab's server sends them."""
-
-    plugin = _class("server.endpoint:ComponentRpcCallback", "server.endpoint:ComponentEndpoint")
-    targets = {
-        "agent": (ClassicEndpoint, ClassicEndpoint),
-        "agent, by component": (ComponentEndpoint, ComponentEndpoint),
-        "plugin": (plugin, plugin.target),
-    }
-    return {
-        name: {"namespace": target.namespace, "version": target.version, "methods": _methods(endpoint)}
-        for name, (endpoint, target) in targets.items()
-    }
-
-
-def replies(path):
-    """Call each of the plugin's methods as the host of this config file, about all its routers."""
-    from l3agent import loading
-    from l3agent.rpc.transport import Method
-
-    plugin = rpc()["plugin"]
-    conf = loading.load(["--config-file", path], cfg.ConfigOpts())
-    broker = _class("rpc.client:RpcClient", "rpc.broker:Broker")(conf)
-    ids = _class("rpc.plugin_api:PluginApi", "rpc.server:Server")(broker, conf.host).component_ids(
-        schedule=False
-    )
-    known = {"host": conf.host, "router_ids": sorted(set().union(*ids.values())), "auto_schedule": False}
-    return {
-        name: broker.call(
-            Method(name, plugin["version"], namespace=plugin["namespace"]),
-            {argument: known[argument] for argument in arguments},
-        )
-        for name, arguments in plugin["methods"].items()
     }
 
 

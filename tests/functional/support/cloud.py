@@ -11,9 +11,9 @@ import fixtures
 from oslo_config import cfg
 
 from l3agent import loading
-from l3agent.agent.core import inbox, missing_neighbours
+from l3agent.agent import fetch_scheduler, inbox
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.ports.linuxbridge import bridge_name
+from l3agent.dataplane.ports.driver import bridge_name
 from lab.namespaces import Netns
 from tests.functional.support.hosts import Host
 from tests.functional.support.neutron import Neutron
@@ -177,7 +177,7 @@ class CloudTestCase(MarkedTestCase):
         # `Host.settle` waits for the fetches that follow these delays. This server commits at once.
         self.patch(inbox, "AFTER_ROUTER_UPDATE", (0.05,))
         self.patch(inbox, "AFTER_PUSH", (0.02, 0.05))
-        self.patch(missing_neighbours, "_TIME_TO_BIND", 0.05)
+        self.patch(fetch_scheduler, "_TIME_TO_BIND", 0.05)
         # A process parses its global config only once, and commands run in this one.
         load = loading.load
         self.patch(loading, "load", lambda flags, conf=None: load(flags, conf or cfg.ConfigOpts()))

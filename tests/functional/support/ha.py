@@ -4,9 +4,9 @@ import contextlib
 import socket
 
 from l3agent import files
-from l3agent.dataplane.daemons.process import has_ended
+from l3agent.dataplane.daemons.programs import has_ended
 from l3agent.dataplane.linux.addresses import holds
-from l3agent.dataplane.ports.linuxbridge import LinuxBridge
+from l3agent.dataplane.ports.driver import LinuxBridge
 from l3agent.features.ha.driver import HaDriver
 from l3agent.model.values import IP
 from lab.probes import ping

@@ -13,10 +13,9 @@ from oslo_config import cfg
 # ovs imports eventlet. Done first on a host's thread, that would keep the thread from ever being joined.
 import l3agent.dataplane.ports.openvswitch  # noqa: F401
 from l3agent import loading
-from l3agent.admin.systemd import SystemdNotifier
-from l3agent.agent import offline
-from l3agent.agent.workers import saved_routers
-from l3agent.cli.snapshot import recording
+from l3agent.admin.operations import SystemdNotifier
+from l3agent.agent import offline, saved_routers
+from l3agent.cli import snapshot
 from l3agent.config.settings import AgentSettings, DataplaneSettings, host_settings
 from l3agent.dataplane.linux_dataplane import LinuxDataplane
 from l3agent.features import registry
@@ -119,7 +118,7 @@ class Host:
 
     def snapshot(self, neutron, known=frozenset()):
         host = host_settings(self.conf)
-        return recording.collect(
+        return snapshot.collect(
             neutron, host, registry.enabled(host, self.conf), set(known), 60, lambda *_: None
         )
 

@@ -5,8 +5,9 @@ import importlib
 import io
 import json
 
+from l3agent.cli import rebalance, snapshot
+from l3agent.cli.doctor import checks
 from l3agent.errors import ServerUnreachable
-from l3agent.rpc import command_client
 
 
 def operate(test, host, **keywords):
@@ -58,4 +59,5 @@ class Broker:
 
 
 def use_broker(test):
-    test.patch(command_client, "CommandRpcClient", lambda conf: Broker(test.cloud))
+    for command in (checks, rebalance, snapshot):
+        test.patch(command, "CommandRpcClient", lambda conf: Broker(test.cloud))

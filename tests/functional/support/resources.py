@@ -5,7 +5,7 @@ import itertools
 import uuid
 from dataclasses import dataclass, field
 
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 
 _macs = itertools.count(1)
 NEEDS_BINDING = "FLOATING_IP_HOST_NEEDS_BINDING"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from testtools import content
 
-from l3agent.cli.control_client import ControlClient, NotRunning
+from l3agent.cli.invocation import ControlClient, NotRunning
 from lab.waiting import wait_for
 from tests.hosts.support import system
 

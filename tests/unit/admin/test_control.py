@@ -10,8 +10,9 @@ import fixtures
 import testtools
 
 from l3agent import unix_sockets
+from l3agent.admin import SOCKET
 from l3agent.admin.control import ControlSocket
-from l3agent.cli import control_client
+from l3agent.cli import invocation
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
 from l3agent.threads import WatchedThreads
@@ -34,11 +35,11 @@ class ControlTest(testtools.TestCase):
 
     def test_bad_requests_get_an_error_and_leave_it_serving(self):
         ControlSocket(self.directory, {}).server_close()
-        self.assertRaises(control_client.NotRunning, control_client.ControlClient(self.flags).ask, "version")
+        self.assertRaises(invocation.NotRunning, invocation.ControlClient(self.flags).ask, "version")
         control = ControlSocket(self.directory, {"version": version})
         self.addCleanup(control.close)
         control.start(WatchedThreads(), "test")
-        ask = control_client.ControlClient(self.flags).ask
+        ask = invocation.ControlClient(self.flags).ask
         for command, arguments, cause in (
             ("version", {"address": "nine"}, "is not an IP address"),
             ("version", {}, "takes the arguments (address)"),
@@ -48,7 +49,7 @@ class ControlTest(testtools.TestCase):
         for line in (b"\xff\n", b"[]\n", b"{" * 65536):
             with (
                 socket.socket(socket.AF_UNIX) as raw,
-                unix_sockets.address(f"{self.directory}/{control_client.SOCKET}") as name,
+                unix_sockets.address(f"{self.directory}/{SOCKET}") as name,
             ):
                 raw.connect(name)
                 raw.sendall(line)

@@ -9,7 +9,7 @@ import fixtures
 import testtools
 
 from l3agent import loading
-from l3agent.host import setup_files
+from l3agent.cli import host_files
 
 ROOT = Path(__file__).parents[3]
 
@@ -34,16 +34,16 @@ class ShippedTest(testtools.TestCase):
     def test_the_sudoers_line_and_the_filter_are_for_the_unit(self):
         unit = (ROOT / "etc/systemd/l3agent.service").read_text()
         program, _, *flags = re.search(r"(?m)^ExecStart=(.*)", unit)[1].split()
-        setup = setup_files.Setup(str(Path(program).parent), flags, "neutron", "neutron")
-        self.assertEqual(setup_files.sudoers(setup), (ROOT / "etc/sudoers.d/l3agent").read_text())
-        self.assertEqual(setup_files.rootwrap(setup), (ROOT / "etc/rootwrap.d/l3agent.filters").read_text())
-        settings = {line for line in setup_files.unit(setup).splitlines() if not line.startswith("#")}
+        setup = host_files.Setup(str(Path(program).parent), flags, "neutron", "neutron")
+        self.assertEqual(host_files.sudoers(setup), (ROOT / "etc/sudoers.d/l3agent").read_text())
+        self.assertEqual(host_files.rootwrap(setup), (ROOT / "etc/rootwrap.d/l3agent.filters").read_text())
+        settings = {line for line in host_files.unit(setup).splitlines() if not line.startswith("#")}
         self.assertEqual({"ExecStart="}, settings - set(unit.splitlines()))
         self.assertIn("KillMode=process", settings)
 
     def test_a_drop_in_keeps_odd_words_whole(self):
         flags = ["--config-file", '/a b/"c"', "--config-dir=/100%/$HOME", "--log-file", "x\\y;'"]
-        unit = setup_files.unit(setup_files.Setup("/my venv/bin", flags, "neutron", "adm", "/srv/50%"))
+        unit = host_files.unit(host_files.Setup("/my venv/bin", flags, "neutron", "adm", "/srv/50%"))
         self.assertIn(
             r"""ExecStart="/my venv/bin/l3agent" run --config-file "/a b/\"c\"" """
             r'''--config-dir "/100%%/$$HOME" --log-file "x\\y;'"'''

@@ -7,15 +7,14 @@ from msgspec.structs import replace
 from oslo_config import cfg
 
 from l3agent import loading
-from l3agent.agent.workers.decider import decide
+from l3agent.agent.decider import decide
 from l3agent.config.settings import host_settings
 from l3agent.dataplane.nftables import rules
 from l3agent.dataplane.stock.nat_takeover import scope_mark
 from l3agent.features import registry
 from l3agent.features.qos import QosPolicy, QosRule
 from l3agent.model.host import HostSettings
-from l3agent.model.router import parse_router
-from l3agent.model.router_info import RouterInfo
+from l3agent.model.router import RouterInfo, parse_router
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent
 from l3agent.routers.legacy import LegacyRouter

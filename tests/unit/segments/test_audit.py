@@ -6,13 +6,11 @@ import types
 import testtools
 
 from l3agent.cli import segments
-from l3agent.segments.audit import audit
-from l3agent.segments.compute_api import Aggregate, Hypervisor, Service
+from l3agent.segments.audit import address_inventory, audit, repair
 from l3agent.segments.explain import explain_instance, explain_router
 from l3agent.segments.model import ROUTER_GATEWAY, FixedIp, InstancePort, Segment, published_name
 from l3agent.segments.neutron_api import NetworkAgent
-from l3agent.segments.placement_api import PlacementApi
-from l3agent.segments.repair import address_inventory, repair
+from l3agent.segments.nova_apis import Aggregate, Hypervisor, PlacementApi, Service
 from l3agent.segments.rest import ApiError
 from l3agent.segments.snapshot import PublishedSegment, Snapshot, Wiring
 from tests.unit.segments.builders import Adapter, networks, nic, subnet

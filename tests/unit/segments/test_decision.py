@@ -4,7 +4,7 @@ import testtools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from l3agent.segments import routers
+from l3agent.segments import decision as routers
 from l3agent.segments.decision import choose_link, decide
 from l3agent.segments.model import SegmentLink, compute_owner, published_name
 from tests.unit.segments.builders import OWNER, networks, nic, subnet

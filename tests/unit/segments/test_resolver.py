@@ -6,7 +6,7 @@ import testtools
 
 from l3agent.errors import ConfigError, MalformedInput
 from l3agent.segments.neutron_api import NetworkAgent, Neutron
-from l3agent.segments.placement_api import PlacementApi
+from l3agent.segments.nova_apis import PlacementApi
 from l3agent.segments.resolver import MISSING_LINK_SECONDS, Resolver
 from l3agent.segments.rest import ApiError, Rest
 from tests.unit.segments.builders import Adapter, nic, subnet

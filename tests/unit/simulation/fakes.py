@@ -12,10 +12,9 @@ from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.namespace_pass import waiting_for
 from l3agent.errors import DataplaneEnded, ServerTimeout
 from l3agent.features.vpn.state import Tunnels, TunnelState, TunnelStates, tunnels_of
-from l3agent.model.namespace_id import NamespaceId
+from l3agent.model.components import NamespaceId
 from l3agent.state.dataplane import Survey
-from l3agent.state.namespace import Absent
-from l3agent.state.outcome import Difference, Failure, Outcome
+from l3agent.state.namespace import Absent, Difference, Failure, Outcome
 from tests.unit.simulation.loop import NothingYet
 
 PERIODIC_CALLS = ("report_state", "get_service_plugin_list", "get_firewall_groups_for_project")

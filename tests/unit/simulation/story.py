@@ -10,7 +10,7 @@ from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from l3agent.features import registry
 from l3agent.features.vpn.state import tunnels_of
 from l3agent.model.host import HostSettings
-from l3agent.state.outcome import Failure
+from l3agent.state.namespace import Failure
 from tests.functional.support.histories import arp_updates
 from tests.unit.simulation.changes import Changes
 from tests.unit.simulation.fakes import FakeHost, is_periodic, unordered

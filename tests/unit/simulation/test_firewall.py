@@ -2,7 +2,7 @@
 
 import re
 
-from l3agent.agent.core.announcements import HOLD
+from l3agent.agent.inbox import HOLD
 from l3agent.dataplane.nftables.table import of_feature
 from l3agent.errors import ServerError
 from tests.functional.support.services import rule

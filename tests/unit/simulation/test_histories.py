@@ -5,18 +5,15 @@ import os
 
 import fixtures
 
-from l3agent.agent.core import fetching
-from l3agent.agent.core.fetch_queue import FetchQueue
-from l3agent.agent.core.host_events import HostEvents
-from l3agent.agent.core.inbox import NotificationInbox
-from l3agent.agent.core.polling import Polling
-from l3agent.agent.core.reconciling import Reconciling
-from l3agent.agent.core.sync import Sync
-from l3agent.agent.core.tracker import Tracker
-from l3agent.agent.reports.feature_statuses import FeatureReports
-from l3agent.agent.reports.floating_ips import FloatingIpReports
-from l3agent.agent.reports.ha_states import HaReports
-from l3agent.agent.reports.status_sender import StatusSender
+from l3agent.agent import fetch_scheduler
+from l3agent.agent.fetch_queue import FetchQueue
+from l3agent.agent.ha_reports import HaReports
+from l3agent.agent.host_events import HostEvents
+from l3agent.agent.inbox import NotificationInbox
+from l3agent.agent.pass_scheduler import Reconciling
+from l3agent.agent.status_reports import FeatureReports, FloatingIpReports, StatusSender
+from l3agent.agent.sync import Polling, Sync
+from l3agent.agent.tracker import Tracker
 from l3agent.dataplane import drift
 from l3agent.features import registry
 from tests.unit.simulation.story import Story
@@ -88,7 +85,7 @@ class MutationTest(HistoriesTestCase):
         self.assert_caught(Tracker, "change_neighbour")
 
     def test_losing_an_arp_update_that_comes_during_a_fetch(self):
-        self.assert_caught(fetching, "with_neighbour", lambda info, update, present: info)
+        self.assert_caught(fetch_scheduler, "with_neighbour", lambda info, update, present: info)
 
     def test_letting_an_older_reply_undo_a_newer_one(self):
         self.assert_caught(FetchQueue, "supersede")

@@ -2,9 +2,9 @@
 
 import sys
 
-from l3agent.agent.workers import decider, fetcher
+from l3agent.agent import decider, fetcher
 from l3agent.model.values import Cidr
-from l3agent.state.outcome import Difference, Failure
+from l3agent.state.namespace import Difference, Failure
 from tests.unit.simulation.world import HOST, SimulationTestCase
 
 

@@ -1,0 +1,140 @@
+"""State reports. They keep the stock agent's identity, so its id, bindings and ports stay this host's."""
+
+import functools
+import logging
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from neutron_lib import constants
+
+from l3agent.agent.tracker import Tracker
+from l3agent.config.settings import AgentSettings
+from l3agent.errors import ServerError
+from l3agent.features import registry
+from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Retries, Timer
+from l3agent.model.component_protocol import PROTOCOL_KEY, RPC_VERSION, protocol_name
+from l3agent.rpc.notifications import AGENT_TOPIC
+from l3agent.rpc.plugin_api import PluginApi
+
+LOG = logging.getLogger(__name__)
+
+# A report that is sent just before the server declares its queue is lost, so the next follows soon.
+_FIRST_SPACING, _LONGEST_SPACING = 3.0, 30.0
+# After trouble with the broker, the time that the other connections get to come back.
+_SETTLING = 3.0
+_MOST_IN_FLIGHT = 24
+
+
+class Heartbeat:
+    """A report does not wait for the answer to the last, so neither a slow nor a lost one silences us."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        api: PluginApi,
+        settings: AgentSettings,
+        tracker: Tracker,
+        features: Sequence[Feature[Any]],
+        *,
+        has_plugin: Callable[[], bool | None],
+        on_registered: Callable[[], None],
+        on_revived: Callable[[], None],
+        on_reconnected: Callable[[], None],
+    ) -> None:
+        self._loop, self._api, self._tracker = loop, api, tracker
+        topics = (topic for feature in features for topic in feature.topics)
+        self._resource_versions = {name: v for topic in topics for name, v in topic.resource_versions.items()}
+        working = {*registry.third_party(settings.host), *(name for f in features for name in f.extensions)}
+        self._reported_by_features = {
+            "extensions": [name for name in settings.host.extensions if name in working],
+            **{key: value for feature in features for key, value in feature.reported.items()},
+        }
+        self._host, self._settings = settings.host, settings
+        self._on_registered, self._on_revived = on_registered, on_revived
+        self._on_reconnected = on_reconnected
+        self._next, self._settled = Timer(loop, self.beat), Timer(loop, self.beat)
+        self._retries = Retries(loop, "The heartbeat", self.beat)
+        self._in_flight = self._unanswered = 0
+        self._has_plugin = has_plugin
+        # Contact was lost, and so notifications may have been.
+        self._interrupted = False
+        self.registered = False
+        self.last_success: float | None = None
+
+    def _state(self) -> dict[str, Any]:
+        routers = {c.router_id: c.info.router for c in self._tracker.confirmed()}.values()
+        state = {
+            "binary": constants.AGENT_PROCESS_L3,
+            "host": self._host.name,
+            "topic": AGENT_TOPIC,
+            "agent_type": constants.AGENT_TYPE_L3,
+            "availability_zone": self._settings.availability_zone,
+            "uuid": str(uuid.UUID(int=self._loop.random.getrandbits(128), version=4)),
+            "resource_versions": dict(self._resource_versions),
+            "configurations": {
+                "agent_mode": self._host.mode,
+                "handle_internal_only_routers": self._host.internal_only_routers,
+                "interface_driver": self._settings.conf.interface_driver,
+                "log_agent_heartbeats": self._settings.log_agent_heartbeats,
+                **self._reported_by_features,
+                "component_rpc_version": RPC_VERSION,
+                PROTOCOL_KEY: protocol_name(self._has_plugin()),
+                "routers": len(routers),
+                "ex_gw_ports": sum(router.gw_port is not None for router in routers),
+                "interfaces": sum(len(router.all_interfaces) for router in routers),
+                "floating_ips": sum(len(router.floating_ips) for router in routers),
+            },
+        }
+        return state if self.registered else state | {"start_flag": True}
+
+    def connection_troubled(self) -> None:
+        """This adds a report once the trouble has ended, and puts off none."""
+        if self.registered:
+            self._interrupted = True
+            self._settled.start(_SETTLING)
+
+    def beat(self) -> None:
+        interval = self._settings.report_interval
+        if not self.registered or self._retries.failures:
+            self._next.start(
+                min(_FIRST_SPACING * 2 ** min(self._unanswered, 8), interval or _LONGEST_SPACING)
+            )
+        elif interval:
+            self._next.start(interval)
+        if self._in_flight < _MOST_IN_FLIGHT:
+            self._in_flight, self._unanswered = self._in_flight + 1, self._unanswered + 1
+            self._loop.submit(
+                functools.partial(self._api.report_state, self._state()), self._answered, self._failed
+            )
+
+    def _failed(self, error: Exception) -> None:
+        self._in_flight -= 1
+        if self.registered:
+            self._interrupted = True
+        self._retries.failed(error)
+
+    def _answered(self, status: object) -> None:
+        if status is None:
+            cause = "the server discarded a report from before its start: if that goes on, check the clocks"
+            return self._failed(ServerError(cause))
+        self._in_flight, self._unanswered = self._in_flight - 1, 0
+        self.last_success = self._loop.wall_time()
+        if not self.registered or self._retries.failures:
+            self._retries.succeeded()
+            self._retries.timer.cancel()
+            self._next.cancel()
+            if self._settings.report_interval:
+                self._next.start(self._settings.report_interval)
+        if not self.registered:
+            self.registered = True
+            self._on_registered()
+        elif status in ("revived", "new"):
+            LOG.info("The server had given this agent up")
+            self._interrupted = False
+            self._on_revived()
+        elif self._interrupted and not self._settled.is_running:
+            LOG.info("The server answers again")
+            self._interrupted = False
+            self._on_reconnected()

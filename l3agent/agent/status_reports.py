@@ -1,0 +1,271 @@
+"""Reports the statuses of floating IPs and of features' resources to the server."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from neutron_lib import constants
+
+from l3agent.agent.slots import Observer, Reconciled
+from l3agent.features.feature import Feature, ServiceRow
+from l3agent.loop import Loop, Retries, Timer
+from l3agent.model.components import NamespaceId
+from l3agent.model.router import FloatingIP
+from l3agent.model.values import DEFAULT_ROUTE
+from l3agent.routers.component import RouterComponent
+from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.namespace import Absent, Namespace, Outcome
+from l3agent.state.network import device_name
+
+LOG = logging.getLogger(__name__)
+ACTIVE, DOWN, ERROR = (
+    constants.FLOATINGIP_STATUS_ACTIVE,
+    constants.FLOATINGIP_STATUS_DOWN,
+    constants.FLOATINGIP_STATUS_ERROR,
+)
+# The host that a floating IP came from may report it DOWN after we have reported it ACTIVE.
+_REASSERT_AFTER = 5.0
+
+
+@dataclasses.dataclass
+class _Report:
+    retries: Retries
+    statuses: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class StatusSender:
+    """Sends the statuses of one type of resource to the server, router by router.
+
+    One call is made at a time, so that the server hears of changes in their order.
+    """
+
+    def __init__(self, loop: Loop, resources: str, send: Callable[[str, dict[str, Any]], None]) -> None:
+        """`send` takes a router's id and statuses by id, and runs on a worker."""
+        self._loop, self._resources, self._send = loop, resources, send
+        self.pending: dict[str, _Report] = {}
+        # The routers whose report is not waiting for a retry, in their order.
+        self._ready: dict[str, None] = {}
+        # By resource: the router in whose report its latest status is.
+        self._routers: dict[str, str] = {}
+        self._sending = False
+
+    def put(self, router_id: str, statuses: Mapping[str, Any]) -> None:
+        if statuses and router_id not in self.pending:
+            task = f"Reporting the {self._resources} of router {router_id}"
+            self.pending[router_id] = _Report(
+                Retries(self._loop, task, lambda: self._make_ready(router_id), 30)
+            )
+            self._ready[router_id] = None
+        for resource_id, status in statuses.items():
+            if earlier := self._routers.get(resource_id):
+                del self.pending[earlier].statuses[resource_id]
+            self.pending[router_id].statuses[resource_id] = status
+            self._routers[resource_id] = router_id
+        self._send_next()
+
+    def hurry(self) -> None:
+        """The server is back."""
+        for report in self.pending.values():
+            if report.retries.timer.is_running:
+                report.retries.timer.start(0)
+
+    def _make_ready(self, router_id: str) -> None:
+        self._ready[router_id] = None
+        self._send_next()
+
+    def _send_next(self) -> None:
+        while self._ready and not self._sending:
+            router_id = next(iter(self._ready))
+            del self._ready[router_id]
+            if sent := dict(self.pending[router_id].statuses):
+                self._sending = True
+                finish = functools.partial(self._finished, router_id, sent)
+                self._loop.submit(functools.partial(self._send, router_id, sent), finish, finish)
+            else:
+                del self.pending[router_id]
+
+    def _finished(self, router_id: str, sent: dict[str, Any], error: Exception | None) -> None:
+        self._sending, report = False, self.pending[router_id]
+        if error:
+            report.retries.failed(error)
+        else:
+            for resource_id, status in sent.items():
+                if report.statuses.get(resource_id) == status:
+                    del report.statuses[resource_id], self._routers[resource_id]
+            self._ready[router_id] = None
+        self._send_next()
+
+
+class _Last(NamedTuple):
+    data: object = None
+    statuses: Mapping[str, Any] = {}
+    rows: tuple[ServiceRow, ...] = ()
+
+
+class FeatureReports(Observer):
+    """The statuses of a feature's resources.
+
+    For one feature. A status is sent when it changes, and when the server is seen to have another.
+    """
+
+    def __init__(self, loop: Loop, api: PluginApi, feature: Feature[Any]) -> None:
+        self._feature = feature
+        self.sender = StatusSender(loop, f"{feature.name} statuses", functools.partial(feature.report, api))
+        self._last: dict[str, _Last] = {}
+
+    def rows(self, name: str) -> tuple[ServiceRow, ...]:
+        return self._last.get(name, _Last()).rows
+
+    def reconciled(self, done: Reconciled) -> None:
+        name, component, feature = done.job.name, done.component, self._feature
+        if isinstance(done.job, Absent):
+            self._last.pop(name, None)
+        elif component and not component.is_restored and feature.name in component.info.features:
+            data, last = component.info.features[feature.name], self._last.pop(name, _Last())
+            # For a status it is all one whether the decision left something out, or the kernel did.
+            outcome = replace(done.outcome, refused=(*done.job.left_out, *done.outcome.refused))
+            now, rows = feature.statuses(data, outcome), tuple(feature.describe(data, outcome))
+            for row in rows:
+                if row.reason and not row.is_passing and row not in last.rows:
+                    LOG.warning("The %s %s of %s is %s: %s", row.kind, row.id, name, row.status, row.reason)
+            if now or rows:
+                self._last[name] = _Last(data, now, rows)
+            self.sender.put(name.owner_id, self._news(data, last, now))
+
+    def _news(self, data: object, last: _Last, now: Mapping[str, Any]) -> dict[str, Any]:
+        # What the server had is outdated once we have answered it.
+        is_fresh = data is not last.data
+        stored = self._feature.statuses_on_server(data) if is_fresh else {}
+        news = {
+            id_: status
+            for id_, status in now.items()
+            if last.statuses.get(id_, stored.get(id_)) != status or stored.get(id_, status) != status
+        }
+        if is_fresh and (gone := self._feature.status_when_gone):
+            news |= dict.fromkeys(last.statuses.keys() - stored.keys(), gone)
+        return news
+
+
+class _Damage:
+    """What one pass failed to add or change, as far as a floating IP can depend on it."""
+
+    def __init__(self, wanted: Namespace, source: RouterComponent, outcome: Outcome) -> None:
+        failures = outcome.failures
+        changes = [
+            f.change for f in failures if f.change and f.change.action != "remove" and not f.change.feature
+        ]
+        gateway, agent_gateway, link = source.info.router.gw_port, source.info.agent_gateway, wanted.fip_link
+        way_out = {device_name("qg", gateway.id)} if gateway else set()
+        if link and agent_gateway:
+            way_out = {link.device, link.peer, device_name("fg", agent_gateway.id)}
+        broken_devices = {change.device for change in changes if change.kind in ("port", "device")}
+        self._to_all = not broken_devices.isdisjoint(way_out) or any(
+            (change.action == "add" and change.kind in ("namespace", "nft table"))
+            or (change.device in way_out and (change.prefix == DEFAULT_ROUTE[4] or change.kind == "rule"))
+            for change in changes
+        )
+        self._left_out = {item.parent_id or item.id for item in (*wanted.left_out, *outcome.refused)}
+        self._prefixes = {change.prefix for change in changes}
+        self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
+        # A step that ended early, or a refused nftables transaction, has left things as they were.
+        self._is_unknown = any(f.change is None for f in failures) or any(
+            change.kind in ("nft table", "nft chain", "nft set", "nft element") for change in changes
+        )
+
+    def status(self, ip: FloatingIP, before: str | None) -> str:
+        fixed = ip.fixed_ip_address
+        if self._to_all or ip.id in self._left_out or ip.floating_ip_address.with_length() in self._prefixes:
+            return ERROR
+        if fixed and (
+            fixed.with_length() in self._prefixes or any(net.holds(fixed) for net in self._subnets)
+        ):
+            return ERROR
+        return ERROR if self._is_unknown and before != ACTIVE else ACTIVE
+
+
+@dataclasses.dataclass
+class _Served:
+    """What one namespace had after its last pass."""
+
+    floating_ips: dict[str, FloatingIP]
+    statuses: dict[str, str]
+    serial: int
+
+    def status_of(self, ip: FloatingIP) -> str | None:
+        """A floating IP that has been given another fixed IP has none yet."""
+        known = self.floating_ips.get(ip.id)
+        return self.statuses[ip.id] if known and known.fixed_ip_address == ip.fixed_ip_address else None
+
+
+class FloatingIpReports(Observer):
+    """Each floating IP's status, from the outcome of its namespace's pass."""
+
+    def __init__(self, loop: Loop, api: PluginApi) -> None:
+        self._loop = loop
+        self.sender = StatusSender(loop, "floating IPs", api.report_floating_ips)
+        self._served: dict[NamespaceId, _Served] = {}
+        # By floating IP, the namespaces that have it, in the order in which they took it.
+        self._holders: dict[str, list[NamespaceId]] = {}
+
+    def _speaks_for(self, name: NamespaceId, ip_id: str) -> bool:
+        """Whether this namespace reports the status. Of several, the last to take the address does."""
+        return self._holders.get(ip_id, [])[-1:] == [name]
+
+    def reconciled(self, done: Reconciled) -> None:
+        job, component, decision = done.job, done.component, done.slot.decision
+        if isinstance(job, Absent):
+            return self._leave(job.name, self._served.pop(job.name, None), (), ())
+        if not component or component.is_restored or job.fip_link_unknown or not decision:
+            return
+        before = self._served.pop(job.name, None)
+        now = _Served({ip.id: ip for ip in decision.floating_ips}, {}, component.serial)
+        self._leave(job.name, before, now.floating_ips, component.info.router.floating_ips)
+        if now.floating_ips and isinstance(decision.source, RouterComponent):
+            self._served[job.name] = now
+            self._judge(done, _Damage(job, decision.source, done.outcome), before, now)
+
+    def _leave(
+        self, name: NamespaceId, before: _Served | None, staying: Container[str], listed: Iterable[FloatingIP]
+    ) -> None:
+        gone = [ip for ip in before.floating_ips.values() if ip.id not in staying] if before else []
+        # The sibling component, or the target of the migration, speaks for these now.
+        passed_on = {ip.id for ip in listed if ip.fixed_ip_address} if gone else ()
+        down = []
+        for ip in gone:
+            spoke, holders = self._speaks_for(name, ip.id), self._holders[ip.id]
+            holders.remove(name)
+            if not holders:
+                del self._holders[ip.id]
+                if ip.id not in passed_on and not ip.dest_host:
+                    down.append(ip.id)
+            elif spoke:
+                # It took the address on an outdated answer, after the namespace that keeps it.
+                self._report_again(holders[-1], [ip.id])
+        self.sender.put(name.owner_id, dict.fromkeys(down, DOWN))
+
+    def _judge(self, done: Reconciled, damage: _Damage, before: _Served | None, now: _Served) -> None:
+        name, news, repeats = done.job.name, {}, []
+        fresh = before is None or before.serial != now.serial
+        for ip in now.floating_ips.values():
+            # At the start, the server's word is all that is known of the past.
+            status = now.statuses[ip.id] = damage.status(ip, before.status_of(ip) if before else ip.status)
+            earlier = before.statuses.get(ip.id) if before else None
+            if earlier is None:
+                self._holders.setdefault(ip.id, []).append(name)
+            if not self._speaks_for(name, ip.id):
+                continue
+            arrived = earlier is None and bool(done.outcome.changes)
+            if arrived or status != (earlier or status) or (fresh and status != ip.status):
+                news[ip.id] = status
+            if arrived and status == ip.status == ACTIVE:
+                repeats.append(ip.id)
+        self.sender.put(name.owner_id, news)
+        if repeats:
+            Timer(self._loop, lambda: self._report_again(name, repeats)).start(_REASSERT_AFTER)
+
+    def _report_again(self, name: NamespaceId, ids: list[str]) -> None:
+        ours = [id_ for id_ in ids if self._speaks_for(name, id_)]
+        self.sender.put(name.owner_id, {id_: self._served[name].statuses[id_] for id_ in ours})

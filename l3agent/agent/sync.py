@@ -1,0 +1,285 @@
+"""Full syncs, and the resyncs and polls that find what no notification has told."""
+
+import enum
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from l3agent.agent.fetch_queue import FetchQueue, FetchRequest
+from l3agent.agent.inbox import Announcements
+from l3agent.agent.slots import Observer, Priority
+from l3agent.agent.tracker import Tracker
+from l3agent.errors import MalformedInput
+from l3agent.features.feature import Feature
+from l3agent.loop import Loop, Retries, Timer
+from l3agent.model import agent_modes
+from l3agent.model.components import ComponentKey, both_components
+from l3agent.model.router import parse_router_id
+from l3agent.rpc.plugin_api import PluginApi
+
+LOG = logging.getLogger(__name__)
+_RESYNC_BATCH = 16
+_CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
+_PROBE_SPACING = 10.0
+# Nothing tells an idle agent that the plugin has been turned on.
+_LOOK_FOR_PLUGIN = (35.0, 50.0)
+# A host waits so many times as long as the answer took, so that many hosts cannot swamp a slow server.
+_PAUSE_PER_ANSWER = 10
+
+
+def list_components(api: PluginApi, *, has_plugin: bool, schedule: bool) -> list[ComponentKey] | None:
+    """None if the server is stock, and nothing may be scheduled."""
+    if has_plugin and (ids := api.component_ids(schedule=schedule)):
+        return [ComponentKey(router_id, queried) for queried in ids for router_id in ids[queried]]
+    return both_components(api.schedule_and_list()) if schedule else None
+
+
+def list_by_describing(api: PluginApi, timeout: float) -> list[ComponentKey]:
+    """A stock server can list routers without scheduling only by describing them all in one reply."""
+    ids = []
+    for raw in api.sync_classic(None, timeout).routers:
+        try:
+            ids.append(parse_router_id(raw))
+        except MalformedInput as error:
+            LOG.error("Ignored a router of the server's list: %s", error)
+    return both_components(ids)
+
+
+class _Round(enum.IntEnum):
+    """Each does the work of those before it."""
+
+    # Only learn which protocol the server speaks.
+    PROBE = 1
+    # Fetch all routers, spread over time.
+    RESYNC = 2
+    # The same at full speed, as notifications may have been lost.
+    CATCH_UP = 3
+    # Also have routers scheduled here. The agent is not ready meanwhile.
+    FULL = 4
+
+
+class Sync:
+    """Full syncs, and the slow resync that heals what notifications missed.
+
+    Listing only says whom to ask about. Nothing is removed because a list lacks it.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        api: PluginApi,
+        tracker: Tracker,
+        queue: FetchQueue,
+        observers: Sequence[Observer],
+        *,
+        resync_interval: float,
+        rpc_timeout: float,
+    ) -> None:
+        self._loop, self._api, self._tracker, self._queue = loop, api, tracker, queue
+        self._observers, self._interval, self._rpc_timeout = observers, resync_interval, rpc_timeout
+        self._wanted: _Round | None = None
+        self._running: _Round | None = None
+        self._retries = Retries(loop, "Syncing")
+        self._resync = Timer(loop, lambda: self._request(_Round.RESYNC))
+        self._probe = Timer(loop, lambda: self._request(_Round.PROBE))
+        self._look = Timer(loop, self._look_for_plugin)
+        self._last_probe = -math.inf
+        self._resyncs = 0
+        self._discovery_wanted = self._discovering = False
+        self._discovery_retries = Retries(loop, "Listing routers", longest=60)
+        # None until the server has answered.
+        self.has_plugin: bool | None = None
+        self.listed = False
+
+    def _request(self, wanted: _Round) -> None:
+        self._wanted = max(wanted, self._wanted or wanted)
+
+    def request_full(self) -> None:
+        self._request(_Round.FULL)
+
+    def request_catch_up(self) -> None:
+        self._request(_Round.CATCH_UP)
+
+    def protocol_sign(self, *, has_plugin: bool) -> None:
+        """The server has acted as one that has the plugin, or as one that lacks it."""
+        if self.has_plugin not in (None, has_plugin):
+            self._probe.no_later_than(max(self._last_probe + _PROBE_SPACING - self._loop.now(), 0))
+
+    def _look_later(self) -> None:
+        if self.has_plugin is False:
+            self._look.start(self._loop.random.uniform(*_LOOK_FOR_PLUGIN))
+
+    def _look_for_plugin(self) -> None:
+        """It is no round, so one that gets no answer holds up nothing. The heartbeat tells of an outage."""
+
+        def answered(is_listed: bool) -> None:
+            if is_listed:
+                self.protocol_sign(has_plugin=True)
+
+        if self.has_plugin is False:
+            self._look_later()
+            self._loop.submit(self._api.has_plugin, answered, lambda error: None)
+
+    def advance(self) -> None:
+        if self._discovery_wanted and not self._discovering and not self._discovery_retries.timer.is_running:
+            self._discover()
+        if self._wanted and not self._running and not self._retries.timer.is_running:
+            self._running, self._wanted = self._wanted, None
+            self._loop.submit(self._api.has_plugin, self._detected, self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        self._request(self._running or _Round.PROBE)
+        self._running = None
+        self._retries.failed(error)
+
+    def _finish(self) -> None:
+        self._running = None
+        self._retries.succeeded()
+
+    def _detected(self, has_plugin: bool) -> None:
+        assert self._running
+        self._last_probe = self._loop.now()
+        self._probe.cancel()
+        if has_plugin != self.has_plugin:
+            LOG.info("The server speaks the %s protocol", "per-component" if has_plugin else "classic")
+            self.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)
+            for observer in self._observers:
+                observer.protocol_changed()
+        self._look_later()
+        if self._running is _Round.PROBE:
+            return self._finish()
+        full = self._running is _Round.FULL
+        work = functools.partial(list_components, self._api, has_plugin=has_plugin, schedule=full)
+        self._loop.submit(work, self._listed, self._failed)
+
+    def _listed(self, listed: list[ComponentKey] | None) -> None:
+        # An answer that is on its way may be older than a notification that was lost.
+        coming = (key for fetch in self._queue.in_flight for key in fetch.requests)
+        known = [*self._tracker.held_keys(), *self._tracker.fetch_errors, *coming]
+        if not self.has_plugin:
+            known = both_components([key.router_id for key in known])
+        keys = list(dict.fromkeys([*(listed or ()), *known]))
+        if self._interval:
+            self._resync.start(self._interval * self._loop.random.uniform(0.75, 1.25))
+        if self._running is _Round.FULL:
+            LOG.info("Full sync of %d routers", len({key.router_id for key in listed or ()}))
+            self._queue.allow_large_batches()
+            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True, awaited=True))
+            self.listed = True
+        elif self._running is _Round.CATCH_UP:
+            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True))
+        else:
+            self._resyncs += 1
+            self._spread(keys)
+        count = len({key.router_id for key in keys})
+        affordable = count <= _CHEAP_TO_LIST or not self._resyncs % _ROUNDS_PER_COSTLY_LIST
+        if listed is None and (affordable or self._running is _Round.CATCH_UP):
+            self._discovery_wanted = True
+        self._finish()
+
+    def _discover(self) -> None:
+        """Look for routers that the host does not know yet. That can be slow, and holds up no round."""
+
+        def found(keys: list[ComponentKey]) -> None:
+            self._discovering = False
+            self._discovery_retries.succeeded()
+            new = [key for key in keys if not self._tracker.slots_of(key.router_id)]
+            self._queue.put(new, FetchRequest(Priority.SYNC, deep=True))
+
+        def failed(error: Exception) -> None:
+            self._discovering, self._discovery_wanted = False, True
+            self._discovery_retries.failed(error)
+
+        self._discovering, self._discovery_wanted = True, False
+        timeout = self._rpc_timeout * (1 + len(self._tracker.routers) / _CHEAP_TO_LIST)
+        self._loop.submit(functools.partial(list_by_describing, self._api, timeout), found, failed)
+
+    def _spread(self, keys: list[ComponentKey]) -> None:
+        """Small batches over half the interval. What the host lacks does not wait its turn."""
+        held = sorted({key.router_id for key in keys if self._tracker.holds(key)})
+        gap = self._interval / 2 / (len(held) // _RESYNC_BATCH + 1)
+        delays = {router_id: place // _RESYNC_BATCH * gap for place, router_id in enumerate(held)}
+        for key in keys:
+            self._queue.put(
+                [key],
+                FetchRequest(Priority.BACKGROUND, deep=True, only_for_news=True),
+                delays.get(key.router_id, 0),
+            )
+
+
+class Polling:
+    """Polls the server for changes that it tells no agent of, and has the routers concerned fetched.
+
+    For one feature that has a `poll_interval`.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        api: PluginApi,
+        tracker: Tracker,
+        queue: FetchQueue,
+        announcements: Announcements,
+        feature: Feature[Any],
+        *,
+        has_plugin: Callable[[], bool | None],
+        resync_interval: float,
+    ) -> None:
+        self._loop, self._api, self._feature = loop, api, feature
+        self._tracker, self._queue, self._announcements = tracker, queue, announcements
+        self._has_plugin, self._resync_interval = has_plugin, resync_interval or math.inf
+        self._interval = feature.poll_interval or math.inf
+        self._timer = Timer(loop, self.start)
+        self._failures = Retries(loop, f"Polling for the {feature.name}")
+        self._answered_at = -math.inf
+        self._has_warned = False
+
+    def _is_due(self) -> bool:
+        is_network_host = agent_modes.takes_scheduled(self._tracker.host.mode)
+        if self._has_plugin():
+            return is_network_host and self._loop.now() - self._answered_at >= self._resync_interval
+        return is_network_host or bool(self._tracker.routers)
+
+    def start(self) -> None:
+        if not self._is_due():
+            return self._timer.start(self._interval)
+        began = self._loop.now()
+        self._loop.submit(
+            functools.partial(self._feature.poll, self._api),
+            functools.partial(self._answered, began),
+            functools.partial(self._failed, began),
+        )
+
+    def _answered(self, began: float, answer: object) -> None:
+        self._failures.succeeded()
+        self._answered_at = self._loop.now()
+        outdated = [
+            component.key
+            for component in self._tracker.confirmed()
+            if (data := component.info.features.get(self._feature.name)) is not None
+            and self._feature.is_outdated(component.info.router, data, answer)
+            and not self._announcements.outranks_answers_for(component)
+        ]
+        self._queue.put(outdated, FetchRequest(Priority.REPAIR, deep=True, only_for_news=True))
+        pause = self._pause(began)
+        if pause > self._interval and not self._has_plugin() and not self._has_warned:
+            self._has_warned = True
+            LOG.warning(
+                "The server is slow to poll, so a change to the %s can take %d s: run the server plugin",
+                self._feature.name,
+                pause,
+            )
+
+    def _failed(self, began: float, error: Exception) -> None:
+        self._failures.failed(error)
+        self._pause(began)
+
+    def _pause(self, began: float) -> float:
+        """Set the timer for the next poll, and return its seconds."""
+        seconds = max(
+            self._interval, min(_PAUSE_PER_ANSWER * (self._loop.now() - began), self._resync_interval)
+        )
+        self._timer.start(seconds)
+        return seconds

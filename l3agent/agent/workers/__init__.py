@@ -1,1 +1,0 @@
-"""The work that waits or takes long. It runs off the loop, from frozen values, and returns its result."""
