@@ -37,16 +37,16 @@ class AgentView:
     dataplane: Dataplane
     threads: WatchedThreads
 
-    def call(self, ask: Callable[[PluginApi], T], patience: float) -> T:
+    def call(self, ask: Callable[[PluginApi], T], timeout: float) -> T:
         """For a command's thread, which may not use the broker, and cannot wait as long as the agent."""
         answer: concurrent.futures.Future[T] = concurrent.futures.Future()
         self.loop.post(
             lambda: self.loop.submit(lambda: ask(self.agent.api), answer.set_result, answer.set_exception)
         )
         try:
-            return answer.result(patience)
+            return answer.result(timeout)
         except TimeoutError:
-            raise ServerTimeout(f"no answer within {patience:g} s") from None
+            raise ServerTimeout(f"no answer within {timeout:g} s") from None
 
 
 @dataclasses.dataclass
@@ -89,9 +89,7 @@ def stuck(view: AgentView) -> str | None:
     """Why the agent is not live. A server that is away is no reason: a restart would not help."""
     if ended := [*view.threads.ended(), *view.agent.host_events.ended_threads]:
         return f"a thread has ended: {ended[0]}"
-    seconds = max(
-        (view.loop.now() - batch.began for batch in view.agent.reconciling.batches.in_flight), default=0
-    )
+    seconds = max((view.loop.now() - batch.began for batch in view.agent.passes.batches.in_flight), default=0)
     if seconds > view.settings.stuck_after:
         return f"one batch of routers has been in programming for {seconds:.0f} s"
     return None
@@ -179,7 +177,7 @@ def read(view: AgentView, drained: Container[str]) -> Status:
         version=l3agent.__version__,
         host=view.settings.host.name,
         mode=view.settings.host.mode,
-        protocol=protocol_name(agent.sync.has_plugin),
+        protocol=protocol_name(agent.core.has_plugin),
         reported_at=agent.heartbeat.last_success,
         fetch_queue=len(agent.queue),
         apply_queue=agent.due.backlog(),

@@ -7,13 +7,12 @@ import importlib.metadata
 import logging
 from typing import Any, NoReturn
 
-from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled, RouterSlot, Slot
+from l3agent.agent.core import Core, Part
+from l3agent.agent.slots import Priority, Reconciled, RouterSlot, Slot
 from l3agent.errors import ConfigError, one_line
 from l3agent.features import registry
-from l3agent.loop import Loop, Timer
+from l3agent.loop import Timer
 from l3agent.model.components import NamespaceId
-from l3agent.model.host import HostSettings
-from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
 
@@ -105,20 +104,23 @@ def _call(name: str, extension: Any, hook: str, data: dict[str, Any]) -> None:
         LOG.exception("Extension %s failed in %s", name, hook)
 
 
-class Extensions(Observer):
+class Extensions(Part):
     """Events are per router, as in stock. Each extension has a thread, so a slow one delays only itself."""
 
-    def __init__(
-        self, loop: Loop, due: DueSlots, names: list[str], host: HostSettings, api: PluginApi
-    ) -> None:
-        self._loop, self._due, self._host = loop, due, host
+    def __init__(self, core: Core, names: list[str]) -> None:
+        super().__init__(core)
+        self._host = core.settings.host
         self._routers: dict[str, ExtensionRouterInfo] = {}
         # By router: its namespaces, each with the serial of the fetch that the extensions were last told of.
         self._told: dict[str, dict[NamespaceId, int]] = {}
         # The namespaces whose removal waits for `delete_router`.
         self._deleting: set[NamespaceId] = set()
         self._loaded = [
-            (name, load(name, host.mode, api, self._routers), concurrent.futures.ThreadPoolExecutor(1))
+            (
+                name,
+                load(name, self._host.mode, core.api, self._routers),
+                concurrent.futures.ThreadPoolExecutor(1),
+            )
             for name in names
         ]
 
@@ -146,12 +148,12 @@ class Extensions(Observer):
             self._due.wake(slot, Priority.NOTIFIED)
 
         def check() -> None:
-            if patience.is_running and all(call.done() for call in calls):
-                patience.start(0)
+            if deadline.is_running and all(call.done() for call in calls):
+                deadline.start(0)
 
         self._deleting.add(slot.name)
-        patience, calls = Timer(self._loop, go_on), self._tell("delete_router", info.router)
-        patience.start(_TIMEOUT)
+        deadline, calls = Timer(self._loop, go_on), self._tell("delete_router", info.router)
+        deadline.start(_TIMEOUT)
         for call in calls:
             call.add_done_callback(lambda _: self._loop.post(check))
 
@@ -160,7 +162,7 @@ class Extensions(Observer):
 
     def reconciled(self, done: Reconciled) -> None:
         component, slot = done.component, done.slot
-        if component is None or component.is_restored or done.outcome.broken:
+        if not self._loaded or component is None or component.is_restored or done.outcome.broken:
             return
         known = self._routers[component.router_id] if component.router_id in self._told else None
         namespaces = self._told.setdefault(component.router_id, {})

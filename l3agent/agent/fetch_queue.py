@@ -23,7 +23,7 @@ _LONGEST_WAIT_TO_SPLIT, _LONGEST_WAIT_FOR_SERVER, _LONGEST_WAIT_FOR_ROUTER = 0.2
 class FetchRequest:
     priority: Priority
     # Fetch also what notifications keep current, such as neighbours.
-    deep: bool = False
+    in_full: bool = False
     # The agent is not ready until this has had an answer, good or bad.
     awaited: bool = False
     # Another router's reply led to it. Routers that its own reply adds are not followed up.
@@ -41,7 +41,7 @@ class FetchRequest:
     def merged(self, other: "FetchRequest") -> "FetchRequest":
         return FetchRequest(
             min(self.priority, other.priority),
-            self.deep or other.deep,
+            self.in_full or other.in_full,
             self.awaited or other.awaited,
             self.related and other.related,
             other.request_id or self.request_id,
@@ -119,8 +119,10 @@ class FetchQueue:
                 if merged.priority is not earlier.priority:
                     self._ready[earlier.priority].pop(key, None)
             # This one may overtake a fetch in flight, so it must learn all that that one would have.
-            if not merged.deep and any(key in f.requests and f.requests[key].deep for f in self.in_flight):
-                merged = dataclasses.replace(merged, deep=True)
+            if not merged.in_full and any(
+                key in f.requests and f.requests[key].in_full for f in self.in_flight
+            ):
+                merged = dataclasses.replace(merged, in_full=True)
             self._waiting[key] = merged
             if merged.awaited:
                 self._awaited.add(key)
@@ -140,7 +142,7 @@ class FetchQueue:
         for fetch in self.in_flight:
             fetch.touched.add(resource_id)
         keys = self._tracker.referring_to(resource_id)
-        self.put(keys, FetchRequest(Priority.NOTIFIED, deep=True, request_id=request_id))
+        self.put(keys, FetchRequest(Priority.NOTIFIED, in_full=True, request_id=request_id))
 
     def supersede(self, key: ComponentKey, before: float = math.inf) -> None:
         for fetch in self.in_flight:
@@ -206,7 +208,7 @@ class FetchQueue:
 def _retry_features(request: FetchRequest, topics: frozenset[str]) -> tuple[FetchRequest, float]:
     """As `_retry`, for a router that lacks only a feature's data. It runs, so nothing waits for this."""
     again = FetchRequest(
-        Priority.BACKGROUND, deep=True, failures=request.failures + 1, only_for_news=True, topics=topics
+        Priority.BACKGROUND, in_full=True, failures=request.failures + 1, only_for_news=True, topics=topics
     )
     is_first = request.priority is not Priority.BACKGROUND
     return again, _LONGEST_WAIT_FOR_SERVER if is_first else _LONGEST_WAIT_FOR_ROUTER
@@ -214,7 +216,7 @@ def _retry_features(request: FetchRequest, topics: frozenset[str]) -> tuple[Fetc
 
 def _retry(request: FetchRequest, error: Exception, batch: int) -> tuple[FetchRequest, float]:
     """The next request, and the longest that it may be put off."""
-    again = dataclasses.replace(request, deep=True, failures=request.failures + 1)
+    again = dataclasses.replace(request, in_full=True, failures=request.failures + 1)
     timed_out = isinstance(error, ServerTimeout)
     if isinstance(error, ServerUnreachable) and not timed_out:
         return again, _LONGEST_WAIT_FOR_SERVER

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from l3agent.agent.fetch_queue import FetchInFlight, FetchQueue, FetchRequest
+from l3agent.agent.core import Core, Part
+from l3agent.agent.fetch_queue import FetchInFlight, FetchRequest
 from l3agent.agent.fetcher import Fetcher, FetchOrder, FetchResult
-from l3agent.agent.inbox import Announcements, Rechecks
-from l3agent.agent.slots import Observer, Priority, TrackedComponent
+from l3agent.agent.inbox import Casts, Rechecks
+from l3agent.agent.slots import Priority, TrackedComponent
 from l3agent.agent.sync import Sync
-from l3agent.agent.tracker import Tracker, with_neighbour
+from l3agent.agent.tracker import with_neighbour
 from l3agent.errors import (
     L3AgentError,
     MalformedInput,
@@ -21,7 +22,8 @@ from l3agent.errors import (
     ServerUnreachable,
     one_line,
 )
-from l3agent.loop import Loop, Timer
+from l3agent.features import registry
+from l3agent.loop import Timer
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentKey, ComponentType
 from l3agent.model.router import Neighbour, RouterInfo
@@ -33,22 +35,22 @@ LOG = logging.getLogger(__name__)
 _MOST_FETCHES, _MOST_UNNOTIFIED = 4, 2
 
 
-class MissingNeighbours:
+class MissingNeighbours(Part):
     """Keeps a neighbour that a stock server's reply lacks, until a later reply agrees.
 
     That server lists only bound ports. A port is unbound for a moment at each step of a migration, and no
     message follows its binding. A port that is really gone has its own message, so the wait costs nothing.
     """
 
-    def __init__(self, loop: Loop, tracker: Tracker, queue: FetchQueue) -> None:
-        self._loop, self._tracker, self._queue = loop, tracker, queue
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         # By subnet and entry, the time from which a fetch that lacks it is believed.
         self.doubts: dict[ComponentKey, dict[tuple[str, Neighbour], float]] = {}
 
     def kept_in(self, answer: RouterInfo, key: ComponentKey, fetch: FetchInFlight) -> RouterInfo:
         before = self._tracker.info(key)
         if before is None or before.neighbours == answer.neighbours:
-            if fetch.requests[key].deep:
+            if fetch.requests[key].in_full:
                 self.doubts.pop(key, None)
             return answer
         earlier, doubts, neighbours = self.doubts.pop(key, {}), {}, dict(answer.neighbours)
@@ -69,29 +71,16 @@ class MissingNeighbours:
         if not self._tracker.slot_of(key):
             self.doubts.pop(key, None)
         elif key in self.doubts:
-            self._queue.put([key], FetchRequest(Priority.SYNC, deep=True))
+            self._queue.put([key], FetchRequest(Priority.SYNC, in_full=True))
 
 
-class Fetching:
-    def __init__(
-        self,
-        loop: Loop,
-        tracker: Tracker,
-        queue: FetchQueue,
-        fetcher: Fetcher,
-        sync: Sync,
-        rechecks: Rechecks,
-        announcements: Announcements,
-        observers: Sequence[Observer],
-        *,
-        rpc_timeout: float,
-        keep_raw: bool,
-    ) -> None:
-        self._loop, self._tracker, self._queue, self._fetcher = loop, tracker, queue, fetcher
-        self._sync, self._observers = sync, observers
-        self._rpc_timeout, self._keep_raw = rpc_timeout, keep_raw
-        self._rechecks, self._announcements = rechecks, announcements
-        self._missing_neighbours = MissingNeighbours(loop, tracker, queue)
+class FetchScheduler(Part):
+    def __init__(self, core: Core, sync: Sync, rechecks: Rechecks, casts: Casts) -> None:
+        super().__init__(core)
+        self._sync, self._rechecks, self._casts = sync, rechecks, casts
+        self._fetcher = Fetcher(core.api, core.settings.host, core.features)
+        self._keep_raw = bool(registry.third_party(core.settings.host))
+        self._missing_neighbours = MissingNeighbours(core)
         self._logged: dict[ComponentKey, tuple[str, bool]] = {}
         self._postponed: set[ComponentKey] = set()
         # The HA routers whose port counts as unwired, until the server has marked those down.
@@ -99,15 +88,11 @@ class Fetching:
         # The features' topics whose last call timed out. Each is tried by one background fetch at a time.
         self._silent_topics: dict[str, ServerTimeout] = {}
 
-    def will_ask_again(self) -> bool:
-        """Whether a timer is set to fetch again what an answer may have had wrong."""
-        return bool(self._rechecks.unexplained or self._missing_neighbours.doubts)
-
     def advance(self, *, hold_vrrp: bool) -> None:
         if self._held and not hold_vrrp:
-            self._queue.put(sorted(self._held), FetchRequest(Priority.NOTIFIED, deep=True))
+            self._queue.put(sorted(self._held), FetchRequest(Priority.NOTIFIED, in_full=True))
             self._held.clear()
-        while self._sync.has_plugin is not None:
+        while self._core.has_plugin is not None:
             # One that waits for a silent topic may take minutes, and costs the server nothing.
             working = [fetch for fetch in self._queue.in_flight if not fetch.tries]
             if len(working) >= _MOST_FETCHES:
@@ -131,13 +116,13 @@ class Fetching:
             fetch.tries = needed.intersection(self._silent_topics) - taken
         return FetchOrder(
             list(requests),
-            bool(self._sync.has_plugin),
-            {key for key, request in requests.items() if request.deep},
+            bool(self._core.has_plugin),
+            {key for key, request in requests.items() if request.in_full},
             known,
             self._related_routers(requests, known),
             {key for key, request in requests.items() if request.awaited and not request.related},
             hold_vrrp,
-            self._rpc_timeout * 2 ** min(max(request.timeouts for request in requests.values()), 10),
+            self._core.rpc_timeout * 2 ** min(max(request.timeouts for request in requests.values()), 10),
             next((request.request_id for request in requests.values() if request.request_id), None),
             {topic: error for topic, error in self._silent_topics.items() if topic not in fetch.tries},
         )
@@ -186,12 +171,12 @@ class Fetching:
         self._postponed |= result.postponed
         if self._postponed and not self._queue.awaits_answers():
             self._queue.put(
-                sorted(self._postponed), FetchRequest(Priority.SYNC, deep=True, awaited=True, related=True)
+                sorted(self._postponed), FetchRequest(Priority.SYNC, in_full=True, awaited=True, related=True)
             )
             self._postponed.clear()
         if result.fell_back:
             self._sync.protocol_sign(has_plugin=False)
-        for observer in self._observers:
+        for observer in self._core.observers:
             observer.fetched(self._loop.now() - fetch.began, len(result.failures))
 
     def _note_errors(self, fetch: FetchInFlight, result: FetchResult) -> None:
@@ -238,12 +223,12 @@ class Fetching:
         info, raw = answer.info, answer.raw if self._keep_raw else None
         for update, present in fetch.arp_updates:
             info = with_neighbour(info, update, present)
-        if not self._sync.has_plugin:
+        if not self._core.has_plugin:
             info = self._missing_neighbours.kept_in(info, key, fetch)
         component = dataclasses.replace(
             answer, info=info, raw=raw, serial=fetch.serial, fetched_at=self._loop.wall_time()
         )
-        component = self._announcements.applied_to(component, fetch.began)
+        component = self._casts.applied_to(component, fetch.began)
         self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)
         request = fetch.requests[key]
         if displaced := self._tracker.update(
@@ -251,4 +236,4 @@ class Fetching:
         ):
             self._queue.put([displaced], FetchRequest(fetch.priority))
         if not answer.references.isdisjoint(fetch.touched):
-            self._queue.put([key], FetchRequest(Priority.NOTIFIED, deep=True))
+            self._queue.put([key], FetchRequest(Priority.NOTIFIED, in_full=True))

@@ -66,7 +66,7 @@ class RouterDetails:
         return self._calls.once(("neighbours", subnet_id), lambda: self._calls.api.neighbours(subnet_id))
 
     def gather(
-        self, router: Router, component: ComponentType, before: RouterInfo | None, deep: bool
+        self, router: Router, component: ComponentType, before: RouterInfo | None, in_full: bool
     ) -> tuple[RouterInfo, list[L3AgentError], bool]:
         """Make the calls for one router. One that fails leaves its part as it was, or unknown.
 
@@ -75,7 +75,7 @@ class RouterDetails:
         errors: list[L3AgentError] = []
         before = before or RouterInfo(router)
 
-        def attempt(ask: Callable[[], T], otherwise: T | None) -> T | None:
+        def ask_or(ask: Callable[[], T], otherwise: T | None) -> T | None:
             try:
                 return ask()
             except PartialAnswer as partial:
@@ -88,7 +88,7 @@ class RouterDetails:
         agent_gateway, neighbours, features = None, {}, {}
         if component is ComponentType.DISTRIBUTED:
             if network := external_network(router, self._host):
-                agent_gateway = router.agent_gateway or attempt(lambda: self.agent_gateway(network), None)
+                agent_gateway = router.agent_gateway or ask_or(lambda: self.agent_gateway(network), None)
             # They are among the subnets' ports, and no ARP update tells of them.
             snat_ports_changed = {p.id for p in router.snat_interfaces} != {
                 p.id for p in before.router.snat_interfaces
@@ -97,15 +97,17 @@ class RouterDetails:
                 known = before.neighbours.get(subnet)
                 if router.neighbours is not None:
                     known = router.neighbours.get(subnet, ())
-                elif deep or known is None or snat_ports_changed:
-                    known = attempt(functools.partial(self._neighbours, subnet), known)
+                elif in_full or known is None or snat_ports_changed:
+                    known = ask_or(functools.partial(self._neighbours, subnet), known)
                 if known is not None:
                     neighbours[subnet] = keeping_owners(known, before.neighbours.get(subnet, ()))
         can_route = not errors
         for feature in self._features:
             last = before.features.get(feature.name)
-            fetch = functools.partial(feature.fetch, self._calls, router, component, None if deep else last)
-            if (data := attempt(fetch, last)) is not None or (data := last) is not None:
+            fetch = functools.partial(
+                feature.fetch, self._calls, router, component, None if in_full else last
+            )
+            if (data := ask_or(fetch, last)) is not None or (data := last) is not None:
                 features[feature.name] = data
         info = RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features)
         return info, errors, can_route
@@ -115,7 +117,7 @@ class RouterDetails:
 class FetchOrder:
     keys: Sequence[ComponentKey]
     has_plugin: bool
-    deep: Container[ComponentKey]
+    in_full: Container[ComponentKey]
     # What the agent knows already. A call that fails leaves its part of this as it is.
     known: Mapping[ComponentKey, RouterInfo] = dataclasses.field(default_factory=dict)
     # For each distributed component, the routers scheduled here that may be its reason to be here.
@@ -290,7 +292,9 @@ class Fetcher:
                 router, ha_interface=replace(router.ha_interface, status=constants.PORT_STATUS_DOWN)
             )
             result.held.add(key)
-        info, errors, can_route = details.gather(router, component, order.known.get(key), key in order.deep)
+        info, errors, can_route = details.gather(
+            router, component, order.known.get(key), key in order.in_full
+        )
         for feature in self._features:
             references.update(feature.refers_to(router, info.features.get(feature.name)))
         size = info.size + sum(

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from neutron_lib import constants
 
-from l3agent.agent.fetch_queue import FetchQueue, FetchRequest
-from l3agent.agent.slots import Observer, Priority, Reconciled, RouterSlot
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.core import Core, Part
+from l3agent.agent.fetch_queue import FetchRequest
+from l3agent.agent.slots import Contact, Priority, Reconciled, RouterSlot
 from l3agent.errors import ServerError, ServerTimeout
-from l3agent.loop import Loop, Retries, Timer, back_off
+from l3agent.loop import Retries, Timer, back_off
 from l3agent.model.components import ComponentKey, ComponentType, NamespaceId
 from l3agent.model.router import Router
 from l3agent.rpc.plugin_api import PluginApi
@@ -40,19 +40,17 @@ def _send(api: PluginApi, states: dict[str, str]) -> dict[str, ServerError]:
     return {}
 
 
-class HaReports(Observer):
+class HaReports(Part):
     """One report is made at a time, so that the server hears of transitions in their order."""
 
-    def __init__(
-        self, loop: Loop, api: PluginApi, tracker: Tracker, queue: FetchQueue, advert_interval: float
-    ) -> None:
-        self._loop, self._api, self._tracker, self._queue = loop, api, tracker, queue
+    def __init__(self, core: Core, advert_interval: float) -> None:
+        super().__init__(core)
         # `active` moves ports, so it waits: an election can have a passing winner.
         self.hold_time = max(advert_interval, _SHORTEST_HOLD)
         self._held: dict[NamespaceId, Timer] = {}
         self._ready: dict[NamespaceId, None] = {}
         self._sending: list[NamespaceId] = []
-        self._retries = Retries(loop, "Reporting HA states", self._send_ready)
+        self._retries = Retries(core.loop, "Reporting HA states", self._send_ready)
         self._timeouts = 0
         # The serial of the last fetch whose `_ha_state` was compared with the role.
         self._compared: dict[NamespaceId, int] = {}
@@ -119,8 +117,8 @@ class HaReports(Observer):
         is_bound_here = all(port.host in (None, self._api.host) for port in router.replicated_ports)
         return router.ha_state == state and (is_bound_here or state != constants.HA_ROUTER_STATE_ACTIVE)
 
-    def report_all(self) -> None:
-        for name in filter(self._state, self._tracker.routers):
+    def contact_made(self, contact: Contact) -> None:
+        for name in filter(self._state, self._tracker.routers if contact == "revived" else ()):
             self._report_soon(name)
 
     def _send_ready(self) -> None:

@@ -3,20 +3,17 @@
 import functools
 import logging
 import uuid
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from neutron_lib import constants
 
-from l3agent.agent.tracker import Tracker
-from l3agent.config.settings import AgentSettings
+from l3agent.agent.core import Core, Part
+from l3agent.agent.slots import Contact
 from l3agent.errors import ServerError
 from l3agent.features import registry
-from l3agent.features.feature import Feature
-from l3agent.loop import Loop, Retries, Timer
+from l3agent.loop import Retries, Timer
 from l3agent.model.component_protocol import PROTOCOL_KEY, RPC_VERSION, protocol_name
 from l3agent.rpc.notifications import AGENT_TOPIC
-from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
 
@@ -27,23 +24,12 @@ _SETTLING = 3.0
 _MOST_IN_FLIGHT = 24
 
 
-class Heartbeat:
+class Heartbeat(Part):
     """A report does not wait for the answer to the last, so neither a slow nor a lost one silences us."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        api: PluginApi,
-        settings: AgentSettings,
-        tracker: Tracker,
-        features: Sequence[Feature[Any]],
-        *,
-        has_plugin: Callable[[], bool | None],
-        on_registered: Callable[[], None],
-        on_revived: Callable[[], None],
-        on_reconnected: Callable[[], None],
-    ) -> None:
-        self._loop, self._api, self._tracker = loop, api, tracker
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        settings, features = core.settings, core.features
         topics = (topic for feature in features for topic in feature.topics)
         self._resource_versions = {name: v for topic in topics for name, v in topic.resource_versions.items()}
         working = {*registry.third_party(settings.host), *(name for f in features for name in f.extensions)}
@@ -52,12 +38,9 @@ class Heartbeat:
             **{key: value for feature in features for key, value in feature.reported.items()},
         }
         self._host, self._settings = settings.host, settings
-        self._on_registered, self._on_revived = on_registered, on_revived
-        self._on_reconnected = on_reconnected
-        self._next, self._settled = Timer(loop, self.beat), Timer(loop, self.beat)
-        self._retries = Retries(loop, "The heartbeat", self.beat)
+        self._next, self._settled = Timer(core.loop, self.beat), Timer(core.loop, self.beat)
+        self._retries = Retries(core.loop, "The heartbeat", self.beat)
         self._in_flight = self._unanswered = 0
-        self._has_plugin = has_plugin
         # Contact was lost, and so notifications may have been.
         self._interrupted = False
         self.registered = False
@@ -80,7 +63,7 @@ class Heartbeat:
                 "log_agent_heartbeats": self._settings.log_agent_heartbeats,
                 **self._reported_by_features,
                 "component_rpc_version": RPC_VERSION,
-                PROTOCOL_KEY: protocol_name(self._has_plugin()),
+                PROTOCOL_KEY: protocol_name(self._core.has_plugin),
                 "routers": len(routers),
                 "ex_gw_ports": sum(router.gw_port is not None for router in routers),
                 "interfaces": sum(len(router.all_interfaces) for router in routers),
@@ -115,6 +98,10 @@ class Heartbeat:
             self._interrupted = True
         self._retries.failed(error)
 
+    def _tell(self, contact: Contact) -> None:
+        for observer in self._core.observers:
+            observer.contact_made(contact)
+
     def _answered(self, status: object) -> None:
         if status is None:
             cause = "the server discarded a report from before its start: if that goes on, check the clocks"
@@ -129,12 +116,12 @@ class Heartbeat:
                 self._next.start(self._settings.report_interval)
         if not self.registered:
             self.registered = True
-            self._on_registered()
+            self._tell("registered")
         elif status in ("revived", "new"):
             LOG.info("The server had given this agent up")
             self._interrupted = False
-            self._on_revived()
+            self._tell("revived")
         elif self._interrupted and not self._settled.is_running:
             LOG.info("The server answers again")
             self._interrupted = False
-            self._on_reconnected()
+            self._tell("reconnected")

@@ -6,14 +6,12 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from l3agent.agent.pass_scheduler import Reconciling
-from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled, RouterSlot, Slot
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.core import Core, Part
+from l3agent.agent.pass_scheduler import PassScheduler
+from l3agent.agent.slots import Observer, Priority, Reconciled, RouterSlot, Slot
 from l3agent.errors import DataplaneEnded
-from l3agent.features.feature import Feature
-from l3agent.loop import Loop, Retries, Timer
+from l3agent.loop import Retries, Timer
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import LeftOut
 from l3agent.state.dataplane import Dataplane, Events
@@ -40,24 +38,14 @@ class _Disturbance:
     repairs: collections.Counter[Difference] = dataclasses.field(default_factory=collections.Counter)
 
 
-class HostEvents(Observer):
-    def __init__(
-        self,
-        loop: Loop,
-        dataplane: Dataplane,
-        tracker: Tracker,
-        due: DueSlots,
-        observers: Sequence[Observer],
-        reconciling: Reconciling,
-        features: Sequence[Feature[Any]],
-    ) -> None:
-        self._loop, self._dataplane, self._tracker, self._due = loop, dataplane, tracker, due
-        self._observers, self._reconciling = observers, reconciling
-        self._features = features
+class HostEvents(Part):
+    def __init__(self, core: Core, dataplane: Dataplane, passes: PassScheduler) -> None:
+        super().__init__(core)
+        self._dataplane, self._passes = dataplane, passes
         # The dataplane's process that last answered, and its threads that have died.
         self._process = 0
         self.ended_threads: tuple[str, ...] = ()
-        self._retries = Retries(loop, "Watching the host", self.listen)
+        self._retries = Retries(core.loop, "Watching the host", self.listen)
         self._disturbances: dict[NamespaceId, _Disturbance] = {}
 
     def listen(self) -> None:
@@ -67,11 +55,11 @@ class HostEvents(Observer):
     def _failed(self, error: Exception) -> None:
         self._retries.failed(error)
         if isinstance(error, DataplaneEnded):
-            self._reconciling.process_ended(self._process)
+            self._passes.process_ended(self._process)
 
     def _heard(self, events: Events) -> None:
         if events.process != self._process:
-            self._reconciling.process_ended(events.process - 1)
+            self._passes.process_ended(events.process - 1)
             # A new process watches nothing, and has no delayed work, until it is shown everything.
             for known in self._tracker.slots() if self._process else ():
                 if known.wanted:
@@ -79,13 +67,13 @@ class HostEvents(Observer):
         self._process, self.ended_threads = events.process, events.ended_threads
         self._retries.succeeded()
         self.listen()
-        self._reconciling.heard(events)
+        self._passes.heard(events)
         for name, primary in events.ha_roles.items():
             if slot := self._tracker.routers.get(name):
                 self._learn_role(slot, primary)
         for name, program in events.dirty.items():
             self._disturbed(name, program)
-        for message, feature in itertools.product(events.messages, self._features):
+        for message, feature in itertools.product(events.messages, self._core.features):
             feature.heard(message)
 
     def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
@@ -98,7 +86,7 @@ class HostEvents(Observer):
                 slot.applied = None
                 self._due.wake(slot, Priority.NOTIFIED)
         slot.primary = primary
-        for observer in self._observers:
+        for observer in self._core.observers:
             observer.ha_role_heard(slot, changed)
 
     def _disturbed(self, name: NamespaceId, program: str | None) -> None:
@@ -133,7 +121,7 @@ class HostEvents(Observer):
                 slot.primary = slot.primary if done.outcome.failures else None
             elif slot.primary is None and done.outcome.primary is not None:
                 self._learn_role(slot, done.outcome.primary)
-        for feature in self._features:
+        for feature in self._core.features:
             feature.reconciled(done.job, done.outcome, is_check=done.is_check)
         if done.is_check and done.outcome.changes and (disturbance := self._disturbances.get(slot.name)):
             self._count_repairs(slot.name, disturbance, done.outcome.changes)

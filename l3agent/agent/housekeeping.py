@@ -6,13 +6,12 @@ from collections.abc import Mapping
 
 from neutron_lib import constants
 
-from l3agent.agent.fetch_queue import FetchQueue, FetchRequest
+from l3agent.agent.core import Core, Part
+from l3agent.agent.fetch_queue import FetchRequest
 from l3agent.agent.saved_routers import SavedRouters
-from l3agent.agent.slots import Observer, Priority, Reconciled, TrackedComponent
-from l3agent.agent.sync import Sync
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.slots import Contact, Priority, Reconciled, TrackedComponent
 from l3agent.errors import DataplaneError, ServerTimeout, ServerUnreachable, one_line
-from l3agent.loop import Loop, Retries, Timer
+from l3agent.loop import Retries, Timer
 from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.parsing import PortObject
 from l3agent.model.router import RouterInfo
@@ -28,15 +27,16 @@ _ROUTERS_REMEMBERED = 64
 _SHORTEST_RECHECK = 5.0
 
 
-class Restoring(Observer):
+class Restoring(Part):
     """Keeps namespaces repaired from their saved router info, while the server has not confirmed them.
 
     It restores only namespaces that were found at the start.
     """
 
-    def __init__(self, loop: Loop, tracker: Tracker, saved: SavedRouters, dataplane: Dataplane) -> None:
-        self._loop, self._tracker, self._saved, self._dataplane = loop, tracker, saved, dataplane
-        self._timer = Timer(loop, self._load)
+    def __init__(self, core: Core, saved: SavedRouters, dataplane: Dataplane) -> None:
+        super().__init__(core)
+        self._saved, self._dataplane = saved, dataplane
+        self._timer = Timer(core.loop, self._load)
 
     def start(self) -> None:
         self._timer.start(_TIMEOUT)
@@ -70,19 +70,23 @@ class Restoring(Observer):
             LOG.info("Keeping %d components as they were saved, until the server confirms them", restored)
 
 
-class HaPortRewiring:
+class HaPortRewiring(Part):
     """After a reboot, the HA ports are unwired, while the server still calls them active.
 
     keepalived would take over on such a port, so it is held until the server has marked them down.
     """
 
-    def __init__(self, loop: Loop, api: PluginApi) -> None:
-        self._loop, self._api = loop, api
-        self._retries = Retries(loop, "Rewiring the HA ports", self.start, longest=30)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._retries = Retries(core.loop, "Rewiring the HA ports", self._start, longest=30)
         self._refusals = 0
         self.is_needed = False
 
-    def start(self) -> None:
+    def contact_made(self, contact: Contact) -> None:
+        if contact == "registered":
+            self._start()
+
+    def _start(self) -> None:
         if self.is_needed:
             self._loop.submit(self._api.rewire_ha_ports, lambda _: self._finish(), self._failed)
 
@@ -98,15 +102,13 @@ class HaPortRewiring:
         self.is_needed = False
 
 
-class Housekeeping:
+class Housekeeping(Part):
     """Finds the namespaces and the ports on the host that no router explains."""
 
-    def __init__(
-        self, loop: Loop, dataplane: Dataplane, tracker: Tracker, queue: FetchQueue, interval: float
-    ) -> None:
-        self._loop, self._dataplane, self._tracker, self._queue = loop, dataplane, tracker, queue
-        self._interval = interval
-        self._census = Retries(loop, "Looking for strays", self.take_census, longest=30)
+    def __init__(self, core: Core, dataplane: Dataplane) -> None:
+        super().__init__(core)
+        self._dataplane = dataplane
+        self._census = Retries(core.loop, "Looking for strays", self.take_census, longest=30)
 
     def take_census(self) -> None:
         """Look for strays, now and again after each interval. Call it once the first sync is done."""
@@ -124,7 +126,7 @@ class Housekeeping:
         if outcome.failures:
             return self._census.failed(DataplaneError(outcome.errors[0]))
         self._census.succeeded()
-        self._census.timer.start(self._interval)
+        self._census.timer.start(self._core.settings.drift_check_interval)
 
 
 def _still_have_gateways(api: PluginApi, users: Mapping[str, list[str]]) -> set[str]:
@@ -137,7 +139,7 @@ def _still_have_gateways(api: PluginApi, users: Mapping[str, list[str]]) -> set[
     }
 
 
-class GatewayRelease(Observer):
+class GatewayRelease(Part):
     """Gives unused `fg-` ports back to the server. Each holds an external address.
 
     A port is kept a while, as VMs come and go.
@@ -146,9 +148,10 @@ class GatewayRelease(Observer):
     if one changes at that moment, as ours does when the OVS agent reports that we have unplugged it.
     """
 
-    def __init__(self, loop: Loop, api: PluginApi, sync: Sync, queue: FetchQueue, grace: float) -> None:
-        self._loop, self._api, self._sync, self._queue, self._grace = loop, api, sync, queue, grace
-        self._retries = Retries(loop, "Releasing gateway ports", self._release, longest=30)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._grace = core.settings.agent_gateway_port_grace
+        self._retries = Retries(core.loop, "Releasing gateway ports", self._release, longest=30)
         self._synced = False
         # By external network: the routers that used this host's port, latest last.
         self._users: dict[str, dict[str, None]] = {}
@@ -180,7 +183,7 @@ class GatewayRelease(Observer):
         unused = {
             network: list(self._users[network]) for network in sorted(self._unused & self._users.keys())
         }
-        if self._sync.has_plugin:
+        if self._core.has_plugin:
             self._retries.submit(self._api.release_agent_gateways)
         elif unused:
             check = functools.partial(_still_have_gateways, self._api, unused)

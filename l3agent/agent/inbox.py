@@ -4,18 +4,20 @@ import dataclasses
 import datetime
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, cast
 
 from msgspec.structs import replace
 
-from l3agent.agent.fetch_queue import FetchQueue, FetchRequest
+from l3agent.agent.core import Core, Part
+from l3agent.agent.fetch_queue import FetchRequest
 from l3agent.agent.slots import Priority, TrackedComponent
 from l3agent.agent.sync import Sync
-from l3agent.agent.tracker import Tracker
 from l3agent.errors import MalformedInput
 from l3agent.features.feature import Feature
-from l3agent.loop import Loop, Timer
+from l3agent.loop import Retries, Timer
+from l3agent.model import agent_modes
 from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
 from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
@@ -25,7 +27,7 @@ from l3agent.model.values import Uuid
 from l3agent.rpc.notifications import (
     AGENT_TOPIC,
     NETWORK_TOPIC,
-    Announcement,
+    Cast,
     Endpoint,
     Message,
     Reading,
@@ -41,23 +43,23 @@ AFTER_ROUTER_UPDATE, AFTER_PUSH = (2.0,), (0.5, 4.0)
 # A server that is slow to answer is slow to commit.
 _ANSWERS_PER_COMMIT, _LONGEST_WAIT = 3, 30.0
 P = ParamSpec("P")
+# A host waits so many times as long as the answer took, so that many hosts cannot swamp a slow server.
+_PAUSE_PER_ANSWER = 10
 LOG = logging.getLogger(__name__)
 _Handler = Callable[[Any, Message], object]
 
 
-class Announcements:
+class Casts(Part):
     """Takes a message's content as the new state. A fetch that is ahead of the commit must not undo it."""
 
-    def __init__(
-        self, loop: Loop, tracker: Tracker, queue: FetchQueue, features: Sequence[Feature[Any]]
-    ) -> None:
-        self._loop, self._tracker, self._queue = loop, tracker, queue
-        self._features = {feature.name: feature for feature in features}
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._features = {feature.name: feature for feature in core.features}
         # By resource, oldest first, each with the end of its hold.
-        self._held: dict[str, tuple[Announcement, float]] = {}
-        self._started_at = loop.wall_time()
+        self._held: dict[str, tuple[Cast, float]] = {}
+        self._started_at = core.loop.wall_time()
 
-    def _concerned(self, news: Announcement) -> list[ComponentKey]:
+    def _concerned(self, news: Cast) -> list[ComponentKey]:
         return list(dict.fromkeys(key for id_ in news.concerns for key in self._tracker.referring_to(id_)))
 
     def is_recent(self, sent_at: float | None) -> bool:
@@ -75,7 +77,7 @@ class Announcements:
         held = (news for news, until in self._held.values() if until > self._loop.now())
         return any(not component.references.isdisjoint(news.concerns) for news in held)
 
-    def hear(self, news: Announcement, request_id: str | None) -> None:
+    def hear(self, news: Cast, request_id: str | None) -> None:
         self._held.pop(news.resource_id, None)
         self._held[news.resource_id] = news, self._loop.now() + HOLD
         Timer(self._loop, lambda: self._verify(news)).start(HOLD)
@@ -89,7 +91,7 @@ class Announcements:
                 component = self._revised(component, news)
         return component
 
-    def _revised(self, component: TrackedComponent, news: Announcement) -> TrackedComponent:
+    def _revised(self, component: TrackedComponent, news: Cast) -> TrackedComponent:
         feature, info = self._features[news.feature], component.info
         if (old := info.features.get(feature.name)) is None:
             return component
@@ -101,10 +103,10 @@ class Announcements:
             size=component.size + feature.size(new) - feature.size(old),
         )
 
-    def _verify(self, news: Announcement) -> None:
+    def _verify(self, news: Cast) -> None:
         # A later message has its own timer.
         if self._held.get(news.resource_id, (news,))[0] is news:
-            self._queue.put(self._concerned(news), FetchRequest(Priority.SYNC, deep=True))
+            self._queue.put(self._concerned(news), FetchRequest(Priority.SYNC, in_full=True))
         oldest = min((fetch.began for fetch in self._queue.in_flight), default=self._loop.now())
         self._held = {id_: held for id_, held in self._held.items() if held[1] > oldest}
 
@@ -114,10 +116,10 @@ class _Unexplained:
     timer: Timer
     messages: int = 0
     delays: Sequence[float] = ()
-    deep: bool = False
+    in_full: bool = False
 
 
-def _announced_part(info: RouterInfo) -> object:
+def _notified_part(info: RouterInfo) -> object:
     """What changes only with a message. Statuses and bindings change without, and so explain none."""
     router = info.router
     ports = filter(None, (*router.all_interfaces, *router.snat_interfaces, router.gw_port))
@@ -129,7 +131,7 @@ def _announced_part(info: RouterInfo) -> object:
     )
 
 
-class Rechecks:
+class Rechecks(Part):
     """Fetches again where a message may have come before the server's commit.
 
     A stock server sends some messages from inside a transaction, and we fetch faster than it commits. Each
@@ -137,22 +139,22 @@ class Rechecks:
     more when they have stopped. So a change that was seen costs nothing, and a burst costs one fetch.
     """
 
-    def __init__(self, loop: Loop, tracker: Tracker, queue: FetchQueue) -> None:
-        self._loop, self._tracker, self._queue = loop, tracker, queue
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         self.unexplained: dict[ComponentKey, _Unexplained] = {}
 
-    def expect_change(self, keys: Iterable[ComponentKey], delays: Sequence[float], *, deep: bool) -> None:
+    def expect_change(self, keys: Iterable[ComponentKey], delays: Sequence[float], *, in_full: bool) -> None:
         for key in filter(self._tracker.slot_of, keys):
             if key not in self.unexplained:
                 self.unexplained[key] = _Unexplained(Timer(self._loop, functools.partial(self._recheck, key)))
             entry = self.unexplained[key]
-            entry.messages, entry.deep = entry.messages + 1, entry.deep or deep
+            entry.messages, entry.in_full = entry.messages + 1, entry.in_full or in_full
             entry.delays = max(entry.delays, delays, key=len)
             entry.timer.start(delays[0])
 
     def answered(self, key: ComponentKey, before: RouterInfo | None, now: RouterInfo, seconds: float) -> None:
         if entry := self.unexplained.get(key):
-            if before is None or _announced_part(before) != _announced_part(now):
+            if before is None or _notified_part(before) != _notified_part(now):
                 entry.messages -= 1
             if entry.messages:
                 entry.timer.start(max(entry.delays[0], min(_ANSWERS_PER_COMMIT * seconds, _LONGEST_WAIT)))
@@ -166,7 +168,7 @@ class Rechecks:
         elif self._queue.is_fetching(key):
             entry.timer.start(entry.delays[0])
         else:
-            self._queue.put([key], FetchRequest(Priority.SYNC, deep=entry.deep, only_for_news=True))
+            self._queue.put([key], FetchRequest(Priority.SYNC, in_full=entry.in_full, only_for_news=True))
             entry.delays = entry.delays[1:]
             if not entry.delays:
                 del self.unexplained[key]
@@ -177,7 +179,7 @@ def _posted(
 ) -> Callable[Concatenate["NotificationInbox", P], None]:
     @functools.wraps(method)
     def post(self: "NotificationInbox", /, *arguments: P.args, **keywords: P.kwargs) -> None:
-        self.loop.post(lambda: method(self, *arguments, **keywords))
+        self._loop.post(lambda: method(self, *arguments, **keywords))
 
     return post
 
@@ -222,20 +224,12 @@ def _tolerant(handlers: Mapping[str, _Handler]) -> dict[str, _Handler]:
     return {name: functools.partial(handle, name) for name in handlers}
 
 
-class NotificationInbox:
+class NotificationInbox(Part):
     """The listener's thread parses each message, and calls a method that then runs on the loop."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        tracker: Tracker,
-        queue: FetchQueue,
-        sync: Sync,
-        rechecks: Rechecks,
-        announcements: Announcements,
-    ) -> None:
-        self._rechecks, self._announcements = rechecks, announcements
-        self.loop, self._tracker, self._queue, self._sync = loop, tracker, queue, sync
+    def __init__(self, core: Core, sync: Sync, rechecks: Rechecks, casts: Casts) -> None:
+        super().__init__(core)
+        self._sync, self._rechecks, self._casts = sync, rechecks, casts
 
     def _keys(self, types: Sequence[ComponentType], router_ids: list[str]) -> list[ComponentKey]:
         if len(types) == 1:
@@ -248,7 +242,7 @@ class NotificationInbox:
         self._queue.put(keys, FetchRequest(Priority.NOTIFIED, request_id=request_id))
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:
-            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, deep=False)
+            self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, in_full=False)
 
     @_posted
     def removed(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
@@ -264,15 +258,15 @@ class NotificationInbox:
     def touched(self, resource_id: str, request_id: str | None, may_be_early: bool = False) -> None:
         self._queue.touch(resource_id, request_id)
         if may_be_early:
-            self._rechecks.expect_change(self._tracker.referring_to(resource_id), AFTER_PUSH, deep=True)
+            self._rechecks.expect_change(self._tracker.referring_to(resource_id), AFTER_PUSH, in_full=True)
         else:
-            self._announcements.committed(resource_id)
+            self._casts.committed(resource_id)
 
     @_posted
-    def announced(self, announcement: Announcement, request_id: str | None, sent_at: float | None) -> None:
-        if self._announcements.is_recent(sent_at):
-            return self._announcements.hear(announcement, request_id)
-        for resource_id in announcement.concerns:
+    def cast_received(self, news: Cast, request_id: str | None, sent_at: float | None) -> None:
+        if self._casts.is_recent(sent_at):
+            return self._casts.hear(news, request_id)
+        for resource_id in news.concerns:
             self.touched(resource_id, request_id, may_be_early=True)
 
     @_posted
@@ -332,7 +326,69 @@ class NotificationInbox:
         return found
 
     def _hear(self, topic: Topic, read: Reading, context: Any, message: Message) -> None:
-        if isinstance(news := read(message), Announcement):
-            return self.announced(news, _request_id(context), _sent_at(context))
+        if isinstance(news := read(message), Cast):
+            return self.cast_received(news, _request_id(context), _sent_at(context))
         for resource_id in news:
             self.touched(resource_id, _request_id(context), topic.may_be_early)
+
+
+class Polling(Part):
+    """Polls for the changes of one feature that the server tells no agent of, and has their routers fetched."""
+
+    def __init__(self, core: Core, casts: Casts, feature: Feature[Any]) -> None:
+        super().__init__(core)
+        self._casts, self._feature = casts, feature
+        self._resync_interval = core.settings.resync_interval or math.inf
+        self._interval = feature.poll_interval or math.inf
+        self._timer = Timer(core.loop, self.start)
+        self._failures = Retries(core.loop, f"Polling for the {feature.name}")
+        self._answered_at = -math.inf
+        self._has_warned = False
+
+    def _is_due(self) -> bool:
+        is_network_host = agent_modes.takes_scheduled(self._tracker.host.mode)
+        if self._core.has_plugin:
+            return is_network_host and self._loop.now() - self._answered_at >= self._resync_interval
+        return is_network_host or bool(self._tracker.routers)
+
+    def start(self) -> None:
+        if not self._is_due():
+            return self._timer.start(self._interval)
+        began = self._loop.now()
+        self._loop.submit(
+            functools.partial(self._feature.poll, self._api),
+            functools.partial(self._answered, began),
+            functools.partial(self._failed, began),
+        )
+
+    def _answered(self, began: float, answer: object) -> None:
+        self._failures.succeeded()
+        self._answered_at = self._loop.now()
+        outdated = [
+            component.key
+            for component in self._tracker.confirmed()
+            if (data := component.info.features.get(self._feature.name)) is not None
+            and self._feature.is_outdated(component.info.router, data, answer)
+            and not self._casts.outranks_answers_for(component)
+        ]
+        self._queue.put(outdated, FetchRequest(Priority.REPAIR, in_full=True, only_for_news=True))
+        pause = self._pause(began)
+        if pause > self._interval and not self._core.has_plugin and not self._has_warned:
+            self._has_warned = True
+            LOG.warning(
+                "The server is slow to poll, so a change to the %s can take %d s: run the server plugin",
+                self._feature.name,
+                pause,
+            )
+
+    def _failed(self, began: float, error: Exception) -> None:
+        self._failures.failed(error)
+        self._pause(began)
+
+    def _pause(self, began: float) -> float:
+        """Set the timer for the next poll, and return its seconds."""
+        seconds = max(
+            self._interval, min(_PAUSE_PER_ANSWER * (self._loop.now() - began), self._resync_interval)
+        )
+        self._timer.start(seconds)
+        return seconds

@@ -12,7 +12,7 @@ from oslo_config.cfg import ConfigOpts
 
 from l3agent.agent.decider import Decider
 from l3agent.agent.fetcher import Fetcher, FetchOrder, FetchResult
-from l3agent.agent.pass_scheduler import Reconciling
+from l3agent.agent.pass_scheduler import PassScheduler
 from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled
 from l3agent.agent.tracker import Tracker
 from l3agent.errors import (
@@ -243,19 +243,19 @@ def converge(
 
     def submit(jobs: list[Job]) -> int:
         events = Events(1, tuple(dataplane.reconcile(jobs, dry_run)))
-        loop.post(lambda: reconciling.heard(events))
+        loop.post(lambda: passes.heard(events))
         return events.process
 
-    reconciling = Reconciling(loop, tracker, due, Decider(host, features, None), submit, [report], None)
-    reconciling.batches.inherited.update(survey.namespaces)
-    reconciling.presumed_gone = tuple(
+    passes = PassScheduler(loop, tracker, due, Decider(host, features, None), submit, [report])
+    passes.batches.inherited.update(survey.namespaces)
+    passes.presumed_gone = tuple(
         device_name("fpr", name.owner_id)
         for name, slot in tracker.routers.items()
         if name.is_qrouter and not slot.unanswered
     )
     if prune:
         tracker.wake_unused_fips()
-    loop.run(reconciling.advance)
+    loop.run(passes.advance)
     if wiring_timeout is not None and (unwired := report.unwired()):
         on_waiting(len(unwired))
         process, deadline = 0, time.monotonic() + wiring_timeout
@@ -264,7 +264,7 @@ def converge(
             process = events.process
             for name in unwired.intersection(events.dirty):
                 due.wake(tracker.routers[name], Priority.SYNC)
-            loop.run(reconciling.advance)
+            loop.run(passes.advance)
         report.errors += [f"{name}: {_STILL_UNWIRED}" for name in sorted(report.unwired())]
     for outcome in report.outcomes if dry_run else ():
         slot = tracker.routers.get(NamespaceId(outcome.namespace))

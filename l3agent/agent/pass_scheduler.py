@@ -203,7 +203,7 @@ def _submit_each(submit: Callable[[list[Job]], int], jobs: list[Job]) -> list[in
         return [error] * len(jobs)
 
 
-class Reconciling:
+class PassScheduler:
     """Submits the jobs of the due namespaces to the dataplane, and records the outcome of each pass."""
 
     def __init__(
@@ -214,14 +214,13 @@ class Reconciling:
         decider: Decider,
         submit: Callable[[list[Job]], int],
         observers: Sequence[Observer],
-        check_interval: float | None,
-        check_spacing: float = 0,
     ) -> None:
-        """Without a `check_interval`, each namespace is tried once."""
         self._loop, self._tracker, self._due = loop, tracker, due
         self._decider, self._submit = decider, submit
-        self._observers, self.check_interval = observers, check_interval
-        self._check_spacing = check_spacing
+        self._observers = observers
+        # Without an interval, each namespace is tried once.
+        self.check_interval: float | None = None
+        self.check_spacing = 0.0
         self._passes: dict[str, _Pass] = {}
         # The dataplane's processes up to this one have ended.
         self._ended_process = 0
@@ -373,7 +372,7 @@ class Reconciling:
             )
 
     def _until_check(self, shortest: float, was_checked: bool) -> float:
-        interval = max(shortest, self._check_spacing * len(self._tracker.routers))
+        interval = max(shortest, self.check_spacing * len(self._tracker.routers))
         # The first check comes at any time, which spreads a restart's worth over the interval.
         delay = self._loop.random.uniform(0.85 * interval if was_checked else 0.1 * shortest, interval)
         return delay - (self._loop.now() + delay) % (shortest * _CHECK_SLACK)

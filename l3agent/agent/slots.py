@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import zlib
-from typing import Any
+from typing import Any, Literal
 
 from neutron_lib import constants
 
@@ -18,6 +18,7 @@ from l3agent.state.network import device_name
 
 _POOL = Cidr(constants.DVR_FIP_LL_CIDR)
 _PAIRS = 2**_POOL.host_bits // 2
+Contact = Literal["registered", "revived", "reconnected"]
 
 
 class Priority(enum.IntEnum):
@@ -157,20 +158,8 @@ class DueSlots:
         # In the order of their arrival.
         self.by_priority: dict[Priority, dict[Slot, None]] = {priority: {} for priority in Priority}
         self._timers: dict[Slot, Timer] = {}
-        # While repairs are paused, the namespaces that wait for one.
-        self._paused: dict[Slot, None] | None = None
-
-    def pause_repairs(self, paused: bool) -> None:
-        """Hold back the passes that look for drift, or let them go. Tests use it to keep damage in place."""
-        waiting = self._paused or {}
-        self._paused = waiting if paused else None
-        for slot in () if paused else waiting:
-            self.wake(slot, Priority.REPAIR)
 
     def wake(self, slot: Slot, priority: Priority, request_id: str | None = None) -> None:
-        if self._paused is not None and priority in (Priority.REPAIR, Priority.BACKGROUND):
-            self._paused[slot] = None
-            return
         slot.request_id = request_id or slot.request_id
         if slot.due is None or priority < slot.due:
             self.remove(slot)
@@ -185,8 +174,6 @@ class DueSlots:
             self._timers[slot].start(delay)
 
     def remove(self, slot: Slot) -> None:
-        if self._paused:
-            self._paused.pop(slot, None)
         if slot.due is not None:
             del self.by_priority[slot.due][slot]
             slot.due = None
@@ -223,6 +210,9 @@ class Observer:
 
     def fetched(self, seconds: float, failures: int) -> None:
         """One batch has been fetched."""
+
+    def contact_made(self, contact: Contact) -> None:
+        """The server has answered a heartbeat: the first, one after it gave the agent up, or one after a gap."""
 
     def protocol_changed(self) -> None:
         """The server has been found to have the plugin, or to lack it."""

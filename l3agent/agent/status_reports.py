@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from neutron_lib import constants
 
-from l3agent.agent.slots import Observer, Reconciled
+from l3agent.agent.core import Core, Part
+from l3agent.agent.slots import Contact, Reconciled
 from l3agent.features.feature import Feature, ServiceRow
-from l3agent.loop import Loop, Retries, Timer
+from l3agent.loop import Retries, Timer
 from l3agent.model.components import NamespaceId
 from l3agent.model.router import FloatingIP
 from l3agent.model.values import DEFAULT_ROUTE
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.namespace import Absent, Namespace, Outcome
 from l3agent.state.network import device_name
 
@@ -36,15 +36,16 @@ class _Report:
     statuses: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class StatusSender:
+class StatusSender(Part):
     """Sends the statuses of one type of resource to the server, router by router.
 
     One call is made at a time, so that the server hears of changes in their order.
     """
 
-    def __init__(self, loop: Loop, resources: str, send: Callable[[str, dict[str, Any]], None]) -> None:
+    def __init__(self, core: Core, resources: str, send: Callable[[str, dict[str, Any]], None]) -> None:
         """`send` takes a router's id and statuses by id, and runs on a worker."""
-        self._loop, self._resources, self._send = loop, resources, send
+        super().__init__(core)
+        self._resources, self._send = resources, send
         self.pending: dict[str, _Report] = {}
         # The routers whose report is not waiting for a retry, in their order.
         self._ready: dict[str, None] = {}
@@ -66,8 +67,7 @@ class StatusSender:
             self._routers[resource_id] = router_id
         self._send_next()
 
-    def hurry(self) -> None:
-        """The server is back."""
+    def contact_made(self, contact: Contact) -> None:
         for report in self.pending.values():
             if report.retries.timer.is_running:
                 report.retries.timer.start(0)
@@ -105,15 +105,18 @@ class _Last(NamedTuple):
     rows: tuple[ServiceRow, ...] = ()
 
 
-class FeatureReports(Observer):
+class FeatureReports(Part):
     """The statuses of a feature's resources.
 
     For one feature. A status is sent when it changes, and when the server is seen to have another.
     """
 
-    def __init__(self, loop: Loop, api: PluginApi, feature: Feature[Any]) -> None:
+    def __init__(self, core: Core, feature: Feature[Any]) -> None:
+        super().__init__(core)
+        self.sender = StatusSender(
+            core, f"{feature.name} statuses", functools.partial(feature.report, core.api)
+        )
         self._feature = feature
-        self.sender = StatusSender(loop, f"{feature.name} statuses", functools.partial(feature.report, api))
         self._last: dict[str, _Last] = {}
 
     def rows(self, name: str) -> tuple[ServiceRow, ...]:
@@ -200,12 +203,12 @@ class _Served:
         return self.statuses[ip.id] if known and known.fixed_ip_address == ip.fixed_ip_address else None
 
 
-class FloatingIpReports(Observer):
+class FloatingIpReports(Part):
     """Each floating IP's status, from the outcome of its namespace's pass."""
 
-    def __init__(self, loop: Loop, api: PluginApi) -> None:
-        self._loop = loop
-        self.sender = StatusSender(loop, "floating IPs", api.report_floating_ips)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.sender = StatusSender(core, "floating IPs", core.api.report_floating_ips)
         self._served: dict[NamespaceId, _Served] = {}
         # By floating IP, the namespaces that have it, in the order in which they took it.
         self._holders: dict[str, list[NamespaceId]] = {}

@@ -1,20 +1,15 @@
-"""Full syncs, and the resyncs and polls that find what no notification has told."""
+"""Full syncs, and the resyncs that find what no notification has told."""
 
 import enum
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
-from l3agent.agent.fetch_queue import FetchQueue, FetchRequest
-from l3agent.agent.inbox import Announcements
-from l3agent.agent.slots import Observer, Priority
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.core import Core, Part
+from l3agent.agent.fetch_queue import FetchRequest
+from l3agent.agent.slots import Contact, Priority
 from l3agent.errors import MalformedInput
-from l3agent.features.feature import Feature
-from l3agent.loop import Loop, Retries, Timer
-from l3agent.model import agent_modes
+from l3agent.loop import Retries, Timer
 from l3agent.model.components import ComponentKey, both_components
 from l3agent.model.router import parse_router_id
 from l3agent.rpc.plugin_api import PluginApi
@@ -25,8 +20,6 @@ _CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
 _PROBE_SPACING = 10.0
 # Nothing tells an idle agent that the plugin has been turned on.
 _LOOK_FOR_PLUGIN = (35.0, 50.0)
-# A host waits so many times as long as the answer took, so that many hosts cannot swamp a slow server.
-_PAUSE_PER_ANSWER = 10
 
 
 def list_components(api: PluginApi, *, has_plugin: bool, schedule: bool) -> list[ComponentKey] | None:
@@ -60,37 +53,25 @@ class _Round(enum.IntEnum):
     FULL = 4
 
 
-class Sync:
+class Sync(Part):
     """Full syncs, and the slow resync that heals what notifications missed.
 
     Listing only says whom to ask about. Nothing is removed because a list lacks it.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        api: PluginApi,
-        tracker: Tracker,
-        queue: FetchQueue,
-        observers: Sequence[Observer],
-        *,
-        resync_interval: float,
-        rpc_timeout: float,
-    ) -> None:
-        self._loop, self._api, self._tracker, self._queue = loop, api, tracker, queue
-        self._observers, self._interval, self._rpc_timeout = observers, resync_interval, rpc_timeout
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self._interval = core.settings.resync_interval
         self._wanted: _Round | None = None
         self._running: _Round | None = None
-        self._retries = Retries(loop, "Syncing")
-        self._resync = Timer(loop, lambda: self._request(_Round.RESYNC))
-        self._probe = Timer(loop, lambda: self._request(_Round.PROBE))
-        self._look = Timer(loop, self._look_for_plugin)
+        self._retries = Retries(core.loop, "Syncing")
+        self._resync = Timer(core.loop, lambda: self._request(_Round.RESYNC))
+        self._probe = Timer(core.loop, lambda: self._request(_Round.PROBE))
+        self._look = Timer(core.loop, self._look_for_plugin)
         self._last_probe = -math.inf
         self._resyncs = 0
         self._discovery_wanted = self._discovering = False
-        self._discovery_retries = Retries(loop, "Listing routers", longest=60)
-        # None until the server has answered.
-        self.has_plugin: bool | None = None
+        self._discovery_retries = Retries(core.loop, "Listing routers", longest=60)
         self.listed = False
 
     def _request(self, wanted: _Round) -> None:
@@ -99,16 +80,17 @@ class Sync:
     def request_full(self) -> None:
         self._request(_Round.FULL)
 
-    def request_catch_up(self) -> None:
-        self._request(_Round.CATCH_UP)
+    def contact_made(self, contact: Contact) -> None:
+        """The first sync waits for registration, as the server tells an unknown agent that it has no routers."""
+        self._request(_Round.CATCH_UP if contact == "reconnected" else _Round.FULL)
 
     def protocol_sign(self, *, has_plugin: bool) -> None:
         """The server has acted as one that has the plugin, or as one that lacks it."""
-        if self.has_plugin not in (None, has_plugin):
+        if self._core.has_plugin not in (None, has_plugin):
             self._probe.no_later_than(max(self._last_probe + _PROBE_SPACING - self._loop.now(), 0))
 
     def _look_later(self) -> None:
-        if self.has_plugin is False:
+        if self._core.has_plugin is False:
             self._look.start(self._loop.random.uniform(*_LOOK_FOR_PLUGIN))
 
     def _look_for_plugin(self) -> None:
@@ -118,7 +100,7 @@ class Sync:
             if is_listed:
                 self.protocol_sign(has_plugin=True)
 
-        if self.has_plugin is False:
+        if self._core.has_plugin is False:
             self._look_later()
             self._loop.submit(self._api.has_plugin, answered, lambda error: None)
 
@@ -142,10 +124,10 @@ class Sync:
         assert self._running
         self._last_probe = self._loop.now()
         self._probe.cancel()
-        if has_plugin != self.has_plugin:
+        if has_plugin != self._core.has_plugin:
             LOG.info("The server speaks the %s protocol", "per-component" if has_plugin else "classic")
-            self.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)
-            for observer in self._observers:
+            self._core.has_plugin, self._running = has_plugin, max(self._running, _Round.CATCH_UP)
+            for observer in self._core.observers:
                 observer.protocol_changed()
         self._look_later()
         if self._running is _Round.PROBE:
@@ -158,7 +140,7 @@ class Sync:
         # An answer that is on its way may be older than a notification that was lost.
         coming = (key for fetch in self._queue.in_flight for key in fetch.requests)
         known = [*self._tracker.held_keys(), *self._tracker.fetch_errors, *coming]
-        if not self.has_plugin:
+        if not self._core.has_plugin:
             known = both_components([key.router_id for key in known])
         keys = list(dict.fromkeys([*(listed or ()), *known]))
         if self._interval:
@@ -166,10 +148,10 @@ class Sync:
         if self._running is _Round.FULL:
             LOG.info("Full sync of %d routers", len({key.router_id for key in listed or ()}))
             self._queue.allow_large_batches()
-            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True, awaited=True))
+            self._queue.put(keys, FetchRequest(Priority.SYNC, in_full=True, awaited=True))
             self.listed = True
         elif self._running is _Round.CATCH_UP:
-            self._queue.put(keys, FetchRequest(Priority.SYNC, deep=True))
+            self._queue.put(keys, FetchRequest(Priority.SYNC, in_full=True))
         else:
             self._resyncs += 1
             self._spread(keys)
@@ -186,14 +168,14 @@ class Sync:
             self._discovering = False
             self._discovery_retries.succeeded()
             new = [key for key in keys if not self._tracker.slots_of(key.router_id)]
-            self._queue.put(new, FetchRequest(Priority.SYNC, deep=True))
+            self._queue.put(new, FetchRequest(Priority.SYNC, in_full=True))
 
         def failed(error: Exception) -> None:
             self._discovering, self._discovery_wanted = False, True
             self._discovery_retries.failed(error)
 
         self._discovering, self._discovery_wanted = True, False
-        timeout = self._rpc_timeout * (1 + len(self._tracker.routers) / _CHEAP_TO_LIST)
+        timeout = self._core.rpc_timeout * (1 + len(self._tracker.routers) / _CHEAP_TO_LIST)
         self._loop.submit(functools.partial(list_by_describing, self._api, timeout), found, failed)
 
     def _spread(self, keys: list[ComponentKey]) -> None:
@@ -204,82 +186,6 @@ class Sync:
         for key in keys:
             self._queue.put(
                 [key],
-                FetchRequest(Priority.BACKGROUND, deep=True, only_for_news=True),
+                FetchRequest(Priority.BACKGROUND, in_full=True, only_for_news=True),
                 delays.get(key.router_id, 0),
             )
-
-
-class Polling:
-    """Polls the server for changes that it tells no agent of, and has the routers concerned fetched.
-
-    For one feature that has a `poll_interval`.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        api: PluginApi,
-        tracker: Tracker,
-        queue: FetchQueue,
-        announcements: Announcements,
-        feature: Feature[Any],
-        *,
-        has_plugin: Callable[[], bool | None],
-        resync_interval: float,
-    ) -> None:
-        self._loop, self._api, self._feature = loop, api, feature
-        self._tracker, self._queue, self._announcements = tracker, queue, announcements
-        self._has_plugin, self._resync_interval = has_plugin, resync_interval or math.inf
-        self._interval = feature.poll_interval or math.inf
-        self._timer = Timer(loop, self.start)
-        self._failures = Retries(loop, f"Polling for the {feature.name}")
-        self._answered_at = -math.inf
-        self._has_warned = False
-
-    def _is_due(self) -> bool:
-        is_network_host = agent_modes.takes_scheduled(self._tracker.host.mode)
-        if self._has_plugin():
-            return is_network_host and self._loop.now() - self._answered_at >= self._resync_interval
-        return is_network_host or bool(self._tracker.routers)
-
-    def start(self) -> None:
-        if not self._is_due():
-            return self._timer.start(self._interval)
-        began = self._loop.now()
-        self._loop.submit(
-            functools.partial(self._feature.poll, self._api),
-            functools.partial(self._answered, began),
-            functools.partial(self._failed, began),
-        )
-
-    def _answered(self, began: float, answer: object) -> None:
-        self._failures.succeeded()
-        self._answered_at = self._loop.now()
-        outdated = [
-            component.key
-            for component in self._tracker.confirmed()
-            if (data := component.info.features.get(self._feature.name)) is not None
-            and self._feature.is_outdated(component.info.router, data, answer)
-            and not self._announcements.outranks_answers_for(component)
-        ]
-        self._queue.put(outdated, FetchRequest(Priority.REPAIR, deep=True, only_for_news=True))
-        pause = self._pause(began)
-        if pause > self._interval and not self._has_plugin() and not self._has_warned:
-            self._has_warned = True
-            LOG.warning(
-                "The server is slow to poll, so a change to the %s can take %d s: run the server plugin",
-                self._feature.name,
-                pause,
-            )
-
-    def _failed(self, began: float, error: Exception) -> None:
-        self._failures.failed(error)
-        self._pause(began)
-
-    def _pause(self, began: float) -> float:
-        """Set the timer for the next poll, and return its seconds."""
-        seconds = max(
-            self._interval, min(_PAUSE_PER_ANSWER * (self._loop.now() - began), self._resync_interval)
-        )
-        self._timer.start(seconds)
-        return seconds

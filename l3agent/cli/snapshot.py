@@ -141,7 +141,7 @@ def collect(
         for router in batch:
             for side in QUERIED_TYPES:
                 if kind := component_here(router, side, host, from_plugin=router.id in ids.get(side, ())):
-                    info, troubles, _ = details.gather(router, kind, None, deep=True)
+                    info, troubles, _ = details.gather(router, kind, None, in_full=True)
                     for trouble in troubles:
                         if not isinstance(trouble, Unknown | MalformedInput):
                             raise trouble

@@ -37,7 +37,7 @@ class ConntrackHelper(VersionedObject, frozen=True):
         return Resource("conntrack helper", self.id)
 
     @property
-    def objection(self) -> str | None:
+    def why_invalid(self) -> str | None:
         if self.protocol.lower() not in ("tcp", "udp"):
             return "helpers exist only for tcp and udp"
         # The operator chooses the names that Neutron accepts.
@@ -88,10 +88,10 @@ class ConntrackHelperFeature(Feature[ConntrackHelpers]):
         parts = (
             table_part(str(item.helper), item.protocol.lower(), item.port, item.resource)
             for item in helpers
-            if not item.objection
+            if not item.why_invalid
         )
         wanted = wanted.leaving_out(
-            item.resource.left_out(why) for item in helpers if (why := item.objection)
+            item.resource.left_out(why) for item in helpers if (why := item.why_invalid)
         )
         return wanted.with_table(self.name, parts, provisional=data is None)
 

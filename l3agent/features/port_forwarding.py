@@ -75,7 +75,7 @@ class PortForwarding(VersionedObject, frozen=True):
         return Resource("port forwarding", self.id, self.floatingip_id)
 
     @property
-    def objection(self) -> str | None:
+    def why_invalid(self) -> str | None:
         """An update is checked less than a creation, and can leave any of these."""
         (first, last), (inner_first, inner_last) = self.external_ports, self.internal_ports
         if self.protocol.lower() not in get_args(Protocol):
@@ -103,8 +103,8 @@ def _choose(
     """The cheapest go first, so that one huge range pushes no other forwarding out."""
     left_out, candidates = [], []
     for rule in sorted((rule for rule in rules if rule.floatingip_id in addresses), key=lambda rule: rule.id):
-        if objection := rule.objection:
-            left_out.append(rule.resource.left_out(objection))
+        if why_invalid := rule.why_invalid:
+            left_out.append(rule.resource.left_out(why_invalid))
         else:
             candidates.append((rule.resource, rule.on(addresses[rule.floatingip_id])))
     chosen: dict[tuple[IP, str], list[Forwarding]] = {}
@@ -147,7 +147,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
         return (ip.id for ip in router.forwarding_ips)
 
     def size(self, data: PortForwardings) -> int:
-        costs = (rule.on(rule.internal_ip_address).cost for rule in data if not rule.objection)
+        costs = (rule.on(rule.internal_ip_address).cost for rule in data if not rule.why_invalid)
         return min(sum(costs), self._settings.max_ports)
 
     def floating_ips(self, component: RouterComponent) -> list[FloatingIP]:

@@ -53,7 +53,7 @@ class QosRule(Value, frozen=True):
         return (self.max_kpps or 0, "kpps") if self.kind == _PACKET_RATE else (self.max_kbps or 0, "kbit/s")
 
     @property
-    def objection(self) -> str | None:
+    def why_invalid(self) -> str | None:
         if self.kind not in (_BANDWIDTH, _PACKET_RATE):
             return f"a router enforces only bandwidth and packet rate limits, and this is a {self.kind}"
         rate, unit = self.amount
@@ -89,7 +89,7 @@ class QosPolicy(VersionedObject, frozen=True):
 
     def enforced(self) -> Iterable[QosRule]:
         """The first of each kind and direction."""
-        return {(r.kind, r.way): r for r in reversed(self.rules) if not r.objection}.values()
+        return {(r.kind, r.way): r for r in reversed(self.rules) if not r.why_invalid}.values()
 
 
 QosPolicies = tuple[QosPolicy, ...]
@@ -169,7 +169,9 @@ class QosFeature(Feature[QosPolicies]):
         rules = (
             rule for policy in {p.id: p for p in policies.values() if p}.values() for rule in policy.rules
         )
-        wanted = wanted.leaving_out(rule.resource.left_out(why) for rule in rules if (why := rule.objection))
+        wanted = wanted.leaving_out(
+            rule.resource.left_out(why) for rule in rules if (why := rule.why_invalid)
+        )
         return wanted.with_table(self.name, parts, provisional=data is None)
 
     def advice(self, router: Router, data: QosPolicies) -> Iterator[str]:

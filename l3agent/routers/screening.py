@@ -64,10 +64,10 @@ class _Screening:
         self.left_out: list[LeftOut] = []
         self._lost_subnets: set[str] = set()
 
-    def _passes(self, kind: str, id_: str, objection: str | None) -> bool:
-        if objection:
-            self.left_out.append(LeftOut(kind, str(id_), objection))
-        return not objection
+    def _passes(self, kind: str, id_: str, why_invalid: str | None) -> bool:
+        if why_invalid:
+            self.left_out.append(LeftOut(kind, str(id_), why_invalid))
+        return not why_invalid
 
     def interfaces(self) -> Iterator[Port]:
         for port in self._router.all_interfaces:
@@ -98,8 +98,8 @@ class _Screening:
         check = _RouteCheck(screened)
         for route in screened.routes:
             cidr = read_cidr(route.destination)
-            objection = check.objection(cidr, route.nexthop) if cidr else "its destination is no CIDR"
-            if self._passes("route", f"{route.destination} via {route.nexthop}", objection) and cidr:
+            why_invalid = check.why_invalid(cidr, route.nexthop) if cidr else "its destination is no CIDR"
+            if self._passes("route", f"{route.destination} via {route.nexthop}", why_invalid) and cidr:
                 yield ExtraRoute(Label(cidr.network), route.nexthop)
 
     def floating_ips(self) -> tuple[FloatingIP, ...]:
@@ -141,7 +141,7 @@ class _RouteCheck:
         self._reserved = [_LINK_LOCAL, _MULTICAST_6, *_vrrp_networks(router)]
         self._distributed = router.distributed
 
-    def objection(self, destination: Cidr, nexthop: IP) -> str | None:
+    def why_invalid(self, destination: Cidr, nexthop: IP) -> str | None:
         if destination.version != nexthop.version:
             return f"its next hop is not an IPv{destination.version} address"
         if destination.network in self._networks:

@@ -36,7 +36,7 @@ class Endpoint:
 
 
 @dataclasses.dataclass(frozen=True)
-class Announcement:
+class Cast:
     """A message that has a resource's whole new state, which a fetch might not find yet."""
 
     feature: str
@@ -46,7 +46,7 @@ class Announcement:
     content: Any
 
 
-Reading = Callable[[dict[str, Any]], Iterable[str] | Announcement]
+Reading = Callable[[dict[str, Any]], Iterable[str] | Cast]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -111,7 +111,7 @@ class SurfaceTest(testtools.TestCase):
             self.assert_still_accepted(arguments, now, name)
 
     def test_the_agents_rpc_methods(self):
-        endpoints = NotificationInbox(*[None] * 6).endpoints([])["l3_agent"]
+        endpoints = NotificationInbox.__new__(NotificationInbox).endpoints([])["l3_agent"]
         for name, endpoint in zip(("agent", "agent, by component"), endpoints, strict=True):
             self.assert_serves(RELEASED_RPC[name], endpoint)
             self.assertEqual(

@@ -191,9 +191,7 @@ class RetryTest(CloudTestCase):
             if moment == "busy":
                 os.kill(pid, signal.SIGSTOP)
                 self.host.classic.routers_updated({}, routers=[self.router.id])
-                wait_for(
-                    lambda: self.host.agent.reconciling.batches.in_flight, "a batch to be under way", PATIENT
-                )
+                wait_for(lambda: self.host.agent.passes.batches.in_flight, "a batch to be under way", PATIENT)
             os.kill(pid, signal.SIGKILL)
             if moment == "idle":
                 self.host.classic.routers_updated({}, routers=[self.router.id])

@@ -251,7 +251,7 @@ class LegacyTest(EachKind, FirewallTestCase):
         self.start()
         flow = Flow(self, self.plain, self.outside, FAR[4]).open()
         group["admin_state_up"] = False
-        self.net.service.loop.post(self.net.agent.sync.request_catch_up)
+        self.net.service.loop.post(lambda: self.net.agent.sync.contact_made("reconnected"))
         wait_equal("DOWN", lambda: group["status"], "the status", PATIENT)
         self.assertEqual((False, None), (flow.answer(BRIEF), flow.ask(BRIEF)))
 
@@ -346,9 +346,7 @@ class LegacyTest(EachKind, FirewallTestCase):
             self.neutron.before_call = server_down
             self.net.start_agent(wait=False)
             wait_for(lambda: self.net.agent.tracker.routers[bystander.qrouter].applied, "the saved routers")
-            self.net.service.loop.when(lambda: not self.net.agent.reconciling.batches.in_flight).result(
-                PATIENT
-            )
+            self.net.service.loop.when(lambda: not self.net.agent.passes.batches.in_flight).result(PATIENT)
 
         log = {"network_log": {"local_output_log_base": self.cloud.directory / "firewall.log"}}
         self.use(extensions="fwaas_v2,fwaas_v2_log", **log)

@@ -197,7 +197,7 @@ class NewFeatureTest(CloudTestCase):
         self.assertEqual(("echo", "ACTIVE", "port 7000"), (row["kind"], row["status"], row["detail"]))
 
         first, port[0] = running(), 7001
-        host.service.loop.post(host.agent.sync.request_catch_up)
+        host.service.loop.post(lambda: host.agent.sync.contact_made("reconnected"))
         wait_equal(b"hi", greeting, "the reload", PATIENT)
         self.assertEqual(first, running())
 

@@ -30,7 +30,7 @@ class SoakTest(CloudTestCase):
         self.cloud.notify(*routers)
         self.host.call(self.host.engine.flush)
         wait_equal(
-            {}, lambda: dict(self.host.agent.status_reports[0].sender.pending), "the status reports", 60
+            {}, lambda: dict(self.host.agent.floating_ip_reports.sender.pending), "the status reports", 60
         )
         neutron.reports.clear()
         self.log.reset_output()

@@ -413,7 +413,7 @@ class ProtocolTest(SyncTestCase):
         self.wait_for_resyncs(3)
         self.assertEqual([], self.neutron.refused)
         self.neutron.plugin = True
-        wait_for(lambda: agent.sync.has_plugin, "the plugin to be found", PATIENT)
+        wait_for(lambda: agent.core.has_plugin, "the plugin to be found", PATIENT)
 
 
 class InternalOnly:

@@ -48,7 +48,7 @@ def _first_process(function: Callable[[], int]) -> NoReturn:
     status = _TROUBLE
     try:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Python itself may be installed below /in_sandbox, so no more of it is hidden than must be.
+        # Python itself may be installed below /run, so no more of it is hidden than must be.
         hidden = b"/run/netns" if os.path.isdir("/run/netns") else b"/run"
         _check(_libc.mount(b"demo", hidden, b"tmpfs", ctypes.c_ulong(0), None))
         status = function()

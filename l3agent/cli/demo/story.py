@@ -135,9 +135,9 @@ def _socket(place: DemoPlacement) -> socket.socket:
     return made
 
 
-def round_trip(source: DemoPlacement, target: DemoPlacement, address: str, patience: float) -> str | None:
+def round_trip(source: DemoPlacement, target: DemoPlacement, address: str, timeout: float) -> str | None:
     """The source address that `target` sees, if a datagram gets there and its answer gets back."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with _socket(source) as client, _socket(target) as server:
         server.bind(("", 0))
         client.connect((address, server.getsockname()[1]))
@@ -151,9 +151,9 @@ def round_trip(source: DemoPlacement, target: DemoPlacement, address: str, patie
     return None
 
 
-def answers(source: DemoPlacement, address: str, patience: float) -> bool:
+def answers(source: DemoPlacement, address: str, timeout: float) -> bool:
     """Whether anything has this address: it would refuse a datagram for a closed port."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with _socket(source) as client:
         client.connect((address, _DISCARD_PORT))
         while time.monotonic() < deadline:
@@ -174,13 +174,13 @@ class _Probe(NamedTuple):
     working: str
 
 
-def _seen(source: DemoPlacement, target: DemoPlacement, address: str, patience: float) -> str:
-    peer = round_trip(source, target, address, patience)
+def _seen(source: DemoPlacement, target: DemoPlacement, address: str, timeout: float) -> str:
+    peer = round_trip(source, target, address, timeout)
     return f"arrives from {peer}" if peer else _SILENCE
 
 
-def _gateway(patience: float) -> str:
-    return "answers" if answers(OUTSIDE, GATEWAY.ip, patience) else _SILENCE
+def _gateway(timeout: float) -> str:
+    return "answers" if answers(OUTSIDE, GATEWAY.ip, timeout) else _SILENCE
 
 
 def _traffic(

@@ -100,9 +100,9 @@ def try_daemons(host: Host) -> list[Finding]:
             _clear(host, name)
 
 
-def _tried(check: str, good: str, attempt: Callable[[], object], remedy: str | None = None) -> Finding:
+def _tried(check: str, good: str, try_it: Callable[[], object], remedy: str | None = None) -> Finding:
     try:
-        attempt()
+        try_it()
     except (DataplaneError, OSError) as error:
         return Finding.of_error(check, error, remedy)
     return Finding(check, "ok", good)

@@ -110,11 +110,11 @@ class Netfilter:
             listed = {} if written else listing.read_all(session, large=wanted.size > _LARGE)
             tracking = wanted.nat.tracked and conntrack.count(session.socket) > 0
         have = written or {name: found.table for name, found in listed.items()}
-        goal = goal_for(wanted, have, missing_helpers(wanted, have, self._objection))
+        goal = goal_for(wanted, have, missing_helpers(wanted, have, self._trial_error))
         try:
             self._translate(listed, goal)
         except Rejected:
-            self._translate(listed, goal_for(wanted, have, refused_on_trial(goal, self._objection)))
+            self._translate(listed, goal_for(wanted, have, refused_on_trial(goal, self._trial_error)))
         steps = _steps(have, goal, repairing=not written, tracking=tracking)
         if not (changes := _changes(steps)):
             known.goal, known.retry = goal, bool(goal.refused)
@@ -130,7 +130,7 @@ class Netfilter:
         """For a dry run on a namespace that does not exist."""
         return _changes(_steps({}, goal_for(wanted, {})))
 
-    def _objection(self, trial: Table) -> str | None:
+    def _trial_error(self, trial: Table) -> str | None:
         with netns.scratch() as inside, self.sessions.open(inside) as session:
             try:
                 session.apply(trial.script())
@@ -157,7 +157,7 @@ class Netfilter:
 
     def _salvage(self, session: Session, known: _Known, have: dict[str, Table], goal: Goal) -> Goal:
         """Leave out what the kernel refuses. If that is not the trouble, start from empty tables."""
-        if refused := refused_on_trial(goal, self._objection):
+        if refused := refused_on_trial(goal, self._trial_error):
             known.retry = True
             goal = goal_for(goal.wanted, have, refused | goal.refused)
             try:

@@ -102,7 +102,7 @@ def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refuse
 
 
 def missing_helpers(
-    wanted: WantedTables, present: Mapping[str, Table], objection: Callable[[Table], str | None]
+    wanted: WantedTables, present: Mapping[str, Table], trial_error: Callable[[Table], str | None]
 ) -> Refused:
     """The parts whose conntrack helper this kernel lacks. That is known before any write is planned."""
     reasons: dict[CtHelper, str | None] = {}
@@ -112,19 +112,19 @@ def missing_helpers(
         for part in table.parts:
             for item in (i for i in part.objects if isinstance(i, CtHelper) and i.name not in installed):
                 if item not in reasons:
-                    reasons[item] = objection(of_feature("trial", [TablePart("", objects=(item,))]))
+                    reasons[item] = trial_error(of_feature("trial", [TablePart("", objects=(item,))]))
                 if reasons[item]:
                     refused[part] = f"the kernel has no helper {item.helper} for {item.protocol}"
     return refused
 
 
-def refused_on_trial(goal: Goal, objection: Callable[[Table], str | None]) -> Refused:
-    """What this kernel does not take. `objection` tries a table, and gives the error if any."""
+def refused_on_trial(goal: Goal, trial_error: Callable[[Table], str | None]) -> Refused:
+    """What this kernel does not take. `trial_error` tries a table, and gives the error if any."""
     bare = NatAndScopes(gateway=goal.nat.gateway, fip_link=goal.nat.fip_link)
     trials = itertools.count()
 
     def search(items: Sequence[T], table_of: Callable[[Sequence[T]], Table]) -> Iterator[tuple[T, str]]:
-        reason = objection(table_of(items)) if items else None
+        reason = trial_error(table_of(items)) if items else None
         if reason and (len(items) == 1 or next(trials) >= _TRIALS):
             yield from ((item, reason) for item in items)
         elif reason:

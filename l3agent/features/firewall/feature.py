@@ -156,8 +156,8 @@ class FirewallFeature(Feature[Firewalls]):
         """Why a group cannot do on this router what its owner has asked for."""
         if router.distributed and self._settings.verdicts == "stock":
             return _NOT_ENFORCED
-        if group.objection:
-            return f"its ports are closed: {group.objection}"
+        if group.why_invalid:
+            return f"its ports are closed: {group.why_invalid}"
         is_stateless = router.distributed and not router.gw_port and len(router.interfaces) > 1
         return ": ".join(_NO_GATEWAY) if is_stateless and group.admin_state_up else None
 

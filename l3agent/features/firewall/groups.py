@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 from neutron_lib import constants
 
@@ -80,7 +80,7 @@ class Group(Value, frozen=True):
     ingress: tuple[Rule, ...] = ()
     egress: tuple[Rule, ...] = ()
     # Why its rules cannot be installed.
-    objection: str | None = None
+    why_invalid: str | None = field(default=None, name="objection")
 
     @property
     def resource(self) -> Resource:
@@ -88,7 +88,7 @@ class Group(Value, frozen=True):
 
     @property
     def is_closed(self) -> bool:
-        return not self.admin_state_up or self.objection is not None
+        return not self.admin_state_up or self.why_invalid is not None
 
     def action(self, direction: Direction, connection: LiveConnection) -> Action | None:
         """That of the first rule that matches, if one does."""
@@ -203,4 +203,4 @@ def parse_group(raw: object, *, with_rules: bool = True) -> Group:
         ingress = _rules(found.ingress_rule_list, "ingress rules")
         return replace(group, ingress=ingress, egress=_rules(found.egress_rule_list, "egress rules"))
     except MalformedInput as error:
-        return replace(group, objection=str(error))
+        return replace(group, why_invalid=str(error))

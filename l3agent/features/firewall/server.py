@@ -11,7 +11,7 @@ from l3agent.features.firewall import table
 from l3agent.features.firewall.groups import Group, parse_group
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
 from l3agent.model.values import Text
-from l3agent.rpc.notifications import Announcement, Topic
+from l3agent.rpc.notifications import Cast, Topic
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.saved import SavedReplies, SnapshotPart
 from l3agent.rpc.transport import Method
@@ -58,17 +58,17 @@ def confirm_deletion(api: PluginApi, group_id: str) -> None:
     _call(api, "firewall_group_deleted", fwg_id=group_id)
 
 
-def _announce(group: Group) -> Announcement:
-    return Announcement(table.NAME, group.id, (group.id, *group.ports), group)
+def _as_cast(group: Group) -> Cast:
+    return Cast(table.NAME, group.id, (group.id, *group.ports), group)
 
 
-def _changed(arguments: dict[str, Any]) -> Announcement:
-    return _announce(parse_group(arguments.get("firewall_group")))
+def _changed(arguments: dict[str, Any]) -> Cast:
+    return _as_cast(parse_group(arguments.get("firewall_group")))
 
 
-def _deleted(arguments: dict[str, Any]) -> Announcement:
+def _deleted(arguments: dict[str, Any]) -> Cast:
     group = parse_group(arguments.get("firewall_group"), with_rules=False)
-    return _announce(replace(group, ports=(), has_ports=False))
+    return _as_cast(replace(group, ports=(), has_ports=False))
 
 
 CASTS = Topic(

@@ -95,12 +95,12 @@ class MemberHandover:
 
     def _leave_as_standby(self, port: HaPort, vrrp_child: VrrpChild | None) -> Rejection | None:
         """The active member may be leaving at this very moment, so it must be heard before and after."""
-        patience = self._settings.interval + _SLACK
-        if vrrp_child and not port.active_peer(patience):
+        timeout = self._settings.interval + _SLACK
+        if vrrp_child and not port.active_peer(timeout):
             return Rejection(NO_LIVE_PEER)
         self._member.drain(self._name)
         port.forget_heard()
-        if vrrp_child and not port.active_peer(patience):
+        if vrrp_child and not port.active_peer(timeout):
             self._rejoin()
             return Rejection("its peer left too, so it has rejoined its group")
         return None

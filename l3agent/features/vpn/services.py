@@ -4,7 +4,7 @@ import collections
 import contextlib
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, field
 from neutron_lib import constants
 
 from l3agent.errors import MalformedInput, Unknown
@@ -71,7 +71,7 @@ def _prefixes(texts: tuple[str, ...]) -> tuple[Cidr, ...]:
 class Connection(_Outline, frozen=True, kw_only=True):
     # Either of these is None.
     settings: ConnectionSettings | None
-    objection: str | None
+    why_invalid: str | None = field(name="objection")
 
     @property
     def resource(self) -> Resource:
@@ -115,9 +115,9 @@ def _connection(raw: object, what: str) -> Connection:
     outline = parse(raw, _Outline, what)
     fields = {name: getattr(outline, name) for name in outline.__struct_fields__}
     try:
-        return Connection(**fields, settings=parse(raw, ConnectionSettings, "its settings"), objection=None)
+        return Connection(**fields, settings=parse(raw, ConnectionSettings, "its settings"), why_invalid=None)
     except MalformedInput as error:
-        return Connection(**fields, settings=None, objection=str(error))
+        return Connection(**fields, settings=None, why_invalid=str(error))
 
 
 def _by_router(reply: object) -> dict[str, list[object]]:

@@ -147,7 +147,7 @@ def _ike(settings: ConnectionSettings, gateway: Container[IP]) -> Ike:
 
 def _tunnel(connection: Connection, gateway: Container[IP]) -> Tunnel:
     if (settings := connection.settings) is None:
-        raise Unusable(connection.objection)
+        raise Unusable(connection.why_invalid)
     local, peer = connection.local_prefixes, connection.peer_prefixes
     if not (local and peer) or len({prefix.version for prefix in (*local, *peer)}) > 1:
         raise Unusable("its prefixes are not of one family")

@@ -15,7 +15,7 @@ from l3agent.agent import fetch_scheduler, inbox
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.ports.driver import bridge_name
 from lab.namespaces import Netns
-from tests.functional.support.hosts import Host
+from tests.functional.support.hosts import Host, pause_repairs
 from tests.functional.support.neutron import Neutron
 from tests.functional.support.resources import new_id
 from tests.tiers import MarkedTestCase
@@ -150,7 +150,7 @@ class Cloud(fixtures.Fixture):
         self.repairs_paused = paused
         for host in self.hosts.values():
             if host.agent:
-                host.service.loop.ask(lambda due=host.agent.due: due.pause_repairs(paused))
+                host.service.loop.ask(lambda due=host.agent.due: pause_repairs(due, paused))
 
     def apply(self):
         return [change for host in self.hosts.values() for change in host.apply()]

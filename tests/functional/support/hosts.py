@@ -15,6 +15,7 @@ import l3agent.dataplane.ports.openvswitch  # noqa: F401
 from l3agent import loading
 from l3agent.admin.operations import SystemdNotifier
 from l3agent.agent import offline, saved_routers
+from l3agent.agent.slots import DueSlots, Priority
 from l3agent.cli import snapshot
 from l3agent.config.settings import AgentSettings, DataplaneSettings, host_settings
 from l3agent.dataplane.linux_dataplane import LinuxDataplane
@@ -149,7 +150,7 @@ class Host:
         parts = (self.cloud.neutron, RpcTimeouts(60, 600), self.engine, self.asked_to_stop.set)
         # After a fault the loop has ended, and the next question to it fails the test.
         service = self.call(Service, AgentSettings(self.conf), *parts, lambda: None)
-        service.agent.due.pause_repairs(self.cloud.repairs_paused)
+        pause_repairs(service.agent.due, self.cloud.repairs_paused)
         self.classic, self.components = service.agent.endpoints[AGENT_TOPIC]
         self.operations = self.call(service.open_sockets, SystemdNotifier()) if sockets else None
         self.call(service.start, lambda endpoints: None)
@@ -173,9 +174,10 @@ class Host:
         return not self.service.loop.ask(
             lambda: (
                 (len(queue) if with_retries else queue.in_flight or any(queue._ready.values()))
-                or agent.fetching.will_ask_again()
+                or agent.fetches._rechecks.unexplained
+                or agent.fetches._missing_neighbours.doubts
                 or agent.due.backlog()
-                or agent.reconciling.batches.of_slot
+                or agent.passes.batches.of_slot
             )
         )
 
@@ -249,3 +251,24 @@ def _changes(report):
     errors = report.errors + [f"{o.namespace}: {error}" for o in report.outcomes for error in o.errors]
     assert not errors, errors
     return [f"{outcome.namespace}: {change}" for outcome in report.outcomes for change in outcome.changes]
+
+
+def pause_repairs(due, paused):
+    """Hold back the passes that look for drift, or let them go, to keep damage in place. Call it on the loop."""
+    waiting = vars(due).setdefault("waiting", {})
+
+    def wake(slot, priority, request_id=None):
+        if priority in (Priority.REPAIR, Priority.BACKGROUND):
+            waiting[slot] = None
+        else:
+            DueSlots.wake(due, slot, priority, request_id)
+
+    def remove(slot):
+        waiting.pop(slot, None)
+        DueSlots.remove(due, slot)
+
+    due.wake, due.remove = wake, remove
+    if not paused:
+        del due.wake, due.remove
+        for slot in vars(due).pop("waiting"):
+            due.wake(slot, Priority.REPAIR)

@@ -66,7 +66,7 @@ class FirewallTest(SimulationTestCase):
         self.line.latency = lambda name, arguments: (
             2 * HOLD if name == "get_firewall_group_for_port" else 0.01
         )
-        self.world.agent.sync.request_catch_up()
+        self.world.agent.sync.contact_made("reconnected")
         self.world.run_for(1)
         self.line.latency = lambda name, arguments: 0.01
         changed = self.cast(2, commit=False)

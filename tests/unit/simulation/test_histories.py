@@ -9,10 +9,10 @@ from l3agent.agent import fetch_scheduler
 from l3agent.agent.fetch_queue import FetchQueue
 from l3agent.agent.ha_reports import HaReports
 from l3agent.agent.host_events import HostEvents
-from l3agent.agent.inbox import NotificationInbox
-from l3agent.agent.pass_scheduler import Reconciling
+from l3agent.agent.inbox import NotificationInbox, Polling
+from l3agent.agent.pass_scheduler import PassScheduler
 from l3agent.agent.status_reports import FeatureReports, FloatingIpReports, StatusSender
-from l3agent.agent.sync import Polling, Sync
+from l3agent.agent.sync import Sync
 from l3agent.agent.tracker import Tracker
 from l3agent.dataplane import drift
 from l3agent.features import registry
@@ -91,10 +91,11 @@ class MutationTest(HistoriesTestCase):
         self.assert_caught(FetchQueue, "supersede")
 
     def test_not_catching_up_after_a_lost_connection(self):
-        self.assert_caught(Sync, "request_catch_up")
+        made = Sync.contact_made
+        self.assert_caught(Sync, "contact_made", lambda self, how: how == "reconnected" or made(self, how))
 
     def test_not_retrying_a_failed_pass(self):
-        self.assert_caught(Reconciling, "_record_failure")
+        self.assert_caught(PassScheduler, "_record_failure")
 
     def test_ignoring_the_kernels_events(self):
         self.assert_caught(HostEvents, "_disturbed")
@@ -112,7 +113,7 @@ class MutationTest(HistoriesTestCase):
         self.assert_caught(drift.DriftDetector, "events_lost")
 
     def test_waiting_for_the_passes_of_a_dataplane_that_has_died(self):
-        self.assert_caught(Reconciling, "process_ended")
+        self.assert_caught(PassScheduler, "process_ended")
 
     def test_letting_the_last_router_that_had_a_floating_ip_report_it_down(self):
         leave = FloatingIpReports._leave

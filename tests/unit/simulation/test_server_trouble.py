@@ -35,7 +35,7 @@ class SlowServerTest(SimulationTestCase):
         self.assertEqual(("classic", 0), (reported(), len(self.neutron.refused)))
         self.neutron.plugin = True
         world.run_for(60)
-        self.assertTrue(world.agent.sync.has_plugin)
+        self.assertTrue(world.agent.core.has_plugin)
         world.run_for(31)
         self.assertEqual("per-component", reported())
 

@@ -89,7 +89,7 @@ class CostTest(SimulationTestCase):
             self.world.notify(small)
             self.world.run_for(0.05)
             self.assertEqual(small.enable_snat, self.host.namespaces[small.qrouter].nat.gateway.snat)
-            self.assertLessEqual(len(self.world.agent.reconciling.batches.in_flight), 2)
+            self.assertLessEqual(len(self.world.agent.passes.batches.in_flight), 2)
         self.world.settle()
         self.assertEqual([1] * 10, [len(self.host.namespaces[name].nat.forwardings) for name in names])
 
