@@ -27,7 +27,7 @@ def now(status: int, message: str = "") -> NoReturn:
 
 @contextlib.contextmanager
 def on_failure() -> Iterator[None]:
-    """Any exception ends the process, with the message and the status that the other commands give."""
+    """End the process on any exception, with the message and the status that other commands give."""
     try:
         yield
     except L3AgentError as error:

@@ -39,7 +39,7 @@ class ServerTimeout(ServerUnreachable):
 
 
 class Unknown(L3AgentError):
-    """Those who were asked do not say. That is not the same as an empty answer."""
+    """An answer is missing, which is not the same as an empty one."""
 
 
 class DataplaneError(L3AgentError):
@@ -47,7 +47,7 @@ class DataplaneError(L3AgentError):
 
 
 class DataplaneEnded(DataplaneError):
-    """Its process died during the call."""
+    """The dataplane's process died during a call."""
 
 
 class RefusedCall(DataplaneError):

@@ -11,7 +11,7 @@ _libc = ctypes.CDLL(None)
 
 
 def import_without_eventlet(*modules: str) -> None:
-    """These load it wherever it is installed, which takes 12 MB, only to learn that nothing is patched."""
+    """Import modules that would load eventlet, at 12 MB, only to learn that nothing is patched."""
     if "eventlet" not in sys.modules:
         sys.modules["eventlet"] = None  # type: ignore[assignment]
         for module in modules:
@@ -22,7 +22,7 @@ def import_without_eventlet(*modules: str) -> None:
 
 
 def tune() -> None:
-    """Call it once all is imported."""
+    """Tune the collector, the threads and the allocator. Call it once all is imported."""
     # A full collection would otherwise go through all that was imported, in the middle of a batch.
     gc.freeze()
     # A busy thread would otherwise hold up each step of an urgent one for 5 ms.

@@ -13,8 +13,7 @@ from l3agent.config.settings import AgentSettings
 from l3agent.errors import L3AgentError
 from l3agent.features import registry
 from l3agent.loop import Retries
-from l3agent.rpc.notifications import Endpoint
-from l3agent.rpc.transport import RpcTimeouts, Transport
+from l3agent.rpc.transport import Endpoint, RpcTimeouts, Transport
 from l3agent.state.dataplane import Dataplane
 from l3agent.threads import ThreadedLoop, WatchedThreads
 

@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from l3agent import files
+
 
 class Peer(NamedTuple):
     # 0 for a process that this pid namespace does not show.
@@ -37,3 +39,11 @@ def connect(path: str, timeout: float) -> Iterator[socket.socket]:
         with address(path) as name:
             connection.connect(name)
         yield connection
+
+
+def bind(listener: socket.socket, path: str) -> None:
+    """Bind in place of any older socket. The file takes the socket's mode, so it is never open to others."""
+    files.remove(path)
+    os.fchmod(listener.fileno(), 0o600)
+    with address(path) as name:
+        listener.bind(name)

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from l3agent import admin, files, unix_sockets
+from l3agent import admin, unix_sockets
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.model.values import decode_text, encode_text
 from l3agent.threads import WatchedThreads
@@ -83,11 +83,7 @@ class ControlSocket(ServerThread):
 
     def server_bind(self) -> None:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        files.remove(self._path)
-        # The file takes the socket's mode, so it is never open to others.
-        os.fchmod(self.fileno(), 0o600)
-        with unix_sockets.address(self._path) as name:
-            self.socket.bind(name)
+        unix_sockets.bind(self.socket, self._path)
 
     def answer(self, line: bytes) -> object:
         try:

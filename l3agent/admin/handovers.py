@@ -9,16 +9,16 @@ from neutron_lib import constants
 
 from l3agent.admin import status
 from l3agent.admin.status import AgentView
-from l3agent.agent.slots import Observer, Reconciled
+from l3agent.agent.tracker import Observer, Reconciled
 from l3agent.errors import L3AgentError, one_line
 from l3agent.features.ha.feature import Drained, HandOver, Handover, Undrain, VrrpMember, WithLivePeer
 from l3agent.loop import Retries
 from l3agent.model.components import NamespaceId
 from l3agent.model.parsing import PortObject, parse, plain
 from l3agent.model.values import Uuid
-from l3agent.rpc import ha_members
-from l3agent.rpc.ha_members import HaMemberInfo
-from l3agent.rpc.notifications import Endpoint
+from l3agent.rpc import plugin_api
+from l3agent.rpc.plugin_api import HaMemberInfo
+from l3agent.rpc.transport import Endpoint
 from l3agent.state.diagnostics import Interface
 from l3agent.state.handover import Peer, Rejection
 from l3agent.state.namespace import Namespace
@@ -31,7 +31,7 @@ _SERVER_TIMEOUT = 10
 
 
 class Handovers(Observer):
-    """`load` and `reconciled` run on the loop, and the other public methods on a command's thread."""
+    """Drains and hands over HA routers. Only `load` and `reconciled` run on the loop."""
 
     def __init__(self, view: AgentView) -> None:
         self._view = view
@@ -71,7 +71,7 @@ class Handovers(Observer):
         return refusals | {name: _GONE for name in namespaces if name not in groups}
 
     def hand_over(self, successors: dict[Uuid, Peer]) -> dict[str, Rejection]:
-        """Both are by router id."""
+        """Move routers to their successors. Returns the rejections. Both are by router id."""
         groups = self._groups(
             [kind(id_) for id_ in successors for kind in (NamespaceId.qrouter, NamespaceId.snat)]
         )
@@ -102,7 +102,7 @@ class Handovers(Observer):
         return failures
 
     def without_live_peer(self, namespaces: list[NamespaceId]) -> list[NamespaceId] | None:
-        """A standby is silent, and only the server knows its address. None if the server does not say."""
+        """The members that no peer could follow. None if the server does not name the peers."""
         groups = self._groups(namespaces)
         ids, owner = [name.owner_id for name in namespaces], constants.DEVICE_OWNER_ROUTER_HA_INTF
         try:
@@ -141,5 +141,5 @@ class Handovers(Observer):
             return plain(self.hand_over(parse(message.get("successors"), dict[Uuid, Peer], "successors")))
 
         return Endpoint(
-            ha_members.VERSION, {"list_members": lambda *_: plain(self.members()), "hand_over": hand_over}
+            plugin_api.HA_VERSION, {"list_members": lambda *_: plain(self.members()), "hand_over": hand_over}
         )

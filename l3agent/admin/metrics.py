@@ -23,8 +23,8 @@ from l3agent.admin import status
 from l3agent.admin.control import ServerThread
 from l3agent.admin.inventory import Inventory, watchpoints
 from l3agent.admin.status import AgentView
-from l3agent.agent.ha_reports import state_name
-from l3agent.agent.slots import Observer, Reconciled, RouterSlot
+from l3agent.agent.status_reports import state_name
+from l3agent.agent.tracker import Observer, Reconciled, RouterSlot
 from l3agent.errors import ConfigError, L3AgentError
 from l3agent.features.feature import Sample, Series
 from l3agent.loop import Retries
@@ -64,8 +64,6 @@ class _Handler(WSGIRequestHandler):
 
 
 class WebServer(ServerThread, WSGIServer):
-    """/metrics, /live and /ready over HTTP."""
-
     def __init__(self, address: str, port: int, pages: Mapping[str, Page]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._pages, self.application = pages, self._serve

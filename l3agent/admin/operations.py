@@ -3,32 +3,58 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta
+from oslo_config.cfg import ConfigOpts
+from oslo_reports import guru_meditation_report, opts
 
-from l3agent.admin import check, show, status, tracing, where
+import l3agent
+from l3agent.admin import check, inventory, show, status, tracing
 from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.admin.control import ControlSocket, ServerThread
 from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
 from l3agent.admin.status import AgentView, Status
+from l3agent.errors import ConfigError
 from l3agent.host import running
 from l3agent.loop import Timer
 from l3agent.model import agent_modes
 from l3agent.model.values import IP, PortNumber
-from l3agent.rpc import ha_members
-from l3agent.rpc.notifications import Endpoint
+from l3agent.rpc import plugin_api
+from l3agent.rpc.transport import Endpoint
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
 _STATUS_LINE_SECONDS = 10.0
 
 
+class _Package:
+    def product_string(self) -> str:
+        return "l3agent"
+
+    def version_string_with_package(self) -> str:
+        return l3agent.__version__
+
+
+def set_up_guru_meditation(conf: ConfigOpts) -> None:
+    """Have SIGUSR2 write a Guru Meditation Report: each thread's stack, and the config."""
+    opts.set_defaults(conf)
+    report = guru_meditation_report.TextGuruMeditation
+    # Also where a file is the trigger: oslo.reports would then let the signal end the process.
+    report.setup_autorun(_Package(), "l3agent", signum=signal.SIGUSR2, conf=conf)
+    if trigger := conf["oslo_reports"].file_event_handler:
+        try:
+            report.setup_autorun(_Package(), "l3agent", conf=conf)
+        except OSError as error:
+            raise ConfigError(f"[oslo_reports] file_event_handler: {trigger}: {error.strerror}") from None
+
+
 class SystemdNotifier:
-    """Readiness and the watchdog, by the sd_notify protocol.
+    """Tells systemd of readiness, and feeds its watchdog, by the sd_notify protocol.
 
     Make it first. It takes the variables out of the environment, where oslo.service and children look.
     """
@@ -51,7 +77,7 @@ class SystemdNotifier:
 
 
 class Operations:
-    """Making it opens the sockets, so that a taken port stops start-up."""
+    """The control socket and the web server. Making it opens them, so a taken port stops the start."""
 
     def __init__(self, view: AgentView, notifier: SystemdNotifier) -> None:
         self._view, self._notifier = view, notifier
@@ -59,7 +85,7 @@ class Operations:
         self._inventory = Inventory(view, self._handovers.drained)
         self.endpoints: dict[str, list[Endpoint]] = {}
         if agent_modes.takes_scheduled(view.settings.host.mode):
-            self.endpoints[ha_members.TOPIC] = [self._handovers.endpoint()]
+            self.endpoints[plugin_api.HA_TOPIC] = [self._handovers.endpoint()]
         self._next_notice, self._announced = Timer(view.loop, self._notify), False
         self._servers: dict[str, ServerThread] = {}
         self._on_the_loop: list[Callable[[], object]] = [
@@ -139,14 +165,14 @@ class Operations:
     def status(self, router: str | None) -> Status:
         answer = self._status()
         if router is not None:
-            router_id, _ = where.resolve(self._inventory, answer.components, router)
+            router_id, _ = inventory.resolve(self._inventory, answer.components, router)
             answer.components = [row for row in answer.components if row.router_id == router_id]
         status.add_details(self._view, answer.components)
         return answer
 
     def show(self, router: str) -> dict[str, Any]:
         rows = self._status().components
-        return show.describe(self._inventory, where.resolve(self._inventory, rows, router)[0], rows)
+        return show.describe(self._inventory, inventory.resolve(self._inventory, rows, router)[0], rows)
 
     def trace(
         self,
@@ -157,18 +183,18 @@ class Operations:
         port: PortNumber | None,
         device: str | None,
     ) -> Trace:
-        router_id, _ = where.resolve(self._inventory, self._status().components, router)
+        router_id, _ = inventory.resolve(self._inventory, self._status().components, router)
         return tracing.trace(
             self._inventory, router_id, tracing.TraceQuestion(source, destination, protocol, port, device)
         )
 
     def where(self, address: IP) -> dict[str, Any]:
-        matches, notes = where.find(self._inventory, address)
+        matches, notes = inventory.find(self._inventory, address)
         return {"matches": matches, "notes": notes}
 
     def check(self, target: str, peer: IP | None, protocol: Protocol, port: PortNumber | None) -> Verdict:
         rows = self._status().components
-        router_id, match = where.resolve(self._inventory, rows, target)
+        router_id, match = inventory.resolve(self._inventory, rows, target)
         shared = {place.wanted.name for place in self._inventory.places(router_id)}
         own = [row for row in rows if row.router_id == router_id or row.namespace in shared]
         status.add_details(self._view, own)

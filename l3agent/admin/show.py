@@ -58,7 +58,7 @@ def _nat(wanted: Namespace) -> list[dict[str, str]]:
 def _routes(place: Place) -> list[dict[str, Any]]:
     return [
         {"destination": route.destination, "via": hop.via, "device": hop.device, "table": route.table}
-        for route in place.routes
+        for route in place.wanted.routes
         for hop in route.hops
     ]
 
@@ -79,7 +79,7 @@ def _of_features(inventory: Inventory, wanted: Namespace, counters: Mapping[str,
 
 
 def _peers(inventory: Inventory, wanted: Namespace) -> list[dict[str, Any]] | None:
-    """None if the server does not say."""
+    """The HA router's other members. None if the server does not say."""
     with contextlib.suppress(L3AgentError):
         peers = ha_peers(inventory, wanted.name.owner_id, wanted.vrrp.own_address) if wanted.vrrp else []
         return [{"host": host, "address": address} for host, address in peers]
@@ -117,7 +117,7 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
 
 
 def _first(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """Those that are among the first by any measure."""
+    """The rows that are among the first `count` by any measure."""
     measures = ("connections", *Rate.__struct_fields__)
     chosen = {
         id(row): row for by in measures for row in sorted(rows, key=lambda row: -row[by])[:count] if row[by]

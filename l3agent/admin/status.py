@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar
 
 import l3agent
 from l3agent.agent.assembly import Agent
-from l3agent.agent.ha_reports import state_name
-from l3agent.agent.slots import FipSlot, RouterSlot, Slot
+from l3agent.agent.status_reports import state_name
+from l3agent.agent.tracker import FipSlot, RouterSlot, Slot
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import L3AgentError, ServerTimeout
 from l3agent.model import router as router_names
@@ -38,7 +38,7 @@ class AgentView:
     threads: WatchedThreads
 
     def call(self, ask: Callable[[PluginApi], T], timeout: float) -> T:
-        """For a command's thread, which may not use the broker, and cannot wait as long as the agent."""
+        """Call the server from a command's thread, which may not use the broker or wait long."""
         answer: concurrent.futures.Future[T] = concurrent.futures.Future()
         self.loop.post(
             lambda: self.loop.submit(lambda: ask(self.agent.api), answer.set_result, answer.set_exception)

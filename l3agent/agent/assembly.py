@@ -7,16 +7,15 @@ from l3agent.agent.core import Core
 from l3agent.agent.decider import Decider
 from l3agent.agent.extensions import Extensions
 from l3agent.agent.fetch_scheduler import FetchScheduler
-from l3agent.agent.ha_reports import HaReports
 from l3agent.agent.heartbeat import Heartbeat
 from l3agent.agent.host_events import ChangeLog, DaemonExit, HostEvents
 from l3agent.agent.housekeeping import GatewayRelease, HaPortRewiring, Housekeeping, Restoring
 from l3agent.agent.inbox import Casts, NotificationInbox, Polling, Rechecks
 from l3agent.agent.pass_scheduler import PassScheduler
 from l3agent.agent.saved_routers import SavedRouters
-from l3agent.agent.slots import Priority
-from l3agent.agent.status_reports import FeatureReports, FloatingIpReports
+from l3agent.agent.status_reports import FeatureReports, FloatingIpReports, HaReports
 from l3agent.agent.sync import Sync
+from l3agent.agent.tracker import Priority
 from l3agent.config.settings import AgentSettings, OvsSettings
 from l3agent.features import registry
 from l3agent.features.feature import Context, ServiceRow
@@ -32,7 +31,7 @@ LOG = logging.getLogger(__name__)
 
 
 class Agent:
-    """Only the loop may call its methods or read its parts, once it has been made."""
+    """The whole agent. Once it has been made, only the loop may call it or read its parts."""
 
     def __init__(
         self,
@@ -87,7 +86,7 @@ class Agent:
         self._fips_swept = self._stopping = self._cleaning_up = False
 
     def start(self, survey: Survey) -> None:
-        """`heartbeat.beat` sets the rest going. Call it once the agent's queues are open."""
+        """Take note of what is on the host. `heartbeat.beat` sets the rest going."""
         self.tracker.adopt_links(survey)
         self.tracker.found(survey.namespaces)
         self.passes.batches.inherited.update(survey.namespaces)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from l3agent.agent.fetch_queue import FetchQueue
-from l3agent.agent.slots import DueSlots, Observer
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.tracker import DueSlots, Observer, Tracker
 from l3agent.config.settings import AgentSettings
 from l3agent.features.feature import Feature
 from l3agent.loop import Loop
@@ -13,7 +12,7 @@ from l3agent.rpc.plugin_api import PluginApi
 
 
 class Core:
-    """Only the loop may use it."""
+    """What every part of the agent needs. Only the loop may use it."""
 
     def __init__(
         self,

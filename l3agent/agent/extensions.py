@@ -8,7 +8,7 @@ import logging
 from typing import Any, NoReturn
 
 from l3agent.agent.core import Core, Part
-from l3agent.agent.slots import Priority, Reconciled, RouterSlot, Slot
+from l3agent.agent.tracker import Priority, Reconciled, RouterSlot, Slot
 from l3agent.errors import ConfigError, one_line
 from l3agent.features import registry
 from l3agent.loop import Timer
@@ -105,7 +105,7 @@ def _call(name: str, extension: Any, hook: str, data: dict[str, Any]) -> None:
 
 
 class Extensions(Part):
-    """Events are per router, as in stock. Each extension has a thread, so a slow one delays only itself."""
+    """Tells extensions of routers, as stock does. Each has a thread, so a slow one delays only itself."""
 
     def __init__(self, core: Core, names: list[str]) -> None:
         super().__init__(core)
@@ -139,7 +139,7 @@ class Extensions(Part):
         return slot.name not in self._deleting
 
     def _delete(self, slot: Slot, info: ExtensionRouterInfo) -> None:
-        """The extensions get a while to clean up in the namespace. Only its own removal waits for that."""
+        """Call `delete_router`, and give it a while. Only this namespace's removal waits for that."""
 
         def go_on() -> None:
             self._deleting.discard(slot.name)

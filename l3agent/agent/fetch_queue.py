@@ -6,13 +6,12 @@ import itertools
 import math
 from collections.abc import Container, Iterable, Mapping
 
-from l3agent.agent.slots import Priority
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.tracker import Priority, Tracker
 from l3agent.errors import ServerTimeout, ServerUnreachable
 from l3agent.loop import Loop, Timer, back_off
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentKey, ComponentType
-from l3agent.model.ports import ArpUpdate
+from l3agent.model.router import ArpUpdate
 
 # An outage looks like a run of timeouts, and must not leave the next sync with tiny batches.
 _SMALLEST_COMMON_BATCH = 8
@@ -86,7 +85,7 @@ class FetchQueue:
         self.in_flight: list[FetchInFlight] = []
 
     def __len__(self) -> int:
-        """Without those that wait their turn in a slow resync."""
+        """Count the components to fetch, without those that wait their turn in a slow resync."""
         waiting = sum(key not in self._timers or r.failures > 0 for key, r in self._waiting.items())
         return waiting + sum(len(fetch.requests) for fetch in self.in_flight)
 
@@ -101,13 +100,13 @@ class FetchQueue:
         return bool(self._awaited) or any(request.awaited for request in flying)
 
     def _is_possible(self, key: ComponentKey) -> bool:
-        """What the host's mode rules out is asked about only if something of it is here to be removed."""
+        """Whether to ask about it: the host's mode allows it, or something is here to be removed."""
         distributed = key.type is ComponentType.DISTRIBUTED
         rule = agent_modes.takes_distributed if distributed else agent_modes.takes_scheduled
         return rule(self._tracker.host.mode) or self._tracker.holds(key) or key in self._tracker.fetch_errors
 
     def put(self, keys: Iterable[ComponentKey], request: FetchRequest, delay: float = 0) -> None:
-        """A burst of notifications for one component becomes one request."""
+        """Queue the components. A burst of notifications for one becomes one request."""
         self.put_at(keys, request, self._loop.now() + delay if delay else None)
 
     def put_at(self, keys: Iterable[ComponentKey], request: FetchRequest, due: float | None) -> None:
@@ -150,7 +149,7 @@ class FetchQueue:
                 fetch.superseded.add(key)
 
     def take(self, lowest: Priority = Priority.BACKGROUND) -> FetchInFlight | None:
-        """A notification overtakes a sync that is in flight, but not a fetch as urgent as itself."""
+        """Begin a batch. A notification overtakes a sync in flight, but not a fetch as urgent."""
         for priority, ready in self._ready.items():
             if ready and priority <= lowest:
                 ahead = {
@@ -206,7 +205,7 @@ class FetchQueue:
 
 
 def _retry_features(request: FetchRequest, topics: frozenset[str]) -> tuple[FetchRequest, float]:
-    """As `_retry`, for a router that lacks only a feature's data. It runs, so nothing waits for this."""
+    """The next request, and its longest delay, for a router that lacks only a feature's data."""
     again = FetchRequest(
         Priority.BACKGROUND, in_full=True, failures=request.failures + 1, only_for_news=True, topics=topics
     )

@@ -11,9 +11,8 @@ from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchInFlight, FetchRequest
 from l3agent.agent.fetcher import Fetcher, FetchOrder, FetchResult
 from l3agent.agent.inbox import Casts, Rechecks
-from l3agent.agent.slots import Priority, TrackedComponent
 from l3agent.agent.sync import Sync
-from l3agent.agent.tracker import with_neighbour
+from l3agent.agent.tracker import Priority, TrackedComponent, with_neighbour
 from l3agent.errors import (
     L3AgentError,
     MalformedInput,
@@ -180,7 +179,7 @@ class FetchScheduler(Part):
             observer.fetched(self._loop.now() - fetch.began, len(result.failures))
 
     def _note_errors(self, fetch: FetchInFlight, result: FetchResult) -> None:
-        """Each new error is logged once, however many components and retries share it."""
+        """Record the errors. A new one is logged once, however many components share it."""
         texts, alone = self._tracker.fetch_errors, fetch.size == 1
         news: dict[str, tuple[L3AgentError, set[str]]] = {}
         for key in (key for key in fetch.requests if key not in fetch.superseded):

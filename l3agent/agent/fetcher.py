@@ -11,13 +11,20 @@ from typing import Any, TypeVar, cast
 from msgspec.structs import replace
 from neutron_lib import constants
 
-from l3agent.agent.slots import TrackedComponent
+from l3agent.agent.tracker import TrackedComponent
 from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable
 from l3agent.features.feature import Feature, PartialAnswer
 from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.host import HostSettings
-from l3agent.model.ports import keeping_owners
-from l3agent.model.router import Neighbour, Port, Router, RouterInfo, parse_router, parse_router_id
+from l3agent.model.router import (
+    Neighbour,
+    Port,
+    Router,
+    RouterInfo,
+    keeping_owners,
+    parse_router,
+    parse_router_id,
+)
 from l3agent.routers.component import component_here
 from l3agent.routers.distributed import external_network
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi, SilentTopics, SyncReply
@@ -27,7 +34,7 @@ T = TypeVar("T")
 
 
 class AgentGateways:
-    """Asking creates the `fg-` port, so the fetches in flight share one request for each network."""
+    """Gets `fg-` ports. Asking creates one, so the fetches in flight share a request for each network."""
 
     def __init__(self) -> None:
         self._locks: dict[str, threading.Lock] = {}
@@ -47,10 +54,7 @@ class AgentGateways:
 
 
 class RouterDetails:
-    """The further calls that turn a router of a reply into all that its component needs.
-
-    For one batch.
-    """
+    """Makes the further calls that one batch's routers need: neighbours, `fg-` ports and features."""
 
     def __init__(
         self, calls: BatchCalls, host: HostSettings, features: Sequence[Feature[Any]], gateways: AgentGateways
@@ -182,8 +186,6 @@ def _router_ids(keys: Iterable[ComponentKey]) -> list[str]:
 
 
 class Fetcher:
-    """One batch's calls to the server, ending in an answer for each component that was asked about."""
-
     def __init__(self, api: PluginApi, host: HostSettings, features: Sequence[Feature[Any]]) -> None:
         self._api, self._host, self._features = api, host, features
         self._gateways = AgentGateways()
@@ -247,9 +249,9 @@ class Fetcher:
         return reply
 
     def _confirm_absences(self, order: FetchOrder, absent: list[ComponentKey], reply: _ParsedReply) -> None:
-        """A distributed router is also wherever a router on one of its networks is scheduled.
+        """Ask a stock server again for absent routers, together with those that may draw them here.
 
-        A stock server says so only when it is asked about both together.
+        A distributed router is also wherever a router on one of its networks is scheduled.
         """
         if related := sorted({router_id for key in absent for router_id in order.related_routers[key]}):
             ids = _router_ids(absent)

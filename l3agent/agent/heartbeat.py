@@ -8,12 +8,12 @@ from typing import Any
 from neutron_lib import constants
 
 from l3agent.agent.core import Core, Part
-from l3agent.agent.slots import Contact
+from l3agent.agent.tracker import Contact
 from l3agent.errors import ServerError
 from l3agent.features import registry
 from l3agent.loop import Retries, Timer
 from l3agent.model.component_protocol import PROTOCOL_KEY, RPC_VERSION, protocol_name
-from l3agent.rpc.notifications import AGENT_TOPIC
+from l3agent.rpc.transport import AGENT_TOPIC
 
 LOG = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _MOST_IN_FLIGHT = 24
 
 
 class Heartbeat(Part):
-    """A report does not wait for the answer to the last, so neither a slow nor a lost one silences us."""
+    """Sends state reports. None waits for the last one's answer, so a lost one does not silence us."""
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
@@ -73,7 +73,7 @@ class Heartbeat(Part):
         return state if self.registered else state | {"start_flag": True}
 
     def connection_troubled(self) -> None:
-        """This adds a report once the trouble has ended, and puts off none."""
+        """Send an extra report once the broker's trouble has ended."""
         if self.registered:
             self._interrupted = True
             self._settled.start(_SETTLING)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from l3agent.agent.core import Core, Part
 from l3agent.agent.pass_scheduler import PassScheduler
-from l3agent.agent.slots import Observer, Priority, Reconciled, RouterSlot, Slot
+from l3agent.agent.tracker import Observer, Priority, Reconciled, RouterSlot, Slot
 from l3agent.errors import DataplaneEnded
 from l3agent.loop import Retries, Timer
 from l3agent.model.components import NamespaceId
@@ -77,7 +77,7 @@ class HostEvents(Part):
             feature.heard(message)
 
     def _learn_role(self, slot: RouterSlot, primary: bool) -> None:
-        """The role is the namespace's: it holds whatever the server says of the router meanwhile."""
+        """Record a member's role. It holds whatever the server says of the router meanwhile."""
         changed = primary != slot.primary
         if changed:
             LOG.info("%s is %s", slot.name, "active" if primary else "standby")
@@ -129,7 +129,7 @@ class HostEvents(Part):
     def _count_repairs(
         self, name: NamespaceId, disturbance: _Disturbance, changes: Sequence[Difference]
     ) -> None:
-        """Only the same repair, in pass after pass, counts."""
+        """Slow down a fight: the same repair, in pass after pass."""
         counts = disturbance.repairs = collections.Counter({c: disturbance.repairs[c] + 1 for c in changes})
         ((change, count),) = counts.most_common(1)
         if count == _FIGHT_AFTER:

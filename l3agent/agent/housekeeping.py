@@ -9,7 +9,7 @@ from neutron_lib import constants
 from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchRequest
 from l3agent.agent.saved_routers import SavedRouters
-from l3agent.agent.slots import Contact, Priority, Reconciled, TrackedComponent
+from l3agent.agent.tracker import Contact, Priority, Reconciled, TrackedComponent
 from l3agent.errors import DataplaneError, ServerTimeout, ServerUnreachable, one_line
 from l3agent.loop import Retries, Timer
 from l3agent.model.components import ComponentType, NamespaceId
@@ -28,10 +28,7 @@ _SHORTEST_RECHECK = 5.0
 
 
 class Restoring(Part):
-    """Keeps namespaces repaired from their saved router info, while the server has not confirmed them.
-
-    It restores only namespaces that were found at the start.
-    """
+    """Repairs the namespaces found at the start from their saved routers, until the server answers."""
 
     def __init__(self, core: Core, saved: SavedRouters, dataplane: Dataplane) -> None:
         super().__init__(core)
@@ -54,7 +51,7 @@ class Restoring(Part):
             )
 
     def _read(self, names: list[NamespaceId]) -> list[tuple[ComponentType, RouterInfo]]:
-        """Runs on a worker. An outdated file could open again what the host has closed since."""
+        """Load the saved routers, on a worker. An outdated file could open what has been closed since."""
         outdated = set(self._dataplane.with_outdated_file(names))
         return self._saved.load(name for name in names if name not in outdated)
 
@@ -71,9 +68,9 @@ class Restoring(Part):
 
 
 class HaPortRewiring(Part):
-    """After a reboot, the HA ports are unwired, while the server still calls them active.
+    """Has the server mark the HA ports down after a reboot, when they are unwired but still active.
 
-    keepalived would take over on such a port, so it is held until the server has marked them down.
+    keepalived would take over on such a port, so it is held until then.
     """
 
     def __init__(self, core: Core) -> None:
@@ -159,7 +156,7 @@ class GatewayRelease(Part):
         self._unused: set[str] = set()
 
     def start(self) -> None:
-        """Call it once the first sync is done."""
+        """Begin to release ports. Call it once the first sync is done."""
         self._synced = True
         self.protocol_changed()
 
@@ -190,7 +187,7 @@ class GatewayRelease(Part):
             self._loop.submit(check, functools.partial(self._checked, list(unused)), self._retries.failed)
 
     def _checked(self, networks: list[str], kept: set[str]) -> None:
-        """A router that keeps its gateway may come back, and BGP would not learn of a new port."""
+        """Delete the ports, unless a router keeps its gateway: BGP would not learn of a new port."""
         if kept:
             self._retries.timer.no_later_than(max(self._grace, _SHORTEST_RECHECK))
         for network in networks:

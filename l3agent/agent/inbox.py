@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchRequest
-from l3agent.agent.slots import Priority, TrackedComponent
 from l3agent.agent.sync import Sync
+from l3agent.agent.tracker import Priority, TrackedComponent
 from l3agent.errors import MalformedInput
 from l3agent.features.feature import Feature
 from l3agent.loop import Retries, Timer
@@ -21,18 +21,9 @@ from l3agent.model import agent_modes
 from l3agent.model.component_protocol import RPC_NAMESPACE, RPC_VERSION
 from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.parsing import MAX_ROUTERS, parse, parse_list
-from l3agent.model.ports import ArpUpdate
-from l3agent.model.router import RouterInfo, parse_router_id
+from l3agent.model.router import ArpUpdate, RouterInfo, parse_router_id
 from l3agent.model.values import Uuid
-from l3agent.rpc.notifications import (
-    AGENT_TOPIC,
-    NETWORK_TOPIC,
-    Cast,
-    Endpoint,
-    Message,
-    Reading,
-    Topic,
-)
+from l3agent.rpc.transport import AGENT_TOPIC, NETWORK_TOPIC, Cast, Endpoint, Message, Reading, Topic
 
 # For this many seconds it outranks what the server answers. Then the server is asked, in case of a rollback.
 HOLD = 15.0
@@ -50,7 +41,10 @@ _Handler = Callable[[Any, Message], object]
 
 
 class Casts(Part):
-    """Takes a message's content as the new state. A fetch that is ahead of the commit must not undo it."""
+    """Applies casts that hold a resource's new state.
+
+    A fetch that is ahead of the commit must not undo one.
+    """
 
     def __init__(self, core: Core) -> None:
         super().__init__(core)
@@ -120,7 +114,7 @@ class _Unexplained:
 
 
 def _notified_part(info: RouterInfo) -> object:
-    """What changes only with a message. Statuses and bindings change without, and so explain none."""
+    """The part of a router that changes only with a message, unlike statuses and bindings."""
     router = info.router
     ports = filter(None, (*router.all_interfaces, *router.snat_interfaces, router.gw_port))
     return (
@@ -225,7 +219,7 @@ def _tolerant(handlers: Mapping[str, _Handler]) -> dict[str, _Handler]:
 
 
 class NotificationInbox(Part):
-    """The listener's thread parses each message, and calls a method that then runs on the loop."""
+    """Takes in notifications. The listener's thread parses each, and the loop acts on it."""
 
     def __init__(self, core: Core, sync: Sync, rechecks: Rechecks, casts: Casts) -> None:
         super().__init__(core)
@@ -246,7 +240,7 @@ class NotificationInbox(Part):
 
     @_posted
     def removed(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
-        """A hint: the server is asked before anything is deleted. Most do not concern this host."""
+        """Fetch the routers that this host has. Nothing is deleted until the server agrees."""
         ours = [
             key for key in self._keys(types, router_ids) if self._tracker.holds(key) or key in self._queue
         ]
@@ -333,7 +327,7 @@ class NotificationInbox(Part):
 
 
 class Polling(Part):
-    """Polls for the changes of one feature that the server tells no agent of, and has their routers fetched."""
+    """Polls for one feature's changes that no message tells of, and has their routers fetched."""
 
     def __init__(self, core: Core, casts: Casts, feature: Feature[Any]) -> None:
         super().__init__(core)

@@ -13,8 +13,7 @@ from oslo_config.cfg import ConfigOpts
 from l3agent.agent.decider import Decider
 from l3agent.agent.fetcher import Fetcher, FetchOrder, FetchResult
 from l3agent.agent.pass_scheduler import PassScheduler
-from l3agent.agent.slots import DueSlots, Observer, Priority, Reconciled
-from l3agent.agent.tracker import Tracker
+from l3agent.agent.tracker import DueSlots, Observer, Priority, Reconciled, Tracker
 from l3agent.errors import (
     MalformedInput,
     Unknown,
@@ -27,7 +26,7 @@ from l3agent.model.components import NamespaceId, both_components
 from l3agent.model.host import HostSettings
 from l3agent.model.router import RouterInfo, parse_router_id
 from l3agent.model.values import IP, LeftOut, Value
-from l3agent.routers import boundary
+from l3agent.routers import nat
 from l3agent.routers.component import why_not_here
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.saved import SavedReplies
@@ -43,7 +42,7 @@ _STILL_UNWIRED = "keepalived is not started, because the L2 agent has not wired 
 
 
 class RefusedConnections(Value, frozen=True):
-    """All those from one address to one service."""
+    """The open connections from one address to one service that a change would end."""
 
     router_id: str
     router_name: str | None
@@ -86,7 +85,7 @@ def refused_among(
     def refusal(crossing: Crossing) -> Explanation | None:
         ends = crossing.connection.source, crossing.connection.destination
         is_encrypted = any(feature.encrypts(wanted, *ends) for feature in features)
-        if reason := boundary.refusal(wanted, crossing, is_encrypted=is_encrypted):
+        if reason := nat.boundary_refusal(wanted, crossing, is_encrypted=is_encrypted):
             return EXPLANATIONS[reason]
         found = (feature.refusal(wanted, router, info.features[feature.name], crossing) for feature in known)
         return next(filter(None, found), None)
@@ -115,7 +114,7 @@ def refused_among(
 
 
 class _InlineLoop(Loop):
-    """Its time stands still, and `run` does the work."""
+    """A loop without threads or timers: `run` does all the work."""
 
     def __init__(self) -> None:
         super().__init__(random.Random())
@@ -219,7 +218,7 @@ def converge(
     wiring_timeout: float | None = None,
     on_waiting: Callable[[int], None] = lambda count: None,
 ) -> Report:
-    """`routers` are those that the replies list. Others on the host are removed only with `prune`."""
+    """Make one pass from these `routers`. Others on the host are removed only with `prune`."""
     report, loop, api = Report(), _InlineLoop(), PluginApi(transport, host.name)
     features, due = registry.enabled(host, conf), DueSlots(loop)
     tracker = Tracker(host, due)

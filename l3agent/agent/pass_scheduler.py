@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from l3agent.agent.decider import Decider, Decision, PassOrder
-from l3agent.agent.slots import (
+from l3agent.agent.tracker import (
     DueSlots,
     FipSlot,
     Observer,
@@ -20,8 +20,8 @@ from l3agent.agent.slots import (
     RouterSlot,
     Slot,
     TrackedComponent,
+    Tracker,
 )
-from l3agent.agent.tracker import Tracker
 from l3agent.errors import DataplaneEnded, L3AgentError, RefusedCall, one_line
 from l3agent.loop import Loop, Timer, back_off
 from l3agent.model.components import ComponentType, NamespaceId
@@ -57,7 +57,7 @@ _SCHEDULED_COMPONENTS = {
 
 
 class Lane(enum.Enum):
-    """No batch waits for one in another lane."""
+    """The queues of batches. No batch waits for one in another lane."""
 
     SMALL = enum.auto()
     # These go one in a batch, and the smallest first.
@@ -87,7 +87,7 @@ def _lane(slot: Slot) -> Lane:
 
 
 def _changed_fip(slot: Slot) -> FipSlot | None:
-    """The shared namespace is read whole, so it comes along only if it has changed."""
+    """The router's `fip-` namespace, if that needs a pass too. It is costly, as it is read whole."""
     fip = slot.fip if isinstance(slot, RouterSlot) else None
     return fip if fip and not fip.in_pass and fip.due is not None and fip.due < Priority.BACKGROUND else None
 
@@ -309,7 +309,7 @@ class PassScheduler:
             )
 
     def _submitted(self, passes: list[_Pass], results: list[int | Exception]) -> None:
-        """An outcome can overtake this."""
+        """Note which process took each pass. Its outcome may have come already."""
         for each, result in zip(passes, results, strict=True):
             if not isinstance(result, Exception):
                 each.process = result

@@ -34,10 +34,7 @@ def discard_records(state_path: str) -> None:
 
 
 class FeatureRecords(MutableMapping[str, str]):
-    """What a feature keeps of each router across a reboot: a directory with a file for each.
-
-    Text by router id. A record that cannot be read or replaced counts as missing.
-    """
+    """A feature's text for each router, in files that outlast a reboot. A bad file counts as missing."""
 
     def __init__(self, state_path: str, feature: str) -> None:
         self._directory = os.path.join(state_path, _RECORDS, feature)
@@ -88,7 +85,7 @@ class _SavedRouter(_Header, frozen=True):
 
 
 def discard(state_path: str, keep: Container[str] = ()) -> None:
-    """Whatever else programs the host outdates the files."""
+    """Delete the saved routers. They go out of date when anything else programs the host."""
     directory = os.path.join(state_path, DIRECTORY)
     with contextlib.suppress(OSError):
         for name in os.listdir(directory):
@@ -121,7 +118,7 @@ class SavedRouters:
         return os.path.join(self._directory, f"{name}.json")
 
     def save(self, name: NamespaceId, component: ComponentType, info: RouterInfo) -> bool:
-        """Returns False if an older file is still there."""
+        """Write a component's file. Returns False if an older file is still there."""
         features = {
             feature: self._features[feature].without_secrets(data)
             for feature, data in info.features.items()

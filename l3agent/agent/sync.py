@@ -7,7 +7,7 @@ import math
 
 from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchRequest
-from l3agent.agent.slots import Contact, Priority
+from l3agent.agent.tracker import Contact, Priority
 from l3agent.errors import MalformedInput
 from l3agent.loop import Retries, Timer
 from l3agent.model.components import ComponentKey, both_components
@@ -23,14 +23,14 @@ _LOOK_FOR_PLUGIN = (35.0, 50.0)
 
 
 def list_components(api: PluginApi, *, has_plugin: bool, schedule: bool) -> list[ComponentKey] | None:
-    """None if the server is stock, and nothing may be scheduled."""
+    """List this host's components. None if the server is stock, and nothing may be scheduled."""
     if has_plugin and (ids := api.component_ids(schedule=schedule)):
         return [ComponentKey(router_id, queried) for queried in ids for router_id in ids[queried]]
     return both_components(api.schedule_and_list()) if schedule else None
 
 
 def list_by_describing(api: PluginApi, timeout: float) -> list[ComponentKey]:
-    """A stock server can list routers without scheduling only by describing them all in one reply."""
+    """List a stock server's routers without scheduling any, by having it describe them all."""
     ids = []
     for raw in api.sync_classic(None, timeout).routers:
         try:
@@ -41,7 +41,7 @@ def list_by_describing(api: PluginApi, timeout: float) -> list[ComponentKey]:
 
 
 class _Round(enum.IntEnum):
-    """Each does the work of those before it."""
+    """The kinds of sync. Each does the work of those before it."""
 
     # Only learn which protocol the server speaks.
     PROBE = 1
@@ -81,7 +81,7 @@ class Sync(Part):
         self._request(_Round.FULL)
 
     def contact_made(self, contact: Contact) -> None:
-        """The first sync waits for registration, as the server tells an unknown agent that it has no routers."""
+        """Sync now. Before registration, the server would have said that this agent has no routers."""
         self._request(_Round.CATCH_UP if contact == "reconnected" else _Round.FULL)
 
     def protocol_sign(self, *, has_plugin: bool) -> None:
@@ -94,7 +94,7 @@ class Sync(Part):
             self._look.start(self._loop.random.uniform(*_LOOK_FOR_PLUGIN))
 
     def _look_for_plugin(self) -> None:
-        """It is no round, so one that gets no answer holds up nothing. The heartbeat tells of an outage."""
+        """Ask whether the plugin has been turned on. No answer holds up nothing."""
 
         def answered(is_listed: bool) -> None:
             if is_listed:
@@ -179,7 +179,7 @@ class Sync(Part):
         self._loop.submit(functools.partial(list_by_describing, self._api, timeout), found, failed)
 
     def _spread(self, keys: list[ComponentKey]) -> None:
-        """Small batches over half the interval. What the host lacks does not wait its turn."""
+        """Queue a resync in small batches, over half the interval. What the host lacks goes first."""
         held = sorted({key.router_id for key in keys if self._tracker.holds(key)})
         gap = self._interval / 2 / (len(held) // _RESYNC_BATCH + 1)
         delays = {router_id: place // _RESYNC_BATCH * gap for place, router_id in enumerate(held)}

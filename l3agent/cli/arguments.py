@@ -52,7 +52,7 @@ def add_protocol(parser: argparse.ArgumentParser) -> None:
 
 
 def protocol(given: argparse.Namespace) -> dict[str, Any]:
-    """As the agent takes it."""
+    """The protocol and the port that the flags name, as the agent takes them."""
     return {
         "protocol": "tcp" if given.tcp else "udp" if given.udp else "icmp",
         "port": given.tcp or given.udp,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from l3agent.cli import arguments as cloud
-from l3agent.cli import binding_audit, output
+from l3agent.cli import output, schedule
 from l3agent.cli.arguments import new_parser
 from l3agent.cli.schedule import Resource, agent_state, has_plugin, l3_agents
 from l3agent.errors import L3AgentError
@@ -53,7 +53,7 @@ def explain(network: Any, name_or_id: str) -> RouterPlacement:
     notes = [] if router.is_admin_state_up else ["the router is disabled, so no host builds it now"]
     reasons: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for agent in network.routers_hosting_l3_agents(router):
-        mode = agent_modes.reported_in(agent.configuration)
+        mode = schedule.mode(agent)
         if not agent_modes.may_be_bound(mode, router.is_distributed):
             notes.append(f"it is bound to {agent.host}, which is in {mode} mode: see --audit")
             continue
@@ -70,9 +70,7 @@ def explain(network: Any, name_or_id: str) -> RouterPlacement:
         notes.append("it is not scheduled to any agent that can serve it")
     if router.is_distributed:
         for host, reason in _distributed_reasons(network, router.id):
-            if host in agents and agent_modes.takes_distributed(
-                agent_modes.reported_in(agents[host].configuration)
-            ):
+            if host in agents and agent_modes.takes_distributed(schedule.mode(agents[host])):
                 reasons[host, ComponentType.DISTRIBUTED.value].append(reason)
     components = [
         HostedComponent(host, component, agent_state(agents[host]), why)
@@ -124,9 +122,7 @@ def _bound_neighbours(network: Any, router_ids: Collection[str]) -> Iterator[tup
         # A port can claim a router that does not exist.
         if router := network.find_router(router_id):
             for agent in network.routers_hosting_l3_agents(router):
-                if agent_modes.may_be_bound(
-                    agent_modes.reported_in(agent.configuration), router.is_distributed
-                ):
+                if agent_modes.may_be_bound(schedule.mode(agent), router.is_distributed):
                     yield (
                         agent.host,
                         f"shares a network with router {router.name or router.id}, scheduled here",
@@ -161,7 +157,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     with cloud.connect(arguments.os_cloud) as connection:
         if arguments.audit:
-            cloud_audit = binding_audit.Audit(connection.network)
+            cloud_audit = schedule.Audit(connection.network)
             faults = cloud_audit.run(arguments.repair)
             _print_faults(faults, arguments.json, arguments.repair)
             if not arguments.json:
@@ -169,7 +165,7 @@ def main(argv: list[str]) -> int:
                 _print_hosts(cloud_audit.fleet.hosts(), as_json=False)
             return 0 if all(fault.repaired for fault in faults) else FOUND_FAULTS
         if arguments.hosts:
-            _print_hosts(binding_audit.Audit(connection.network).fleet.hosts(), arguments.json)
+            _print_hosts(schedule.Audit(connection.network).fleet.hosts(), arguments.json)
             return 0
         _print_placement(explain(connection.network, arguments.router), arguments.json)
     return 0
@@ -191,7 +187,7 @@ def _summary(reasons: list[str]) -> str:
     return reasons[0] + more
 
 
-def _print_faults(faults: list[binding_audit.Fault], as_json: bool, repairing: bool) -> None:
+def _print_faults(faults: list[schedule.Fault], as_json: bool, repairing: bool) -> None:
     if as_json:
         output.print_json(faults)
     elif not faults:
@@ -202,7 +198,7 @@ def _print_faults(faults: list[binding_audit.Fault], as_json: bool, repairing: b
         output.print_table(("ROUTER", "NAME", "HOST", "PROBLEM", "REPAIR")[:columns], rows)
 
 
-def _print_hosts(hosts: list[binding_audit.HostRow], as_json: bool) -> None:
+def _print_hosts(hosts: list[schedule.HostRow], as_json: bool) -> None:
     if as_json:
         output.print_json(hosts)
         return

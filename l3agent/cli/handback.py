@@ -8,7 +8,7 @@ from l3agent import loading
 from l3agent.agent import saved_routers
 from l3agent.cli import invocation, output
 from l3agent.cli.arguments import new_parser
-from l3agent.host import exclusion, running
+from l3agent.host import running
 from l3agent.model.components import NamespaceId
 from l3agent.privsep import client
 from l3agent.state.dataplane import Dataplane
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
         output.say(f"going by {shlex.join(flags) or 'the default config'}")
     conf = loading.load(flags)
     claim = (
-        contextlib.nullcontext() if arguments.dry_run else exclusion.claim(conf.state_path, beside_stock=True)
+        contextlib.nullcontext() if arguments.dry_run else running.claim(conf.state_path, beside_stock=True)
     )
     with claim, client.for_command(conf, flags) as dataplane:
         for line in dataplane.hand_back_consequences():

@@ -81,17 +81,9 @@ def sudoers(setup: Setup) -> str:
 
 
 def _for_rootwrap(word: str) -> str:
-    """rootwrap splits at commas and strips spaces, with no way to quote, before it makes a pattern."""
-    return "".join(
-        rf"\x{ord(c):02x}"
-        if c in ", "
-        else c
-        if c == "-"
-        else re.escape(c)
-        if c.isascii()
-        else ascii(c)[1:-1]
-        for c in word
-    )
+    """Escape a word for a filter. rootwrap splits at commas and strips spaces before it makes a pattern."""
+    special = {",": r"\x2c", " ": r"\x20", "-": "-"}
+    return "".join(special.get(c) or (re.escape(c) if c.isascii() else ascii(c)[1:-1]) for c in word)
 
 
 def rootwrap(setup: Setup) -> str:

@@ -26,7 +26,7 @@ class Invocation(NamedTuple):
 
     @property
     def config(self) -> list[str]:
-        """Without the log's flags: a command must not write to the agent's log."""
+        """The flags without those of the log, as a command must not write to the agent's."""
         return command_line.of_config(self.flags)
 
     def path(
@@ -71,7 +71,7 @@ def _of(agent: running.RunningAgent) -> Invocation:
 
 
 def choose(given: Sequence[str]) -> Invocation:
-    """Those given, or the running agent's, or those that ours last ran with, or the usual files."""
+    """The flags to go by: those given, the running agent's, its last ones, or the usual files."""
     if given:
         return Invocation(list(given))
     if agent := running.find():

@@ -16,7 +16,7 @@ from l3agent.cli.arguments import new_parser
 from l3agent.cli.main import TROUBLE
 from l3agent.config.settings import host_settings
 from l3agent.features import registry
-from l3agent.host import exclusion
+from l3agent.host import running
 from l3agent.model.components import NamespaceId
 from l3agent.privsep import client
 from l3agent.rpc.saved import SavedReplies
@@ -39,7 +39,7 @@ _DESCRIPTION = (
 
 
 def affects_traffic(change: Difference) -> bool:
-    """In a namespace that is there already. What is only added takes nothing away, unless it limits."""
+    """Whether a change to a live namespace could be felt. An addition is not, unless it limits."""
     if change.effect:
         return change.effect == "restart"
     if change.kind in _HARMLESS or change.feature == "traffic_counters":
@@ -204,7 +204,7 @@ def converge(command: str, description: str, argv: list[str]) -> Report:
     loading.validate(conf)
     with contextlib.ExitStack() as stack:
         if not dry_run:
-            stack.enter_context(exclusion.claim(conf.state_path))
+            stack.enter_context(running.claim(conf.state_path))
         dataplane = stack.enter_context(client.for_command(conf, flags))
         if not dry_run:
             dataplane.claim_host()

@@ -15,8 +15,7 @@ from l3agent.errors import L3AgentError, one_line
 from l3agent.model.parsing import PortObject
 from l3agent.model.router import find_router
 from l3agent.rpc.client import CommandRpcClient
-from l3agent.rpc.ha_members import AgentApi, HaMemberInfo
-from l3agent.rpc.plugin_api import PluginApi
+from l3agent.rpc.plugin_api import AgentApi, HaMemberInfo, PluginApi
 from l3agent.rpc.transport import Transport
 from l3agent.state.handover import Rejection
 
@@ -31,7 +30,7 @@ It asks the agents through the broker, from any host with an agent's config, and
 
 
 def even_out(active: Mapping[str, str], members: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """By router: its new host, for those that move. Afterwards no moves could lighten a fuller host.
+    """Choose new hosts for routers, by router, until no move could lighten a fuller host.
 
     `members` has each router's hosts that could be active, its present one among them.
     """
@@ -150,7 +149,7 @@ class Cluster:
         return [self._move(router_id, active[0], to)]
 
     def carry_out(self, moves: list[Move], size: int, progress: Callable[[int], None]) -> None:
-        """It stops at a router that does not work on its new host."""
+        """Make the moves in batches, and stop at a router that does not work on its new host."""
         by_source: dict[str, list[Move]] = collections.defaultdict(list)
         for move in moves:
             move.result, move.reason = "stays", "not tried, since an earlier move failed"

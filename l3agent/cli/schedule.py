@@ -1,8 +1,13 @@
-"""Which agents the routers are scheduled to, read and changed over the REST API."""
+"""Which agents the routers are scheduled to, read, audited and changed over the REST API."""
 
 import collections
+import functools
 import time
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from neutron_lib import constants
 
 from l3agent.errors import L3AgentError
 from l3agent.model import agent_modes, component_protocol
@@ -11,6 +16,12 @@ from l3agent.state.handover import Rejection
 Resource = Any
 _MOVE_TIMEOUT, _POLL = 180, 0.5
 _SCHEDULED_PORTS = ("network:router_gateway", "network:router_interface", "network:router_centralized_snat")
+FaultKind = Literal["forbidden", "unscheduled", "dead agent", "two active", "none active", "bound to standby"]
+_FOLLOWING_THE_ACTIVE = [
+    constants.DEVICE_OWNER_ROUTER_GW,
+    constants.DEVICE_OWNER_HA_REPLICATED_INT,
+    constants.DEVICE_OWNER_ROUTER_SNAT,
+]
 
 
 def l3_agents(network: Any) -> list[Resource]:
@@ -103,7 +114,7 @@ class Mover:
         self._own = by_host[host]
 
     def move(self, router_ids: list[str], dry_run: bool) -> dict[str, str | Rejection]:
-        """By router id: its new host, once all its ports are up there."""
+        """Move routers, and wait until their ports are up. Returns each one's new host, by its id."""
         results = {router_id: self._rebind(router_id, dry_run) for router_id in router_ids}
         waiting = {
             router_id: host for router_id, host in results.items() if isinstance(host, str) and not dry_run
@@ -160,3 +171,172 @@ def agent_state(agent: Resource) -> str:
     if not agent.is_admin_state_up:
         return "disabled"
     return "up" if agent.is_alive else "down"
+
+
+class Trouble(NamedTuple):
+    router: Resource
+    kind: FaultKind
+    host: str
+    problem: str
+
+
+@dataclass
+class HostRow:
+    host: str
+    mode: str
+    agent_state: str
+    # None for a stock agent, and for one that has yet to ask the server.
+    protocol: str | None
+    has_yet_to_notice_plugin: bool
+    routers: int
+    active: int
+    standby: int
+
+
+class Fleet:
+    """Whether each router is served, and by whom, as the server has it on record."""
+
+    def __init__(self, network: Any, schedule: Schedule) -> None:
+        self._network, self._schedule = network, schedule
+
+    @functools.cached_property
+    def _members(self) -> dict[str, list[Resource]]:
+        """Each HA router's agents, with their states. The API has them only router by router."""
+        routers = (router for router in self._schedule.routers.values() if router.is_ha)
+        return {router.id: list(self._network.routers_hosting_l3_agents(router)) for router in routers}
+
+    def _ports(self, owners: list[str]) -> dict[str, list[Resource]]:
+        found = collections.defaultdict(list)
+        for port in self._network.ports(device_owner=owners):
+            found[port.device_id].append(port)
+        return found
+
+    def _of_ha(self, router: Resource, ports: list[Resource]) -> Iterator[Trouble]:
+        members = self._members[router.id]
+        active = sorted(agent.host for agent in members if agent.ha_state == "active" and agent.is_alive)
+        if len(active) > 1:
+            yield Trouble(router, "two active", active[0], f"it is active on {' and '.join(active)}")
+        elif not active:
+            yield Trouble(router, "none active", "", "no live agent reports its member as active")
+        else:
+            for host, count in collections.Counter(port.binding_host_id for port in ports).items():
+                if host != active[0]:
+                    problem = f"it is active on {active[0]}, and has {count} ports on {host or 'no host'}"
+                    yield Trouble(router, "bound to standby", host or "", problem)
+
+    def troubles(self) -> Iterator[Trouble]:
+        """The routers that are not served. One needs a host once it has a port, or under DVR a gateway."""
+        ports = self._ports(list({*_FOLLOWING_THE_ACTIVE, *constants.ROUTER_INTERFACE_OWNERS}))
+        for router in sorted(self._network.routers(), key=lambda router: router.id):
+            needs_a_host = router.external_gateway_info if router.is_distributed else ports[router.id]
+            agents = [self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id]]
+            if not (needs_a_host and router.is_admin_state_up):
+                continue
+            if not agents:
+                yield Trouble(router, "unscheduled", "", "it is scheduled nowhere")
+            elif router.id in self._members:
+                own = [port for port in ports[router.id] if port.device_owner in _FOLLOWING_THE_ACTIVE]
+                yield from self._of_ha(router, own)
+            elif not any(agent.is_alive for agent in agents):
+                yield Trouble(router, "dead agent", agents[0].host, "its only agent is down")
+
+    def hosts(self) -> list[HostRow]:
+        """The hosts that can be scheduled to, and those that have yet to notice the plugin."""
+        plugin, rows = has_plugin(self._network), []
+        scheduled = collections.Counter(agent for agents in self._schedule.bound.values() for agent in agents)
+        states = collections.Counter(
+            (a.id, a.ha_state) for members in self._members.values() for a in members
+        )
+        for agent in self._schedule.agents.values():
+            is_behind = plugin and component_protocol.has_yet_to_notice_plugin(agent.configuration)
+            if is_behind or scheduled[agent.id] or agent_modes.takes_scheduled(mode(agent)):
+                protocol = agent.configuration.get(component_protocol.PROTOCOL_KEY)
+                counts = scheduled[agent.id], states[agent.id, "active"], states[agent.id, "standby"]
+                rows.append(
+                    HostRow(agent.host, mode(agent), agent_state(agent), protocol, is_behind, *counts)
+                )
+        return rows
+
+
+@dataclass
+class Fault:
+    router_id: str
+    name: str
+    host: str
+    problem: str
+    repaired: bool = False
+    outcome: str | None = None
+    kind: FaultKind = "forbidden"
+
+
+class Audit:
+    """Find routers that are bound wrongly or not served, and move them, over the REST API."""
+
+    def __init__(self, network: Any) -> None:
+        self._network, self._schedule = network, Schedule(network)
+        self.fleet = Fleet(network, self._schedule)
+
+    def run(self, repair: bool) -> list[Fault]:
+        faults = []
+        for _, router in sorted(self._schedule.routers.items()):
+            for agent, problem in self._problems(router):
+                fault = Fault(router.id, router.name, agent.host, problem)
+                if repair:
+                    fault.repaired, fault.outcome = self._repair(router, agent)
+                faults.append(fault)
+        # A router that has just been moved is not active yet.
+        named = {fault.router_id for fault in faults}
+        for trouble in (trouble for trouble in self.fleet.troubles() if trouble.router.id not in named):
+            fault = Fault(
+                trouble.router.id, trouble.router.name, trouble.host, trouble.problem, kind=trouble.kind
+            )
+            if repair:
+                fault.repaired, fault.outcome = self._serve(trouble)
+            faults.append(fault)
+        return faults
+
+    def _serve(self, trouble: Trouble) -> tuple[bool, str]:
+        if trouble.kind != "unscheduled":
+            return False, "left: run `l3agent check` on its hosts"
+        taker, refusal = self._schedule.bind_first(trouble.router, self._schedule.candidates(trouble.router))
+        return (
+            (True, f"scheduled to {taker.host}")
+            if taker
+            else (False, f"left: no live agent took it{refusal}")
+        )
+
+    def _allowed(self, router: Resource) -> list[Resource]:
+        agents = (self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id])
+        return [agent for agent in agents if agent_modes.may_be_bound(mode(agent), router.is_distributed)]
+
+    def _problems(self, router: Resource) -> list[tuple[Resource, str]]:
+        allowed = self._allowed(router)
+        kind = "DVR" if router.is_distributed else "legacy"
+        problems = [
+            (agent, f"an agent in {mode(agent)} mode cannot be bound to a {kind} router")
+            for agent in (self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id])
+            if agent not in allowed
+        ]
+        if len(allowed) > 1 and not router.is_ha:
+            serving = {port.binding_host_id for port in self._network.ports(device_id=router.id)}
+            kept, *surplus = sorted(allowed, key=lambda each: (not works(each), each.host not in serving))
+            problems += [
+                (agent, f"the router is not HA, and is also bound to {kept.host}") for agent in surplus
+            ]
+        return problems
+
+    def _repair(self, router: Resource, agent: Resource) -> tuple[bool, str]:
+        others = [each for each in self._allowed(router) if each.id != agent.id]
+        candidates = self._schedule.candidates(router) if router.is_ha or not others else []
+        if not others and not candidates:
+            return False, "left: no live agent can take this router"
+        if not agent_modes.may_be_bound(mode(agent), distributed=False) and not has_plugin(self._network):
+            return False, "left: a stock server cannot unbind from this mode; turn the plugin on"
+        if refusal := self._schedule.unbind(router, agent):
+            return False, f"left: {refusal}"
+        taker, refusal = self._schedule.bind_first(router, candidates)
+        if taker:
+            return True, f"moved to {taker.host}"
+        if others:
+            return True, f"removed{refusal}"
+        return False, f"removed, but no agent took the router{refusal}"

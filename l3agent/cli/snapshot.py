@@ -158,9 +158,8 @@ def collect(
         "bulk_pull": {kind: list(items.values()) for kind, items in recorder.objects.items()},
         **{f"get_{side}_router_ids": listed for side, listed in ids.items()},
     }
-    return scrubbed({name: file for name, file in files.items() if not name.startswith("_")}), list(
-        dict.fromkeys(notes)
-    )
+    kept = {name: file for name, file in files.items() if not name.startswith("_")}
+    return scrubbed(kept), list(dict.fromkeys(notes))
 
 
 def check_target(directory: Path) -> None:

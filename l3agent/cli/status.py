@@ -79,7 +79,7 @@ def _print_services(components: list[dict[str, Any]]) -> None:
 
 
 def _print_left_out(components: list[dict[str, Any]]) -> None:
-    """Both components of a router may leave the same thing out."""
+    """List what is left out, once for a router, though both its components may name it."""
     by_router: dict[str, dict[tuple[str, ...], None]] = {}
     for row in components:
         for item in row["left_out"]:

@@ -13,7 +13,7 @@ from l3agent.cli.arguments import address, new_parser
 from l3agent.cli.invocation import ControlClient
 from l3agent.cli.schedule import Resource, l3_agents, mode
 from l3agent.model import agent_modes
-from l3agent.model.ports import AddressKind, VmPort, Whereabouts
+from l3agent.model.router import AddressKind, VmPort, Whereabouts
 
 _OWN_PORTS: dict[str, AddressKind] = {
     constants.DEVICE_OWNER_ROUTER_GW: "gateway",

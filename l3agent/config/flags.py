@@ -7,7 +7,7 @@ PATH_FLAGS = ("--config-file", "--config-dir", "--state_path")
 
 
 def _path_flag(word: str) -> str | None:
-    """As argparse, which takes any unambiguous start of a flag."""
+    """The config flag that a word stands for. As in argparse, any unambiguous start will do."""
     name = word.partition("=")[0]
     matches = [flag for flag in PATH_FLAGS if flag.startswith(name)]
     return matches[0] if len(matches) == 1 and len(name) > len("--s") else None

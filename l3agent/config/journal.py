@@ -32,7 +32,7 @@ def _deliver(sender: socket.socket, entry: bytes) -> None:
 
 
 def send(message: str, **fields: object) -> None:
-    """As `systemd.journal.send`, but a line that no journal takes goes to stderr."""
+    """Send a line to the journal, as `systemd.journal.send` does, or else to stderr."""
     entry = b"".join(_field(name, value) for name, value in {"MESSAGE": message, **fields}.items())
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:

@@ -102,10 +102,7 @@ def _optional_path(value: str | None, conf: ConfigOpts) -> str | None:
 
 
 def daemons_path(value: str, conf: ConfigOpts) -> str:
-    """A directory of a daemon's.
-
-    With a keeper it moves out of `state_path`, which may go with a container.
-    """
+    """A daemon's directory. With a keeper it leaves `state_path`, which may go with a container."""
     path, host = Path(absolute_path(value, conf)), DataplaneSettings(conf)
     if host.keeper_path and path.is_relative_to(host.state_path):
         return str(host.keeper_path / path.relative_to(host.state_path))

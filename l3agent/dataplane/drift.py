@@ -61,7 +61,7 @@ class _Events:
             self.tests = [lambda _: False, lambda _: True]
 
     def show_drift(self, expected: Expected, *, is_written: bool) -> bool:
-        """Any event counts, also if a later one undid it: a device that was down has lost its routes.
+        """Whether an event shows drift, also one that a later one undid: a downed device loses routes.
 
         The exception is the way of an object that our pass has written, up to its first right state.
         """
@@ -122,7 +122,7 @@ class DriftDetector:
     def pass_ended(
         self, name: NamespaceId, expected: Expected | None, changes: Iterable[Difference], *, failed: bool
     ) -> None:
-        """Without `expected`, the namespace is no longer ours."""
+        """Note what a pass has left. Without `expected`, the namespace is no longer ours."""
         self._in_pass.discard(name)
         if (before := self._expected.pop(name, None)) != expected:
             self._change_owners(name, before, expected)

@@ -10,12 +10,11 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from l3agent.dataplane.change import Change, carry_out
 from l3agent.dataplane.daemons.programs import DaemonProgram
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.garp import Garp
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
+from l3agent.dataplane.linux.netlink import NetlinkSocket
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.ports.driver import InterfaceDriver, Plugger
@@ -23,7 +22,7 @@ from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.errors import DataplaneError
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import FeatureValue, Tagged
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import ProxiedAddress
 
 State = TypeVar("State", bound=FeatureValue)
@@ -188,10 +187,7 @@ def guarded(what: str, plan: Callable[[], list[Change]]) -> list[Change]:
 
 
 class ReadingDriver(Driver, Generic[State, Reader]):
-    """The base of a driver that reads one socket in each namespace that has its state.
-
-    It runs on the loop.
-    """
+    """The base of a driver that reads, on the loop, a socket in each namespace that has its state."""
 
     state_type: type[State]
 

@@ -32,7 +32,7 @@ def queued(receiver: socket.socket) -> Iterator[tuple[bytes, list[tuple[int, int
 
 
 class EventLoop(ThreadedLoop):
-    """Make it in the host's namespace."""
+    """A threaded loop that also waits for descriptors. Make it in the host's namespace."""
 
     def __init__(self, threads: WatchedThreads, on_fault: Callback) -> None:
         super().__init__(threads, on_fault)

@@ -5,15 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux import links, netns, without_ipv6
+from l3agent.dataplane.linux import addresses, links, netns, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace, open_each
 from l3agent.dataplane.namespace_pass import ChangeFailed, NamespacePass
 from l3agent.dataplane.ownership import FipShareOwnership
 from l3agent.model.components import NamespaceId
-from l3agent.model.values import Mac
-from l3agent.state.namespace import Difference, FipLink
+from l3agent.model.values import Cidr, Mac
+from l3agent.state.namespace import Change, Difference, FipLink
 from l3agent.state.network import Address, Hop, Layout, device_name
 
 _IPV6_MIN_MTU = 1280
@@ -22,6 +21,13 @@ _IPV6_MIN_MTU = 1280
 def floating_namespaces() -> list[NamespaceId]:
     named = NamespaceId.among(name for name in netns.names() if name.startswith("fip-"))
     return list(filter(netns.exists, named))
+
+
+def link_pairs(netlink: Netlink, prefix: str) -> dict[str, Cidr]:
+    """The /31 of each veth pair into `fip-`, by its end in this namespace, whose name has the prefix."""
+    devices = links.read_all(netlink).names()
+    found = ((devices.get(item.ifindex, ""), Cidr(item.cidr)) for item in addresses.read(netlink))
+    return {name: cidr.network for name, cidr in found if name.startswith(prefix) and cidr.length == 31}
 
 
 def _deletion(netlink: Netlink, link: Link) -> Change:

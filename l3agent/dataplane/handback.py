@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from l3agent import files
 from l3agent.dataplane import lo_alias
 from l3agent.dataplane.driver import Host
-from l3agent.dataplane.linux import addresses, links, netns, rules
+from l3agent.dataplane.fip_link import link_pairs
+from l3agent.dataplane.linux import links, netns, rules
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.stock import nat_handback
 from l3agent.errors import DataplaneError
 from l3agent.model.components import ComponentType, NamespaceId
-from l3agent.model.values import Cidr
 from l3agent.state.network import EXIT_TABLE, FLOATING_PRIORITIES
 
 
@@ -30,14 +30,6 @@ def _opened(host: Host, name: str) -> Iterator[tuple[Netlink, Session]]:
 def _is_dvr(netlink: Netlink) -> bool:
     purpose = lo_alias.read(links.read_some(netlink, ["lo"])) or ""
     return purpose.startswith((ComponentType.CENTRALIZED, ComponentType.DISTRIBUTED))
-
-
-def _link_pairs(netlink: Netlink) -> list[Cidr]:
-    to_fip = {link.ifindex for name, link in links.read_all(netlink).items() if name.startswith("rfp-")}
-    present = addresses.read(netlink)
-    return [
-        Cidr(item.cidr).network for item in present if item.ifindex in to_fip and item.cidr.endswith("/31")
-    ]
 
 
 def _priorities(netlink: Netlink, fixed_by_floating: dict[str, str]) -> dict[str, int]:
@@ -91,7 +83,7 @@ def release(host: Host, names: list[NamespaceId]) -> tuple[list[NamespaceId], li
                 continue
             ours.append(name)
             if name.is_qrouter:
-                pairs.update((name.owner_id, pair) for pair in _link_pairs(netlink))
+                pairs.update((name.owner_id, pair) for pair in link_pairs(netlink, "rfp-").values())
                 priorities.update(_priorities(netlink, nat_handback.floating_ips(session)))
             nat_handback.prepare(session)
     if pairs:

@@ -15,11 +15,11 @@ from l3agent import files
 from l3agent.dataplane.drift import DriftDetector, Expected
 from l3agent.dataplane.event_loop import EventLoop, queued
 from l3agent.dataplane.linux import addresses, links, netns, packet_filter
-from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.netlink_socket import (
+from l3agent.dataplane.linux.netlink import (
     OWN_PORT,
     OWN_PORT_MASK,
     SOL_NETLINK,
+    Netlink,
     NetlinkSocket,
     Notification,
     attribute,

@@ -17,11 +17,11 @@ from l3agent.dataplane.driver import Driver, Host
 from l3agent.dataplane.engine import Engine, Task
 from l3agent.dataplane.event_loop import EventLoop
 from l3agent.dataplane.garp import Garp
-from l3agent.dataplane.jobs import run_pass
 from l3agent.dataplane.kernel_events import KernelEvents, PortEvents
-from l3agent.dataplane.linux import addresses, links, neighbours, netns
+from l3agent.dataplane.linux import links, neighbours, netns
 from l3agent.dataplane.linux.netlink import open_each
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps
+from l3agent.dataplane.namespace_update import run_pass
 from l3agent.dataplane.nftables.driver import Netfilter
 from l3agent.dataplane.ports.driver import InterfaceDriver, LinuxBridge, Plugger, PortOperation, PortStep
 from l3agent.dataplane.requirements import check_kernel
@@ -30,7 +30,7 @@ from l3agent.errors import DataplaneError, RefusedCall
 from l3agent.loop import Retries
 from l3agent.model.components import NamespaceId
 from l3agent.model.parsing import plain
-from l3agent.model.values import Cidr, Tagged
+from l3agent.model.values import Tagged
 from l3agent.state.dataplane import Events, Survey
 from l3agent.state.diagnostics import (
     ConntrackUse,
@@ -116,14 +116,8 @@ class LinuxDataplane:
                 neighbours.make_room()
 
     def survey(self) -> Survey:
-        pairs: dict[NamespaceId, dict[str, Cidr]] = {}
-        for name, netlink in open_each(fip_link.floating_namespaces()):
-            devices = links.read_all(netlink).names()
-            pairs[name] = {
-                devices[address.ifindex]: Cidr(address.cidr).network
-                for address in addresses.read(netlink)
-                if address.cidr.endswith("/31") and devices.get(address.ifindex, "").startswith("fpr-")
-            }
+        floating = open_each(fip_link.floating_namespaces())
+        pairs = {name: fip_link.link_pairs(netlink, "fpr-") for name, netlink in floating}
         names = our_namespaces()
         in_service = any(netns.exists(name) for name in names if not name.is_fip)
         leftovers = (name for driver in self.host.drivers for name in driver.leftovers())

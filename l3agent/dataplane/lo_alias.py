@@ -2,12 +2,11 @@
 
 import functools
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import links
 from l3agent.dataplane.linux.links import Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Change, Namespace
 
 # In format 2, features have tables of their own.
 # Format 3 is format 2 with `_OUTDATED` at its end, and is written only where that holds.
@@ -16,12 +15,12 @@ _PREFIX, _OUTDATED = "l3agent:", ":outdated-file"
 
 
 def purpose(wanted: Namespace) -> str:
-    """A namespace that was built for another purpose is built anew."""
+    """What a namespace is for. One that was built for another purpose is built anew."""
     return f"{wanted.component or 'floating'}{'-ha' if wanted.vrrp else ''}"
 
 
 def read(present: Links) -> str | None:
-    """Its purpose. None if the stock agent built it, or it has been handed back."""
+    """What the namespace was built for. None if the stock agent built it, or has it back."""
     alias = present["lo"].alias if "lo" in present else ""
     if not alias.startswith(_PREFIX):
         return None

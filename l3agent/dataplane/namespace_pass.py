@@ -10,13 +10,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.drift import Expected
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.ports.driver import Plugger, PortStep
 from l3agent.errors import DataplaneError, L3AgentError, one_line
 from l3agent.model.values import FeatureValue, LeftOut
-from l3agent.state.namespace import Difference, Failure, Outcome
+from l3agent.state.namespace import Change, Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
 Steps = Generator[Future[Any] | None, None, None]
@@ -65,7 +64,7 @@ class NamespacePass:
         self.is_watched = False
 
     def run(self, changes: Iterable[Change]) -> bool:
-        """A change that fails does not stop the next. Returns whether the host was written to."""
+        """Carry out the changes, also after a failure. Returns whether the host was written to."""
         written = False
         for change in changes:
             written = not self.dry_run
@@ -74,7 +73,7 @@ class NamespacePass:
         return written
 
     def require(self, changes: Iterable[Change]) -> None:
-        """Like `run`, but the first failure is raised."""
+        """Carry out the changes, and raise at the first failure."""
         for change in changes:
             self._write(change)
 
@@ -94,9 +93,8 @@ class NamespacePass:
 
     def note_ports(self, steps: list[PortStep]) -> None:
         for step in steps:
-            change = Difference(
-                step.action, "port", step.device + (f" ({step.reason})" if step.reason else ""), step.device
-            )
+            what = step.device + (f" ({step.reason})" if step.reason else "")
+            change = Difference(step.work.value, "port", what, step.device)
             if step.error:
                 self.failures.append(ChangeFailed(change, step.error).failure)
                 self.broken = True

@@ -1,26 +1,28 @@
-"""One namespace's way to its wanted state.
+"""One namespace's way to its wanted state, or its removal.
 
 Creating, updating, restarting, taking over and repairing are all this one path.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from msgspec.structs import replace
 
 from l3agent.dataplane import fip_link, lo_alias
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.driver import Host
+from l3agent.dataplane.engine import Task
 from l3agent.dataplane.linux import addresses, links, netns, rules, sysctls, without_ipv6
 from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
-from l3agent.dataplane.namespace_pass import NamespacePass, Steps, TakeoverHeld, waiting_for
-from l3agent.dataplane.nftables.goal import WantedTables
+from l3agent.dataplane.namespace_pass import NamespacePass, Steps, TakeoverHeld, awaiting, waiting_for
+from l3agent.dataplane.nftables.driver import WantedTables
 from l3agent.dataplane.ownership import FipBaseOwnership, Ownership, OwnershipWithoutFipLink
 from l3agent.errors import DataplaneError
-from l3agent.state.namespace import FipLink, Namespace
+from l3agent.model.components import NamespaceId
+from l3agent.state.namespace import Absent, Change, FipLink, Namespace
 from l3agent.state.network import MAIN_TABLE, Address, Layout, ProxiedAddress, Vrrp, device_name, is_port
 
 _READ_BACKS = 3
@@ -337,3 +339,57 @@ def _without(layout: Layout, device: str) -> Layout:
         rules=tuple(rule for rule in layout.rules if rule.table in tables),
         neighbours=tuple(entry for entry in layout.neighbours if entry.device != device),
     )
+
+
+def remove(
+    host: Host, outside: Netlink, work: NamespacePass, name: NamespaceId, departing: Container[str] = ()
+) -> Steps:
+    """Remove a namespace with its daemons and ports.
+
+    Devices go before the name does: any open socket would keep a namespace alive and answering.
+
+    `departing` are the `fpr-` devices that a dry run counts as gone.
+    """
+    present = links.Links()
+    if netns.exists(name):
+        with Netlink.open(name) as netlink:
+            present = links.read_all(netlink)
+    # A router that the service cannot parse keeps its last good state, and so its way out.
+    work.in_use = any(device.startswith("fpr-") and device not in departing for device in present)
+    if work.in_use:
+        return
+    # keepalived resigns as it stops, so that a peer takes over at once.
+    daemons = [change for driver in host.drivers for change in driver.plan_removal(name)]
+    yield from work.in_thread(host.runtime.pool, work.require, daemons)
+    if name.is_qrouter:
+        with host.fip_lock.shared():
+            fip_link.retire(work, name.owner_id)
+    known = {*filter(is_port, present), *host.plugged.get(name, ())}
+    if steps := host.interfaces.review(outside, name, (), present, known):
+        yield from work.plug(host.plugger, steps)
+    if work.failures:
+        return
+    if not work.dry_run:
+        yield from awaiting(host.forget(name))
+    if netns.is_named(name):
+        work.require([Change("remove", "namespace", name, functools.partial(netns.remove, name))])
+
+
+def run_pass(host: Host, task: Task) -> Steps:
+    """The steps of one job."""
+    work, job = task.work, task.job
+    with Netlink(netns.HOST) as outside:
+        if isinstance(job, Absent):
+            if job.name.is_fip:
+                yield from waiting_for(other.done for name, other in task.batch.items() if not name.is_fip)
+            yield from remove(host, outside, work, job.name, job.presumed_gone if work.dry_run else ())
+            return
+        with contextlib.closing(NamespaceUpdate(host, work, job)) as update:
+            if not update.open():
+                yield from remove(host, outside, work, job.name)
+            task.cleared.set_result(None)
+            # When a router changes its type, ports and daemons pass from one of its namespaces to the other.
+            both = (NamespaceId.qrouter(job.name.owner_id), NamespaceId.snat(job.name.owner_id))
+            yield from waiting_for(task.batch[name].cleared for name in both if name in task.batch)
+            if not work.broken:
+                yield from update.run(outside, task.fip)

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
 from l3agent.dataplane.linux.links import Link, Links, read_index
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.namespace_pass import NamespacePass
+from l3agent.state.namespace import Change
 from l3agent.state.network import DEVICE, EXIT_TABLE, MAIN_TABLE, Address, Layout
 
 

@@ -1,4 +1,1 @@
-"""All that a router can have beyond routing and NAT.
-
-Each feature is a module or a package, with both its halves.
-"""
+"""All that a router can have beyond routing and NAT. Each feature is one module or package."""

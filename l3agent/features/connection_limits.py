@@ -1,6 +1,5 @@
 """The operator's limits on the connections that one fixed address opens."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,10 +44,7 @@ class ConnectionLimitSettings(Settings):
 
 
 def table_part(rate: int, most: int, component: ComponentType) -> TablePart:
-    """The rules for both limits.
-
-    An element keeps the limit that it was made with, so a new one has a new set.
-    """
+    """The rules for both limits. An element keeps its limit, so a new limit has a new set."""
     sets, rules = [], []
     refuse = f'counter name "{REFUSED}" drop'
     for version, header in IP_HEADERS.items():
@@ -75,25 +71,22 @@ class ConnectionLimitsFeature(Feature[None]):
     name = "connection_limits"
 
     settings_classes = (ConnectionLimitSettings,)
-
-    @functools.cached_property
-    def _settings(self) -> ConnectionLimitSettings:
-        return ConnectionLimitSettings(self.conf)
+    settings: ConnectionLimitSettings
 
     def is_on(self) -> bool:
-        return bool(self._settings.most or self._settings.rate)
+        return bool(self.settings.most or self.settings.rate)
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
         return wanted.with_table(
             self.name,
-            [table_part(self._settings.rate, self._settings.most, component.type)],
+            [table_part(self.settings.rate, self.settings.most, component.type)],
             provisional=False,
         )
 
     def show(
         self, wanted: Namespace, component: RouterComponent, data: None, counters: Mapping[str, Count]
     ) -> dict[str, Any]:
-        limits = ((self._settings.most, "connections"), (self._settings.rate, "connections/s"))
+        limits = ((self.settings.most, "connections"), (self.settings.rate, "connections/s"))
         return {
             "limits": [Limit(None, "egress", value, unit) for value, unit in limits if value],
             "refused_connections": counters[REFUSED].packets if REFUSED in counters else None,
@@ -108,5 +101,5 @@ class ConnectionLimitsFeature(Feature[None]):
         )
 
     def kernel_needs(self) -> Iterator[KernelNeed]:
-        if self._settings.most:
+        if self.settings.most:
             yield KernelNeed.of_rule("connection limits", "ct count over 1 drop", "nft_connlimit")

@@ -11,9 +11,8 @@ from l3agent.model.parsing import VersionedObject
 from l3agent.model.router import Router
 from l3agent.model.values import Label, PortNumber, Resource, Text
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.notifications import pushes_of
 from l3agent.rpc.plugin_api import BatchCalls
-from l3agent.rpc.transport import NotSaved
+from l3agent.rpc.transport import NotSaved, pushes_of
 from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import CtHelper, FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import Namespace

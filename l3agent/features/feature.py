@@ -14,9 +14,9 @@ from l3agent.model.host import HostSettings
 from l3agent.model.router import FloatingIP, Router, RouterInfo
 from l3agent.model.values import IP, Tagged, Value
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.notifications import Topic
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.saved import SnapshotPart
+from l3agent.rpc.transport import Topic
 from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.diagnostics import Finding, KernelNeed
@@ -116,6 +116,8 @@ class Feature(Generic[Data]):
     # The stock agent's packages and extensions whose work it does. Those cannot be loaded beside it.
     replaces: ClassVar[tuple[str, ...]] = ()
     settings_classes: ClassVar[tuple[type[Settings], ...]] = ()
+    # The first of those, read from the config. A feature annotates it with its class.
+    settings: Any
     # Its privileged half, as `module:class`. The service never imports that.
     driver: ClassVar[str | None] = None
     topics: Sequence[Topic] = ()
@@ -136,6 +138,7 @@ class Feature(Generic[Data]):
     def __init__(self, host: HostSettings, conf: ConfigOpts) -> None:
         """This must change nothing: the commands make features too, also those that are off."""
         self.host, self.conf = host, conf
+        self.settings = self.settings_classes[0](conf) if self.settings_classes else None
 
     def is_on(self) -> bool:
         return not set(self.extensions).isdisjoint(self.host.extensions)
@@ -222,23 +225,20 @@ class Feature(Generic[Data]):
         return False
 
     def describe(self, data: Data, outcome: Outcome) -> Iterable[ServiceRow]:
-        """Its resources, for `status`, `show` and the metrics."""
+        """The rows of its resources, for `status`, `show` and the metrics."""
         return ()
 
     def add_details(self, dataplane: Dataplane, rows: Mapping[NamespaceId, list[dict[str, Any]]]) -> None:
-        """Add what only its driver knows to its rows, for `status` and `show`.
-
-        `rows` has other features' too.
-        """
+        """Add to its own among these rows what only its driver knows, for `status` and `show`."""
 
     def show(
         self, wanted: Namespace, component: RouterComponent, data: Data | None, counters: Mapping[str, Count]
     ) -> Mapping[str, Any]:
-        """Its keys for one component in `show`. Several features can add to one list, such as `limits`."""
+        """The keys that it adds to a component in `show`. Features can share a list, such as `limits`."""
         return {}
 
     def metrics(self, rows: Sequence[tuple[str, ServiceRow]], samples: Sequence[Sample]) -> Iterable[Series]:
-        """Its metrics, also while it is off. `rows` has all features' rows, each with its router's id."""
+        """The feature's metrics, also while it is off. `rows` has all features', with router ids."""
         return ()
 
     def check(

@@ -13,8 +13,8 @@ from l3agent.model.router import Port, Router
 from l3agent.model.values import IP, Cidr, Text, Value, merged
 from l3agent.routers import interfaces
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.notifications import pushes_of
 from l3agent.rpc.plugin_api import BatchCalls
+from l3agent.rpc.transport import pushes_of
 from l3agent.state.feature_table import FilterChain, NamedSet, TablePart
 from l3agent.state.namespace import FipLink, Namespace
 from l3agent.state.nat import GATEWAY_DEVICES
@@ -47,7 +47,7 @@ PublishedAddresses = tuple[PublishedAddress, ...]
 
 
 def _with_proxy_ndp(wanted: Namespace, devices: Iterable[str], value: int | None) -> Namespace:
-    """None leaves the sysctls as they are."""
+    """Set `proxy_ndp` on the devices. With None it is left as it is."""
     names = {f"net/ipv6/conf/{device}/proxy_ndp" for device in ("all", *devices)}
     sysctls = ((name, value if name in names else old) for name, old in wanted.sysctls)
     return replace(wanted, sysctls=tuple((name, new) for name, new in sysctls if new is not None))

@@ -62,7 +62,7 @@ class NetworkLogSettings(Settings):
 
 
 class _FileHandler(logging.Handler):
-    """It opens the file for each line, so a log that is rotated or deleted is let go at once."""
+    """A handler that opens the file for each line, and so lets a rotated log go at once."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -90,10 +90,7 @@ def _handler(settings: NetworkLogSettings) -> logging.Handler:
 
 
 class NetworkLog:
-    """One feature's lines, written in their order by a worker.
-
-    A slow disk loses lines, and delays no router.
-    """
+    """One feature's lines, written in order by a worker. A slow disk loses lines, and delays nothing."""
 
     def __init__(self, loop: Loop, name: str, settings: NetworkLogSettings) -> None:
         self._loop, self._name = loop, name

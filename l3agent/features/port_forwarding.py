@@ -1,7 +1,6 @@
 """Port forwarding: single ports, or ranges, of a floating IP lead to fixed IPs."""
 
 import bisect
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, cast, get_args
@@ -15,8 +14,8 @@ from l3agent.model.parsing import VersionedObject
 from l3agent.model.router import FloatingIP, Router
 from l3agent.model.values import IP, Label, LeftOut, Resource, Text
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.notifications import pushes_of
 from l3agent.rpc.plugin_api import BatchCalls
+from l3agent.rpc.transport import pushes_of
 from l3agent.state.namespace import Namespace
 from l3agent.state.nat import Forwarding, Protocol
 from l3agent.state.network import Address, device_name
@@ -131,10 +130,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
     topics = (pushes_of(PortForwarding, may_be_early=True),)
     saved_as = PortForwardings
     settings_classes = (PortForwardingSettings,)
-
-    @functools.cached_property
-    def _settings(self) -> PortForwardingSettings:
-        return PortForwardingSettings(self.conf)
+    settings: PortForwardingSettings
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: PortForwardings | None
@@ -148,7 +144,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
 
     def size(self, data: PortForwardings) -> int:
         costs = (rule.on(rule.internal_ip_address).cost for rule in data if not rule.why_invalid)
-        return min(sum(costs), self._settings.max_ports)
+        return min(sum(costs), self.settings.max_ports)
 
     def floating_ips(self, component: RouterComponent) -> list[FloatingIP]:
         router = component.info.router
@@ -165,7 +161,7 @@ class PortForwardingFeature(Feature[PortForwardings]):
             return wanted
         forwardings = None
         if data is not None:
-            forwardings, left_out = _choose(data, addresses, self._settings.max_ports)
+            forwardings, left_out = _choose(data, addresses, self.settings.max_ports)
             wanted = wanted.leaving_out(left_out)
         device = device_name("qg", gateway.id)
         wanted = wanted.with_addresses(Address(device, ip.with_length()) for ip in addresses.values())

@@ -12,8 +12,8 @@ from l3agent.model.parsing import MAX_PER_ROUTER, VersionedObject
 from l3agent.model.router import FloatingIP, Router
 from l3agent.model.values import IP, Resource, Text, Value
 from l3agent.routers.component import RouterComponent
-from l3agent.rpc.notifications import pushes_of
 from l3agent.rpc.plugin_api import BatchCalls
+from l3agent.rpc.transport import pushes_of
 from l3agent.state.diagnostics import KernelNeed
 from l3agent.state.feature_table import (
     MAX_BURST,
@@ -102,7 +102,7 @@ def table_part(
     external: str,
     resource: Resource | None = None,
 ) -> TablePart:
-    """The limit sees the public address: before the destination is translated, and after the source is."""
+    """One limit. It sees the public address: before destination NAT, and after source NAT."""
     kind = "_packet" if isinstance(limit, PacketRateLimit) else ""
     label, limits = f"{direction} limit of {address}", f"{direction}{kind}_limits"
     if direction == "ingress":
@@ -127,7 +127,7 @@ class QosFeature(Feature[QosPolicies]):
     saved_as = QosPolicies
 
     def _policy_ids(self, floating_ips: Iterable[FloatingIP], router: Router | None) -> dict[IP, str]:
-        """By address. With a router, its gateway's count too."""
+        """The policy of each floating IP, and with a router that of its gateway, by address."""
         found = {}
         if "fip_qos" in self.host.extensions:
             found = {ip.floating_ip_address: ip.qos_policy_id for ip in floating_ips if ip.qos_policy_id}
@@ -147,7 +147,7 @@ class QosFeature(Feature[QosPolicies]):
     def _policies(
         self, wanted: Namespace, component: RouterComponent, data: QosPolicies | None
     ) -> dict[IP, QosPolicy | None]:
-        """By the addresses that this namespace translates. None for a policy that is unknown."""
+        """The policies of the addresses that this namespace translates. None if unknown."""
         router, translated = component.info.router, component.translated_floating_ips()
         if wanted.nat.gateway:
             policy_ids = self._policy_ids((*translated, *router.forwarding_ips), router)

@@ -1,6 +1,5 @@
 """Bytes and packets, each way, for each public IPv4 address."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +41,7 @@ def by_address(counters: Mapping[str, Count]) -> Iterator[tuple[str, Count, Coun
 
 
 def table_part(addresses: list[str], external: str) -> TablePart:
-    """They count outside the translation, and leave out what a QoS limit has dropped."""
+    """The counters. They count outside the translation, and leave out what QoS has dropped."""
     ingress = f"iifname {external} counter name ip daddr map @ingress_counters"
     egress = f"oifname {external} counter name ip saddr map @egress_counters"
     return TablePart(
@@ -67,13 +66,10 @@ class TrafficCountersFeature(Feature[None]):
     name = "traffic_counters"
 
     settings_classes = (CounterSettings,)
-
-    @functools.cached_property
-    def _settings(self) -> CounterSettings:
-        return CounterSettings(self.conf)
+    settings: CounterSettings
 
     def is_on(self) -> bool:
-        return self._settings.counters or self._settings.metrics
+        return self.settings.counters or self.settings.metrics
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
         nat, router = wanted.nat, component.info.router
@@ -97,7 +93,7 @@ class TrafficCountersFeature(Feature[None]):
         # An address that moves between a router's two components is in both for a moment.
         counts = {
             (sample.name.owner_id, sample.project_id, address, direction): count
-            for sample in (samples if self._settings.metrics else ())
+            for sample in (samples if self.settings.metrics else ())
             for address, *both in by_address(sample.counters)
             for direction, count in zip(DIRECTIONS, both, strict=True)
         }

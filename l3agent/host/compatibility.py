@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def check(conf: "ConfigOpts") -> None:
-    """Changes nothing, and needs no privilege."""
+    """Raise if this host cannot run the agent. It changes nothing, and needs no privilege."""
     check_libraries()
     backend(conf)
     _check_prefix_delegation(conf)
@@ -31,7 +31,7 @@ def check(conf: "ConfigOpts") -> None:
 
 
 def check_libraries() -> None:
-    """pip checks the same, but not with `--no-deps`, and not when Neutron is installed afterwards."""
+    """Refuse libraries that are too old. pip does not with `--no-deps`, or if Neutron comes later."""
     for needed in map(Requirement, importlib.metadata.requires("l3agent") or ()):
         # An extra's.
         if needed.marker:
@@ -81,7 +81,7 @@ def _running(conf: "ConfigOpts", program: str) -> Iterator[Path]:
 
 
 def _check_prefix_delegation(conf: "ConfigOpts") -> None:
-    """Up to Neutron 25, the stock agent runs a client, with a directory, for each subnet that needs it."""
+    """Refuse a host that delegates prefixes, as stock does up to Neutron 25."""
     from oslo_config import cfg
 
     refusal = "IPv6 prefix delegation is not supported"
@@ -106,7 +106,7 @@ def _check_prefix_delegation(conf: "ConfigOpts") -> None:
 
 
 def _check_linux_bridge_agent(conf: "ConfigOpts") -> None:
-    """That L2 agent's interface driver has the name of ours, which makes and removes the bridges itself."""
+    """Refuse a host with the Linux bridge L2 agent, whose driver has the name of ours."""
     if "bridge" not in conf.interface_driver.lower():
         return
     for process in _running(conf, "neutron-linuxbridge-agent"):

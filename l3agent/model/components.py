@@ -66,7 +66,7 @@ class NamespaceId(str):
 
     @classmethod
     def among(cls, names: Iterable[str]) -> list[Self]:
-        """Those of the names that are ours."""
+        """The names among these that are of our namespaces."""
         return [str.__new__(cls, name) for name in names if PATTERN.fullmatch(name)]
 
     @property

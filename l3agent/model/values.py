@@ -241,7 +241,7 @@ class Resource(Value, frozen=True):
 
 
 class LeftOut(Value, frozen=True):
-    """It is no failure: the rest of the router works, and trying again would not help."""
+    """A resource that a router does without. The rest works, and trying again would not help."""
 
     kind: str
     id: str

@@ -22,7 +22,7 @@ from l3agent.config import flags as command_line
 from l3agent.config.settings import DataplaneSettings
 from l3agent.errors import ConfigError, DataplaneEnded, DataplaneError, one_line
 from l3agent.features import registry
-from l3agent.privsep import context, helper_command, wire
+from l3agent.privsep import context, helper_command
 from l3agent.state.dataplane import Dataplane
 
 LOG = logging.getLogger(__name__)
@@ -123,13 +123,13 @@ class PrivilegedDataplane:
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:
-            reply = self._connected().remote_call(_ENTRY_POINT, (method, wire.encode(arguments)), {}, None)
+            reply = self._connected().remote_call(_ENTRY_POINT, (method, context.encode(arguments)), {}, None)
         except OSError as error:
             raise DataplaneEnded(f"the dataplane process ended: {one_line(error)}") from error
-        return wire.decode_result(method, reply)
+        return context.decode_result(method, reply)
 
     def __getattr__(self, method: str) -> Any:
-        if method not in wire.METHODS:
+        if method not in context.METHODS:
             raise AttributeError(method)
         return functools.partial(self._call, method)
 

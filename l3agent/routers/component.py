@@ -11,10 +11,7 @@ from l3agent.state.namespace import Namespace
 
 
 class RouterComponent(Value, frozen=True):
-    """What the three types of component have in common.
-
-    Decides the wanted state of one namespace, without any feature. Equal components decide alike.
-    """
+    """Decides one namespace's wanted state, without any feature. Equal components decide alike."""
 
     type: ClassVar[ComponentType]
 
@@ -22,11 +19,11 @@ class RouterComponent(Value, frozen=True):
     host: HostSettings
 
     def translated_floating_ips(self) -> list[FloatingIP]:
-        """Those whose one-to-one NAT is in this namespace."""
+        """The floating IPs whose one-to-one NAT is in this namespace."""
         raise NotImplementedError
 
     def reported_floating_ips(self) -> list[FloatingIP]:
-        """Those whose status this component reports."""
+        """The floating IPs whose status this component reports."""
         return self.translated_floating_ips()
 
     def namespace(self) -> Namespace:

@@ -14,6 +14,7 @@ from l3agent.model.values import DEFAULT_ROUTE, IP, Cidr, Mac
 from l3agent.routers import gateway, interfaces, nat
 from l3agent.routers.component import RouterComponent
 from l3agent.state.namespace import FipLink, Namespace
+from l3agent.state.nat import NatAndScopes
 from l3agent.state.network import (
     EXIT_TABLE,
     FIRST_PRIORITY,
@@ -48,7 +49,7 @@ def external_network(router: Router, host: HostSettings) -> str | None:
 
 
 def _snat_neighbours(router: Router) -> dict[str, tuple[IP, Port]]:
-    """By subnet id, the centralized component's address and port."""
+    """The centralized component's address and port on each subnet, by subnet id."""
     ports = router.snat_interfaces if router.gw_port else ()
     return {subnet: (cidr.ip, port) for port in ports for subnet, cidr in port.addresses_by_subnet()}
 
@@ -77,7 +78,7 @@ def with_marked_to_snat(wanted: Namespace, router: Router) -> Namespace:
 
 
 def with_ipv6_through_snat(wanted: Namespace) -> Namespace:
-    """Without the default route into `fip-`, IPv6 takes the SNAT redirect."""
+    """Drop the default route into `fip-`, so that IPv6 takes the SNAT redirect."""
     routes = tuple(route for route in wanted.layout.routes if not route.hops[0].to_peer)
     return replace(wanted, layout=replace(wanted.layout, routes=routes))
 
@@ -105,7 +106,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         return [ip for ip in here if not ip.dvr_snat_bound]
 
     def reported_floating_ips(self) -> list[FloatingIP]:
-        """The target of a migration only stands ready."""
+        """The floating IPs of ports that are here. A migration's target only stands ready."""
         return [ip for ip in self.translated_floating_ips() if ip.host == self.host.name]
 
     def _exits_fast(self, port: Port) -> bool:
@@ -129,7 +130,7 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
         return routes, rules
 
     def neighbours(self) -> tuple[list[NeighbourEntry], list[str]]:
-        """And the devices for which they are not all known."""
+        """The permanent entries, and the devices whose neighbours are not all known."""
         snat = _snat_neighbours(self._router)
         found, incomplete = [], []
         for device, port in interfaces.devices("qr", self._router.interfaces).items():
@@ -273,5 +274,6 @@ def shared_fip_namespace(agent_gateway: Port, host: HostSettings) -> Namespace:
             ),
             tuple(interfaces.own_exit_rules(interfaces.gateways(agent_gateway, host))),
         ),
-        nat=nat.for_floating(),
+        # It only routes.
+        nat=NatAndScopes(tracked=False),
     )

@@ -127,7 +127,7 @@ class _Screening:
 
 
 class _RouteCheck:
-    """It judges by the whole router. Each namespace then takes the routes whose next hop it can reach."""
+    """Judges extra routes by the whole router. Each namespace takes those whose next hop it reaches."""
 
     def __init__(self, router: Router) -> None:
         gateway = [router.gw_port] if router.gw_port else []

@@ -15,8 +15,7 @@ from oslo_context import context
 from stevedore.exception import NoMatches
 
 from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
-from l3agent.rpc.notifications import Endpoint
-from l3agent.rpc.transport import Method, Unsupported
+from l3agent.rpc.transport import Endpoint, Method, Unsupported
 
 _NOT_THERE = ("UnsupportedVersion", "NoSuchMethod")
 _URL_FORM = "write it as rabbit://USER:PASSWORD@HOST:PORT/"
@@ -94,7 +93,7 @@ class RpcClient:
         self.max_timeout = max(self.timeout, conf.rpc_response_max_timeout)
 
     def on_trouble(self, callback: Callable[[], None]) -> None:
-        """Notifications are lost while our queues are gone, and only the driver's log tells of that."""
+        """Call back on trouble with the broker. Only the driver's log tells that our queues are gone."""
         logging.getLogger("oslo.messaging._drivers.impl_rabbit").addHandler(_DriverLog(callback))
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
@@ -129,10 +128,7 @@ class RpcClient:
 
 
 class CommandRpcClient:
-    """The server, as a command calls it: beside a running agent, and without waiting for ever.
-
-    Implements `Transport`.
-    """
+    """A `Transport` for a command: it works beside a running agent, and never waits for ever."""
 
     def __init__(self, conf: ConfigOpts) -> None:
         # The libraries' notices are for the agent's log, and what goes wrong here is raised.
@@ -162,7 +158,7 @@ class CommandRpcClient:
         raise ServerUnreachable(f"no broker answers at {', '.join(causes)}")
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
-        """The driver retries a refused login for ever, hence the thread."""
+        """Call on a thread, as the driver retries a refused login for ever."""
         outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
 
         def run() -> None:

@@ -1,4 +1,4 @@
-"""The Neutron server's RPC methods, stock and per-component, with parsed replies."""
+"""The RPC methods of the server, stock and per-component, and of other agents, with parsed replies."""
 
 import datetime
 from collections.abc import Callable, Hashable, Mapping
@@ -16,17 +16,21 @@ from l3agent.model.parsing import (
     parse,
     parse_list,
     parse_objects,
+    plain,
 )
-from l3agent.model.ports import CloudPort, parse_subnet_ports
-from l3agent.model.router import Neighbour, Port
-from l3agent.model.values import Text, Uuid, Value
+from l3agent.model.router import CloudPort, Neighbour, Port, parse_subnet_ports
+from l3agent.model.values import Label, Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport, Unsupported
+from l3agent.state.handover import Peer, Rejection
 
 V = TypeVar("V", bound=VersionedObject)
 _OBJECTS_TOPIC = "q-plugin"
 T = TypeVar("T")
 # By topic, the error of a call that got no answer.
 SilentTopics = Mapping[str, ServerUnreachable]
+# A topic of its own, because a handover would hold up the notifications.
+HA_TOPIC, HA_VERSION = "l3agent_ha", "1.0"
+_LISTING_SECONDS, _HANDOVER_SECONDS = 10, 60
 
 
 class SyncReply(Value, frozen=True):
@@ -42,20 +46,17 @@ def _component_method(name: str) -> Method:
 
 
 class PluginApi:
-    """It holds no state, so any thread may call it."""
+    """The server's methods. It holds no state, so any thread may call it."""
 
     def __init__(self, transport: Transport, host: str) -> None:
         self.transport, self.host = transport, host
 
     def call(self, method: Method, timeout: float | None = None, /, **arguments: Any) -> Any:
-        """Any method, with its reply as it came."""
+        """Call any method, and return its reply as it came."""
         return self.transport.call(method, arguments, timeout)
 
     def has_plugin(self) -> bool:
-        """Whether the server runs our plugin.
-
-        Unlike a call to the plugin, this leaves no traceback in a stock log.
-        """
+        """Whether the server runs our plugin. Asking so leaves no traceback in a stock log."""
         return RPC_NAMESPACE in self.service_plugins()
 
     def service_plugins(self) -> list[str]:
@@ -67,7 +68,7 @@ class PluginApi:
         return parse(reply, list[Uuid], method.name)
 
     def component_ids(self, *, schedule: bool) -> dict[ComponentType, list[str]] | None:
-        """None if this call reached a stock worker, as any call can in a mixed pool."""
+        """The ids of this host's components. None if a stock worker of a mixed pool answered."""
         try:
             centralized = self._ids(_component_method("get_centralized_router_ids"), auto_schedule=schedule)
             distributed = self._ids(_component_method("get_distributed_router_ids"))
@@ -80,7 +81,7 @@ class PluginApi:
         return self._ids(Method("get_router_ids", "1.9"))
 
     def sync_classic(self, ids: list[str] | None, timeout: float | None = None) -> SyncReply:
-        """None asks for all. The reply may hold more routers than were asked for."""
+        """Describe routers, or with None all. The reply may hold more than were asked for."""
         reply = self.call(Method("sync_routers"), timeout, host=self.host, router_ids=ids)
         return SyncReply(parse_list(reply, "sync_routers", MAX_ROUTERS), from_plugin=False)
 
@@ -192,3 +193,30 @@ class BatchCalls:
 
     def pull(self, kind: type[V], resource_id: str) -> V | None:
         return self.once((kind, resource_id), lambda: self.api.pull(kind, resource_id))
+
+
+class HaMemberInfo(Value, frozen=True):
+    router_id: Uuid
+    name: Label | None
+    # As in `l3agent status`.
+    ha_state: Text
+    port: Peer
+
+
+class AgentApi:
+    def __init__(self, transport: Transport, host: str) -> None:
+        self._transport, self._host = transport, host
+
+    def _call(self, name: str, timeout: float, **arguments: object) -> object:
+        return self._transport.call(
+            Method(name, HA_VERSION, HA_TOPIC, server=self._host), plain(arguments), timeout
+        )
+
+    def members(self) -> list[HaMemberInfo]:
+        reply = self._call("list_members", _LISTING_SECONDS)
+        return parse(reply, list[HaMemberInfo], f"the HA routers of {self._host}")
+
+    def hand_over(self, successors: dict[str, Peer]) -> dict[str, Rejection]:
+        """Have the agent move routers. Returns the rejections. Both are by router id."""
+        reply = self._call("hand_over", _HANDOVER_SECONDS, successors=successors)
+        return parse(reply, dict[str, Rejection], f"the answer of {self._host}")

@@ -57,10 +57,7 @@ def after_commit(context: t.Context, send: Callable[[], object]) -> None:
 
 
 class ClientAfterCommit:
-    """Holds a message back until its transaction has been committed. An agent would fetch before that.
-
-    An RPC client whose casts wait for the commit.
-    """
+    """An RPC client whose casts wait for the commit. An agent would fetch before that."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -86,7 +83,11 @@ def classic_agents_only() -> Iterator[None]:
 
 
 class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
-    """For changes to routers, floating IPs and ports."""
+    """Notifies of changes to routers, floating IPs and ports.
+
+    A typed notification names a component and routers, as updated or removed. It is a hint either way:
+    the agent fetches them, and the reply decides.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -131,14 +132,14 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
         self.send(context, ComponentType.DISTRIBUTED, agent, [id_ for id_ in needs if needs[id_] in networks])
 
     def forwarding_deleted(self, resource: str, event: str, trigger: object, payload: Any) -> None:
-        """With its port, a forwarding is deleted inside a transaction, and Neutron's own push is early."""
+        """Notify again for a forwarding that goes with its port, as Neutron's own push is early."""
         if db_api.is_session_active(payload.context.session):
             context, router_id = payload.context.elevated(), payload.latest_state.router_id
             for agent in placement.bound_agents(context, [router_id]):
                 self.send(context, ComponentType.CENTRALIZED, agent, [router_id])
 
     def send_related(self, context: t.Context, agent: L3AgentRecord, router_ids: Collection[str]) -> None:
-        """After routers were bound to a host or unbound, the DVR routers that they lead to come or go."""
+        """Notify a host of the DVR routers that come or go with routers that were bound or unbound."""
         if agent.speaks_components and agent_modes.takes_distributed(agent.mode):
             self.announce(
                 context, ComponentType.DISTRIBUTED, agent, placement.led_to_by_another(context, router_ids)
@@ -195,12 +196,7 @@ class AgentNotifier(l3_rpc_agent_api.L3AgentNotifyAPI):
 
 
 class SchedulingNotifier(AgentNotifier):
-    """Notifications: typed ones to agents that speak the component protocol, classic ones to the rest.
-
-    A typed notification names a component and routers, as updated or removed. It is a hint either way:
-    the agent fetches them, and the reply decides.
-    For the scheduler, whose every message is about the centralized component.
-    """
+    """Notifies for the scheduler, whose every message is about the centralized component."""
 
     def _binding_changed(
         self, context: t.Context, router_ids: Collection[str], host: str, added: bool = False

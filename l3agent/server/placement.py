@@ -111,7 +111,7 @@ def port_hosts(context: t.Context, router_ids: Ids) -> set[str]:
 
 
 def stock_port_hosts(context: t.Context, router_ids: Ids) -> set[str]:
-    """As `port_hosts`, by Neutron's own rule: inactive bindings count, and migration targets do not."""
+    """The hosts by Neutron's own rule: inactive bindings count, and migration targets do not."""
     subnets = _subnets_of(context, router_ids)
     return t.values(
         context, _serviceable(t.port_bindings.c.host).where(t.allocations.c.subnet_id.in_(subnets))

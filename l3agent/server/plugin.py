@@ -55,7 +55,7 @@ def _refuse(problem: str) -> ConfigError:
 
 
 def claim_l3_service(plugin_class: type) -> None:
-    """Call before building the plugin."""
+    """Refuse a second L3 plugin, and keep Neutron from building one. Call it before building ours."""
     listed: dict[str, Any] = {
         name: manager.NeutronManager.load_class_for_provider("neutron.service_plugins", name)
         for name in cfg.CONF.service_plugins
@@ -75,7 +75,7 @@ def claim_l3_service(plugin_class: type) -> None:
 
 
 def check_l3_service(plugin: object) -> None:
-    """Call once all plugins are loaded."""
+    """Refuse a plugin that has replaced ours. Call it once all plugins are loaded."""
     if not isinstance(directory.get_plugin(plugin_types.L3), type(plugin)):
         raise _refuse("another plugin has replaced l3agent-router")
 
@@ -178,7 +178,7 @@ class ComponentRouterPlugin(l3_router_plugin.L3RouterPlugin):
         unbuilt_routers.update_statuses(context.elevated(), [router_id])
 
     def _unschedule(self, context: t.Context, agent_id: str, router_id: str) -> None:
-        """Also removes the binding that a change to a compute mode left behind, which stock refuses to."""
+        """Unbind a router, also from an agent that is now in a compute mode, which stock refuses."""
         agent = self._get_agent(context, agent_id)
         stranded = not agent_modes.may_be_bound(self._get_agent_mode(agent), distributed=False)
         binding = {"router_id": router_id, "l3_agent_id": agent_id}

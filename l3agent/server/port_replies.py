@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from neutron_lib import constants
 from neutron_lib.api.definitions import portbindings
 
-from l3agent.model.ports import single_host
+from l3agent.model.router import single_host
 from l3agent.server import tables as t
 
 NOT_BOUND = (portbindings.VIF_TYPE_UNBOUND, portbindings.VIF_TYPE_BINDING_FAILED)

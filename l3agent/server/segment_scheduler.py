@@ -73,7 +73,7 @@ def _free_addresses(context: Any, network_id: str, subnets: tuple[SegmentSubnet,
 
 
 def _read_gateway(context: Any, router_id: str) -> _Gateway | None:
-    """None unless the router has a gateway that only some hosts can serve."""
+    """The router's gateway, if only some hosts can serve it."""
     context = context.elevated()
     port = _gateway_port(context, router_id) if _has_routed_gateway(context, router_id) else None
     if port is None:
@@ -97,7 +97,7 @@ def _read_gateway(context: Any, router_id: str) -> _Gateway | None:
 
 
 class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
-    """Of the hosts that reach the gateway's segment, chooses those with the fewest routers."""
+    """Schedules to the least loaded of the hosts that reach the gateway's segment."""
 
     def schedule(self, plugin: Any, context: Any, router_id: str, candidates: list[Any] | None = None) -> Any:
         """Neutron calls this on each change of a router, so a router that gets its gateway late is moved."""
@@ -182,4 +182,4 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
 
 
 class AZSegmentScheduler(SegmentScheduler, l3_agent_scheduler.AZLeastRoutersScheduler):
-    """Also honours availability zone hints, and spreads an HA router over zones."""
+    """A `SegmentScheduler` that honours zone hints, and spreads an HA router over zones."""

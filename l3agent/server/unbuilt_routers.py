@@ -31,7 +31,7 @@ def subscribe() -> None:
 
 
 def update_statuses(context: t.Context, router_ids: Collection[str]) -> None:
-    """Call it when a host syncs these routers, as one of them may have just left its last host."""
+    """Set the statuses that no agent reports. A synced router may just have left its last host."""
     _update_interfaces(context, router_ids)
     if directory.get_plugin(_FIREWALL_PLUGIN):
         waiting = (

@@ -63,7 +63,7 @@ class Dataplane(Protocol):
     def survey(self) -> Survey: ...
 
     def with_outdated_file(self, names: list[NamespaceId]) -> list[NamespaceId]:
-        """Those of the namespaces whose last job had `has_outdated_file`, also before a restart."""
+        """The namespaces whose last job had `has_outdated_file`, also before a restart."""
 
     def submit(self, jobs: list[Job]) -> int:
         """Begin a pass for each job, and return at once. `events` brings the outcomes.
@@ -104,12 +104,12 @@ class Dataplane(Protocol):
         """The faults that show without a packet being sent."""
 
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
-        """Those that are there, and frozen by a signal or a debugger."""
+        """The namespace's daemons that a signal or a debugger has frozen."""
 
     def connections(self, name: NamespaceId, in_detail: bool) -> Connections: ...
 
     def live_connections(self, name: NamespaceId) -> list[LiveConnection]:
-        """Those of both families that are not closed. A namespace that is missing has none."""
+        """A namespace's open connections, of both families. A missing one has none."""
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
 

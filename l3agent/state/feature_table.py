@@ -84,7 +84,7 @@ class PacketRateLimit(Value, frozen=True, tag=True):
 
 
 class Counter(Value, frozen=True, tag=True):
-    """It keeps its count for as long as a table has its name."""
+    """An nftables counter. It keeps its count for as long as a table has its name."""
 
     name: Name
 

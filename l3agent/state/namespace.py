@@ -1,6 +1,7 @@
-"""Whole namespaces, the dataplane's units of work, and what a pass over one did."""
+"""Whole namespaces, the dataplane's units of work, and the changes that a pass makes to one."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, NewType, TypeVar
 
 from msgspec import Meta
@@ -18,6 +19,7 @@ from l3agent.state.network import (
     Mtu,
     PluggedPort,
     ProxiedAddress,
+    Route,
     Rule,
     SysctlName,
     Vrrp,
@@ -91,15 +93,19 @@ class Namespace(Value, frozen=True, tag=True):
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """All of them, with those that only an active HA member has."""
+        """All its addresses, with those that only an active HA member has."""
         return (*self.layout.addresses, *(self.vrrp.addresses if self.vrrp else ()))
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """All its routes, with those that only an active HA member has."""
+        return (*self.layout.routes, *(self.vrrp.routes if self.vrrp else ()))
 
     @property
     def destinations(self) -> list[tuple[Cidr, str]]:
         """The subnets and the main table's routes, each with its device, the most specific first."""
-        routes = (*self.layout.routes, *(self.vrrp.routes if self.vrrp else ()))
         found = [(a.cidr.network, a.device) for a in self.addresses if a.cidr.host_bits]
-        found += [(r.destination, hop.device) for r in routes if r.table == MAIN_TABLE for hop in r.hops]
+        found += [(r.destination, hop.device) for r in self.routes if r.table == MAIN_TABLE for hop in r.hops]
         usable = (item for item in found if not item[0].ip.is_link_local_v6)
         return sorted(usable, key=lambda item: -item[0].length)
 
@@ -172,10 +178,7 @@ class Failure(Value, frozen=True):
 
 
 class Outcome(Value, frozen=True):
-    """What a pass over a namespace did.
-
-    Decisions go by the typed fields: `what` and `text` are for people.
-    """
+    """What a pass over a namespace did. Decisions go by the typed fields: the texts are for people."""
 
     # Empty for work on the switch alone.
     namespace: str
@@ -207,3 +210,32 @@ class Outcome(Value, frozen=True):
     @property
     def errors(self) -> tuple[str, ...]:
         return tuple(failure.text for failure in self.failures)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Change:
+    """One write that a plan needs. `run` makes it, on a thread that has entered the namespace."""
+
+    action: Action
+    kind: ObjectType | FeatureObject
+    what: str
+    run: Callable[[], object]
+    device: str | None = None
+    prefix: Cidr | None = None
+    feature: str | None = None
+    effect: Effect | None = None
+
+    @property
+    def difference(self) -> Difference:
+        return Difference(
+            self.action, self.kind, self.what, self.device, self.prefix, self.feature, self.effect
+        )
+
+
+def nothing() -> None:
+    """The `run` of a change that another step of the plan carries out, such as one transaction."""
+
+
+def carry_out(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.run()

@@ -168,7 +168,7 @@ class NatAndScopes(Value, frozen=True):
 
     @property
     def external_devices(self) -> str | None:
-        """As an nftables rule names them."""
+        """The devices on the external side, as an nftables rule names them."""
         return GATEWAY_DEVICES if self.gateway else '"rfp-*"' if self.fip_link else None
 
     @property

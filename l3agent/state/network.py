@@ -1,10 +1,7 @@
-"""Devices, addresses, routes, rules and neighbours.
-
-The names are the stock agent's, as others depend on them.
-"""
+"""Devices, addresses, routes, rules and neighbours. Names are the stock agent's: others depend on them."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 from neutron_lib import constants
@@ -57,6 +54,12 @@ def is_port(device: str) -> bool:
 def outer_name(device: str) -> str:
     """The host's end of a port that is a veth pair."""
     return f"tap{device[3:]}"
+
+
+def selectors_of(rule: Any) -> str:
+    """A wanted or a present policy rule's selectors but for the source, as `ip rule` shows them."""
+    words = (("to {}", rule.destination), ("iif {}", rule.incoming), ("fwmark {:#x}", rule.mark))
+    return "".join(f" {form.format(value)}" for form, value in words if value)
 
 
 class PluggedPort(Value, frozen=True):
@@ -115,11 +118,8 @@ class Rule(Value, frozen=True):
     mark: U32 | None = None
 
     def __str__(self) -> str:
-        selectors = f" to {self.destination}" if self.destination else ""
-        selectors += f" iif {self.incoming}" if self.incoming else ""
-        selectors += f" fwmark {self.mark:#x}" if self.mark else ""
-        priority = f" priority {self.priority}" if self.priority else ""
-        return f"from {self.source or f'all (IPv{self.version})'}{selectors} lookup {self.table}{priority}"
+        source, priority = self.source or f"all (IPv{self.version})", f" priority {self.priority}"
+        return f"from {source}{selectors_of(self)} lookup {self.table}{priority if self.priority else ''}"
 
 
 class NeighbourEntry(Value, frozen=True):
@@ -157,10 +157,7 @@ class Layout(Value, frozen=True):
 
 
 class Vrrp(Value, frozen=True):
-    """Ports, addresses, routes, rules and neighbours, and those that belong to VRRP.
-
-    The member that holds `primary_address` holds `addresses` and `routes` too, and a standby none.
-    """
+    """An HA member. The one that holds `primary_address` holds `addresses` and `routes` too."""
 
     device: DeviceName
     own_address: IP

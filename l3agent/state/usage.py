@@ -30,7 +30,7 @@ class Crowd(Value, frozen=True):
 
 
 class Connections(Value, frozen=True):
-    """Those that one namespace tracks."""
+    """The connections that one namespace tracks."""
 
     count: int
     limit: int
@@ -41,7 +41,7 @@ class Connections(Value, frozen=True):
 
 
 class Rate(Value, frozen=True):
-    """In both directions together."""
+    """Traffic, in both directions together."""
 
     bits_per_second: int = 0
     packets_per_second: int = 0
@@ -59,7 +59,7 @@ class Load(Value, frozen=True):
 
 
 class LiveConnection(Value, frozen=True, array_like=True):
-    """One that a namespace tracks. Its ends are as the forward hook sees them, with fixed IPs."""
+    """A tracked connection. Its ends are as the forward hook sees them, with fixed IPs."""
 
     protocol: int
     source: IP

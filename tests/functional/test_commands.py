@@ -178,6 +178,6 @@ class DemoTest(testtools.TestCase):
         self.assertIn("25 of 25 probes were as expected", done.stdout)
 
     def test_a_wrong_probe_fails_it(self):
-        done = self.demo(code="from l3agent.cli.demo import cloud; cloud._ROUTER['enable_snat'] = False")
+        done = self.demo(code="from l3agent.cli.demo import story; story._ROUTER['enable_snat'] = False")
         self.assertEqual(1, done.returncode, done.stdout + done.stderr)
         self.assertIn("WRONG: expected arrives from 203.0.113.2", done.stdout)

@@ -6,7 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
+from l3agent.dataplane.linux.netlink import NetlinkSocket
 from lab.probes import ping
 from lab.waiting import wait_for
 from tests.functional.support.cloud import CloudTestCase

@@ -6,7 +6,7 @@ import os
 import signal
 
 from l3agent.dataplane.daemons import state_files
-from l3agent.dataplane.daemons.launcher import LocalLauncher
+from l3agent.dataplane.daemons.daemon import LocalLauncher
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netlink import Writer
 from l3agent.dataplane.namespace_pass import NamespacePass

@@ -11,7 +11,7 @@ import fixtures
 from l3agent.dataplane.daemons import programs as installed
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.features.ha.commands import CONNTRACKD, KEEPALIVED
+from l3agent.features.ha.keepalived import CONNTRACKD, KEEPALIVED
 from l3agent.features.metadata.haproxy import HAPROXY
 from l3agent.features.radvd.driver import RADVD
 from tests.functional import handmade

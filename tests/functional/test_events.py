@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from l3agent.agent import host_events
-from l3agent.agent.slots import Observer
+from l3agent.agent.tracker import Observer
 from l3agent.features.radvd.driver import RadvdDriver
 from l3agent.privsep.client import PrivilegedDataplane
 from lab.waiting import wait_equal, wait_for

@@ -11,7 +11,7 @@ import fixtures
 import msgspec
 
 from l3agent import files, unix_sockets
-from l3agent.dataplane.daemons import keeper_protocol as protocol
+from l3agent.dataplane.daemons import keeper as protocol
 from l3agent.errors import DataplaneError
 from tests.functional import handmade, test_metadata_proxy, test_supervisor, test_supervisor_takeover
 from tests.functional.handmade import eventually

@@ -10,7 +10,7 @@ import threading
 from l3agent import files
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.features.metadata import haproxy, shard
+from l3agent.features.metadata import haproxy
 from l3agent.features.metadata.feature import MetadataSettings
 from tests.functional import handmade
 from tests.functional.handmade import GUEST_V4, GUEST_V6, ROUTER_V6, eventually, fetch
@@ -136,14 +136,14 @@ class MetadataProxyTest(handmade.SupervisorTestCase):
     def test_a_namespace_that_goes_while_haproxy_starts_is_no_failure(self):
         self.restart(metadata_shards=1)
         leaving, new = self.serve(self.router()), self.router()
-        start = shard._start_haproxy
+        start = haproxy._start_haproxy
 
         def start_too_late(*arguments):
             if netns.exists(leaving.name):
                 leaving.delete_by_hand()
             return start(*arguments)
 
-        self.patch(shard, "_start_haproxy", start_too_late)
+        self.patch(haproxy, "_start_haproxy", start_too_late)
         self.serve(new)
         self.assertEqual(new.id, new.served_as())
 

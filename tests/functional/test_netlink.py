@@ -10,8 +10,7 @@ import testtools
 from pyroute2 import IPRoute
 
 from l3agent.dataplane.linux import addresses, links, neighbours, netns, routes, rules
-from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
+from l3agent.dataplane.linux.netlink import Netlink, NetlinkSocket
 from l3agent.model.values import IP
 from l3agent.state.network import ProxiedAddress
 from lab.namespaces import Netns

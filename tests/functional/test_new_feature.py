@@ -7,17 +7,15 @@ import socket
 import sys
 
 from l3agent.config.settings import Settings, daemons_path, option
-from l3agent.dataplane.daemons.daemon import ManagedDaemon
-from l3agent.dataplane.daemons.launcher import Command
+from l3agent.dataplane.daemons.daemon import Command, ManagedDaemon
 from l3agent.dataplane.daemons.programs import DaemonProgram, Signature
 from l3agent.dataplane.driver import Driver
 from l3agent.features import registry
 from l3agent.features.feature import Feature, ServiceRow
 from l3agent.model.parsing import parse
 from l3agent.model.values import FeatureValue, PortNumber, Text, Value
-from l3agent.privsep import wire
-from l3agent.rpc.notifications import Topic
-from l3agent.rpc.transport import Method
+from l3agent.privsep import context
+from l3agent.rpc.transport import Method, Topic
 from l3agent.state.feature_table import FilterChain, TablePart
 from lab import probes
 from lab.waiting import wait_equal, wait_for
@@ -163,10 +161,10 @@ class OverTheWire:
         self.dataplane = dataplane
 
     def __getattr__(self, method):
-        if method not in wire.METHODS:
+        if method not in context.METHODS:
             return getattr(self.dataplane, method)
-        return lambda *given: wire.decode_result(
-            method, wire.serve(self.dataplane, method, wire.encode(given))
+        return lambda *given: context.decode_result(
+            method, context.serve(self.dataplane, method, context.encode(given))
         )
 
 

@@ -7,10 +7,10 @@ import threading
 
 import fixtures
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.driver import Driver
 from l3agent.dataplane.nftables.session import Sessions
 from l3agent.features.ha.driver import HaDriver
+from l3agent.state.namespace import Change
 from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
 from tests.functional.support.cloud import CloudTestCase

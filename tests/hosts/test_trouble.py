@@ -8,7 +8,7 @@ from tests.hosts.support.base import HostsTestCase
 
 FAULTY_AGENT = """
 import sys
-from l3agent.agent.core.tracker import Tracker
+from l3agent.agent.tracker import Tracker
 from l3agent.cli.main import main
 Tracker.wake_unused_fips = lambda self: 1 / 0
 main(["run", *sys.argv[1:]])

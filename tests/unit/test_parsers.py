@@ -17,11 +17,11 @@ from l3agent.features.port_forwarding import PortForwarding
 from l3agent.features.qos import QosPolicy
 from l3agent.features.radvd.feature import RouterAdvertisement, RouterAdvertisements
 from l3agent.model import parsing
-from l3agent.model import ports as neighbours
+from l3agent.model import router as neighbours
 from l3agent.model.host import HostSettings
 from l3agent.model.router import RouterInfo, parse_router
 from l3agent.model.values import IP, Cidr, Mac
-from l3agent.privsep import wire
+from l3agent.privsep import context
 from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.distributed import DistributedDvrComponent, table_index
 from l3agent.routers.legacy import LegacyRouter
@@ -115,7 +115,8 @@ class PropertyTest(testtools.TestCase):
                 self.assertTrue(router.ha)
             else:
                 self.assertEqual(
-                    wire.encode([]), wire.serve(Accepting(), "reconcile", wire.encode(([job], False)))
+                    context.encode([]),
+                    context.serve(Accepting(), "reconcile", context.encode(([job], False))),
                 )
 
     @seeded
@@ -165,7 +166,7 @@ class PrivilegeTest(testtools.TestCase):
     def test_names_and_paths_that_are_not_ours_are_refused(self):
         namespace = LegacyRouter(RouterInfo(parse_router(ROUTER)), HostSettings("net1", "legacy")).namespace()
         adverts = RouterAdvertisements((RouterAdvertisement("qr-00000000-00", None, ()),))
-        job = msgspec.msgpack.decode(wire.encode(namespace.with_state(adverts)))
+        job = msgspec.msgpack.decode(context.encode(namespace.with_state(adverts)))
         for path, value in (
             (["name"], "../../proc/1/ns/net"),
             (["name"], f"qdhcp-{ROUTER['id']}"),
@@ -182,10 +183,10 @@ class PrivilegeTest(testtools.TestCase):
                 parent = parent[key]
             parent[path[-1]] = value
             error = self.assertRaises(
-                RefusedCall, wire.serve, Accepting(), "reconcile", wire.encode(([bad], False))
+                RefusedCall, context.serve, Accepting(), "reconcile", context.encode(([bad], False))
             )
             self.assertIn("device" if "each" in path else path[0], str(error))
-        self.assertRaises(RefusedCall, wire.serve, Accepting(), "__init__", wire.encode(()))
+        self.assertRaises(RefusedCall, context.serve, Accepting(), "__init__", context.encode(()))
 
 
 class SavedFileTest(testtools.TestCase):

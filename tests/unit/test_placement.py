@@ -4,7 +4,7 @@ import uuid
 
 import testtools
 
-from l3agent.agent.slots import LinkPairs
+from l3agent.agent.tracker import LinkPairs
 from l3agent.model.components import QUERIED_TYPES
 from l3agent.model.host import HostSettings
 from l3agent.model.router import parse_router

@@ -13,7 +13,7 @@ import msgspec
 from l3agent.dataplane import fip_link
 from l3agent.dataplane.linux import addresses, links, neighbours, netns, routes, rules, sysctls
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.nftables.goal import WantedTables, goal_for
+from l3agent.dataplane.nftables.driver import WantedTables, goal_for
 from l3agent.dataplane.nftables.library import Context
 from l3agent.dataplane.ports.driver import make_veth
 from l3agent.dataplane.ports.openvswitch import disable_checksum_offload

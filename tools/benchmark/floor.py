@@ -8,7 +8,7 @@ from oslo_config import cfg
 from l3agent import loading
 from l3agent.agent import offline
 from l3agent.config.settings import host_settings
-from l3agent.privsep import wire
+from l3agent.privsep import context
 from l3agent.state.dataplane import Survey
 from l3agent.state.namespace import Job, Outcome
 from tools.benchmark.rig import Rig
@@ -39,4 +39,6 @@ def build(rig: Rig, count: int) -> float:
         (job for job in recorder.jobs if job.name not in present), key=lambda job: not job.name.is_fip
     )
     command = rig.host.command(sys.executable, "-m", "tools.benchmark.blind_writer", conf.ovs_use_veth)
-    return float(subprocess.run(command, input=wire.encode(new), stdout=subprocess.PIPE, check=True).stdout)
+    return float(
+        subprocess.run(command, input=context.encode(new), stdout=subprocess.PIPE, check=True).stdout
+    )

@@ -68,7 +68,7 @@ def _gateways(subject: Subject) -> Iterator[_Neighbour]:
 
 
 def _vms(subject: Subject) -> Iterator[_Neighbour]:
-    """The switch keeps a distributed interface's requests from other hosts."""
+    """The VMs to probe. The switch keeps a distributed interface's requests from other hosts."""
     for place in subject.serving:
         for guest in subject.guests(place):
             is_near = place.wanted.component is not ComponentType.DISTRIBUTED or guest.host == subject.here
@@ -78,7 +78,7 @@ def _vms(subject: Subject) -> Iterator[_Neighbour]:
 
 
 def _rivals(subject: Subject) -> list[Probe]:
-    """An address without a floating IP depends on the gateway's."""
+    """Probes for another holder of our public addresses, the gateway's among them."""
     held = [
         (place.wanted.name, address)
         for place in subject.serving
@@ -123,7 +123,7 @@ def _routed_sources(subject: Subject, gateway: _Neighbour) -> Iterator[tuple[str
 
 
 def pings(subject: Subject) -> Iterator[Finding]:
-    """Anyone may ignore pings. So only a difference between two of them counts."""
+    """Check the MTU and the routes back. Anyone may ignore pings, so only a difference counts."""
     neighbours = [*_gateways(subject), *_vms(subject)]
     small = [replace(each.probe, kind="ping") for each in neighbours]
     willing = [each for each, heard in zip(neighbours, subject.dataplane.probe(small), strict=True) if heard]
@@ -150,7 +150,10 @@ def _far(subject: Subject, version: int) -> IP:
         return subject.peer
     near = [address.cidr for place in subject.places for address in place.wanted.addresses]
     near += [
-        route.destination for place in subject.places for route in place.routes if route.destination.length
+        route.destination
+        for place in subject.places
+        for route in place.wanted.routes
+        if route.destination.length
     ]
     candidates = [address for address in _FAR if address.version == version]
     return next(
@@ -190,10 +193,7 @@ def _judge(way: _Way, trace: Trace, report: DropReport | None) -> Finding:
 
 
 def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
-    """Trace one way.
-
-    If a rule of the tenant's drops the packet, a second trace shows what lies behind that.
-    """
+    """Trace one way. If the tenant's rule drops the packet, trace again to see what lies behind it."""
     trace = tracing.trace(subject.inventory, subject.router_id, way.question)
     report = tracing.drop_reports(subject.inventory.view).get(trace.dropped_by or "")
     yield from (Finding("rules", "warning", text) for text in trace.caveats if text not in trace.assumptions)
@@ -203,7 +203,7 @@ def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
 
 
 def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: str) -> Iterator[_Way]:
-    """`inner` is the device of the guest's subnet."""
+    """The traces to make for a guest. `inner` is the device of its subnet."""
     wanted, far = place.wanted, _far(subject, guest.address.version)
     who = guest.address if guest.is_real else f"a host such as {guest.address}"
     is_east_west = place.is_behind(far)

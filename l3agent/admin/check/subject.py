@@ -8,8 +8,7 @@ from typing import NamedTuple
 from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import ComponentStatus
 from l3agent.model.components import ComponentType
-from l3agent.model.ports import Whereabouts
-from l3agent.model.router import Router
+from l3agent.model.router import Router, Whereabouts
 from l3agent.model.values import IP, Cidr, Value
 from l3agent.state.dataplane import Dataplane
 from l3agent.state.diagnostics import Finding, Level, Protocol
@@ -71,7 +70,7 @@ class Subject:
 
     @property
     def serving(self) -> list[Place]:
-        """Without `fip-`, and without a standby, which must stay silent."""
+        """The namespaces that carry traffic: not `fip-`, nor a standby, which must stay silent."""
         return [place for place in self.places if place.info and place.is_serving]
 
     @property
@@ -80,7 +79,7 @@ class Subject:
 
     @property
     def severity(self) -> Level:
-        """For what breaks one VM or subnet, and may be the tenant's wish."""
+        """The level of a fault that breaks one VM or subnet, and may be the tenant's wish."""
         is_one_vm = self.match and (
             self.match.fixed_address or (self.match.kind == "forwarding" and self.port)
         )
@@ -88,11 +87,11 @@ class Subject:
 
     @property
     def is_about_inbound(self) -> bool:
-        """The port that the operator has named is then the address's own."""
+        """Whether the port that the operator has named is on a public address."""
         return self.match is not None and self.match.kind in ("floating", "forwarding")
 
     def guests(self, place: Place) -> list[Guest]:
-        """Those whose traffic is to be followed from this namespace."""
+        """The guests whose traffic is to be followed from this namespace."""
         assert place.info
         hosts = {ip.fixed_ip_address: ip.host for ip in place.info.router.floating_ips}
         if self.match and self.match.fixed_address:

@@ -11,9 +11,9 @@ from l3agent.admin.check.subject import Subject
 from l3agent.errors import L3AgentError
 from l3agent.features.connection_limits import ConnectionLimitSettings
 from l3agent.features.ha.feature import VrrpMember, WithLivePeer
-from l3agent.model.ports import CloudPort
+from l3agent.model.router import CloudPort
 from l3agent.model.values import IP
-from l3agent.rpc.ha_members import AgentApi
+from l3agent.rpc.plugin_api import AgentApi
 from l3agent.state.diagnostics import Finding, Interface, Level
 from l3agent.state.namespace import Difference
 from l3agent.state.usage import Connections
@@ -52,7 +52,7 @@ def state(subject: Subject) -> Iterator[Finding]:
 
 
 def _binding_fault(port: CloudPort, host: str | None) -> tuple[str, str] | None:
-    """`host` is where it has to be bound, if it has to be."""
+    """What is wrong with a port's binding, and the remedy. `host` is where it must be bound."""
     if not port.admin_state_up:
         return "is disabled", f"openstack port set --enable {port.id}"
     if port.vif_type == _BINDING_FAILED or (host and port.vif_type in _NOT_BOUND):
@@ -139,7 +139,7 @@ def daemons_and_drift(subject: Subject) -> Iterator[Finding]:
 
 
 def _peer_state(subject: Subject, host: str) -> str | None:
-    """None if its agent does not say, as a stock agent does not."""
+    """A member's HA state, as its agent tells it. A stock agent tells none."""
     try:
         members = subject.inventory.view.call(
             lambda api: AgentApi(api.transport, host).members(), _PEER_TIMEOUT

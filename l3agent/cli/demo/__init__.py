@@ -66,7 +66,7 @@ def _first_process(function: Callable[[], int]) -> NoReturn:
 
 
 def in_sandbox(function: Callable[[], int]) -> int:
-    """Call this while the process has one thread. It cannot start processes afterwards."""
+    """Run a function in new namespaces. The process must have one thread, and can start no more."""
     _unshare()
     sys.stdout.flush()
     pid = os.fork()

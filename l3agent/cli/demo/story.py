@@ -1,7 +1,4 @@
-"""The demo's router, guests and probes.
-
-It removes and restores each component, and shows what depends on it.
-"""
+"""The demo: it removes and restores each component of a router, and shows what depends on it."""
 
 import contextlib
 import functools
@@ -233,7 +230,7 @@ def _check(probe: _Probe, sides: frozenset[ComponentType]) -> bool:
 
 
 def tell() -> int:
-    """Run it in the sandbox. Returns 1 if a probe is wrong."""
+    """Run the demo, in the sandbox. Returns 1 if a probe is wrong."""
     print(
         f"A DVR router joins VM A ({VM_A.ip}, floating IP {FLOATING.ip}), VM B ({VM_B.ip})\n"
         f"and an outside host ({OUTSIDE.ip}). Its gateway is {GATEWAY.ip}."

@@ -26,7 +26,7 @@ _KEYS = ("check", "level", "text", "remedy")
 
 
 def _stand_in_for(agent: "RunningAgent") -> None:
-    """Its user and its working directory decide much of what can be read, written and run."""
+    """Take on the agent's user and working directory, which decide what can be read and run."""
     try:
         os.chdir(agent.directory or "/")
         if os.geteuid() == 0 and agent.uid:
@@ -44,7 +44,7 @@ def _stand_in_for(agent: "RunningAgent") -> None:
 
 
 def _examine(given: list[str]) -> Iterator["Finding"]:
-    """It follows `run`, whose first steps must come before most imports."""
+    """Make the checks, in the order of `run`, whose first steps must come before most imports."""
     from l3agent.host import compatibility
     from l3agent.state.diagnostics import Finding
 

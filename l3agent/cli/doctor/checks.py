@@ -4,39 +4,113 @@ Whatever can stop `run` as it starts must be an error here.
 """
 
 import contextlib
+import json
+import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 from oslo_config import cfg
 from oslo_config.cfg import ConfigOpts
 
 from l3agent import loading
-from l3agent.admin import SOCKET
+from l3agent.admin import SOCKET, operations
 from l3agent.admin.metrics import WebServer
 from l3agent.agent import extensions
-from l3agent.cli.doctor import rehearsal
-from l3agent.config import ini, journal
+from l3agent.config import ini, journal, logs
 from l3agent.config.settings import AgentSettings, host_settings
 from l3agent.dataplane.linux import neighbours
 from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.features import registry
 from l3agent.features.feature import Feature
-from l3agent.host import compatibility, exclusion, running
+from l3agent.host import compatibility, running
 from l3agent.host.screen import refuse_linux_bridge
 from l3agent.model.host import HostSettings
 from l3agent.privsep import client
-from l3agent.rpc.client import CommandRpcClient
+from l3agent.rpc.client import CommandRpcClient, RpcClient
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.rpc.transport import Method
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, ConntrackUse, Finding
 
+_SECONDS = 60
 _ADVISED_CONNTRACK = 65536
 _CALL_SECONDS = 15
 _FULL = 0.8
+
+
+def apart(step: Callable[..., object], *arguments: object) -> None:
+    """Try a step of `run`'s start in a child, before there are threads. Raises ConfigError if it fails."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        status = 1
+        try:
+            signal.alarm(_SECONDS)
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            step(*arguments)
+            status = 0
+        except BaseException as error:
+            told = (error.cause, error.remedy) if isinstance(error, L3AgentError) else (one_line(error), None)
+            os.write(writer, json.dumps([told[0][:1000], told[1]]).encode())
+        finally:
+            os._exit(status)
+    os.close(writer)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    # A process that the step started may still hold the pipe.
+    os.set_blocking(reader, False)
+    with open(reader, "rb", buffering=0) as pipe:
+        told = json.loads(pipe.read(65536) or "[]")
+    if status == -signal.SIGALRM:
+        raise ConfigError(f"it did not start within {_SECONDS} s")
+    if status:
+        raise ConfigError(*told or [f"it ended the process, with status {status}"])
+
+
+def _try_appending(path: Path) -> None:
+    try:
+        if path.exists():
+            os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
+        else:
+            path.parent.stat()
+            running.try_writing(path.parent)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {path} ({error.strerror})") from None
+
+
+def try_log(conf: ConfigOpts) -> None:
+    """Set up the log without making a file, which the agent's user could then not open."""
+
+    def look_only(handler: logging.FileHandler) -> IO[str]:
+        _try_appending(Path(handler.baseFilename))
+        return open(os.devnull, "w")
+
+    logging.FileHandler._open = look_only  # type: ignore[method-assign, assignment]
+    logs.set_up(conf)
+    if conf.log_dir and not conf.log_file and not conf.log_config_append:
+        # The file is named after the program, and we may be started under either name.
+        _try_appending(Path(conf.log_dir, f"{running.STOCK_NAME}.log"))
+
+
+def try_libraries(conf: ConfigOpts) -> None:
+    """Have the libraries read their options, which they otherwise do only when they need them."""
+    from oslo_service import service
+
+    for group, opts in service.list_opts():
+        conf.register_opts(opts, group)
+    operations.set_up_guru_meditation(conf)
+    RpcClient(conf)
+    for name in set(conf) - {"config_file", "config_dir"}:
+        loading.check_values(conf, "DEFAULT", [name])
+        if isinstance(conf[name], ConfigOpts.GroupAttr):
+            loading.check_values(conf, name, conf[name])
+
+
+def try_extension(conf: ConfigOpts, name: str) -> None:
+    extensions.load(name, conf.agent_mode, PluginApi(RpcClient(conf), conf.host), {})
 
 
 def _written(files: list[str]) -> dict[tuple[str, str], str]:
@@ -49,7 +123,7 @@ def _written(files: list[str]) -> dict[tuple[str, str], str]:
 
 
 def _features(conf: ConfigOpts) -> list[Feature[Any]]:
-    """All of them. They need only this much of a host whose other options may be wrong."""
+    """All features, made from the few options that they need: the others may be wrong."""
     return registry.features(HostSettings(conf.host, conf.agent_mode, tuple(conf.agent.extensions)), conf)
 
 
@@ -74,7 +148,7 @@ def _options(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
         host_settings(conf)
         for kind in loading.settings_classes():
             kind(conf).validate()
-        rehearsal.apart(rehearsal.libraries, conf)
+        apart(try_libraries, conf)
     except ConfigError as error:
         yield Finding("config", "error", one_line(error), "correct the option")
     try:
@@ -92,7 +166,7 @@ def _extensions(conf: ConfigOpts) -> Iterator[Finding]:
                 yield Finding("extension", "ok", name)
             else:
                 entry = extensions.find(name)
-                rehearsal.apart(rehearsal.extension, conf, name)
+                apart(try_extension, conf, name)
                 yield Finding("extension", "ok", f"{name} ({entry.value})")
         except ConfigError as error:
             yield Finding.of_error("extension", error, f"mend {name}, or remove it")
@@ -100,7 +174,7 @@ def _extensions(conf: ConfigOpts) -> Iterator[Finding]:
 
 def _log(conf: ConfigOpts) -> Iterator[Finding]:
     try:
-        rehearsal.apart(rehearsal.log, conf)
+        apart(try_log, conf)
     except ConfigError as error:
         yield Finding("log", "error", one_line(error), "correct the log's options, or its file's owner")
         return
@@ -120,7 +194,7 @@ def _conntrack(use: ConntrackUse) -> Finding:
 
 
 def _changeable(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
-    """The root helper's line pins the config's paths, which is worth little if this user can change them."""
+    """Warn if this user can change the config, whose paths the root helper's line pins."""
     for path in map(Path, (*loading.config_places(conf, flags), *loading.config_files(conf, flags))):
         for place in (*reversed(path.parents), path):
             status = place.stat()
@@ -133,7 +207,7 @@ def _changeable(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
 
 
 def _host(conf: ConfigOpts, flags: Sequence[str]) -> Iterator[Finding]:
-    """Also root goes through the privileged process, which has fewer capabilities than this one."""
+    """Try the host through the privileged process, which has fewer capabilities than root."""
     try:
         for kind in loading.settings_classes():
             kind(conf).validate()
@@ -187,7 +261,7 @@ def _metrics(conf: ConfigOpts) -> Iterator[Finding]:
 def _state(conf: ConfigOpts) -> Iterator[Finding]:
     path = Path(conf.state_path).absolute()
     try:
-        exclusion.check(conf.state_path)
+        running.check(conf.state_path)
         if os.path.isdir(path / SOCKET):
             raise ConfigError(f"{path / SOCKET} is a directory, where the agent's socket must go")
     except ConfigError as error:
@@ -196,7 +270,7 @@ def _state(conf: ConfigOpts) -> Iterator[Finding]:
         )
     else:
         yield Finding("state", "ok", str(path))
-    if stock := exclusion.stock_agent(conf.state_path):
+    if stock := running.stock_agent(conf.state_path):
         text = f"{running.STOCK_NAME} is running (process {stock.pid})"
         yield Finding("other agent", "warning", text, "stop it just before you start l3agent")
     for table in neighbours.read_tables():
@@ -220,11 +294,11 @@ class _Brief:
 
 
 def _queue_manager(conf: ConfigOpts) -> Iterator[Finding]:
-    """The agent locks a file to name its queues. A command does without."""
+    """Check that the agent can lock the file with which it names its queues."""
     try:
         if not conf["oslo_concurrency"].lock_path:
             raise FileNotFoundError(0, "it is not set")
-        exclusion.try_writing(Path(conf["oslo_concurrency"].lock_path))
+        running.try_writing(Path(conf["oslo_concurrency"].lock_path))
     except OSError as error:
         text = f"use_queue_manager cannot use [oslo_concurrency] lock_path ({error.strerror})"
         yield Finding("config", "error", text, "set it to a directory that the agent's user can write")

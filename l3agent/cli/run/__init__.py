@@ -40,10 +40,10 @@ def _run(argv: list[str], patched: bool) -> int:
     # Before oslo.messaging is imported: up to 17, that chooses eventlet.
     backend.init_backend(backend.BackendType(backend_name))
     runtime_tuning.import_without_eventlet("oslo_messaging")
-    from l3agent.admin import guru_meditation
+    from l3agent.admin import operations
     from l3agent.cli.run import launcher
 
-    guru_meditation.set_up(conf)
+    operations.set_up_guru_meditation(conf)
     # The config has only just been read.
     signal.signal(signal.SIGHUP, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)

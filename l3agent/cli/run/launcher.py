@@ -21,7 +21,8 @@ from l3agent.admin.operations import SystemdNotifier
 from l3agent.config import logs
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import ConfigError, L3AgentError, one_line
-from l3agent.host import compatibility, exclusion
+from l3agent.host import compatibility
+from l3agent.host import running as exclusion
 from l3agent.host.screen import Screen
 from l3agent.privsep.client import PrivilegedDataplane
 from l3agent.rpc.client import Listener, RpcClient

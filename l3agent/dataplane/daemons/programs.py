@@ -50,7 +50,7 @@ def _locate(program: str) -> str:
 
 
 def run(command: Sequence[str], tag: str = "") -> ProgramResult:
-    """Run it in this thread's network namespace, and wait until it has ended or become a daemon."""
+    """Run a program in this thread's network namespace, until it has ended or become a daemon."""
     # Not our environment: with NOTIFY_SOCKET, a daemon would speak to systemd in our name.
     environment = {"PATH": search_path(), "LC_ALL": "C"}
     if tag:
@@ -218,13 +218,13 @@ def has_ended(pid: int) -> bool:
 
 
 def started_at(pid: int) -> float | None:
-    """In seconds since the boot."""
+    """When a process started, in seconds since the boot."""
     status = _status(pid)
     return int(status[19]) / os.sysconf("SC_CLK_TCK") if status else None
 
 
 def handles(pid: int, number: signal.Signals) -> bool:
-    """False for a daemon so young that the signal would still end it."""
+    """Whether a process has its handler for the signal. A young daemon would still be ended by it."""
     status = _status(pid)
     return not status or bool(int(status[31]) >> (number - 1) & 1)
 
@@ -237,7 +237,7 @@ def _place(pid: int | str) -> int | None:
 
 
 def runs_in(pid: int, namespace: str) -> bool:
-    """False too if the namespace was deleted and made anew under the process."""
+    """Whether a process is in the namespace, and not in an earlier one of that name."""
     identity = netns.identity(namespace)
     if identity is None:
         return False
@@ -248,10 +248,7 @@ def runs_in(pid: int, namespace: str) -> bool:
 
 
 class ProcessTable:
-    """What /proc says of the daemons' processes.
-
-    The daemons on this host, for when a pid file is lost. An older process is read only once.
-    """
+    """Finds daemons in /proc, for when a pid file is lost. An older process is read only once."""
 
     def __init__(self, known: Iterable[DaemonProgram]) -> None:
         self._known, self._lock = list(known), threading.Lock()
@@ -277,3 +274,10 @@ class ProcessTable:
             self._seen = present
             wanted, marker = signature.program.name, signature.marker
             return [pid for pid, (name, text) in self._daemons.items() if name == wanted and marker in text]
+
+
+def directories_of(known: Iterable[DaemonProgram], settings: DataplaneSettings) -> dict[str, str]:
+    """Where these programs' files are, by the option that sets each."""
+    return dict(each.directory(settings) for each in known if each.directory) | {
+        "external_pids": settings.external_pids
+    }

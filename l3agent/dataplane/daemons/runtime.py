@@ -1,12 +1,12 @@
 """What all daemons' drivers share: the way to start and find daemons, and threads to wait for them on."""
 
 import concurrent.futures
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from l3agent.config.settings import DataplaneSettings
-from l3agent.dataplane.daemons.keeper_protocol import KeeperClient
-from l3agent.dataplane.daemons.launcher import Launcher, LocalLauncher
-from l3agent.dataplane.daemons.programs import DaemonProgram, ProcessTable, Signature
+from l3agent.dataplane.daemons.daemon import Launcher, LocalLauncher
+from l3agent.dataplane.daemons.keeper import KeeperClient
+from l3agent.dataplane.daemons.programs import DaemonProgram, ProcessTable, Signature, directories_of
 from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.event_loop import EventLoop
 from l3agent.errors import DataplaneError
@@ -14,13 +14,6 @@ from l3agent.model.components import NamespaceId
 
 # So many namespaces can start or stop their daemons at once.
 _THREADS = 16
-
-
-def directories_of(known: Iterable[DaemonProgram], settings: DataplaneSettings) -> dict[str, str]:
-    """Where these programs' files are, by the option that sets each."""
-    return dict(each.directory(settings) for each in known if each.directory) | {
-        "external_pids": settings.external_pids
-    }
 
 
 class Runtime:

@@ -66,15 +66,12 @@ def write(path: str, text: str, mode: int = 0o644, check: Callable[[], None] = l
 
 
 def owner_file(directory: str) -> str:
-    """It names the one of a router's two namespaces that a daemon's directory belongs to."""
+    """The file that names which of a router's two namespaces a daemon's directory belongs to."""
     return f"{directory}/l3agent-namespace"
 
 
 def owner_of(directory: str, router_id: str) -> NamespaceId:
-    """The namespace in the `owner_file`.
-
-    The stock agent leaves none, and has its daemons in `snat-` if any.
-    """
+    """The namespace in the `owner_file`. The stock agent leaves none, and prefers `snat-`."""
     names = (NamespaceId.snat(router_id), NamespaceId.qrouter(router_id))
     recorded = files.read(owner_file(directory))
     return next(

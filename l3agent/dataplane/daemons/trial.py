@@ -1,10 +1,10 @@
 """The throwaway namespace in which a daemon is tried."""
 
-from l3agent.dataplane.change import carry_out
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr
+from l3agent.state.namespace import carry_out
 from l3agent.state.network import TRIAL_PREFIX, Address
 
 TIMEOUT = 20

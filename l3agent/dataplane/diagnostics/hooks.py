@@ -34,7 +34,7 @@ def _has_port(port: int, ranges: str) -> bool:
 
 
 def _holds(option: str, value: str, packet: Packet) -> bool | None:
-    """None if that is not known."""
+    """Whether one match of an iptables rule holds for the packet. None if that is not known."""
     match option:
         case "-s" | "-d" if prefix := read_cidr(value):
             return prefix.holds(packet.source if option == "-s" else packet.destination)
@@ -83,7 +83,7 @@ class IptablesTable:
         self._in_doubt = False
 
     def hooks(self) -> Iterator[tuple[str, int]]:
-        """With their priorities."""
+        """The table's hooks, each with its priority."""
         for chain in (chain for chain in _HOOKS if chain in self._saved.chains):
             is_source_nat = self.name == "nat" and chain != "PREROUTING"
             yield chain.lower(), _SOURCE_NAT_PRIORITY if is_source_nat else PRIORITIES.get(self.name, 0)

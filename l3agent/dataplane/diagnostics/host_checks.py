@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from l3agent.dataplane.daemons import trial
-from l3agent.dataplane.daemons.keeper_protocol import KeeperClient
+from l3agent.dataplane.daemons.keeper import KeeperClient
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import DaemonTrial, Host
 from l3agent.dataplane.linux import netns

@@ -33,7 +33,7 @@ _HARMLESS = frozenset({"match", "limit", "quota", "set", "accept", "return", *_N
 
 
 class Dropped(Exception):
-    """The text is the rule."""
+    """A rule drops the traced packet. The text names the rule."""
 
     def __init__(self, text: str, by: Dropper | None = None) -> None:
         super().__init__(text)
@@ -46,7 +46,7 @@ class NotUnderstood(Exception):
 
 @dataclasses.dataclass
 class Packet:
-    """A traced packet, and the ways in which its walk can end."""
+    """A traced packet, as it is on its way through one namespace."""
 
     source: IP
     destination: IP

@@ -5,7 +5,7 @@ import contextlib
 import selectors
 import socket
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux import packet_filter as bpf
@@ -23,11 +23,17 @@ _SAMPLES_PER_SECOND, _HEAD = 2000, 40
 _NAMED_ADDRESSES = 1000
 
 
+@contextlib.contextmanager
+def _netfilter_in(name: NamespaceId) -> Iterator[NetfilterSocket]:
+    with netns.entered(name) as inside, contextlib.closing(NetfilterSocket(inside)) as netlink:
+        yield netlink
+
+
 def connections(name: NamespaceId, in_detail: bool) -> Connections:
     opened: collections.Counter[str] = collections.Counter()
     answered: collections.Counter[str] = collections.Counter()
     crowds: collections.Counter[tuple[str, str, int, int]] = collections.Counter()
-    with netns.entered(name) as inside, contextlib.closing(NetfilterSocket(inside)) as netlink:
+    with _netfilter_in(name) as netlink:
         count, limit = conntrack.count_and_limit()
         for connection in conntrack.everything(netlink) if in_detail and count else ():
             reply = connection.reply
@@ -45,7 +51,7 @@ def connections(name: NamespaceId, in_detail: bool) -> Connections:
 def live_connections(name: NamespaceId) -> list[LiveConnection]:
     if not netns.exists(name):
         return []
-    with netns.entered(name) as inside, contextlib.closing(NetfilterSocket(inside)) as netlink:
+    with _netfilter_in(name) as netlink:
         return [
             LiveConnection(
                 each.original.protocol,
@@ -65,11 +71,7 @@ def live_connections(name: NamespaceId) -> list[LiveConnection]:
 def counters(names: Iterable[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]:
     found = {}
     for name in names:
-        with (
-            failure_means_no(),
-            netns.entered(name) as inside,
-            contextlib.closing(NetfilterSocket(inside)) as netlink,
-        ):
+        with failure_means_no(), _netfilter_in(name) as netlink:
             found[name] = netlink.counters()
     return found
 
@@ -88,7 +90,7 @@ def _totals(names: Iterable[NamespaceId]) -> dict[NamespaceId, tuple[float, int,
 
 
 def _sample(rates: Mapping[NamespaceId, Rate], seconds: float) -> dict[NamespaceId, dict[IP, Rate]]:
-    """By the address on the tenant's side. The kernel picks packets at random, so a flood costs no more."""
+    """Measure traffic by tenant address. The kernel picks packets at random, so a flood costs no more."""
     sizes = {name: collections.Counter[bytes]() for name in rates}
     counts = {name: collections.Counter[bytes]() for name in rates}
     one_in = {name: rate.packets_per_second // _SAMPLES_PER_SECOND + 1 for name, rate in rates.items()}
@@ -123,7 +125,7 @@ def _sample(rates: Mapping[NamespaceId, Rate], seconds: float) -> dict[Namespace
 
 
 def _tenant_side(head: bytes, protocol: int, kind: int) -> tuple[bytes, int] | None:
-    """That address of the packet, and its length."""
+    """A packet's address on the tenant's side, and its length."""
     is_outgoing = kind == socket.PACKET_OUTGOING
     if protocol == _IPV4 and len(head) >= 20:
         return head[16:20] if is_outgoing else head[12:16], int.from_bytes(head[2:4])

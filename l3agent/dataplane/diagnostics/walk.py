@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from l3agent.dataplane.diagnostics.hooks import Hooks
 from l3agent.dataplane.diagnostics.ruleset import Dropped, NotUnderstood, Packet
 from l3agent.dataplane.linux import links, netns, rules
-from l3agent.dataplane.linux.netlink import FAMILY, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
+from l3agent.dataplane.linux.netlink import FAMILY, Netlink, address, attribute, attributes, number
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import Session
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr
 from l3agent.state.diagnostics import Dropper, Interface, Trace, TraceQuery, TraceStep, Verdict
-from l3agent.state.network import device_name
+from l3agent.state.network import device_name, selectors_of
 
 _RTM_GETROUTE = 26
 _RTMSG = struct.Struct("=BBBBBBBBI")
@@ -92,7 +91,7 @@ def look_up(
 def rule_for(
     netlink: Netlink, table: int, source: IP, destination: IP, incoming: str, mark: int
 ) -> str | None:
-    """The kernel names only the table. The rule is the first that leads this packet there."""
+    """The first policy rule that leads this packet to the table, as the kernel names only that."""
     for rule in rules.read(netlink):
         if (
             (rule.version, rule.table) == (source.version, table)
@@ -101,17 +100,13 @@ def rule_for(
             and (rule.source is None or Cidr(rule.source).holds(source))
             and (rule.destination is None or Cidr(rule.destination).holds(destination))
         ):
-            selectors = f"from {rule.source or 'all'}" + (
-                f" to {rule.destination}" if rule.destination else ""
-            )
-            selectors += f" iif {rule.incoming}" if rule.incoming else ""
-            selectors += f" fwmark {rule.mark:#x}" if rule.mark else ""
+            selectors = f"from {rule.source or 'all'}{selectors_of(rule)}"
             return f"{rule.priority}: {selectors} lookup {_TABLE_NAMES.get(table, table)}"
     return None
 
 
 def forwards(version: int, device: str) -> bool:
-    """In the namespace that this thread has entered."""
+    """Whether the device forwards, in the namespace that this thread has entered."""
     where = f"ipv4/conf/{device}" if FAMILY[version] == socket.AF_INET else "ipv6/conf/all"
     with open(f"/proc/sys/net/{where}/forwarding") as file:
         return file.read().strip() != "0"

@@ -7,11 +7,10 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import VERSION, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attributes
+from l3agent.dataplane.linux.netlink import VERSION, Netlink, address, attributes
 from l3agent.model.values import IP, Cidr
+from l3agent.state.namespace import Change
 from l3agent.state.network import Address
 
 _RTM_GETADDR = 22

@@ -5,10 +5,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.netlink_socket import attribute, attributes, number, text
+from l3agent.dataplane.linux.netlink import Netlink, attribute, attributes, number, text
 from l3agent.errors import DataplaneError
+from l3agent.state.namespace import Change
 
 _RTM_GETLINK = 18
 _IFINFOMSG = struct.Struct("=BxHiII")
@@ -36,7 +35,7 @@ class Link(NamedTuple):
 
 
 class Links(dict[str, Link]):
-    """By name."""
+    """A namespace's devices, by name."""
 
     def __missing__(self, name: str) -> Link:
         raise DataplaneError(f"device {name} is missing")

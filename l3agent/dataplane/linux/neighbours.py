@@ -9,14 +9,13 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
 from l3agent.errors import DataplaneError
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, NeighbourTable
+from l3agent.state.namespace import Change
 from l3agent.state.network import NeighbourEntry, ProxiedAddress
 
 _RTM_GETNEIGH = 30

@@ -34,7 +34,7 @@ class Entered:
         return bool(getattr(_thread, "namespace", HOST.name) == self.name)
 
     def verify(self) -> None:
-        """Without this, a missed `with entered()` would write to the host as root."""
+        """Raise unless this thread is inside. A missed `with entered()` would write to the host."""
         if not self.is_current:
             raise RuntimeError(f"this thread is not in {self.name}")
 
@@ -98,7 +98,7 @@ def _visiting(name: str) -> Iterator[Entered]:
 
 @contextlib.contextmanager
 def entered(name: str) -> Iterator[Entered]:
-    """Sockets, threads and processes that are made meanwhile stay in the namespace, and keep it alive."""
+    """Enter a namespace. Sockets, threads and processes made meanwhile stay there, and keep it alive."""
     with _visiting(name) as inside:
         # Given a name, pyroute2 would list all namespaces first.
         with descriptor(path(name)) as target:
@@ -117,10 +117,9 @@ def scratch() -> Iterator[Entered]:
 
 
 def create(name: str) -> None:
-    """Make a named namespace on this thread. pyroute2's own `create` forks, which takes ten times as long.
+    """Make a named namespace on this thread. pyroute2's `create` forks, which takes ten times as long.
 
-    Its `setns(fork=False)` will not do either: on a worker thread it binds the host's namespace under the
-    name.
+    Its `setns(fork=False)` will not do either: on a worker thread it binds the host's namespace instead.
     """
     remove(name)
     with scratch():
@@ -133,7 +132,7 @@ def remove(name: str) -> None:
 
 
 def lifted(descriptor: int) -> int:
-    """Closes the one given. If the limit on open files leaves no room up there, it stays."""
+    """Move a descriptor above 1,023, if the limit on open files leaves room there."""
     try:
         high = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_HIGH)
     except OSError:

@@ -6,14 +6,8 @@ import struct
 from collections.abc import Sequence
 
 LOAD_WORD, LOAD_HALF, LOAD_BYTE, AND, IF_EQUAL, _RETURN = 0x20, 0x28, 0x30, 0x54, 0x15, 0x06
-LOAD_NUMBER, LOAD_INDEX, TO_INDEX, LOAD_INDEXED_WORD, IF_ANY_BIT, IF_ABOVE = (
-    0x00,
-    0x01,
-    0x07,
-    0x40,
-    0x45,
-    0x25,
-)
+LOAD_NUMBER, LOAD_INDEX, TO_INDEX, LOAD_INDEXED_WORD = 0x00, 0x01, 0x07, 0x40
+IF_ANY_BIT, IF_ABOVE = 0x45, 0x25
 # Loading from these gives the offset of a netlink attribute, and a random number.
 FIND_ATTRIBUTE, RANDOM = 0xFFFFF000 + 12, 0xFFFFF000 + 56
 # An operation, the steps to skip if it holds and if it does not, and its operand.

@@ -28,10 +28,6 @@ def payload(packet: bytes) -> bytes:
     return packet[(packet[0] & 0xF) * 4 :]
 
 
-def mac_bytes(mac: str) -> bytes:
-    return bytes.fromhex(mac.replace(":", ""))
-
-
 def arp_frame(kind: bytes, mac: bytes, sender: bytes, target: bytes, target_mac: bytes = bytes(6)) -> bytes:
     """A broadcast. With a `sender` of zeros it changes nobody's cache, and no proxy answers."""
     return BROADCAST + mac + ETH_P_ARP.to_bytes(2) + kind + mac + sender + target_mac + target

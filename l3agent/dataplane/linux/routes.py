@@ -5,11 +5,10 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux.links import Links
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attribute, attributes, number
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
 from l3agent.model.values import Cidr
+from l3agent.state.namespace import Change
 from l3agent.state.network import EXIT_TABLE, FIRST_PRIORITY, MAIN_TABLE, Address, Route
 
 _RTM_GETROUTE = 26
@@ -57,7 +56,7 @@ def _multipath(data: bytes) -> list[tuple[int, str]]:
 
 
 def read(netlink: Netlink, *, table: int = 0, ifindex: int = 0) -> list[KernelRoute]:
-    """Of the kernel's own routes, only those to connected subnets."""
+    """Read the routes. Of those that the kernel makes itself, only the connected subnets' count."""
     filters = (attribute(_TABLE, table) if table else b"") + (attribute(_OIF, ifindex) if ifindex else b"")
     found = []
     for family in FAMILY.values():
@@ -132,7 +131,7 @@ def _connect(netlink: Netlink, ifindex: int, cidr: Cidr) -> None:
 def restore_connected(
     netlink: Netlink, links: Links, present: Iterable[KernelRoute], addresses: Iterable[Address]
 ) -> list[Change]:
-    """The kernel adds a subnet's route with its address, and never again if somebody deletes it."""
+    """Plan the subnets' routes that somebody has deleted. The kernel adds each only once."""
     connected = {(r.destination, index) for r in present if r.protocol == _KERNEL for index, _ in r.hops}
     changes = []
     for item in addresses:

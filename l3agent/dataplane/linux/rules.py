@@ -5,10 +5,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from l3agent.dataplane.change import Change
-from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink
-from l3agent.dataplane.linux.netlink_socket import address, attributes, number, text
+from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attributes, number, text
 from l3agent.model.values import Cidr
+from l3agent.state.namespace import Change
 from l3agent.state.network import (
     BYPASS_PRIORITY,
     EXIT_TABLE,
@@ -18,6 +17,7 @@ from l3agent.state.network import (
     ROUTER_MARKS,
     TO_SNAT_PRIORITY,
     Rule,
+    selectors_of,
 )
 
 _RTM_GETRULE = 34
@@ -53,11 +53,8 @@ class KernelRule(NamedTuple):
         return self.priority >= FIRST_PRIORITY and self.table in (EXIT_TABLE, self.priority)
 
     def __str__(self) -> str:
-        destination = f" to {self.destination}" if self.destination else ""
-        incoming = f" iif {self.incoming}" if self.incoming else ""
         source = self.source or f"all (IPv{self.version})"
-        mark = f" fwmark {self.mark:#x}" if self.mark else ""
-        return f"from {source}{destination}{incoming}{mark} lookup {self.table} priority {self.priority}"
+        return f"from {source}{selectors_of(self)} lookup {self.table} priority {self.priority}"
 
 
 # The kernel's own, without which nothing is routed.
@@ -69,7 +66,7 @@ _BUILT_IN = [
 
 
 def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
-    """Rules with selectors that we never use belong to others, and are left out."""
+    """Read the policy rules, without those whose selectors we never use: they belong to others."""
     found = []
     needle = incoming.encode() if incoming else b""
     for message in netlink.dump(_RTM_GETRULE, bytes(_RULE_HEADER.size)):
@@ -131,15 +128,7 @@ def plan(
             continue
         taken.add(rule.priority)
         floating = rule.table == EXIT_TABLE and rule.priority in FLOATING_PRIORITIES
-        key = (
-            rule.version,
-            rule.table,
-            None if floating else rule.priority,
-            rule.source,
-            rule.incoming,
-            rule.destination,
-            rule.mark,
-        )
+        key = (rule.version, rule.table, None if floating else rule.priority, *rule[3:])
         if key in missing:
             missing.discard(key)
         else:

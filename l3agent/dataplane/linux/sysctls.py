@@ -4,8 +4,8 @@ import functools
 import os
 from collections.abc import Iterable
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.linux import netns
+from l3agent.state.namespace import Change
 from l3agent.state.network import DEVICE
 
 

@@ -15,7 +15,7 @@ LOG = logging.getLogger(__name__)
 
 
 def devices(netlink: Netlink, names: Iterable[str]) -> set[str]:
-    """Those of the namespace's devices that have no IPv6. One that is yet to be made gets the default."""
+    """The devices among these that have no IPv6. One that is yet to be made gets the default."""
     if not sysctls.has_ipv6():
         return set(names)
     if isinstance(netlink, NoNamespace):

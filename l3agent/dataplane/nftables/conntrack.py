@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from l3agent.dataplane.linux.netlink_socket import attribute, attributes, nested
+from l3agent.dataplane.linux.netlink import attribute, attributes, nested
 from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.model.values import IP
 

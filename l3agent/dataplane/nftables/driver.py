@@ -1,33 +1,161 @@
-"""Plans and writes the nftables tables of each namespace."""
+"""Plans and writes the nftables tables of each namespace.
+
+Its goal leaves out what the kernel does not take, and keeps what is unknown.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from l3agent.dataplane.change import Change, nothing
+from msgspec.structs import replace
+
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.netns import Entered
-from l3agent.dataplane.nftables import conntrack, difference, listing, stale, untranslated
-from l3agent.dataplane.nftables.goal import (
-    Goal,
-    Refused,
-    WantedTables,
-    goal_for,
-    missing_helpers,
-    refused_on_trial,
-)
+from l3agent.dataplane.nftables import conntrack, difference, listing, rules, stale
+from l3agent.dataplane.nftables import rules as forwardings
 from l3agent.dataplane.nftables.library import Rejected
 from l3agent.dataplane.nftables.session import Session, Sessions
-from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, STOCK_MARKS, TABLE, Table
+from l3agent.dataplane.nftables.table import FEATURE_PREFIX, NAME, STOCK_MARKS, TABLE, Table, of_feature
 from l3agent.errors import DataplaneError
 from l3agent.model.values import LeftOut
-from l3agent.state.nat import Forwarding
+from l3agent.state.feature_table import CtHelper, FeatureTable, TablePart
+from l3agent.state.namespace import Change, nothing
+from l3agent.state.nat import Forwarding, NatAndScopes
 from l3agent.threads import WatchedThreads
 
+T = TypeVar("T")
+# The reason for each.
+Refused = dict[Forwarding | TablePart, str]
+# A refused transaction takes the kernel some milliseconds to undo.
+_TRIALS = 48
+_REVISION_SET = "rules_revision"
+# In namespace format 1 the main table did these features' work. By feature, how their sets' names begin.
+_IN_FORMAT_1 = {
+    "qos": ("ingress_limits", "egress_limits"),
+    "conntrack_helper": ("helper_",),
+    "ndp_proxy": ("ndp_",),
+}
 _NAMED_REFUSALS = 3
 # So many elements take long enough to list that other routers would notice.
 _LARGE = 2000
+
+
+class WantedTables(NamedTuple):
+    nat: NatAndScopes
+    features: tuple[FeatureTable, ...] = ()
+
+    def is_unknown(self, feature: str) -> bool:
+        return any(table.provisional for table in self.features if table.feature == feature)
+
+    @property
+    def size(self) -> int:
+        """About how many elements it takes."""
+        ports = (item.cost if item.is_shifted else 1 for item in self.nat.forwardings or ())
+        parts = [part for table in self.features for part in table.parts]
+        objects = sum(len(part.objects) for part in parts)
+        # A rule takes about as long as ten elements.
+        rules = sum(len(chain.rules) for part in parts for chain in part.chains if not chain.hook)
+        elements = sum(len(each.elements) for part in parts for each in part.sets if each.interval)
+        return 2 * len(self.nat.floating) + sum(ports) + len(parts) + objects + elements + 10 * rules
+
+
+@dataclasses.dataclass(slots=True)
+class Goal:
+    wanted: WantedTables
+    nat: NatAndScopes
+    tables: dict[str, Table]
+    # The names of those that stay as they are.
+    kept: set[str]
+    refused: Refused
+
+
+def _revision(digest: int, present: Table) -> int:
+    """A table's revision. It comes from the digest, so HA members agree, and differs from the last."""
+    revision = digest % 0xFFFF + 1
+    for record in present.elements.get(_REVISION_SET, ()):
+        if record.startswith(f"{digest} . "):
+            return int(record.rpartition(" ")[2])
+        if record.endswith(f" . {revision}"):
+            return revision % 0xFFFF + 1
+    return revision
+
+
+def _feature_table(wanted: FeatureTable, parts: list[TablePart], present: Table) -> Table:
+    """Render a feature's table. The two sets that no rule uses are a record for the next pass."""
+    revision = 1 if wanted.digest is None else _revision(wanted.digest, present)
+    table = of_feature(wanted.feature, parts, revision)
+    if wanted.digest is not None:
+        table.add_set(_REVISION_SET, "mark . mark", {f"{wanted.digest} . {revision}": ""})
+    if wanted.untranslated:
+        stale.record_untranslated(table, wanted.untranslated)
+    return table
+
+
+def goal_for(wanted: WantedTables, present: Mapping[str, Table], refused: Refused | None = None) -> Goal:
+    main = present.get(NAME, Table())
+    complete = (
+        forwardings.read_forwardings(main) if wanted.nat.forwardings is None else wanted.nat.forwardings
+    )
+    refused = dict(refused or {})
+    nat = replace(wanted.nat, forwardings=tuple(item for item in complete if item not in refused))
+    for feature, prefixes in _IN_FORMAT_1.items():
+        if wanted.is_unknown(feature) and any(name.startswith(prefixes) for name in main.elements):
+            waiting: Refused = {
+                TablePart("new tables"): f"the old one stays until the router's {feature} is known"
+            }
+            return Goal(wanted, nat, {}, set(present), waiting)
+    goal = Goal(wanted, nat, {NAME: rules.render(nat)}, set(), refused)
+    for table in wanted.features:
+        name = FEATURE_PREFIX + table.feature
+        if table.provisional and name in present:
+            goal.kept.add(name)
+        elif table.only_if_new and NAME in present:
+            continue
+        elif parts := [part for part in table.parts if not refused or part not in refused]:
+            goal.tables[name] = _feature_table(table, parts, present.get(name, Table()))
+    return goal
+
+
+def missing_helpers(
+    wanted: WantedTables, present: Mapping[str, Table], trial_error: Callable[[Table], str | None]
+) -> Refused:
+    """The parts whose conntrack helper this kernel lacks. That is known before any write is planned."""
+    reasons: dict[CtHelper, str | None] = {}
+    refused: Refused = {}
+    for table in wanted.features:
+        installed = present.get(FEATURE_PREFIX + table.feature, Table()).objects
+        for part in table.parts:
+            for item in (i for i in part.objects if isinstance(i, CtHelper) and i.name not in installed):
+                if item not in reasons:
+                    reasons[item] = trial_error(of_feature("trial", [TablePart("", objects=(item,))]))
+                if reasons[item]:
+                    refused[part] = f"the kernel has no helper {item.helper} for {item.protocol}"
+    return refused
+
+
+def refused_on_trial(goal: Goal, trial_error: Callable[[Table], str | None]) -> Refused:
+    """What this kernel does not take. `trial_error` tries a table, and gives the error if any."""
+    bare = NatAndScopes(gateway=goal.nat.gateway, fip_link=goal.nat.fip_link)
+    trials = itertools.count()
+
+    def search(items: Sequence[T], table_of: Callable[[Sequence[T]], Table]) -> Iterator[tuple[T, str]]:
+        reason = trial_error(table_of(items)) if items else None
+        if reason and (len(items) == 1 or next(trials) >= _TRIALS):
+            yield from ((item, reason) for item in items)
+        elif reason:
+            yield from search(items[: len(items) // 2], table_of)
+            yield from search(items[len(items) // 2 :], table_of)
+
+    refused: Refused = {}
+    for table in goal.wanted.features:
+        refused.update(search(table.parts, lambda parts: of_feature("trial", parts)))
+    refused.update(
+        search(goal.nat.forwardings or (), lambda some: rules.render(replace(bare, forwardings=tuple(some))))
+    )
+    return refused
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,11 +174,13 @@ class _Known:
 def _steps(
     have: Mapping[str, Table], goal: Goal, *, repairing: bool = False, tracking: bool = False
 ) -> dict[str, difference.Transaction]:
-    """By table. `tracking` is whether the namespace has any connection."""
+    """The transaction for each table. `tracking` is whether the namespace has any connection."""
     if NAME in have and NAME in goal.tables:
         stale.mark(have[NAME], goal.tables[NAME], repairing=repairing, tracking=tracking)
         rewritten = {*have, *goal.tables} - goal.kept
-        pairs = untranslated.recorded(have, rewritten) ^ untranslated.recorded(goal.tables, rewritten)
+        pairs = stale.recorded_untranslated(have, rewritten) ^ stale.recorded_untranslated(
+            goal.tables, rewritten
+        )
         stale.mark_pairs(have[NAME], goal.tables[NAME], pairs, tracking=tracking)
     steps = {name: difference.between(have.get(name), table) for name, table in goal.tables.items()}
     return steps | {name: difference.deletion(name) for name in have if name not in {*steps, *goal.kept}}
@@ -84,7 +214,7 @@ def _refusal(feature: str | None, refused: Refused) -> Change:
 
 
 class Netfilter:
-    """One thread at a time may work on a namespace. The changes run where they were planned."""
+    """Plans and writes nftables, for one thread at a time in each namespace."""
 
     def __init__(self, threads: WatchedThreads) -> None:
         self.sessions = Sessions(threads)
@@ -101,7 +231,7 @@ class Netfilter:
         return known
 
     def plan(self, inside: Entered, wanted: WantedTables) -> list[Change]:
-        """The first change is one transaction that carries out all of them."""
+        """Plan the tables. The first change is one transaction that carries out all of them."""
         with self.sessions.open(inside) as session:
             known = self._recall(session)
             if known.goal and known.goal.wanted == wanted and not known.retry:
@@ -195,7 +325,7 @@ class Netfilter:
         table = goal.tables[NAME]
         with self.sessions.open(inside) as session:
             addresses, sources, pairs = (table.elements.get(marker, {}) for marker in stale.MARKERS)
-            exempt = untranslated.recorded(goal.tables, goal.tables)
+            exempt = stale.recorded_untranslated(goal.tables, goal.tables)
             stale.sweep(session.socket, goal.nat, addresses, sources, exempt)
             stale.sweep_pairs(session.socket, goal.nat, pairs, exempt)
             markers = [marker for marker in stale.MARKERS if marker in table.sets]
@@ -226,7 +356,7 @@ class Netfilter:
         return self._known[name].has_iptables
 
     def generation(self, name: str) -> int | None:
-        """The last one that holds no write of others that has not been looked at."""
+        """The last generation of the ruleset up to which all writes of others have been looked at."""
         known = self._known.get(name)
         return known.generation if known else None
 

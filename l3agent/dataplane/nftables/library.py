@@ -92,14 +92,14 @@ class Context:
         return (_run_apart if large else self._run)(f"list {what}", flags)
 
     def version(self) -> str:
-        """The library tells it only in its listings. Ask in an empty namespace, where none can crash."""
+        """The library's version, from a listing. Ask in an empty namespace, where none can crash it."""
         found = re.search(rb'"version": "([^"]+)"', self.list("tables"))
         if found is None:
             raise DataplaneError("libnftables was built without JSON")
         return found[1].decode()
 
     def list_as_text(self, what: str, *, large: bool = False) -> str:
-        """As `nft --handle list` prints it."""
+        """List something as `nft --handle list` prints it."""
         return (_run_apart if large else self._run)(f"list {what}", _HANDLES).decode(errors="replace")
 
     def close(self) -> None:

@@ -1,8 +1,12 @@
-"""Renders NAT, address scopes and the boundary as our main table. docs/netfilter.md explains the order."""
+"""Our main table: NAT, port forwardings, address scopes and the boundary. docs/netfilter.md has the order."""
 
-from collections.abc import Iterable
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from l3agent.dataplane.nftables import forwardings
+import msgspec
+
 from l3agent.dataplane.nftables.table import (
     COUNTER,
     DEFAULT_SOURCE,
@@ -12,15 +16,27 @@ from l3agent.dataplane.nftables.table import (
     STOCK_MARK,
     STOCK_MARKS,
     YIELD_TO_STOCK,
+    Elements,
     Set,
     Table,
     scope_name,
 )
-from l3agent.model.values import Cidr, Version
+from l3agent.model.values import Cidr, Version, decode_text
 from l3agent.state.boundary import Boundary, DropReason, counter_name
-from l3agent.state.nat import GATEWAY_DEVICES, MetadataRules, NatAndScopes
+from l3agent.state.feature_table import IP_HEADERS
+from l3agent.state.nat import GATEWAY_DEVICES, Forwarding, MetadataRules, NatAndScopes
 from l3agent.state.network import ROUTER_MARKS
 
+PROTOCOLS = {"tcp": 6, "udp": 17, "dccp": 33, "sctp": 132, "udplite": 136}
+# Single ports, and short shifted ranges port by port.
+_PORTS = "forwarded_ports"
+# Ranges that keep their ports, and ranges to one port.
+_RANGES, _FUNNELS = "forwarded_ranges", "funnelled_ranges"
+# Long shifted ranges. Each has a chain, and this map only records them for the next pass.
+_SHIFTS = "shifted_ranges"
+FORWARDING_MAPS = _PORTS, _RANGES, _FUNNELS, _SHIFTS
+_PROTOCOL_NAMES = {str(number): name for name, number in PROTOCOLS.items()}
+_FORWARDED = re.compile(r"(\S+) \. (\d+) \. (\d+)(?:-(\d+))? : (\S+)(?: \. (\d+))?")
 # Its verdict depends on what else has been sent lately, so `trace` leaves it out.
 NEIGHBOUR_CHAIN = "limit_neighbours"
 _HA_DEVICES = '"ha-*"'
@@ -29,6 +45,70 @@ _TRUSTED = "trusted_sources"
 _FLOATING = "floating_fixed_ips"
 _IS_FIRST_PACKET = "ct status & confirmed == 0"
 _IPV4 = "2"
+
+
+def _shifting_rule(table: Table, item: Forwarding) -> str:
+    """Add the chain that translates a long shifted range, and return the rule that leads there."""
+    protocol = f"ip protocol {PROTOCOLS[item.protocol]}"
+    chain = f"shift_{item.address}_{item.protocol}_{item.first}"
+    rules = [
+        f"{protocol} th dport & {mask} == {value} dnat ip to {item.target} : th dport ^ {mask}"
+        for mask, value in item.xor_rules
+    ]
+    table.add_chain(chain, "", rules)
+    return f"ip daddr {item.address} {protocol} th dport {item.first}-{item.last} goto {chain}"
+
+
+def forwarding_rules(table: Table, wanted: NatAndScopes) -> list[str]:
+    maps: dict[str, Elements] = {name: {} for name in FORWARDING_MAPS}
+    rules = []
+    for item in wanted.forwardings or ():
+        service = f"{item.address} . {PROTOCOLS[item.protocol]}"
+        if item.xor_rules:
+            maps[_SHIFTS][f"{service} . {item.first}-{item.last}"] = f"{item.target} . {item.target_port}"
+            rules.append(_shifting_rule(table, item))
+        elif item.first == item.last or item.is_shifted:
+            for port in range(item.first, item.last + 1):
+                maps[_PORTS][f"{service} . {port}"] = f"{item.target} . {item.port_for(port)}"
+        elif item.one_to_one:
+            maps[_RANGES][f"{service} . {item.first}-{item.last}"] = item.target
+        else:
+            maps[_FUNNELS][f"{service} . {item.first}-{item.last}"] = f"{item.target} . {item.target_port}"
+    # nftables 1.0.6 cannot look `meta l4proto` up in a map of ranges, hence `ip protocol`.
+    with_ports = f"ip protocol {{ {', '.join(_PROTOCOL_NAMES)} }}"
+    for name, elements in maps.items():
+        if elements:
+            target = "ipv4_addr" if name == _RANGES else "ipv4_addr . inet_service"
+            kind = f"ipv4_addr . inet_proto . inet_service : {target}"
+            table.add_set(name, kind, elements, interval=name != _PORTS)
+        if elements and name != _SHIFTS:
+            rules.append(f"{with_ports} dnat ip to ip daddr . ip protocol . th dport map @{name}")
+    return rules
+
+
+def _forwardings_in(table: Table) -> Iterator[dict[str, Any]]:
+    for name in FORWARDING_MAPS:
+        for key, value in table.elements.get(name, {}).items():
+            if match := _FORWARDED.fullmatch(f"{key} : {value}"):
+                address, protocol, first, last, target, port = match.groups()
+                yield {
+                    "address": address,
+                    "protocol": _PROTOCOL_NAMES.get(protocol),
+                    "first": first,
+                    "last": last or first,
+                    "target": target,
+                    "target_port": port or first,
+                    "one_to_one": name in (_RANGES, _SHIFTS),
+                }
+
+
+def read_forwardings(table: Table) -> tuple[Forwarding, ...]:
+    """Anybody may have written to the kernel, so what is no forwarding is left out."""
+    found = []
+    for candidate in _forwardings_in(table):
+        with contextlib.suppress(msgspec.ValidationError):
+            found.append(msgspec.convert(candidate, Forwarding, strict=False, dec_hook=decode_text))
+    return tuple(found)
 
 
 def _drop(table: Table, reason: DropReason) -> str:
@@ -122,12 +202,9 @@ def _limit_neighbours(table: Table, boundary: Boundary) -> None:
     """
     rules: list[str] = []
     for version in sorted({subnet.version for subnet in boundary.large_subnets}):
-        ip, family = "ip" if version == 4 else "ip6", f"ipv{version}"
-        subnets, heard, tried = (
-            f"{family}_subnets",
-            f"{family}_heard",
-            f"{family}_tried_{boundary.neighbour_limit}",
-        )
+        ip, family = IP_HEADERS[version], f"ipv{version}"
+        subnets, heard = f"{family}_subnets", f"{family}_heard"
+        tried = f"{family}_tried_{boundary.neighbour_limit}"
         _add_prefixes(table, subnets, version, (s for s in boundary.large_subnets if s.version == version))
         # By default each set would wake the kernel once a second.
         for name, lifetime in (
@@ -196,7 +273,7 @@ def _destination_nat(table: Table, wanted: NatAndScopes, external: str | None) -
         rules.append(YIELD_TO_STOCK)
         translate = f"dnat ip to ip daddr map @{FLOATING_TARGETS}"
         if wanted.gateway:
-            rules += translate, *forwardings.forwarding_rules(table, wanted)
+            rules += translate, *forwarding_rules(table, wanted)
             table.add_chain("local_destination_nat", "nat hook output priority -110", [translate])
         else:
             rules.append(f"iifname {external} {translate}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket, attributes, text
+from l3agent.dataplane.linux.netlink import NetlinkSocket, attributes, text
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables.library import Context
 from l3agent.dataplane.nftables.table import is_ours
@@ -66,7 +66,7 @@ class NetfilterSocket:
         return int.from_bytes(self.request(_GET_GENERATION, 0)[GENERATION_ID])
 
     def tables(self, family: int) -> dict[str, int]:
-        """With their flags, which not every libnftables lists."""
+        """The tables of a family with their flags, which not every libnftables lists."""
         return {text(t[_TABLE_NAME]): int.from_bytes(t[_TABLE_FLAGS]) for t in self.dump(_GET_TABLE, family)}
 
     def our_tables(self) -> dict[str, int]:
@@ -87,7 +87,7 @@ class NetfilterSocket:
         )
 
     def counters(self) -> dict[str, Count]:
-        """Those of our tables, by name."""
+        """The counters of our tables, by name."""
         found = {}
         for item in self.dump(_GET_OBJECT, INET):
             if int.from_bytes(item[_OBJECT_TYPE]) == _COUNTER and is_ours(text(item[_OBJECT_TABLE])):
@@ -128,10 +128,7 @@ class Session:
 
 
 class Sessions:
-    """The sockets of one piece of work in a namespace, and their closing.
-
-    Make it outside the routers' namespaces: its thread stays where it was started.
-    """
+    """Opens sessions, and closes them once that cannot block. Make it in the host's namespace."""
 
     def __init__(self, threads: WatchedThreads) -> None:
         self._waiting: queue.Queue[tuple[float, Callable[[], None]] | None] = queue.Queue(_MAX_WAITING)

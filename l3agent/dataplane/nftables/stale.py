@@ -4,14 +4,16 @@ NAT is decided at a connection's first packet. So the transaction that changes a
 address in a set, which goes only once the connections have been checked: a crash between loses nothing.
 """
 
+import bisect
 import itertools
 import re
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 
-from l3agent.dataplane.nftables import conntrack, untranslated
+from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.conntrack import ANSWERED, DESTINATION_NAT, EXPECTED, SOURCE_NAT, Connection
 from l3agent.dataplane.nftables.difference import differing
-from l3agent.dataplane.nftables.forwardings import FORWARDING_MAPS, PROTOCOLS
+from l3agent.dataplane.nftables.rules import FORWARDING_MAPS, PROTOCOLS
 from l3agent.dataplane.nftables.session import NetfilterSocket
 from l3agent.dataplane.nftables.table import (
     DEFAULT_SOURCE,
@@ -21,13 +23,19 @@ from l3agent.dataplane.nftables.table import (
     Table,
 )
 from l3agent.model.values import IP
+from l3agent.state.feature_table import PrefixSets
 from l3agent.state.nat import Forwarding, NatAndScopes
 
+UNTRANSLATED_SET = "untranslated_pairs"
+# A number, and a prefix's first and last address. The local prefixes of one `PrefixSets` have an even number
+# that is made of all its prefixes, and its peer's have the next.
+_PAIR_TYPE = "mark . ipv4_addr . ipv4_addr"
+_ADDRESS = r"[0-9]{1,3}(\.[0-9]{1,3}){3}"
+_PAIR = re.compile(rf"[0-9]+ \. {_ADDRESS} \. {_ADDRESS}")
 # External addresses whose translation changed, and inner ones that now have one; and `untranslated` pairs
 # that have come or gone.
 ADDRESSES, SOURCES, PAIRS = MARKERS = "stale_addresses", "stale_sources", "stale_pairs"
 ANY_SOURCE = "0.0.0.0"
-
 _IPV4 = re.compile(r"[0-9]{1,3}(\.[0-9]{1,3}){3}")
 _NAT_CHAINS = ("source_nat", "destination_nat")
 # Each filtered dump walks the host's whole table, so one plain dump is better for many addresses,
@@ -36,6 +44,43 @@ _MAX_FILTERED, _FEW_CONNECTIONS = 4, 1000
 _NAT = SOURCE_NAT | DESTINATION_NAT
 # These break if their addresses change. So they keep any translation that still works.
 _STREAMS = {PROTOCOLS[name] for name in ("tcp", "sctp", "dccp")}
+
+
+def record_untranslated(table: Table, untranslated: Iterable[PrefixSets]) -> None:
+    elements = (
+        f"{zlib.crc32(repr(sets).encode()) & ~1 | side} . {prefix.ip} . {prefix.last}"
+        for sets in untranslated
+        for side, prefixes in enumerate((sets.local, sets.peer))
+        for prefix in prefixes
+    )
+    table.add_set(UNTRANSLATED_SET, _PAIR_TYPE, dict.fromkeys(elements, ""))
+
+
+def recorded_untranslated(tables: Mapping[str, Table], names: Iterable[str]) -> set[str]:
+    return {
+        key for name in names if name in tables for key in tables[name].elements.get(UNTRANSLATED_SET, ())
+    }
+
+
+class _Pairs:
+    """Tells whether a connection is between the two sides of any of the recorded sets."""
+
+    def __init__(self, elements: Iterable[str]) -> None:
+        self._ranges: dict[int, list[tuple[int, int]]] = {}
+        for element in filter(_PAIR.fullmatch, elements):
+            number, first, last = element.split(" . ")
+            self._ranges.setdefault(int(number), []).append((IP(first).number, IP(last).number))
+        for ranges in self._ranges.values():
+            ranges.sort()
+
+    def _has(self, side: int, address: int) -> bool:
+        ranges = self._ranges.get(side, [])
+        place = bisect.bisect(ranges, address, key=lambda each: each[0])
+        return place > 0 and address <= ranges[place - 1][1]
+
+    def hold(self, connection: Connection) -> bool:
+        source, destination = IP(connection.original.source).number, IP(connection.reply.source).number
+        return any(self._has(side, source) and self._has(side ^ 1, destination) for side in self._ranges)
 
 
 def _changed(have: Table, want: Table, name: str) -> tuple[dict[str, str], dict[str, str]]:
@@ -70,8 +115,8 @@ def mark_pairs(have: Table, want: Table, changed: set[str], *, tracking: bool) -
     if marked := {*have.elements.get(PAIRS, ()), *(changed if tracking else ())}:
         want.add_set(
             PAIRS,
-            untranslated.TYPE,
-            dict.fromkeys(sorted(filter(untranslated.ELEMENT.fullmatch, marked)), ""),
+            _PAIR_TYPE,
+            dict.fromkeys(sorted(filter(_PAIR.fullmatch, marked)), ""),
         )
 
 
@@ -79,7 +124,7 @@ class Translations:
     """What the NAT rules would do to a connection that began now."""
 
     def __init__(self, wanted: NatAndScopes, exempt: Iterable[str] = ()) -> None:
-        self._exempt = untranslated.Pairs(exempt)
+        self._exempt = _Pairs(exempt)
         routed = wanted.routed_devices
         self._inner = [
             (range(item.cidr.network.ip.number, item.cidr.last.number + 1), item.device in routed)
@@ -95,7 +140,7 @@ class Translations:
         return self._gateway is not None and self._gateway.snat and self._gateway.address == address
 
     def would_translate(self, connection: Connection) -> bool:
-        """If in doubt, yes."""
+        """Whether the connection would get NAT. If in doubt, yes."""
         asked = connection.original
         if asked.destination in self._targets or (asked.destination, asked.protocol) in self._forwardings:
             return True
@@ -114,7 +159,7 @@ class Translations:
         return self.would_translate(connection)
 
     def has_better_source(self, connection: Connection) -> bool:
-        """It has the default SNAT, and its sender has since got a floating IP."""
+        """Whether it has the default SNAT, and its sender has since got a floating IP."""
         is_default = connection.status & _NAT == SOURCE_NAT and self._is_default_source(
             connection.reply.destination
         )
@@ -193,6 +238,6 @@ def sweep_pairs(
 ) -> None:
     """End the connections that were begun before `untranslated` prefixes came or went."""
     if changed and conntrack.count(netlink):
-        touched = filter(untranslated.Pairs(changed).hold, conntrack.everything(netlink))
+        touched = filter(_Pairs(changed).hold, conntrack.everything(netlink))
         for connection in list(filter(Translations(wanted, exempt).contradicts_exemptions, touched)):
             conntrack.delete(netlink, connection)

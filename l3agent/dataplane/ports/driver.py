@@ -14,7 +14,6 @@ from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import one_line
 from l3agent.loop import Loop
-from l3agent.state.namespace import Action
 from l3agent.state.network import PluggedPort, outer_name
 
 # A transaction with the switch costs more than a port, but a huge router must not have it to itself for long.
@@ -24,11 +23,13 @@ _MADE_BY_US = "l3agent"
 
 
 class PortOperation(enum.Enum):
+    """What is to be done to a port. The value is the action of its `Difference`."""
+
     # Make the device anew, after clearing away what is left of an old one.
-    PLUG = enum.auto()
+    PLUG = "add"
     # The device is fine and stays; its link to the switch is not.
-    MEND = enum.auto()
-    UNPLUG = enum.auto()
+    MEND = "change"
+    UNPLUG = "remove"
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,16 +43,6 @@ class PortStep:
     reason: str = ""
     error: str | None = None
 
-    @property
-    def action(self) -> Action:
-        return (
-            "add"
-            if self.work is PortOperation.PLUG
-            else "change"
-            if self.work is PortOperation.MEND
-            else "remove"
-        )
-
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """A failure here is this port's, not the batch's."""
@@ -62,10 +53,7 @@ class PortStep:
 
 
 def make_veth(host: Netlink, namespace: str, port: PluggedPort) -> Link:
-    """Making the inner end in its namespace is ten times quicker than moving it there.
-
-    The outer end is up from the start, but has no carrier before the inner end is up too.
-    """
+    """Make a port's veth pair, with the inner end in its namespace: moving it takes ten times as long."""
     outer = outer_name(port.device)
     mtu: dict[str, Any] = {"mtu": port.mtu} if port.mtu else {}
     with netns.descriptor(netns.path(namespace)) as target:
@@ -165,11 +153,9 @@ class _Order:
 
 
 class Plugger:
-    """What the interface drivers have in common, and the plugging of ports through one.
+    """Plugs many passes' ports together, a round at a time, so that they share a transaction.
 
-    Plugs the ports of many passes together, so that they share a transaction with the switch.
-
-    One round of plugging runs at a time, on a worker. A switch that hangs holds up only those who need it.
+    A round runs on a worker, so a switch that hangs holds up only those who need it.
     """
 
     def __init__(self, loop: Loop, driver: InterfaceDriver) -> None:
@@ -180,7 +166,7 @@ class Plugger:
         self.between_rounds = threading.Lock()
 
     def order(self, steps: list[PortStep]) -> Future[None]:
-        """Any thread may order. Failures are left in the steps."""
+        """Queue steps for the next round, from any thread. Failures are left in the steps."""
         order = _Order(list(steps), Future())
         self._loop.post(lambda: self._orders.append(order))
         return order.done

@@ -43,7 +43,7 @@ def _manager_target(remote: str) -> str | None:
 
 
 def _schema(settings: OvsSettings) -> tuple[Any, str, str | None]:
-    """It, the remote that gave it, and the manager that is missing if that is the socket of ovs-vsctl."""
+    """OVSDB's schema, the remote that gave it, and the manager to add if that is the local socket."""
     if settings.connection.startswith("ssl:"):
         stream.Stream.ssl_set_private_key_file(settings.ssl_key_file)
         stream.Stream.ssl_set_certificate_file(settings.ssl_cert_file)
@@ -283,7 +283,7 @@ class Bridge:
                 )
 
     def _commit(self, edit: Callable[[Any], None], *, wait: bool) -> None:
-        """With `wait`, it returns when ovs-vswitchd has acted, or fails at once if that is still behind."""
+        """Commit a change. With `wait`, return when ovs-vswitchd has acted, or fail if it is behind."""
 
         def counted(transaction: Any) -> None:
             edit(transaction)
@@ -305,7 +305,7 @@ class Bridge:
         self._commit(edit, wait=True)
 
     def add_missing_manager(self) -> None:
-        """As the stock agent does, for whatever else on the host expects to find it."""
+        """Have OVSDB listen on the configured address, as the stock agent does."""
         target = self._client.missing_manager
 
         def edit(txn: Any) -> None:

@@ -204,7 +204,7 @@ def remove(inside: Entered, backend: Backend, tables: dict[str, Saved]) -> None:
 
 
 def foreign_rules_among(tables: Mapping[str, Saved], nat: NatAndScopes) -> Iterator[str]:
-    """Also a translation of an address that the router does not have, and that may be added by hand."""
+    """The rules in the stock chains that stock does not write, or that have a strange address."""
     public = {*(ip.address for ip in nat.floating), nat.gateway and nat.gateway.address}
     proxy_port = nat.metadata.port if nat.metadata else _USUAL_PROXY_PORT
     for name, table in tables.items():

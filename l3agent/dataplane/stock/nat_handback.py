@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.nftables import conntrack, forwardings, listing, untranslated
+from l3agent.dataplane.nftables import conntrack, listing, rules, stale
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import (
     DEFAULT_SOURCE,
@@ -114,10 +114,10 @@ def stock_is_ready(session: Session, *, filters: bool = True) -> bool:
         ("input" in ours.hooks and (6, "filter") in stock, 6, "nat", "-j REDIRECT"),
         (has(HAIRPIN_SOURCE), 4, "nat", "--ctstate DNAT -j SNAT"),
         (has(FLOATING_SOURCES), 4, "nat", f"{PREFIX}float-snat -s"),
-        (any(map(has, forwardings.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
+        (any(map(has, rules.FORWARDING_MAPS)), 4, "nat", f"{PREFIX}pf-"),
         (any(name.startswith("helper_") for name in elements), 4, "raw", "--helper"),
         (has("ndp_subnets"), 6, "filter", f"-j {PREFIX}NDP"),
-        (has(untranslated.SET) and has(HAIRPIN_SOURCE), 4, "nat", "--pol ipsec"),
+        (has(stale.UNTRANSLATED_SET) and has(HAIRPIN_SOURCE), 4, "nat", "--pol ipsec"),
         # Its jumps to a group's default drop come last.
         *(
             (filters, version, "filter", f"-i {device} -j {PREFIX}fwaas-defau")

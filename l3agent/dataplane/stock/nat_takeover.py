@@ -8,18 +8,16 @@ from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.change import Change, nothing
-from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.netlink_socket import attributes
+from l3agent.dataplane.linux.netlink import Netlink, attributes
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import conntrack, stale
-from l3agent.dataplane.nftables.driver import Netfilter
-from l3agent.dataplane.nftables.goal import Goal, WantedTables
+from l3agent.dataplane.nftables.driver import Goal, Netfilter, WantedTables
 from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.nftables.table import NAME
 from l3agent.dataplane.stock import iptables
 from l3agent.dataplane.stock.iptables import PREFIX, Backend, Saved
 from l3agent.errors import DataplaneError
+from l3agent.state.namespace import Change, nothing
 
 _GET_QDISC = 38
 _QDISC = struct.Struct("=4xiIII")
@@ -43,7 +41,7 @@ class Policers(NamedTuple):
 
 
 def find_policers(inside: Entered, netlink: Netlink) -> list[Policers]:
-    """This runs for every router at every start, so `IPRoute` is opened only if there is something to see."""
+    """Find the stock agent's rate limits. `IPRoute` is slow to open, so only a qdisc has it opened."""
     inside.verify()
     found = []
     for message in netlink.dump(_GET_QDISC, bytes(_QDISC.size)):
@@ -124,7 +122,7 @@ class NatTakeover:
     def plan(
         self, inside: Entered, netlink: Netlink, wanted: WantedTables, *, adopting: bool, dry_run: bool
     ) -> list[Change]:
-        """Call `Netfilter.plan` first."""
+        """Plan the removal of the stock agent's chains and policers. Call `Netfilter.plan` first."""
         backends = iptables.in_legacy(inside)
         if self._netfilter.has_iptables(inside.name):
             with self._netfilter.sessions.open(inside) as session:

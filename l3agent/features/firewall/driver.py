@@ -7,7 +7,7 @@ import time
 
 from l3agent.dataplane.driver import ReadingDriver
 from l3agent.dataplane.event_loop import queued
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket, attribute, attributes, notifications, text
+from l3agent.dataplane.linux.netlink import NetlinkSocket, attribute, attributes, notifications, text
 from l3agent.errors import DataplaneError
 from l3agent.features.firewall.log import LOG_GROUP, LoggedPacket, LoggedPackets, LogsPackets
 from l3agent.model.components import NamespaceId

@@ -10,7 +10,7 @@ from neutron_lib import constants
 from l3agent.errors import ConfigError, L3AgentError, MalformedInput, ServerTimeout, one_line
 from l3agent.features.feature import DropReport, Feature, ServiceRow
 from l3agent.features.firewall import log, server, table
-from l3agent.features.firewall.groups import Direction, Firewalls, FirewallSettings, Group, Verdicts
+from l3agent.features.firewall.groups import NAME, Direction, Firewalls, FirewallSettings, Group, Verdicts
 from l3agent.features.network_log import NetworkLogSettings
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
@@ -48,20 +48,14 @@ def _share_a_subnet(one: Port, other: Port) -> bool:
 
 
 def _place(wanted: Namespace, router: Router) -> table.Place:
-    if wanted.component is ComponentType.CENTRALIZED:
-        prefix, devices = (
-            "sg",
-            {
-                port.id: tuple(
-                    device_name("sg", sg.id) for sg in router.snat_interfaces if _share_a_subnet(port, sg)
-                )
-                for port in router.all_interfaces
-            },
-        )
-    else:
-        prefix, devices = "qr", {port.id: (device_name("qr", port.id),) for port in router.all_interfaces}
+    prefix = "sg" if wanted.component is ComponentType.CENTRALIZED else "qr"
+
+    def devices_for(port: Port) -> tuple[str, ...]:
+        own = [port] if prefix == "qr" else (sg for sg in router.snat_interfaces if _share_a_subnet(port, sg))
+        return tuple(device_name(prefix, each.id) for each in own)
+
     present = tuple(port.device for port in wanted.ports if port.device.startswith(prefix))
-    return table.Place(prefix, devices, present)
+    return table.Place(prefix, {port.id: devices_for(port) for port in router.all_interfaces}, present)
 
 
 def _status(group: Group, outcome: Outcome) -> str:
@@ -86,13 +80,14 @@ def _refusing_group(
 
 
 class FirewallFeature(Feature[Firewalls]):
-    name = table.NAME
+    name = NAME
     extensions = ("fwaas_v2",)
     replaces = ("neutron_fwaas", "fwaas")
     settings_classes = (FirewallSettings,)
+    settings: FirewallSettings
     snapshot = server.SavedGroups()
     drop_report = DropReport(
-        table.NAME,
+        NAME,
         "firewall",
         "the tenant's firewall drops {what} ({reason})",
         "name the port with --tcp or --udp; only the tenant can change the rules",
@@ -103,20 +98,16 @@ class FirewallFeature(Feature[Firewalls]):
     poll_interval = 10.0
     saved_as = Firewalls
 
-    @functools.cached_property
-    def _settings(self) -> FirewallSettings:
-        return FirewallSettings(self.conf)
-
     def is_on(self) -> bool:
-        return super().is_on() and self._settings.enabled
+        return super().is_on() and self.settings.enabled
 
     def validate(self) -> None:
-        driver = self._settings.driver
+        driver = self.settings.driver
         if self.is_on() and driver.rpartition(".")[2] not in ("", "iptables_v2", "IptablesFwaasDriver"):
             raise ConfigError(
                 f"[fwaas] driver: {driver} needs the stock agent", "keep that agent on this host"
             )
-        if self._settings.enabled and not self.is_on() and log.EXTENSION in self.host.extensions:
+        if self.settings.enabled and not self.is_on() and log.EXTENSION in self.host.extensions:
             raise ConfigError(
                 f"[agent] extensions: {log.EXTENSION} needs fwaas_v2", "add that, or remove this"
             )
@@ -124,7 +115,7 @@ class FirewallFeature(Feature[Firewalls]):
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Firewalls | None
     ) -> Firewalls:
-        """It asks port by port: the one other call describes every group of the cloud."""
+        """Ask for the groups port by port, as the one other call describes the whole cloud."""
         ports = tuple(port.id for port in router.all_interfaces)
         if current and current.ports == ports:
             return current
@@ -154,7 +145,7 @@ class FirewallFeature(Feature[Firewalls]):
 
     def _why_in_error(self, router: Router, group: Group) -> str | None:
         """Why a group cannot do on this router what its owner has asked for."""
-        if router.distributed and self._settings.verdicts == "stock":
+        if router.distributed and self.settings.verdicts == "stock":
             return _NOT_ENFORCED
         if group.why_invalid:
             return f"its ports are closed: {group.why_invalid}"
@@ -162,7 +153,7 @@ class FirewallFeature(Feature[Firewalls]):
         return ": ".join(_NO_GATEWAY) if is_stateless and group.admin_state_up else None
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: Firewalls | None) -> Namespace:
-        router, verdicts = component.info.router, self._settings.verdicts
+        router, verdicts = component.info.router, self.settings.verdicts
         groups = [group for group in (data.groups if data else ()) if group.ports]
         wanted = wanted.leaving_out(
             group.resource.left_out(reason)
@@ -195,7 +186,7 @@ class FirewallFeature(Feature[Firewalls]):
         return {group.id: _status(group, outcome) for group in data.groups}
 
     def statuses_on_server(self, data: Firewalls) -> dict[str, str]:
-        """All hosts share one status. An ERROR may be another's, and is not corrected for being different."""
+        """The groups' statuses, but for ERROR: all hosts share one, and that may be another's."""
         return {group.id: group.status for group in data.groups if group.status != constants.ERROR}
 
     def report(self, api: PluginApi, router_id: str, statuses: dict[str, str]) -> None:
@@ -220,7 +211,7 @@ class FirewallFeature(Feature[Firewalls]):
         self, wanted: Namespace, router: Router, data: Firewalls, crossing: Crossing
     ) -> Explanation | None:
         connection, incoming, outgoing = crossing
-        verdicts = self._settings.verdicts
+        verdicts = self.settings.verdicts
         if not data.groups or connection.is_expected or (router.distributed and verdicts == "stock"):
             return None
         is_one_way = wanted.component is ComponentType.DISTRIBUTED and not connection.is_answered
@@ -254,7 +245,7 @@ class FirewallFeature(Feature[Firewalls]):
 
     def advice(self, router: Router, data: Firewalls) -> Iterable[str]:
         difference = where_verdicts_differ(router, {port for group in data.groups for port in group.ports})
-        return [f"firewall_verdicts is {self._settings.verdicts}: {difference}"] if difference else []
+        return [f"firewall_verdicts is {self.settings.verdicts}: {difference}"] if difference else []
 
     def kernel_needs(self) -> Iterator[KernelNeed]:
         yield KernelNeed.of_rule(
@@ -264,7 +255,7 @@ class FirewallFeature(Feature[Firewalls]):
     def doctor(self, server: PluginApi | None) -> Iterator[Finding]:
         if server and self.is_on():
             yield from self._doctor_with(server)
-        elif not server and super().is_on() and not self._settings.enabled:
+        elif not server and super().is_on() and not self.settings.enabled:
             text = "[fwaas] enabled is off, so no firewall group has any effect"
             yield Finding("firewall", "warning", text, "turn it on, or remove the extension")
 
@@ -277,7 +268,7 @@ class FirewallFeature(Feature[Firewalls]):
             level: Level = "warning" if isinstance(error, ServerTimeout) else "error"
             yield Finding("firewall", level, one_line(error), "check the server's firewall_v2 plugin")
             return
-        yield Finding("firewall", "ok", f"firewall_verdicts is {self._settings.verdicts}")
+        yield Finding("firewall", "ok", f"firewall_verdicts is {self.settings.verdicts}")
         for raw in routers:
             # `status` names a malformed router.
             with contextlib.suppress(MalformedInput):

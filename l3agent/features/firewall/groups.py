@@ -15,6 +15,7 @@ from l3agent.state.usage import LiveConnection
 
 # In each direction.
 MAX_RULES = 5000
+NAME = "firewall"
 
 Action = Literal["allow", "deny", "reject"]
 Direction = Literal["ingress", "egress"]
@@ -91,7 +92,7 @@ class Group(Value, frozen=True):
         return not self.admin_state_up or self.why_invalid is not None
 
     def action(self, direction: Direction, connection: LiveConnection) -> Action | None:
-        """That of the first rule that matches, if one does."""
+        """The action of the first rule that matches a connection, if one does."""
         if self.is_closed:
             return "deny"
         rules = self.ingress if direction == "ingress" else self.egress
@@ -99,7 +100,7 @@ class Group(Value, frozen=True):
 
 
 class Firewalls(Value, frozen=True):
-    """Those of one router."""
+    """The firewall groups of one router."""
 
     # The interfaces that the server has spoken of. One of these that is in no group is open, and no other.
     ports: tuple[Text, ...] = ()
@@ -191,7 +192,7 @@ def _rules(raw: object, what: str) -> tuple[Rule, ...]:
 
 
 def parse_group(raw: object, *, with_rules: bool = True) -> Group:
-    """A rule that cannot be understood might be a `deny`, so its whole group is closed."""
+    """Read a group. A rule that cannot be understood might be a `deny`, so it closes the group."""
     found = parse(raw, _RawGroup, "firewall group")
     project = found.project_id or found.tenant_id
     group = Group(

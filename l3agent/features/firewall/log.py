@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from l3agent.features.feature import Context, Feature, Sample, Series, ServiceRow
-from l3agent.features.firewall import table
+from l3agent.features.firewall import groups, table
 from l3agent.features.firewall.groups import Firewalls, FirewallSettings, Group
 from l3agent.features.network_log import NetworkLog, NetworkLogSettings, line_counts
 from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.parsing import VersionedObject, parse_objects
 from l3agent.model.router import Router, RouterInfo
 from l3agent.model.values import FeatureValue, Resource, Tagged, Text, Value
-from l3agent.rpc.notifications import Topic
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
+from l3agent.rpc.transport import Topic
 from l3agent.state.diagnostics import Finding, KernelNeed
 from l3agent.state.feature_table import FilterChain, TablePart
 
@@ -170,7 +170,7 @@ class FirewallLogFeature(Feature[Logs]):
 
     def _line(self, info: RouterInfo, packet: LoggedPacket) -> str | None:
         action, _, port = packet.prefix.partition("_")
-        group = info.features.get(table.NAME, Firewalls()).group_of(port)
+        group = info.features.get(groups.NAME, Firewalls()).group_of(port)
         if group is None:
             return None
         ids = [log.id for log in info.features.get(NAME, ()) if log.covers(port, group, action)]

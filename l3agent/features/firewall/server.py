@@ -7,14 +7,12 @@ from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.errors import ServerError
-from l3agent.features.firewall import table
-from l3agent.features.firewall.groups import Group, parse_group
+from l3agent.features.firewall.groups import NAME, Group, parse_group
 from l3agent.model.parsing import MAX_NEIGHBOURS, parse, parse_list
 from l3agent.model.values import Text
-from l3agent.rpc.notifications import Cast, Topic
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.rpc.saved import SavedReplies, SnapshotPart
-from l3agent.rpc.transport import Method
+from l3agent.rpc.transport import Cast, Method, Topic
 
 # The plugin fans out on this topic when a firewall group has changed.
 FIREWALL_TOPIC = "l3agent_firewall"
@@ -44,7 +42,7 @@ def groups_by_port(groups: Iterable[Group]) -> dict[str, Group]:
 
 
 def all_groups(api: PluginApi) -> list[Group]:
-    """Those of the whole cloud. The call takes the server some milliseconds for each."""
+    """The groups of the whole cloud. The call takes the server some milliseconds for each."""
     reply = parse_list(_call(api, _OF_CLOUD), "firewall groups", MAX_NEIGHBOURS)
     return list(map(parse_group, reply))
 
@@ -54,12 +52,12 @@ def set_status(api: PluginApi, group_id: str, status: str) -> None:
 
 
 def confirm_deletion(api: PluginApi, group_id: str) -> None:
-    """Only for a group in PENDING_DELETE: any other is put in ERROR, or deleted if it is in that."""
+    """Delete a group in PENDING_DELETE. Any other would be put in ERROR, or deleted if it is."""
     _call(api, "firewall_group_deleted", fwg_id=group_id)
 
 
 def _as_cast(group: Group) -> Cast:
-    return Cast(table.NAME, group.id, (group.id, *group.ports), group)
+    return Cast(NAME, group.id, (group.id, *group.ports), group)
 
 
 def _changed(arguments: dict[str, Any]) -> Cast:

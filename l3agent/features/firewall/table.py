@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from l3agent.features.firewall.groups import Group, PortRange, Rule, Verdicts
+from l3agent.features.firewall.groups import NAME, Group, PortRange, Rule, Verdicts
 from l3agent.model.router import Router
 from l3agent.model.values import IP
 from l3agent.state.feature_table import (
@@ -29,7 +29,6 @@ from l3agent.state.feature_table import (
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import TO_SNAT_MARK
 
-NAME = "firewall"
 # The chains in which packets can be logged.
 LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress": "egress_log"}
 # A chain must have a rule to be there.
@@ -78,7 +77,7 @@ def _range(ports: PortRange) -> str:
 
 def _match(rule: Rule) -> str:
     """The rule's conditions. The reply's source is the destination after NAT, so a rule sees fixed IPs."""
-    ip = "ip" if rule.version == 4 else "ip6"
+    ip = IP_HEADERS[rule.version]
     words = [f"meta nfproto ipv{rule.version}"]
     if rule.protocol is not None:
         words.append(f"meta l4proto {rule.protocol}")

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from l3agent.dataplane.linux import addresses, links, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.netns import high_socket
-from l3agent.dataplane.linux.packets import ETH_P_IP, Asker, ask, internet_checksum, mac_bytes, payload
+from l3agent.dataplane.linux.packets import ETH_P_IP, Asker, ask, internet_checksum, payload
 from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.features.ha.feature import VrrpMember, VrrpSettings
 from l3agent.features.ha.keepalived_config import password
@@ -36,7 +36,7 @@ def _with_checksum(data: bytes, offset: int, pseudo_header: bytes = b"") -> byte
 
 
 def advert(settings: VrrpSettings, source: IP, primary_address: IP, priority: int) -> bytes | None:
-    """With its IP header. None under AH, whose sequence number only keepalived knows."""
+    """A VRRP advert with its IP header. None under AH, whose sequence number only keepalived knows."""
     ends, address = source.packed + GROUP.packed, primary_address.packed
     start = bytes([address[3], priority, 1])
     if settings.fast_advert_int:
@@ -52,10 +52,7 @@ def advert(settings: VrrpSettings, source: IP, primary_address: IP, priority: in
 
 
 class HaPort:
-    """VRRP adverts that we send in keepalived's place, and those that we hear.
-
-    A member's port on the HA network. The primary address ends in the VR id.
-    """
+    """A member's port on the HA network. The primary address ends in the VR id."""
 
     def __init__(self, netlink: Netlink, settings: VrrpSettings, primary_address: IP) -> None:
         self._settings, self._primary_address = settings, primary_address
@@ -80,7 +77,7 @@ class HaPort:
         if packet := advert(self._settings, self._address, self._primary_address, priority):
             # A port that is down tells nobody, and the peers time out.
             with contextlib.suppress(OSError):
-                self._socket.sendto(packet, (self.link.name, ETH_P_IP, 0, 0, mac_bytes(to)))
+                self._socket.sendto(packet, (self.link.name, ETH_P_IP, 0, 0, to.packed))
         return packet is not None
 
     def resign(self, to: Mac | None = None) -> float:
@@ -88,7 +85,7 @@ class HaPort:
         return self._settings.interval * (1 if self._send(_RESIGNING, to or _GROUP_MAC) else 4)
 
     def prompt_announcements(self) -> None:
-        """What we forwarded last may have drawn the switches back to us."""
+        """Have the new active member send GARP, as our last packets may have misled the switches."""
         self._send(_LOWEST, _GROUP_MAC)
 
     def _heard(self, seconds: float) -> Iterator[bytes]:
@@ -147,7 +144,7 @@ def _hear(member: VrrpMember, packet: bytes) -> str | None:
 
 
 def with_live_peer(members: Sequence[VrrpMember]) -> list[VrrpMember]:
-    """Those that have one. A member whose namespace or device is missing hears nothing."""
+    """The members whose peer's keepalived answers. One without its device hears nothing."""
     with contextlib.ExitStack() as opened:
         askers = {}
         for member in (member for member in members if member.peers):

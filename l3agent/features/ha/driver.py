@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from l3agent import files
-from l3agent.dataplane.change import Change, carry_out
 from l3agent.dataplane.daemons import programs, state_files, trial
 from l3agent.dataplane.driver import DaemonTrial, Driver, Host
 from l3agent.dataplane.linux import netns
@@ -18,7 +17,6 @@ from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.errors import DataplaneError, one_line
 from l3agent.features.ha import fencing, keepalived_config
 from l3agent.features.ha.adverts import with_live_peer
-from l3agent.features.ha.commands import CONNTRACKD, KEEPALIVED, STATE_MONITOR, RunHealthCheck
 from l3agent.features.ha.feature import (
     ConntrackdSettings,
     Drained,
@@ -28,16 +26,22 @@ from l3agent.features.ha.feature import (
     VrrpSettings,
     WithLivePeer,
 )
-from l3agent.features.ha.fencing import Watchdog
-from l3agent.features.ha.handover import MemberHandover
-from l3agent.features.ha.keepalived import Keepalived, VrrpChild
+from l3agent.features.ha.fencing import MemberHandover, Watchdog
+from l3agent.features.ha.keepalived import (
+    CONNTRACKD,
+    KEEPALIVED,
+    STATE_MONITOR,
+    Keepalived,
+    RunHealthCheck,
+    VrrpChild,
+)
 from l3agent.features.ha.member import Conntrackd, HaMember
 from l3agent.features.ha.roles import HaRoles
 from l3agent.model import agent_modes
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr, Tagged
 from l3agent.state.handover import Rejection
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import Address, Vrrp
 
 _TRIAL_VRRP = Vrrp(

@@ -1,6 +1,6 @@
 """The options of HA routers, and what the service may ask about their members.
 
-`routers.ha` decides which addresses and routes belong to VRRP, as every other feature depends on that.
+`routers.gateway` decides which addresses and routes belong to VRRP, as every other feature depends on that.
 """
 
 from typing import Any
@@ -116,10 +116,7 @@ class WithLivePeer(Question[list[NamespaceId]], frozen=True):
 
 
 class HandOver(Question[dict[NamespaceId, Rejection]], frozen=True):
-    """Carry out the orders, all at once.
-
-    The answer comes when the peers forward, and has those that failed.
-    """
+    """Carry out the orders together. The answer comes when the peers forward, and has the failures."""
 
     answer_type = dict[NamespaceId, Rejection]
 

@@ -1,4 +1,4 @@
-"""One router's keepalived, at the stock agent's paths and with its command line."""
+"""One router's keepalived, and the paths and commands of its HA daemons. They are the stock agent's."""
 
 import contextlib
 import dataclasses
@@ -6,29 +6,137 @@ import os
 import re
 import signal
 import time
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
 
 from l3agent import files
-from l3agent.dataplane.change import Change
+from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons import programs, state_files
-from l3agent.dataplane.daemons.daemon import START_TIMEOUT, ManagedDaemon
-from l3agent.dataplane.daemons.programs import Signature, is_asleep, is_stopped, parent_of, runs_in
+from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Command, ManagedDaemon
+from l3agent.dataplane.daemons.programs import (
+    DaemonProgram,
+    Signature,
+    is_asleep,
+    is_stopped,
+    parent_of,
+    runs_in,
+)
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.addresses import holds
 from l3agent.errors import DataplaneError
-from l3agent.features.ha import commands, keepalived_config
-from l3agent.features.ha.commands import KEEPALIVED, HaPaths
+from l3agent.features.ha import keepalived_config
 from l3agent.features.ha.feature import VrrpSettings
+from l3agent.features.ha.keepalived_config import NOTIFY_SCRIPT, check_script_name
 from l3agent.model.values import IP
+from l3agent.state.namespace import Change
 from l3agent.state.network import Vrrp
 
+_BFD = re.compile(r"^Config options:.* BFD\b", re.MULTILINE)
+KEEPALIVED = DaemonProgram(
+    "keepalived",
+    marker=lambda settings: f"-f {settings.of(VrrpSettings).confs_path}/",
+    directory=lambda settings: ("ha_confs_path", settings.of(VrrpSettings).confs_path),
+    lowest_version="2.2",
+    # With BFD it claims the host's one /run/bfd.pid, and gives up if another has that. Without, it refuses
+    # the flag.
+    start_flags=lambda text: ["--no_bfd"] if _BFD.search(text) else [],
+    # Killed, it would leave its addresses in place while a peer takes over.
+    ends_with_keeper=True,
+)
+CONNTRACKD = DaemonProgram(
+    "conntrackd",
+    marker=lambda settings: f"-C {settings.of(VrrpSettings).confs_path}/",
+    lowest_version="1.4.5",
+    service="default-service",
+    describe=lambda pid, line: line if " -d " in line else None,
+)
+# The stock agent's process that watches one member's role.
+STATE_MONITOR = DaemonProgram(
+    "neutron-keepalived-state-change",
+    service="neutron-keepalived-state-change-monitor",
+    describe=lambda pid, line: (
+        line if " --router_id" in line and os.path.basename(line.split()[0]) != "sudo" else None
+    ),
+    is_script=True,
+)
 _PRIMARY_ADDRESS = re.compile(r"virtual_ipaddress \{\s*(\d+\.\d+\.\d+\.\d+)/")
 # Reloads that come faster than this many advert intervals can cost the primary its role.
 _RELOAD_SPACING = 1.5
 _MIN_RELOAD_SPACING = 0.5
 _RELOAD_TIME = 0.5
 _RESIGN_TIMEOUT = 5
+
+
+class HaPaths:
+    """One router's files, under the stock agent's names."""
+
+    def __init__(self, settings: DataplaneSettings, router_id: str) -> None:
+        self.ha = f"{settings.of(VrrpSettings).confs_path}/{router_id}"
+        self.keepalived_config = f"{self.ha}/keepalived.conf"
+        self.keepalived_pid = f"{self.ha}.pid.keepalived"
+        self.vrrp_pid = f"{self.keepalived_pid}-vrrp"
+        self.notify_script = f"{self.ha}/{NOTIFY_SCRIPT}"
+        self.conntrackd_config = f"{self.ha}/conntrackd.conf"
+
+
+class StartKeepalived(Command, frozen=True):
+    program, starts_daemon = KEEPALIVED, True
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        paths = HaPaths(settings, self.router_id)
+        return ["-P", "-f", paths.keepalived_config, "-p", paths.keepalived_pid, "-r", paths.vrrp_pid]
+
+
+class CheckKeepalivedConfig(Command, frozen=True):
+    program = KEEPALIVED
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return ["-t", "-f", files.draft_of(HaPaths(settings, self.router_id).keepalived_config)]
+
+
+class SetVirtualRoutes(Command, frozen=True):
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return [HaPaths(settings, self.router_id).notify_script, "routes"]
+
+
+class RunHealthCheck(Command, frozen=True):
+    vr_id: Annotated[int, Meta(ge=1, le=255)]
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return [f"{HaPaths(settings, self.router_id).ha}/{check_script_name(self.vr_id)}"]
+
+
+class StartConntrackd(Command, frozen=True):
+    program, starts_daemon = CONNTRACKD, True
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return ["-d", "-C", HaPaths(settings, self.router_id).conntrackd_config]
+
+
+class CheckConntrackdConfig(Command, frozen=True):
+    """Try a config with a client, which reads it whole before it looks for the daemon."""
+
+    program = CONNTRACKD
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return ["-C", files.draft_of(HaPaths(settings, self.router_id).conntrackd_config), "-s"]
+
+
+class SyncConntrackd(Command, frozen=True):
+    """Ask the peers for what they have, or tell them what we have."""
+
+    program = CONNTRACKD
+
+    direction: Literal["ask", "tell"]
+
+    def arguments(self, settings: DataplaneSettings) -> list[str]:
+        return [
+            "-C",
+            HaPaths(settings, self.router_id).conntrackd_config,
+            "-n" if self.direction == "ask" else "-B",
+        ]
 
 
 class VrrpChild(NamedTuple):
@@ -117,12 +225,12 @@ class Keepalived:
         self.daemon.send(vrrp_child.pid, signal.SIGCONT)
 
     def kill_family(self, vrrp_child: VrrpChild) -> None:
-        """Unlike `kill`, this spares a keepalived that a pass has started meanwhile."""
+        """Kill this child and its parent, and spare a keepalived that was started meanwhile."""
         for pid in (vrrp_child.pid, vrrp_child.parent):
             self.daemon.send(pid, signal.SIGKILL)
 
     def primary_address(self) -> IP | None:
-        """From the config on disk, which may be the stock agent's."""
+        """The primary address in the config on disk, which may be the stock agent's."""
         found = _PRIMARY_ADDRESS.search(files.read(self._config) or "")
         return IP(found[1]) if found else None
 
@@ -137,7 +245,7 @@ class Keepalived:
         return (files.read(self._config) or "").startswith(keepalived_config.HEADER)
 
     def write_state(self, name: str) -> None:
-        """The stock agent takes the addresses off a router unless this file says that it is primary."""
+        """Write the state file. Unless it says primary, the stock agent removes the addresses."""
         state = "primary" if self.is_primary(name) else "backup"
         if files.read(f"{self.directory}/state") != state:
             state_files.write(f"{self.directory}/state", state)
@@ -172,7 +280,7 @@ class Keepalived:
         return not self.is_primary(name) and all(map(is_asleep, pids))
 
     def _check(self, name: str) -> None:
-        self._launcher.require(commands.CheckKeepalivedConfig(name), "keepalived refused its new config")
+        self._launcher.require(CheckKeepalivedConfig(name), "keepalived refused its new config")
 
     def _start(self, name: str) -> None:
         pids = self.daemon.processes()
@@ -186,7 +294,7 @@ class Keepalived:
             return
         self.kill()
         state_files.write(f"{self.directory}/state", "backup")
-        self.daemon.start(commands.StartKeepalived(name))
+        self.daemon.start(StartKeepalived(name))
         if not programs.until(
             lambda: files.read(self._vrrp_pid_file) or not self.daemon.pid(), START_TIMEOUT
         ):
@@ -213,4 +321,4 @@ class Keepalived:
     def _mend_routes(self, name: str) -> None:
         """A reload deletes a route's old next hop even if it is a new one too, and a stop leaves routes."""
         if netns.exists(name):
-            self._launcher.run(commands.SetVirtualRoutes(name))
+            self._launcher.run(SetVirtualRoutes(name))

@@ -7,7 +7,7 @@ its state when it is reloaded from one agent's config to the other's.
 import sys
 from collections.abc import Iterable
 
-from l3agent.dataplane.daemons.launcher import SHELL
+from l3agent.dataplane.daemons.daemon import SHELL
 from l3agent.errors import DataplaneError
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.state.network import MAIN_TABLE, Address, Route, Vrrp

@@ -5,7 +5,6 @@ import shutil
 import signal
 
 from l3agent import files
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import programs, state_files
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.programs import Signature, runs_in
@@ -13,12 +12,11 @@ from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import guarded
 from l3agent.dataplane.linux import netns
 from l3agent.errors import DataplaneError
-from l3agent.features.ha import commands
-from l3agent.features.ha.commands import CONNTRACKD, STATE_MONITOR, HaPaths
+from l3agent.features.ha import keepalived
 from l3agent.features.ha.feature import ConntrackdSettings
-from l3agent.features.ha.keepalived import Keepalived
+from l3agent.features.ha.keepalived import CONNTRACKD, STATE_MONITOR, HaPaths, Keepalived
 from l3agent.model.components import NamespaceId
-from l3agent.state.namespace import Action
+from l3agent.state.namespace import Action, Change
 from l3agent.state.network import Vrrp
 
 _MAX_SOCKET_PATH = 107
@@ -106,7 +104,7 @@ class Conntrackd:
         ]
 
     def release(self, name: str) -> bool:
-        """The stock agent empties a standby's kernel table, so it needs a daemon that keeps a cache."""
+        """Restart it with a cache, as the stock agent empties a standby's kernel table."""
         present, pid = files.read(self._config) or "", self.daemon.pid()
         if _DIRECT not in present or pid is None or not runs_in(pid, name):
             return False
@@ -133,18 +131,18 @@ class Conntrackd:
             state_files.write(self._config, text, check=lambda: self._check_and_stop(name))
         else:
             self._stop()
-        self._launcher.require(commands.StartConntrackd(name), "conntrackd did not start")
+        self._launcher.require(keepalived.StartConntrackd(name), "conntrackd did not start")
         if not programs.until(
             lambda: os.path.exists(self._socket) and self.daemon.processes(), _START_TIMEOUT
         ):
             raise DataplaneError("conntrackd ended as it started; see the system log")
         for direction in ("ask", "tell"):
-            self._launcher.require(commands.SyncConntrackd(name, direction), "conntrackd does not answer")
+            self._launcher.require(keepalived.SyncConntrackd(name, direction), "conntrackd does not answer")
         for pid in self.daemon.processes()[-1:]:
             state_files.write(self.daemon.pid_file, str(pid))
 
     def _check_and_stop(self, name: str) -> None:
-        result = self._launcher.run(commands.CheckConntrackdConfig(name))
+        result = self._launcher.run(keepalived.CheckConntrackdConfig(name))
         if result.status and "parsing config file" in result.output:
             raise DataplaneError(f"conntrackd refused its new config: {result.reason}")
         self._stop()
@@ -162,7 +160,7 @@ class StockMonitor:
         return os.path.exists(self.daemon.pid_file)
 
     def prompt(self, name: str) -> None:
-        """It tells its agent the state, which then starts haproxy, only after a first address event."""
+        """Cause an address event, after which the monitor tells its agent, which starts haproxy."""
         with netns.entered(name):
             programs.run(["ip", "address", "replace", "127.0.0.1/8", "dev", "lo"])
 

@@ -12,7 +12,7 @@ from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.event_loop import EventLoop, queued
 from l3agent.dataplane.garp import Garp
 from l3agent.dataplane.linux import addresses, netns, packet_filter
-from l3agent.dataplane.linux.netlink_socket import notification
+from l3agent.dataplane.linux.netlink import notification
 from l3agent.dataplane.linux.netns import high_socket
 from l3agent.dataplane.linux.packet_filter import DROP, IF_EQUAL, KEEP, LOAD_BYTE
 from l3agent.loop import Timer

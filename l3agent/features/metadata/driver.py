@@ -10,22 +10,20 @@ from collections.abc import Iterator, Mapping
 
 from l3agent import files
 from l3agent.config.settings import AgentSettings
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import state_files, trial
 from l3agent.dataplane.daemons.daemon import Daemon
 from l3agent.dataplane.daemons.programs import Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import DaemonTrial, Driver, Host
-from l3agent.dataplane.host_state import HostState
+from l3agent.dataplane.engine import HostState
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.errors import DataplaneError, one_line
 from l3agent.features.ha.member import HaMember
 from l3agent.features.metadata.feature import MetadataSettings
-from l3agent.features.metadata.haproxy import HAPROXY, shards_directory
-from l3agent.features.metadata.shard import Shard, keep_queued_connections
+from l3agent.features.metadata.haproxy import HAPROXY, Shard, keep_queued_connections, shards_directory
 from l3agent.model.components import NamespaceId
-from l3agent.state.namespace import Action, Namespace
+from l3agent.state.namespace import Action, Change, Namespace
 
 LOG = logging.getLogger(__name__)
 
@@ -41,7 +39,7 @@ class StockProxy:
         self._daemon = Daemon(runtime.table, runtime.local, signature, pid_file)
 
     def present(self) -> bool:
-        """By its config: the DHCP agent keeps its proxies in the same places, under network ids."""
+        """Whether its config is there. The DHCP agent's proxies lie beside it, under network ids."""
         return os.path.exists(self._config)
 
     def serves(self, name: str) -> bool:
@@ -49,7 +47,7 @@ class StockProxy:
         return pid is not None and runs_in(pid, name)
 
     def remove(self) -> None:
-        """It finishes the requests that it has."""
+        """End it gracefully, and remove its files."""
         for pid in self._daemon.processes():
             self._daemon.retire(pid, signal.SIGUSR1)
         files.remove(self._daemon.pid_file)
@@ -164,7 +162,7 @@ class MetadataDriver(Driver):
             self.state.refresh()
 
     def _watch(self, shard: Shard) -> None:
-        """Runs on the loop. A write that is under way may be about to replace the process."""
+        """Watch a shard's process, on the loop, or have a dead one started if no write will."""
         if shard.is_running():
             self.loop.on_exit(shard.record.pid, lambda: self._watch(shard))
         elif shard.record.members and not self.state.is_busy:

@@ -12,7 +12,7 @@ import time
 
 from l3agent.dataplane.driver import Host, ReadingDriver
 from l3agent.dataplane.linux import packet_filter as bpf
-from l3agent.dataplane.linux.netlink_socket import SOL_NETLINK, NetlinkSocket, attributes, notification
+from l3agent.dataplane.linux.netlink import SOL_NETLINK, NetlinkSocket, attributes, notification
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import HEADER_SIZE
 from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents

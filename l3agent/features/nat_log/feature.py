@@ -13,8 +13,7 @@ from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, connec
 from l3agent.features.network_log import Lines, NetworkLog, NetworkLogSettings, line_counts
 from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.components import NamespaceId
-from l3agent.model.ports import CloudPort, VmPort
-from l3agent.model.router import Router
+from l3agent.model.router import CloudPort, Router, VmPort
 from l3agent.model.values import IP, Tagged
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.plugin_api import PluginApi

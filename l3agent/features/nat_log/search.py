@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from l3agent.errors import L3AgentError
 from l3agent.features.nat_log import lines
-from l3agent.model.ports import VmPort
+from l3agent.model.router import VmPort
 
 Time = datetime.datetime
 
@@ -239,7 +239,7 @@ class Search:
                 return
 
     def connections(self) -> list[Connection]:
-        """Those that have an end line come first."""
+        """The connections that were open at the time. Those that have an end line come first."""
         found = [*self._ended.values(), *self._open.values()]
         for each in found:
             if each.start is None:

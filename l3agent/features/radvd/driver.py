@@ -9,10 +9,8 @@ from msgspec import Meta
 
 from l3agent import files
 from l3agent.config.settings import DataplaneSettings
-from l3agent.dataplane.change import Change, carry_out
 from l3agent.dataplane.daemons import programs, state_files, trial
-from l3agent.dataplane.daemons.daemon import ManagedDaemon
-from l3agent.dataplane.daemons.launcher import Command
+from l3agent.dataplane.daemons.daemon import Command, ManagedDaemon
 from l3agent.dataplane.daemons.programs import DaemonProgram, Signature
 from l3agent.dataplane.driver import DaemonTrial, Driver
 from l3agent.dataplane.linux import addresses, links
@@ -23,7 +21,7 @@ from l3agent.errors import DataplaneError
 from l3agent.features.radvd.feature import Prefix, RadvdSettings, RouterAdvertisement, RouterAdvertisements
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import Address
 
 _MIN_MTU = 1280

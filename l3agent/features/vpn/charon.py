@@ -105,7 +105,7 @@ class IkeSa(NamedTuple):
 
 
 def _algorithms(sa: dict[str, Any]) -> frozenset[str]:
-    """In the form of `Proposal.algorithms`."""
+    """An SA's algorithms, in the form of `Proposal.algorithms`."""
     cipher = b"-".join(sa[key] for key in ("encr-alg", "encr-keysize") if key in sa)
     names = (cipher, *(sa.get(key) for key in ("integ-alg", "prf-alg", "dh-group")))
     return frozenset(name.decode() for name in names if name)
@@ -183,14 +183,14 @@ class Charon:
             raise Refused(f"strongSwan refuses it: {error}"[:300]) from None
 
     def unload(self, name: str) -> None:
-        """Its SAs stay."""
+        """Unload a connection, and leave its SAs."""
         self._session.unload_conn({"name": name})
 
     def unload_key(self, name: str) -> None:
         self._session.unload_shared({"id": name})
 
     def _order(self, command: str, message: dict[str, str]) -> None:
-        """It does not wait for the peer. The SA that it names may have gone by itself."""
+        """Send a command without waiting for the peer. The SA that it names may have gone."""
         with contextlib.suppress(CommandException):
             self._session.request(command, message | _AT_ONCE)
 
@@ -211,10 +211,7 @@ def talking_to(path: str, timeout: int = TIMEOUT) -> Iterator[Charon]:
 
 
 class CharonEvents:
-    """Listens to one charon: for the SAs that come and go, and in its log for why a negotiation fails.
-
-    Calls `changed`, on the loop, when an SA has changed or a failure has a new cause.
-    """
+    """Hears of a charon's SAs and failed negotiations, and calls `changed` on the loop for news."""
 
     def __init__(self, loop: EventLoop, path: str, changed: Callable[[], None]) -> None:
         self._loop, self._changed, self._buffer = loop, changed, b""
@@ -276,7 +273,7 @@ class CharonEvents:
         return is_news
 
     def close(self) -> None:
-        """Only the loop may call this."""
+        """Stop listening. Only the loop may call this."""
         if self.is_open:
             self.is_open = False
             self._loop.remove_reader(self._socket.fileno())

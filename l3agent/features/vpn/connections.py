@@ -139,7 +139,7 @@ def connections(tunnels: Iterable[Tunnel]) -> dict[str, Connection]:
 
 
 def bypass_connections(bypasses: Iterable[Bypass]) -> dict[str, Message]:
-    """By name, a connection for each that only installs its policies."""
+    """A connection for each bypass, by name. It only installs policies."""
     found = {}
     for bypass in bypasses:
         name, mark = f"{PREFIX}bypass-{_digest(bypass)}", f"{VPN_BYPASS_MARK}/{ROUTER_MARKS}"

@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
-from l3agent.dataplane.change import Change, carry_out, nothing
 from l3agent.dataplane.daemons import programs, state_files, trial
 from l3agent.dataplane.driver import DaemonTrial, Driver, Host
 from l3agent.dataplane.linux import netns
@@ -48,7 +47,7 @@ from l3agent.features.vpn.strongswan import CHARON, PLUTO, STARTER, Strongswan
 from l3agent.loop import Timer
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr, LeftOut, Tagged, nested
-from l3agent.state.namespace import Namespace
+from l3agent.state.namespace import Change, Namespace, carry_out, nothing
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 # A peer that has forgotten a half-open SA stays silent, and charon would ask it for minutes.
@@ -75,7 +74,7 @@ class _Watched:
 
 
 def _installed(sas: list[IkeSa]) -> dict[str, list[ChildSa]]:
-    """By tunnel id."""
+    """The installed child SAs, by tunnel id."""
     found: dict[str, list[ChildSa]] = {}
     for child in (child for sa in sas for child in sa.children if child.is_installed):
         found.setdefault(tunnel_id(child.name), []).append(child)
@@ -83,7 +82,7 @@ def _installed(sas: list[IkeSa]) -> dict[str, list[ChildSa]]:
 
 
 def _covered(prefixes: Iterable[Cidr], selectors: Iterable[Cidr]) -> dict[Cidr, list[Cidr]]:
-    """By selector, the prefixes that lie inside it."""
+    """The prefixes that lie inside each selector."""
     found = collections.defaultdict(list)
     for prefix, selector in nested(prefixes, selectors):
         found[selector].append(prefix)
@@ -104,7 +103,7 @@ def _children_to_initiate(
     *,
     all_at_once: bool,
 ) -> Iterator[str]:
-    """A child that the peer has narrowed is not asked for again: that would only make another like it."""
+    """The children to ask for. One that the peer has narrowed would only come the same again."""
     present = {child.name for sa in sas for child in sa.children}
     absent = {
         name: c for name, c in connection.children.items() if c.tunnel.initiates and name not in present
@@ -240,7 +239,7 @@ class VpnDriver(Driver):
         return [name for router in routers if (name := self._of(router).namespace())]
 
     def _load_and_report(self, work: NamespacePass, namespace: Namespace) -> None:
-        """It waits for charon, so it runs on one of the daemons' threads."""
+        """Load the tunnels, and report their states. It waits for charon, on a daemon's thread."""
         name, tunnels = namespace.name, tunnels_of(namespace) or ()
         strongswan = self._of(name)
         if not strongswan.serves(name):

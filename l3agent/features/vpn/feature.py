@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from l3agent.errors import ConfigError
 from l3agent.features.feature import Feature, Sample, Series, ServiceRow
-from l3agent.features.vpn import rules, services, tunnels
+from l3agent.features.vpn import rules, services
 from l3agent.features.vpn.guard import VpnGuardFeature
 from l3agent.features.vpn.prefixes import Guarded, VpnPrefixes, listed_for
 from l3agent.features.vpn.services import Connection, Service, Services
@@ -69,7 +69,7 @@ def _state(service: Service, connection: Connection, outcome: Outcome) -> tuple[
 
 
 class VpnFeature(Feature[Services]):
-    """The guard listens to the server's casts for it, and has the routers that they name fetched."""
+    """Runs the tunnels. The guard hears the server's casts, and has their routers fetched."""
 
     name = "vpn"
     extensions = ("vpnaas",)
@@ -128,14 +128,14 @@ class VpnFeature(Feature[Services]):
             return wanted.with_table(rules.TABLE, (), provisional=True).with_state(Tunnels(None))
         addresses = {address.ip for address in router.gw_port.addresses}
         connections = _still_listed(_enabled(data), router)
-        found, left_out = tunnels.decide(connections, addresses)
+        found, left_out = services.decide(connections, addresses)
         if found:
             mtus = {each.id: each.settings.mtu for each in connections if each.settings}
             wanted = rules.add_tunnels(wanted, router, found, mtus)
         return wanted.leaving_out(left_out)
 
     def statuses(self, data: Services, outcome: Outcome) -> dict[str, ServiceStatus]:
-        """Of an HA router's members, only the active one reports."""
+        """The services' statuses. Of an HA router's members, only the active one reports."""
         if outcome.primary is False or outcome.report(TunnelStates) is None:
             return {}
         found = {}

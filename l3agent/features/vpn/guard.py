@@ -21,9 +21,8 @@ from l3agent.model.router import Port, Router, parse_router_id
 from l3agent.model.values import Uuid, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.routers.distributed import external_network
-from l3agent.rpc.notifications import Topic
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
-from l3agent.rpc.transport import NotSaved
+from l3agent.rpc.transport import NotSaved, Topic
 from l3agent.state.namespace import Namespace
 
 # A gateway that is younger than this, in seconds, has been on no other host.

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from l3agent.dataplane.change import Change
 from l3agent.dataplane.daemons import programs
 from l3agent.errors import DataplaneError
 from l3agent.features.vpn.charon import TIMEOUT, Charon, ChildSa, IkeSa, Refused
@@ -20,7 +19,7 @@ from l3agent.features.vpn.connections import (
 from l3agent.features.vpn.state import Tunnel
 from l3agent.features.vpn.strongswan import Strongswan, flush_kernel
 from l3agent.model.values import nested
-from l3agent.state.namespace import FeatureObject
+from l3agent.state.namespace import Change, FeatureObject
 
 # Of the names that version 0.1.0 has loaded.
 _OLDER_PREFIX = "ike-"

@@ -38,10 +38,7 @@ class VpnPrefixes(Value, frozen=True):
 
 
 def listed_for(router: Router) -> tuple[VpnPrefixes, ...] | None:
-    """The prefixes that came with the router.
-
-    Only the plugin and snapshots have them, and None says nothing.
-    """
+    """The prefixes that came with the router, from the plugin or a snapshot. None says nothing."""
     return router.feature_fields.get(KEY)
 
 
@@ -58,7 +55,7 @@ class Guarded(Value, frozen=True):
 
     @classmethod
     def of(cls, connections: Iterable[VpnPrefixes]) -> "Guarded":
-        """In one form, whichever source they come from."""
+        """The connections' prefixes in one form, whichever source they come from."""
         return cls(
             tuple(VpnPrefixes(sets.local, sets.peer) for sets in cls(tuple(connections)).prefix_sets())
         )
@@ -80,10 +77,7 @@ class _Record(Value, frozen=True):
 
 
 class KnownPrefixes:
-    """The last that this host has learnt of each router's VPN prefixes. It outlasts a reboot, and has no key.
-
-    Any thread may use it. Until `load` is called, it keeps nothing on disk.
-    """
+    """The last VPN prefixes learnt of each router, for any thread. After `load` they are kept on disk."""
 
     def __init__(self) -> None:
         self._lock, self._ticks = threading.Lock(), itertools.count(1)
@@ -223,10 +217,7 @@ def of_stock_gateways(api: PluginApi, gateways: Iterable[tuple[str, str]]) -> di
 
 
 class SavedServices(SnapshotPart):
-    """Where a host learns a router's VPN prefixes with a stock server, which tells only the gateway's agent.
-
-    A snapshot has this host's services. Of another host's it has only the prefixes, with their router.
-    """
+    """A snapshot's VPN services: this host's whole, and of another host's only the prefixes."""
 
     lists = (_SERVICES, _PLUGINS)
 

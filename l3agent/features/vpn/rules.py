@@ -188,10 +188,7 @@ def _bypasses(router: Router, tunnels: Sequence[Tunnel], own: Sequence[Cidr]) ->
 def add_tunnels(
     wanted: Namespace, router: Router, tunnels: Sequence[Tunnel], mtus: Mapping[str, int]
 ) -> Namespace:
-    """Add the tunnels to the namespace, with their rules.
-
-    `mtus` is by tunnel id. The API takes 0 for none.
-    """
+    """Add the tunnels to the namespace, with their rules. `mtus` is by tunnel id, with 0 for none."""
     inner = '"sg-*"' if wanted.component is ComponentType.CENTRALIZED else '"qr-*"'
     own = own_networks(router, [prefix for tunnel in tunnels for prefix in tunnel.peer_prefixes])
     to_own = own_sets(own)

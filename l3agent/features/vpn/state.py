@@ -149,7 +149,7 @@ class TunnelState(Value, frozen=True):
 
 
 class TunnelUsage(Value, frozen=True):
-    """Of a tunnel's present SAs: the age of the oldest, and what they have all carried."""
+    """The age of a tunnel's oldest SA, and what its present SAs have carried."""
 
     sa_age_seconds: int
     bytes_in: int
@@ -169,7 +169,7 @@ class PrefixesUnknown(FeatureValue, frozen=True):
 
 
 class TunnelStates(FeatureValue, frozen=True):
-    """By id, the tunnels that are loaded. Without this report, it is unknown how they fare."""
+    """The state of each loaded tunnel, by id. Without this report, it is unknown how they fare."""
 
     by_id: dict[str, TunnelState]
 

@@ -19,20 +19,19 @@ from pyroute2.netlink import NETLINK_XFRM
 
 from l3agent import files, unix_sockets
 from l3agent.config.settings import DataplaneSettings
-from l3agent.dataplane.change import Change, nothing
 from l3agent.dataplane.daemons import programs, state_files
-from l3agent.dataplane.daemons.daemon import START_TIMEOUT, Daemon
-from l3agent.dataplane.daemons.launcher import SHELL, Command
+from l3agent.dataplane.daemons.daemon import SHELL, START_TIMEOUT, Command, Daemon
 from l3agent.dataplane.daemons.programs import DaemonProgram, Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.netlink_socket import NetlinkSocket
+from l3agent.dataplane.linux.netlink import NetlinkSocket
 from l3agent.errors import DataplaneError, failure_means_no
-from l3agent.features.ha.commands import HaPaths
+from l3agent.features.ha.keepalived import HaPaths
 from l3agent.features.ha.keepalived_config import HEADER
 from l3agent.features.vpn.charon import vici_session
 from l3agent.features.vpn.state import VpnSettings
 from l3agent.model.components import NamespaceId
+from l3agent.state.namespace import Change, nothing
 
 _FLUSH_STATES, _FLUSH_POLICIES = 0x1C, 0x1D
 _FAREWELL = 2
@@ -51,10 +50,7 @@ include strongswan.d/*.conf
 
 
 def _router_of(pid: int, line: str) -> str | None:
-    """Read the router from a process's mounts.
-
-    The command lines are alike, also for a VPN of the host's own.
-    """
+    """Read a daemon's router from its mounts. The command lines are alike, also the host's own VPN's."""
     with failure_means_no():
         if found := _RUN_DIRECTORY.search(files.read(f"/proc/{pid}/mountinfo") or ""):
             return f"{_OF_ROUTER}{found[1]}"

@@ -15,13 +15,12 @@ import l3agent.dataplane.ports.openvswitch  # noqa: F401
 from l3agent import loading
 from l3agent.admin.operations import SystemdNotifier
 from l3agent.agent import offline, saved_routers
-from l3agent.agent.slots import DueSlots, Priority
+from l3agent.agent.tracker import DueSlots, Priority
 from l3agent.cli import snapshot
 from l3agent.config.settings import AgentSettings, DataplaneSettings, host_settings
 from l3agent.dataplane.linux_dataplane import LinuxDataplane
 from l3agent.features import registry
-from l3agent.rpc.notifications import AGENT_TOPIC
-from l3agent.rpc.transport import RpcTimeouts
+from l3agent.rpc.transport import AGENT_TOPIC, RpcTimeouts
 from l3agent.service import Service
 from lab.namespaces import Netns, run
 from lab.waiting import wait_for
@@ -254,7 +253,10 @@ def _changes(report):
 
 
 def pause_repairs(due, paused):
-    """Hold back the passes that look for drift, or let them go, to keep damage in place. Call it on the loop."""
+    """Hold back the passes that look for drift, or let them go, to keep damage in place.
+
+    Call it on the loop.
+    """
     waiting = vars(due).setdefault("waiting", {})
 
     def wake(slot, priority, request_id=None):

@@ -4,7 +4,7 @@ import random
 
 from msgspec.structs import replace
 
-from l3agent.dataplane.nftables.goal import WantedTables
+from l3agent.dataplane.nftables.driver import WantedTables
 from l3agent.features import conntrack_helper, ndp_proxy, qos
 from l3agent.model.values import IP, Cidr
 from l3agent.state.feature_table import FeatureTable, RateLimit

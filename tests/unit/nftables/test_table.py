@@ -6,7 +6,7 @@ import msgspec
 import testtools
 from msgspec.structs import replace
 
-from l3agent.dataplane.nftables import difference, forwardings, goal, rules, table
+from l3agent.dataplane.nftables import difference, driver, rules, table
 from l3agent.dataplane.stock import iptables
 from l3agent.features import conntrack_helper
 from l3agent.model.values import decode_text, encode_text
@@ -113,13 +113,13 @@ class TableTest(testtools.TestCase):
         def elements(target_port, one_to_one):
             rule = Forwarding(SHARED, "tcp", 1000, 1999, SERVER, target_port, one_to_one)
             main = rules.render(replace(PLAIN, forwardings=(rule,)))
-            return sum(len(main.elements.get(name, ())) for name in forwardings.FORWARDING_MAPS)
+            return sum(len(main.elements.get(name, ())) for name in rules.FORWARDING_MAPS)
 
         self.assertEqual([1, 1, 1000], [elements(1000, True), elements(80, False), elements(2000, True)])
 
     def test_what_is_unknown_is_read_back_from_the_table(self):
         present = {table.NAME: rules.render(FULL)}
-        self.assertEqual(present, goal.goal_for(tables(replace(FULL, forwardings=None)), present).tables)
+        self.assertEqual(present, driver.goal_for(tables(replace(FULL, forwardings=None)), present).tables)
 
     def test_a_long_list_of_changes_is_cut_short_in_the_plan_but_not_in_the_transaction(self):
         many = replace(PLAIN, floating=tuple(floating(number) for number in range(1, 501)))
@@ -132,14 +132,14 @@ class TableTest(testtools.TestCase):
 class RefusalTest(testtools.TestCase):
     def test_trials_find_the_one_at_fault_and_are_bounded(self):
         helpers = [conntrack_helper.table_part("ftp", "tcp", port) for port in range(1, 1001)]
-        wanted = goal.goal_for(tables(PLAIN, conntrack_helper=helpers), {})
-        found = goal.refused_on_trial(
+        wanted = driver.goal_for(tables(PLAIN, conntrack_helper=helpers), {})
+        found = driver.refused_on_trial(
             wanted, lambda trial: "no" if "617" in trial.elements["helper_tcp_ftp"] else None
         )
         self.assertEqual({helpers[616]: "no"}, found)
 
         trials = []
-        found = goal.refused_on_trial(wanted, lambda trial: trials.append(trial) or "no")
+        found = driver.refused_on_trial(wanted, lambda trial: trials.append(trial) or "no")
         self.assertEqual(set(helpers), set(found))
         self.assertLess(len(trials), 100)
 

@@ -7,11 +7,10 @@ import fixtures
 
 from l3agent.agent import fetch_scheduler
 from l3agent.agent.fetch_queue import FetchQueue
-from l3agent.agent.ha_reports import HaReports
 from l3agent.agent.host_events import HostEvents
 from l3agent.agent.inbox import NotificationInbox, Polling
 from l3agent.agent.pass_scheduler import PassScheduler
-from l3agent.agent.status_reports import FeatureReports, FloatingIpReports, StatusSender
+from l3agent.agent.status_reports import FeatureReports, FloatingIpReports, HaReports, StatusSender
 from l3agent.agent.sync import Sync
 from l3agent.agent.tracker import Tracker
 from l3agent.dataplane import drift

@@ -13,8 +13,7 @@ from l3agent.agent.assembly import Agent
 from l3agent.config.settings import AgentSettings
 from l3agent.features import registry
 from l3agent.model.host import HostSettings
-from l3agent.rpc.notifications import AGENT_TOPIC
-from l3agent.rpc.transport import RpcTimeouts
+from l3agent.rpc.transport import AGENT_TOPIC, RpcTimeouts
 from tests.functional.support.neutron import Neutron
 from tests.functional.support.services import context_at
 from tests.unit.simulation.fakes import FakeHost, Line, SavedInMemory
