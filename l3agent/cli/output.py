@@ -42,7 +42,8 @@ def say(text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    table = PrettyTable(list(headings), border=False, align="l", left_padding_width=0, right_padding_width=2)
+    table = PrettyTable(list(headings), border=False, align="l")
+    table.left_padding_width, table.right_padding_width = 0, 2
     table.add_rows([[paint(printable("-" if cell in (None, "") else cell)) for cell in row] for row in rows])
     print(*map(str.rstrip, (table.get_string() or "  ".join(headings)).splitlines()), sep="\n")
 

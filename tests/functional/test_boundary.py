@@ -138,7 +138,7 @@ class EachKind:
     def test_a_plan_lists_the_connections_that_it_would_refuse(self):
         def reviewed():
             self.net.restart()
-            return review.review(self.net.converge(dry_run=True))
+            return review.as_review(self.net.converge(dry_run=True))
 
         # As before an upgrade.
         self.edge.run("nft", "flush chain inet l3agent boundary_forward")

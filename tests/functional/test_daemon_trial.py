@@ -82,8 +82,9 @@ class TrialTest(handmade.SupervisorTestCase):
         script = (
             "import os, sys; from l3agent import loading; from tests.functional.handmade import *;"
             "conf = loading.defaults(state_path=sys.argv[1], interface_driver='linuxbridge');"
-            "daemon_trial._clear = lambda *_: os._exit(0);"
-            "daemon_trial.try_daemons(Daemons(DataplaneSettings(conf)).host)"
+            "from l3agent.dataplane.diagnostics import host_checks;"
+            "host_checks._clear = lambda *_: os._exit(0);"
+            "host_checks.try_daemons(Daemons(DataplaneSettings(conf)).host)"
         )
         before = netns.names()
         subprocess.run([sys.executable, "-c", script, self.path], check=True)

@@ -201,7 +201,7 @@ class KernelTest(EventTestCase):
         self.start()
         self.cloud.pause_repairs()
         self.host.namespace(router.qrouter).ip("route del default")
-        wait_for(lambda: self.host.agent.due._paused, "the event", PATIENT)
+        wait_for(lambda: self.host.agent.due.waiting, "the event", PATIENT)
         self.host.settle()
         self.assertEqual([], self.passes.done)
         self.assert_repaired(lambda: self.cloud.pause_repairs(False), "add route 0.0.0.0/0")

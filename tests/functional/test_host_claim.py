@@ -12,7 +12,7 @@ from tests.functional.support.cloud import CloudTestCase
 # After a line of input, only a second thread lives on. From outside, that is a process which is exiting.
 HOLDER = """
 import ctypes, signal, threading
-from l3agent.dataplane import requirements as host_claim
+from l3agent.dataplane import requirements
 held = requirements.claim()
 threading.Thread(target=signal.pause).start()
 print(flush=True)

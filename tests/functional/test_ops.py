@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from l3agent.agent import offline
 from l3agent.cli import snapshot
 from l3agent.config.settings import host_settings
-from l3agent.dataplane.linux import neighbours
+from l3agent.dataplane.linux_dataplane import LinuxDataplane
 from l3agent.errors import L3AgentError
 from l3agent.features import registry
 from l3agent.rpc.saved import SavedReplies
@@ -208,7 +208,7 @@ class ServiceTest(Site):
         systemd.settimeout(30)
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", path))
         self.useFixture(fixtures.EnvironmentVariable("WATCHDOG_USEC", "300000"))
-        self.patch(neighbours, "read_tables", lambda: [NeighbourTable(4, 0, 1024, 0)])
+        self.patch(LinuxDataplane, "neighbour_tables", lambda self: [NeighbourTable(4, 0, 1024, 0)])
         answering = threading.Event()
         self.addCleanup(answering.set)
         self.neutron.before_call = lambda name, arguments: answering.wait(60)

@@ -292,7 +292,7 @@ class TroubleTest(NegotiationTestCase):
             threading.Thread(target=begin_an_answer).start()
             with (
                 self.assertRaisesRegex(DataplaneError, "does not answer"),
-                vici_session.opened(path, 1) as session,
+                vici_session(path, 1) as session,
             ):
                 session.version()
 

@@ -2,6 +2,7 @@
 
 import random
 
+from l3agent.config import settings
 from tests.unit.simulation.world import SimulationTestCase
 
 
@@ -58,9 +59,9 @@ class FloodTest(SimulationTestCase):
 
 
 class RestTest(SimulationTestCase):
-    def checks_per_hour(self, routers, **settings):
+    def checks_per_hour(self, routers):
         self.build(mode="legacy")
-        vars(self.world.settings).update(settings)
+        self.world.conf.clear_override("drift_check_interval", "l3agent")
         for _ in range(routers):
             self.router()
         self.world.start()
@@ -71,8 +72,10 @@ class RestTest(SimulationTestCase):
         return len(self.host.passes)
 
     def test_by_default_a_large_host_checks_no_more_often_than_a_smaller_one(self):
+        self.patch(settings, "_DRIFT_CHECK_INTERVAL", 100)
+        self.patch(settings, "_DRIFT_CHECK_SPACING", 10)
         for routers in (10, 60):
-            checks = self.checks_per_hour(routers, drift_check_interval=100, drift_check_spacing=10)
+            checks = self.checks_per_hour(routers)
             self.assertAlmostEqual(400, checks, delta=50)
 
     def test_a_resync_that_brings_no_news_costs_no_pass(self):
