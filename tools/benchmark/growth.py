@@ -1,5 +1,6 @@
 """How costs grow with the routers of a host, and with the floating IPs and ports of a router."""
 
+import math
 import time
 
 from lab import probes
@@ -11,6 +12,8 @@ from tools.benchmark import chatter, packets
 from tools.benchmark.bench import Bench
 from tools.benchmark.replay import UPSTREAM, Kind
 from tools.benchmark.rig import Rig, ids
+
+_DEFAULT_RESYNC_INTERVAL = 600
 
 
 def _new_floating_ips(rig: Rig, router: Router, count: int) -> list[float]:
@@ -34,6 +37,14 @@ def _cpu_percent(rig: Rig, seconds: float) -> float:
     before = rig.host.cpu_seconds()
     time.sleep(seconds)
     return (rig.host.cpu_seconds() - before) / seconds * 100
+
+
+def _resync_percent(rig: Rig, interval: int, rest: float) -> float:
+    """What resyncs add at their default interval, from six that come sooner. One of six lists all routers."""
+    rig.host.vary({"l3agent": {"resync_interval": interval}})
+    rig.restart()
+    time.sleep(interval / 2)
+    return max(_cpu_percent(rig, 6 * interval) - rest, 0) * interval / _DEFAULT_RESYNC_INTERVAL
 
 
 def _updates(rig: Rig, routers: list[Router]) -> list[float]:
@@ -91,6 +102,8 @@ def scale(bench: Bench, agent: Agent, kind: Kind) -> None:
                 damaged = rig.script.routers[-sizes.changes :]
                 bench.record(f"{name}.repair_ms", agent, count, list(map(rig.repair, damaged)))
                 _beside_chatter(bench, rig, name)
+                resyncs = _resync_percent(rig, math.ceil(sizes.rest_seconds * 0.6), min(shares))
+                bench.record(f"{name}.with_resyncs_cpu_percent", agent, count, [s + resyncs for s in shares])
 
 
 def _cable_directly(rig: Rig, router: Router) -> tuple[Netns, Netns]:

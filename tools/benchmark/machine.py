@@ -83,8 +83,7 @@ class BenchHost(Host):
 
     def vary(self, more: Config) -> None:
         """For the agent's next start."""
-        # Resyncs would add to whichever sample they fall into.
-        plain: Config = {"agent": {"extensions": ""}, "l3agent": {"resync_interval": 0}}
+        plain: Config = {"agent": {"extensions": ""}}
         config.write(self.l3_config_file, config.l3_agent(self.mode), plain, self._extra, more)
 
     def _patch(self, bridge: str, options: str) -> None:

@@ -30,31 +30,22 @@ _COMPARED = [
 ]
 # By the kind of port: the end of the title, and at most how many times the floor l3agent aims to take.
 _FLOORS = {"internal": ("", 1.2), "veth": (", veth", 1.5)}
-# The title, the row, the row that it is divided by if any, and the most that l3agent aims for.
+# The title, the row, and the most that l3agent aims for.
 _BOUNDED = [
     *(
-        (f"{title}, {text}", f"scale.{kind}.large.{row}", base and f"scale.{kind}.{base}", most)
-        for title, row, base, most in (
-            ("CPU at rest", "rest_cpu_percent", "", 1),
-            ("Memory", "memory_mb", "", 250),
-            ("From damage to its repair", "repair_ms", "", 1000),
-            ("One more floating IP, large host against small", "floating_ip_ms", "small.floating_ip_ms", 1.2),
-            ("A quiet router's update, busy agent against idle", "busy_update_ms", "large.idle_update_ms", 2),
+        (f"{title}, {text}", f"scale.{kind}.large.{row}", most)
+        for title, row, most in (
+            ("CPU at rest, with resyncs", "with_resyncs_cpu_percent", 1),
+            ("Memory", "memory_mb", 250),
+            ("From damage to its repair", "repair_ms", 1000),
+            ("One more floating IP", "floating_ip_ms", 50),
+            ("A router's update", "idle_update_ms", 50),
+            ("A router's update in a flood", "busy_update_ms", 250),
         )
         for kind, text in (("legacy", "legacy"), ("distributed", "DVR"))
     ),
-    (
-        "One more floating IP, large router against small",
-        "floating_ips.large.floating_ip_ms",
-        "floating_ips.small.floating_ip_ms",
-        1.5,
-    ),
-    (
-        "One more port, large subnet against small",
-        "subnet_ports.large.new_port_ms",
-        "subnet_ports.small.new_port_ms",
-        1.5,
-    ),
+    ("One more floating IP on a router that has many", "floating_ips.large.floating_ip_ms", 50),
+    ("One more port on a large DVR subnet", "subnet_ports.large.new_port_ms", 50),
 ]
 _SIDE_BY_SIDE = [
     *((f"restart_writes.{kind}", f"Writes seen in a restart, {text}") for kind, text in _KINDS.items()),
@@ -89,6 +80,7 @@ _GROWING = {
     "new_port_ms": "One more port",
     "notified_s": "A router notified during the cold start",
     "rest_cpu_percent": "CPU at rest, of one core",
+    "with_resyncs_cpu_percent": "The same, with resyncs",
     "repair_ms": "From damage to its repair",
     "idle_update_ms": "A router's update",
     "busy_update_ms": "The same, beside 500 notifications a second",
@@ -184,12 +176,13 @@ def _floors(results: Results) -> Iterator[list[str]]:
 
 
 def _bounded(results: Results) -> Iterator[list[str]]:
-    for title, name, base, most in _BOUNDED:
-        value, divisor = _median(results, name, "l3agent"), _median(results, base, "l3agent") if base else 1
-        if value is not None and divisor:
-            unit, value = "times" if base else _unit(name), value / divisor
-            shown = f"{value:.2f}" if base else _number(value)
-            yield [title, f"{shown} {unit}", _verdict(f"{most:,} {unit}", value <= most)]
+    for title, name, most in _BOUNDED:
+        if (value := _median(results, name, "l3agent")) is not None:
+            yield [
+                title,
+                f"{_number(value)} {_unit(name)}",
+                _verdict(f"{most:,} {_unit(name)}", value <= most),
+            ]
 
 
 def _growth(results: Results) -> Iterator[list[str]]:
