@@ -33,6 +33,8 @@ _MAX_AGE = 5.0
 AFTER_ROUTER_UPDATE, AFTER_PUSH = (2.0,), (0.5, 4.0)
 # A server that is slow to answer is slow to commit.
 _ANSWERS_PER_COMMIT, _LONGEST_WAIT = 3, 30.0
+# On a busy host, a router gives way for so many seconds after a notification that changed nothing.
+_GIVES_WAY = 60.0
 P = ParamSpec("P")
 # A host waits so many times as long as the answer took, so that many hosts cannot swamp a slow server.
 _PAUSE_PER_ANSWER = 10
@@ -233,7 +235,11 @@ class NotificationInbox(Part):
     @_posted
     def updated(self, types: Sequence[ComponentType], router_ids: list[str], request_id: str | None) -> None:
         keys = self._keys(types, router_ids)
-        self._queue.put(keys, FetchRequest(Priority.NOTIFIED, request_id=request_id))
+        for key in keys:
+            slot, request = self._tracker.slot_of(key), FetchRequest(Priority.NOTIFIED, request_id=request_id)
+            if self._queue.in_flight and slot and self._loop.now() < slot.named_in_vain_at + _GIVES_WAY:
+                request = dataclasses.replace(request, priority=Priority.REPAIR, only_for_news=True)
+            self._queue.put([key], request)
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:
             self._rechecks.expect_change(keys, AFTER_ROUTER_UPDATE, in_full=False)

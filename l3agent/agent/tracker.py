@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -139,6 +140,8 @@ class RouterSlot(Slot):
     primary: bool | None = None
     # Its keepalived waits for the L2 agent to wire the HA port.
     unwired: bool = False
+    # When a notification last turned out to change nothing, if none has changed anything since.
+    named_in_vain_at: float = -math.inf
 
 
 @dataclasses.dataclass(eq=False)

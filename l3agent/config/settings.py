@@ -19,7 +19,7 @@ from l3agent.model.values import IP, Cidr, merged
 
 S = TypeVar("S", bound="Settings")
 
-_DRIFT_CHECK_INTERVAL, _DRIFT_CHECK_SPACING = 300, 1
+_DRIFT_CHECK_INTERVAL, _DRIFT_CHECK_SPACING = 300, 2
 _INTERFACE_DRIVERS = {
     "openvswitch": "openvswitch",
     "neutron.agent.linux.interface.OVSInterfaceDriver": "openvswitch",
@@ -253,7 +253,7 @@ class AgentSettings(Settings):
         "l3agent",
         None,
         "Most seconds between full checks of a namespace. They find what makes no event, such as a "
-        "changed sysctl. If unset: 300, or as many as the host has namespaces if that is more.",
+        "changed sysctl. If unset: 300, or 2 for each namespace of the host if that is more.",
         min=0.1,
     )
     resync_interval: float = option(

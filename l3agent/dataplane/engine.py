@@ -68,10 +68,13 @@ def _place_in_batch(job: Job) -> int:
 
 def _step_each(ready: dict[Task, Steps]) -> dict[Task, Future[Any] | None]:
     """Run each pass until it has to wait, and return what those that have not ended wait for."""
-    waiting = {}
+    waiting, shared = {}, next(iter(ready)).work.shared
     for task, steps in ready.items():
+        task.work.shared = shared
         with contextlib.suppress(StopIteration):
             waiting[task] = next(steps)
+    while shared:
+        shared.popitem()[1].close()
     return waiting
 
 

@@ -61,8 +61,11 @@ def resolve(layout: Layout, own: Link | None, other: Link | None) -> Layout:
 class FipVethPair:
     def __init__(self, work: NamespacePass, router_id: str, wanted: FipLink, near: Netlink) -> None:
         self._work, self._router_id, self._wanted, self._near = work, router_id, wanted, near
-        if netns.exists(wanted.namespace):
-            self._far = Netlink.open(wanted.namespace)
+        if inode := netns.identity(wanted.namespace):
+            # Its sysctls and rules take longer to find with each router in it, so a batch finds them once.
+            if (wanted.namespace, inode) not in work.shared:
+                work.shared[wanted.namespace, inode] = Netlink.open(wanted.namespace)
+            self._far = work.shared[wanted.namespace, inode]
         elif work.dry_run:
             self._far = NoNamespace()
         else:
@@ -112,7 +115,5 @@ class FipVethPair:
 
     def settle_share(self, layout: Layout) -> list[Change]:
         present = Links(links.read_some(self._far, self._far_devices()))
-        return FipShareOwnership(self._far, present, self._wanted.peer, layout).settle(self._work, layout)
-
-    def close(self) -> None:
-        self._far.close()
+        share = FipShareOwnership(self._far, present, self._wanted.peer, layout, not self._work.changes)
+        return share.settle(self._work, layout)

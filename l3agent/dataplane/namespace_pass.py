@@ -47,6 +47,8 @@ class NamespacePass:
         self.namespace = namespace
         self.dry_run = dry_run
         self.netlink: Netlink = NoNamespace()
+        # The `fip-` namespaces, by name and inode, that the passes of one turn on a worker have opened.
+        self.shared: dict[tuple[str, int], Netlink] = {}
         # The stock agent built the namespace, and this pass takes it over.
         self.is_takeover = False
         # Its devices on which the host has turned IPv6 off.

@@ -233,22 +233,17 @@ class NamespaceUpdate:
                 OwnershipWithoutFipLink(self.work.netlink, self._links), _without(layout, wanted.device)
             )
             raise
-        try:
-            pair.connect()
-            if pair.near_end:
-                self._links[wanted.device] = pair.near_end
-            off = pair.without_ipv6()
-            layout = without_ipv6.layout(fip_link.resolve(layout, pair.near_end, pair.far_end), off)
-            added = self._settle_own(Ownership(self.work.netlink, self._links), layout)
-            share = replace(wanted, layout=without_ipv6.layout(wanted.layout, off))
-            far_layout = without_ipv6.layout(
-                fip_link.resolve(wanted.layout, pair.far_end, pair.near_end), off
-            )
-            self._expect(wanted.namespace, filter(None, [pair.far_end]), far_layout)
-            self._expected.tables.update((wanted.namespace, rule.table) for rule in far_layout.rules)
-            self._send_garp(layout, added, (share, pair.settle_share(far_layout)))
-        finally:
-            pair.close()
+        pair.connect()
+        if pair.near_end:
+            self._links[wanted.device] = pair.near_end
+        off = pair.without_ipv6()
+        layout = without_ipv6.layout(fip_link.resolve(layout, pair.near_end, pair.far_end), off)
+        added = self._settle_own(Ownership(self.work.netlink, self._links), layout)
+        share = replace(wanted, layout=without_ipv6.layout(wanted.layout, off))
+        far_layout = without_ipv6.layout(fip_link.resolve(wanted.layout, pair.far_end, pair.near_end), off)
+        self._expect(wanted.namespace, filter(None, [pair.far_end]), far_layout)
+        self._expected.tables.update((wanted.namespace, rule.table) for rule in far_layout.rules)
+        self._send_garp(layout, added, (share, pair.settle_share(far_layout)))
 
     def _settle_virtual(self, vrrp: Vrrp) -> None:
         """keepalived owns these addresses and routes. Setting them here too spares waiting for its reload."""

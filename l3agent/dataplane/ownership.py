@@ -130,6 +130,9 @@ class FipShareOwnership(Ownership):
 
     peer: str
     layout: Layout
+    # The pass has written nothing, so what an earlier pass has read through `netlink` will do. That was after
+    # this one began, and any later change has its event.
+    is_untouched: bool = False
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if name == self.peer)
@@ -157,7 +160,7 @@ class FipShareOwnership(Ownership):
     @functools.cached_property
     def _rules(self) -> list[rules.KernelRule]:
         """The one read that the kernel cannot filter."""
-        return rules.read(self.netlink, incoming=self.peer)
+        return rules.read(self.netlink, incoming=self.peer, may_recall=self.is_untouched)
 
     def read_rules(self) -> list[rules.KernelRule]:
         return self._rules

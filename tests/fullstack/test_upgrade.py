@@ -212,6 +212,9 @@ class UpgradeTest(base.LabTestCase):
             before = {host: (wiring(host), daemons(host)) for host in self.hosts}
             self.assertEqual(DAEMONS, {name for name, _ in before[self.net1][1]})
 
+            # As the changelog says: a plugin that the new `doctor` does not find is upgraded first.
+            if "per-component" not in str(ask(self.net1, TODAY, "doctor", *self.net1.config_flags)):
+                self.lab.server.use(PLUGIN)
             self.upgrade(*first)
             for host in first:
                 status, plan = ask(host, TODAY, "plan", "--prune", SNAPSHOT, *host.config_flags)

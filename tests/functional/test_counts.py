@@ -123,9 +123,9 @@ class CountsTest(CloudTestCase):
             self.assertEqual([], self.host.plan())
             totals.append(requests.copy())
         each = {kind: count / 5 for kind, count in (totals[1] - totals[0]).items()}
-        # Its own rules, neighbours and proxies, and its rules and neighbours in `fip-`.
-        self.assertEqual((2, 3), (each[_GET_RULE], each[_GET_NEIGHBOUR]))
-        self.assertLessEqual(sum(each.values()), 23)
+        # Its own rules, neighbours and proxies, and its neighbours in `fip-`. A batch shares the rules there.
+        self.assertEqual((1, 3), (each[_GET_RULE], each[_GET_NEIGHBOUR]))
+        self.assertLessEqual(sum(each.values()), 22)
 
     def test_one_more_floating_ip_is_an_address_and_one_transaction(self):
         router, _ = self.routers(2)

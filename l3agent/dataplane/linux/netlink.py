@@ -263,6 +263,7 @@ class Netlink:
         self._socket = NetlinkSocket(inside, socket.NETLINK_ROUTE)
         self.write = Writer(self._socket)
         self.sysctls = Sysctls(inside)
+        self._dumps: dict[tuple[int, bytes], list[bytes]] = {}
 
     @classmethod
     def open(cls, namespace: str) -> Self:
@@ -279,6 +280,12 @@ class Netlink:
     def dump(self, kind: int, body: bytes) -> list[bytes]:
         return self._socket.dump(kind, body)
 
+    def recall(self, kind: int, body: bytes) -> list[bytes]:
+        """A dump that is made only the first time."""
+        if (kind, body) not in self._dumps:
+            self._dumps[kind, body] = self.dump(kind, body)
+        return self._dumps[kind, body]
+
     def close(self) -> None:
         self._socket.close()
         self.sysctls.close()
@@ -294,7 +301,7 @@ class NoNamespace(Netlink):
     """What a dry run reads in place of a namespace that would be new."""
 
     def __init__(self) -> None:
-        self.sysctls = Sysctls(netns.HOST)
+        self.sysctls, self._dumps = Sysctls(netns.HOST), {}
 
     def entered(self) -> contextlib.AbstractContextManager[netns.Entered]:
         return contextlib.nullcontext(netns.HOST)

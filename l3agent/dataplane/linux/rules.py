@@ -65,11 +65,11 @@ _BUILT_IN = [
 ] + [KernelRule(4, 253, 32767, None, None)]
 
 
-def read(netlink: Netlink, incoming: str | None = None) -> list[KernelRule]:
+def read(netlink: Netlink, incoming: str | None = None, *, may_recall: bool = False) -> list[KernelRule]:
     """Read the policy rules, without those whose selectors we never use: they belong to others."""
     found = []
     needle = incoming.encode() if incoming else b""
-    for message in netlink.dump(_RTM_GETRULE, bytes(_RULE_HEADER.size)):
+    for message in (netlink.recall if may_recall else netlink.dump)(_RTM_GETRULE, bytes(_RULE_HEADER.size)):
         if needle not in message or message[0] not in VERSION:
             continue
         values = attributes(message, _RULE_HEADER.size)

@@ -52,10 +52,18 @@ class FloodTest(SimulationTestCase):
 
     def test_a_router_that_has_changed_goes_ahead_of_those_that_were_only_named(self):
         self.host.duration = lambda jobs: 0.004 * len(jobs)
-        self.flood(5)
+        self.world.notify(*self.noisy)
+        self.world.run_for(0.1)
         self.assertLess(30, self.world.agent.due.backlog())
-        for router in (self.quiet, self.noisy[0]):
+        for router in (self.quiet, self.noisy[-1]):
             self.assertLess(self.seconds_until_programmed(router), 0.05)
+
+    def test_it_is_also_fetched_ahead_of_them_when_the_server_cannot_keep_up(self):
+        self.line.latency = lambda _, arguments: 0.002 + 0.02 * len(arguments.get("router_ids") or ())
+        self.flood(10)
+        for _ in range(5):
+            self.assertLess(self.seconds_until_programmed(self.quiet), 0.1)
+        self.assertLess(self.seconds_until_programmed(self.noisy[0]), 5)
 
 
 class RestTest(SimulationTestCase):
