@@ -9,6 +9,7 @@ import threading
 import urllib.error
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import fixtures
 from prometheus_client.parser import text_string_to_metric_families
@@ -208,7 +209,9 @@ class ServiceTest(Site):
         systemd.settimeout(30)
         self.useFixture(fixtures.EnvironmentVariable("NOTIFY_SOCKET", path))
         self.useFixture(fixtures.EnvironmentVariable("WATCHDOG_USEC", "300000"))
-        self.patch(LinuxDataplane, "neighbour_tables", lambda self: [NeighbourTable(4, 0, 1024, 0)])
+        small = staticmethod(lambda: [NeighbourTable(4, 0, 1024, 0)])
+        # `self.patch` would put the static method back as a plain function.
+        self.enterContext(mock.patch.object(LinuxDataplane, "neighbour_tables", small))
         answering = threading.Event()
         self.addCleanup(answering.set)
         self.neutron.before_call = lambda name, arguments: answering.wait(60)

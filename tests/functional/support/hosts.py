@@ -170,13 +170,16 @@ class Host:
 
     def is_idle(self, with_retries=True):
         agent, queue = self.agent, self.agent.queue
-        return not self.service.loop.ask(
+        # The verdict is made on the loop: these collections change while this thread looks at them.
+        return self.service.loop.ask(
             lambda: (
-                (len(queue) if with_retries else queue.in_flight or any(queue._ready.values()))
-                or agent.fetches._rechecks.unexplained
-                or agent.fetches._missing_neighbours.doubts
-                or agent.due.backlog()
-                or agent.passes.batches.of_slot
+                not (
+                    (len(queue) if with_retries else queue.in_flight or any(queue._ready.values()))
+                    or agent.fetches._rechecks.unexplained
+                    or agent.fetches._missing_neighbours.doubts
+                    or agent.due.backlog()
+                    or agent.passes.batches.of_slot
+                )
             )
         )
 
