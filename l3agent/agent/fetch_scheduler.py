@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -230,10 +229,7 @@ class FetchScheduler(Part):
         )
         component = self._casts.applied_to(component, fetch.began)
         self._rechecks.answered(key, self._tracker.info(key), info, self._loop.now() - fetch.began)
-        request, slot = fetch.requests[key], self._tracker.slot_of(key)
-        if slot and slot.component and fetch.priority < Priority.SYNC:
-            is_same = slot.component.says_the_same_as(component)
-            slot.named_in_vain_at = self._loop.now() if is_same else -math.inf
+        request = fetch.requests[key]
         if displaced := self._tracker.update(
             component, fetch.priority, request.request_id, only_for_news=request.only_for_news
         ):

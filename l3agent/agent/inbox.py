@@ -237,7 +237,8 @@ class NotificationInbox(Part):
         keys = self._keys(types, router_ids)
         for key in keys:
             slot, request = self._tracker.slot_of(key), FetchRequest(Priority.NOTIFIED, request_id=request_id)
-            if self._queue.in_flight and slot and self._loop.now() < slot.named_in_vain_at + _GIVES_WAY:
+            in_vain_at = slot.named_in_vain_at if slot else None
+            if self._queue.in_flight and in_vain_at and self._loop.wall_time() < in_vain_at + _GIVES_WAY:
                 request = dataclasses.replace(request, priority=Priority.REPAIR, only_for_news=True)
             self._queue.put([key], request)
         # The plugin's messages name one component, and follow the commit.

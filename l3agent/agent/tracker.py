@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -140,8 +139,8 @@ class RouterSlot(Slot):
     primary: bool | None = None
     # Its keepalived waits for the L2 agent to wire the HA port.
     unwired: bool = False
-    # When a notification last turned out to change nothing, if none has changed anything since.
-    named_in_vain_at: float = -math.inf
+    # The `fetched_at` of the last notification's answer, if that changed nothing.
+    named_in_vain_at: float | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -382,7 +381,10 @@ class Tracker:
         previous = slot.component
         self._assign(slot, component)
         slot.unanswered.clear()
-        if not (previous and previous.says_the_same_as(component)):
+        is_same = previous is not None and previous.says_the_same_as(component)
+        if priority < Priority.SYNC:
+            slot.named_in_vain_at = component.fetched_at if is_same else None
+        if not is_same:
             self._due.wake(slot, priority, request_id)
         elif not only_for_news:
             # Its pass only looks for drift, so it gives way to the routers that have changed.

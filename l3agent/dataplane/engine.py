@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from l3agent.dataplane.drift import DriftDetector
-from l3agent.dataplane.namespace_pass import NamespacePass, Steps
+from l3agent.dataplane.namespace_pass import NamespacePass, SharedNamespaces, Steps
 from l3agent.errors import one_line
 from l3agent.loop import Loop, Timer
 from l3agent.model.components import NamespaceId
@@ -68,7 +68,8 @@ def _place_in_batch(job: Job) -> int:
 
 def _step_each(ready: dict[Task, Steps]) -> dict[Task, Future[Any] | None]:
     """Run each pass until it has to wait, and return what those that have not ended wait for."""
-    waiting, shared = {}, next(iter(ready)).work.shared
+    waiting = {}
+    shared: SharedNamespaces = {}
     for task, steps in ready.items():
         task.work.shared = shared
         with contextlib.suppress(StopIteration):

@@ -19,6 +19,8 @@ from l3agent.state.namespace import Change, Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
 Steps = Generator[Future[Any] | None, None, None]
+# The `fip-` namespaces, by name and inode, that the passes of one turn on a worker have opened.
+SharedNamespaces = dict[tuple[str, int], Netlink]
 
 
 def waiting_for(futures: Iterable[Future[Any] | None]) -> Steps:
@@ -47,8 +49,7 @@ class NamespacePass:
         self.namespace = namespace
         self.dry_run = dry_run
         self.netlink: Netlink = NoNamespace()
-        # The `fip-` namespaces, by name and inode, that the passes of one turn on a worker have opened.
-        self.shared: dict[tuple[str, int], Netlink] = {}
+        self.shared: SharedNamespaces = {}
         # The stock agent built the namespace, and this pass takes it over.
         self.is_takeover = False
         # Its devices on which the host has turned IPv6 off.
