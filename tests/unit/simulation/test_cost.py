@@ -31,7 +31,8 @@ class NeighbourTest(SimulationTestCase):
 class FloodTest(SimulationTestCase):
     def setUp(self):
         super().setUp()
-        self.build(mode="legacy")
+        # More routers than the fetches in flight can hold, so that a queue forms.
+        self.build(mode="legacy", sync_batch_size=8)
         self.quiet, *self.noisy = (self.router() for _ in range(101))
         self.world.start()
         self.world.settle()
