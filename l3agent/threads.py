@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from l3agent.errors import L3AgentError
 from l3agent.loop import Loop
@@ -50,6 +50,7 @@ class ThreadedLoop(Loop):
         self._workers = concurrent.futures.ThreadPoolExecutor(_WORKERS, "Worker")
         self._waits: dict[concurrent.futures.Future[None], Callable[[], bool]] = {}
         self._is_closed = False
+        self._ended: Future[None] = Future()
 
     def now(self) -> float:
         return time.monotonic()
@@ -77,6 +78,14 @@ class ThreadedLoop(Loop):
         if self._is_closed:
             raise L3AgentError("the agent is stopping")
         return super().call(function)
+
+    def result_of(self, future: Future[T]) -> T:
+        """Wait for a future that the loop is to complete. Raises if the loop ends without that."""
+        either: list[Future[Any]] = [future, self._ended]
+        concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+        if not future.done():
+            raise L3AgentError("the agent is stopping")
+        return future.result()
 
     def ask(self, question: Callable[[], T]) -> T:
         """Run a function on the loop and wait for its result. Only other threads may call this."""
@@ -108,6 +117,7 @@ class ThreadedLoop(Loop):
         except BaseException:
             LOG.exception("The agent's loop met an unexpected error, so the agent ends")
             self._on_fault()
+        self._ended.set_result(None)
         self._workers.shutdown(wait=False, cancel_futures=True)
 
     def _arrivals(self, timeout: float | None) -> Iterator[Callable[[], object]]:

@@ -108,7 +108,7 @@ class Engine:
         self._dirty: dict[NamespaceId, str | None] = {}
         self._messages: list[FeatureValue] = []
         self._poll: Future[Events] | None = None
-        self._poll_timeout = Timer(loop, self.answer_poll)
+        self._poll_timeout = Timer(loop, self._answer_poll)
 
     def take_turn(self, name: str, done: Future[Any]) -> Future[Any] | None:
         """Queue work in a namespace, behind all earlier work there. Returns what it has to wait for."""
@@ -264,7 +264,7 @@ class Engine:
         self._poll_timeout.start(timeout if process == self.process else 0)
         return self._poll
 
-    def answer_poll(self) -> None:
+    def _answer_poll(self) -> None:
         if poll := self._poll:
             self._poll_timeout.cancel()
             outcomes, slow, messages = tuple(self._outcomes), tuple(self._slow), tuple(self._messages)
@@ -278,7 +278,7 @@ class Engine:
         for name, program in self.drift.drifted().items():
             self.mark_dirty(name, program)
         if self._outcomes or self._slow or self._roles or self._dirty or self._messages:
-            self.answer_poll()
+            self._answer_poll()
         if self._flushes:
             for hurry in self.on_flush:
                 hurry()

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -44,6 +44,7 @@ from l3agent.threads import WatchedThreads
 # Each leaves some garbage with cycles.
 _CHANGES_PER_TRIM = 1000
 _MAINTENANCE_INTERVAL = 2.0
+T = TypeVar("T")
 
 
 def our_namespaces() -> list[NamespaceId]:
@@ -93,6 +94,9 @@ class LinuxDataplane:
         self._sources: tuple[KernelEvents, PortEvents] | None = None
         self._thread = loop.start(engine.advance)
 
+    def _on_loop(self, function: Callable[[], T]) -> T:
+        return self.loop.result_of(self.loop.call(function))
+
     def _run_pass(self, task: Task) -> Steps:
         yield from run_pass(self.host, task)
         self._changes_since_trim += len(task.work.changes)
@@ -138,10 +142,8 @@ class LinuxDataplane:
     def reconcile(self, jobs: list[Job], dry_run: bool) -> list[Outcome]:
         if not dry_run:
             self.claim_host()
-        return [
-            done.result()
-            for done in self.loop.call(lambda: self.engine.start(jobs, dry_run=dry_run)).result()
-        ]
+        passes = self._on_loop(lambda: self.engine.start(jobs, dry_run=dry_run))
+        return list(map(self.loop.result_of, passes))
 
     def events(self, process: int, timeout: float) -> Events:
         """The first call also sets the maintenance going: only a running agent listens."""
@@ -149,7 +151,7 @@ class LinuxDataplane:
             self.claim_host()
             self._is_maintained = True
             self.loop.post(self._keep_maintaining)
-        events = self.loop.call(lambda: self.engine.poll(process, timeout)).result().result()
+        events = self.loop.result_of(self._on_loop(lambda: self.engine.poll(process, timeout)))
         return replace(events, ended_threads=(*self._threads.ended(), *self.host.interfaces.ended_threads()))
 
     def answer(self, question: Tagged) -> Any:
@@ -201,7 +203,7 @@ class LinuxDataplane:
         self._maintenance.submit(self.maintain, interval=_MAINTENANCE_INTERVAL)
 
     def flush(self) -> None:
-        if failures := self.loop.call(self.engine.flush).result().result():
+        if failures := self.loop.result_of(self._on_loop(self.engine.flush)):
             raise DataplaneError("; ".join(failures))
 
     # These only read the kernel, and need nothing of the engine.
@@ -228,8 +230,7 @@ class LinuxDataplane:
     def close(self) -> None:
         """Finish the work that has begun, and leave the daemons running."""
 
-        def on_the_loop() -> None:
-            self.engine.answer_poll()
+        def close_parts() -> None:
             host.garp.close()
             for driver in host.drivers:
                 driver.close()
@@ -239,8 +240,8 @@ class LinuxDataplane:
 
         host = self.host
         if self._thread.is_alive():
-            self.loop.call(self.engine.flush).result().result()
-            self.loop.call(on_the_loop).result()
+            self.loop.result_of(self._on_loop(self.engine.flush))
+            self._on_loop(close_parts)
             self.loop.close()
             self._thread.join()
             host.runtime.pool.shutdown()

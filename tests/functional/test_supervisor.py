@@ -4,16 +4,18 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 
 import fixtures
 from msgspec.structs import replace
 
 from l3agent import files
 from l3agent.dataplane.linux import netns
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, L3AgentError
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.model.values import IP, Cidr
 from l3agent.state.network import Address, Hop, Route
+from lab.waiting import wait_equal, wait_for
 from tests.functional import handmade
 from tests.functional.handmade import ADVERTS, QR, VRRP, eventually
 
@@ -252,3 +254,20 @@ class SupervisorTest(handmade.SupervisorTestCase):
             {"keepalived HUP", "keepalived 15", "radvd 9", "default-service 9", f"haproxy {signal.SIGUSR1}"},
             set(files.read(f"{self.path}/signals").splitlines()),
         )
+
+
+class ClosingTest(handmade.SupervisorTestCase):
+    def test_a_poll_for_events_ends_with_the_dataplane(self):
+        dataplane, errors = self.daemons.dataplane, []
+
+        def listen():
+            try:
+                while True:
+                    dataplane.events(dataplane.engine.process, 600)
+            except L3AgentError as error:
+                errors.append(str(error))
+
+        threading.Thread(target=listen, daemon=True).start()
+        wait_for(lambda: dataplane.engine._poll, "the poll")
+        dataplane.close()
+        wait_equal(["the agent is stopping"], lambda: errors, "the poll's end", 10)
