@@ -1,11 +1,11 @@
 """A stand-in for the metadata agent, and a guest's request to it."""
 
-import http.client
 import json
 import socket
 import socketserver
 import threading
 from collections.abc import Mapping
+from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler
 from typing import Self
 
@@ -52,7 +52,7 @@ def request(
     guest: Netns, address: str, headers: Mapping[str, str] | None = None, timeout: float = 3
 ) -> object:
     """What the backend saw, or else a text that says what went wrong."""
-    connection = http.client.HTTPConnection(address, 80)
+    connection = HTTPConnection(address, 80)
     with guest.socket(probes.family(address), socket.SOCK_STREAM) as connection.sock:
         try:
             connection.sock.settimeout(timeout)
@@ -60,5 +60,5 @@ def request(
             connection.request("GET", "/", headers=headers or {})
             with connection.getresponse() as reply:
                 return json.load(reply) if reply.status == 200 else f"status {reply.status}"
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, HTTPException) as error:
             return repr(error)

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import http.client
-import http.server
 import json
 import os
 import signal
@@ -13,6 +11,8 @@ import subprocess
 import tempfile
 import threading
 import uuid
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler
 
 import testtools
 
@@ -98,7 +98,7 @@ class Backend(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             if self.path == "/hold":
                 self.server.held.append(self.headers["X-Neutron-Router-ID"])
@@ -123,7 +123,7 @@ class Backend(socketserver.ThreadingUnixStreamServer):
 
 def fetch(namespace, address=ROUTER_V4, port=9697, path="/", headers=(), source=None):
     """The status, and the headers that the backend saw."""
-    connection = http.client.HTTPConnection(address, port, timeout=20, source_address=source and (source, 0))
+    connection = HTTPConnection(address, port, timeout=20, source_address=source and (source, 0))
     with contextlib.closing(connection):
         with netns.entered(namespace):
             connection.connect()

@@ -1,8 +1,8 @@
 """A guest's request to a stand-in metadata address, through the redirect and the proxy."""
 
 import contextlib
-import http.client
 import json
+from http.client import HTTPConnection
 
 from l3agent.features.metadata.feature import MetadataSettings
 from lab.waiting import wait_for
@@ -18,7 +18,7 @@ LINK_LOCAL = "fe80::db8:fe"
 
 def ask(guest, address):
     """The status, with the guest's address and the router's id as the backend saw them. None if no answer."""
-    with contextlib.closing(http.client.HTTPConnection(address, 80, timeout=10)) as connection:
+    with contextlib.closing(HTTPConnection(address, 80, timeout=10)) as connection:
         try:
             with guest.entered():
                 connection.connect()

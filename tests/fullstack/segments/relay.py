@@ -1,9 +1,12 @@
-"""An HTTP relay on loopback that can fail on demand."""
+"""An HTTP relay on loopback that can fail on demand.
+
+Importing Neutron binds `http.server` to eventlet's copy, whose handlers hang here. `from` gets the real one.
+"""
 
 import contextlib
-import http.client
-import http.server
 import threading
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Relay:
@@ -13,7 +16,7 @@ class Relay:
         self.requests = []
         relay = self
 
-        class Handler(http.server.BaseHTTPRequestHandler):
+        class Handler(BaseHTTPRequestHandler):
             def answer(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 relay.requests.append((self.path, self.headers))
@@ -22,7 +25,7 @@ class Relay:
                     if status:
                         self.send_error(status, explain="down for maintenance")
                     return
-                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", target_port)) as target:
+                with contextlib.closing(HTTPConnection("127.0.0.1", target_port)) as target:
                     target.request(self.command, self.path, body, dict(self.headers))
                     reply = target.getresponse()
                     self.send_response_only(reply.status)
@@ -37,7 +40,7 @@ class Relay:
             def log_message(self, *arguments):
                 pass
 
-        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         self.url = f"http://127.0.0.1:{server.server_port}"
 
