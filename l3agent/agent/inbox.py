@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchRequest
-from l3agent.agent.sync import Sync
+from l3agent.agent.sync import SMALL_BATCH, Sync
 from l3agent.agent.tracker import Priority, TrackedComponent
 from l3agent.errors import MalformedInput
 from l3agent.features.feature import Feature
@@ -239,7 +239,9 @@ class NotificationInbox(Part):
             slot, request = self._tracker.slot_of(key), FetchRequest(Priority.NOTIFIED, request_id=request_id)
             in_vain_at = slot.named_in_vain_at if slot else None
             if self._queue.in_flight and in_vain_at and self._loop.wall_time() < in_vain_at + _GIVES_WAY:
-                request = dataclasses.replace(request, priority=Priority.REPAIR, only_for_news=True)
+                request = FetchRequest(
+                    Priority.REPAIR, request_id=request_id, largest_batch=SMALL_BATCH, only_for_news=True
+                )
             self._queue.put([key], request)
         # The plugin's messages name one component, and follow the commit.
         if len(types) > 1:

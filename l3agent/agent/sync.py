@@ -15,7 +15,8 @@ from l3agent.model.router import parse_router_id
 from l3agent.rpc.plugin_api import PluginApi
 
 LOG = logging.getLogger(__name__)
-_RESYNC_BATCH = 16
+# Routers in a fetch that is in no hurry. A notified router shares the interpreter with it.
+SMALL_BATCH = 16
 _CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
 _PROBE_SPACING = 10.0
 # Nothing tells an idle agent that the plugin has been turned on.
@@ -181,8 +182,8 @@ class Sync(Part):
     def _spread(self, keys: list[ComponentKey]) -> None:
         """Queue a resync in small batches, over half the interval. What the host lacks goes first."""
         held = sorted({key.router_id for key in keys if self._tracker.holds(key)})
-        gap = self._interval / 2 / (len(held) // _RESYNC_BATCH + 1)
-        delays = {router_id: place // _RESYNC_BATCH * gap for place, router_id in enumerate(held)}
+        gap = self._interval / 2 / (len(held) // SMALL_BATCH + 1)
+        delays = {router_id: place // SMALL_BATCH * gap for place, router_id in enumerate(held)}
         for key in keys:
             self._queue.put(
                 [key],

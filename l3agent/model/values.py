@@ -14,7 +14,7 @@ Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a
 Text = Annotated[str, msgspec.Meta(max_length=1024)]
 Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+_MAC = re.compile(":".join(["[0-9a-f][0-9a-f]"] * 6))
 _PREFIX_LENGTH = re.compile(r"[0-9]{1,3}")
 
 
@@ -36,10 +36,6 @@ class Tagged:
 
 class FeatureValue(Value, Tagged, frozen=True, tag=True):
     """The base of what a feature sends between the service and the dataplane. Its tag is its class name."""
-
-
-def _family(text: str) -> int:
-    return socket.AF_INET6 if ":" in text else socket.AF_INET
 
 
 class Label(str):
@@ -66,11 +62,14 @@ class IP(str):
     __slots__ = ()
 
     def __new__(cls, text: str) -> Self:
-        family = _family(text)
         try:
-            return str.__new__(cls, socket.inet_ntop(family, socket.inet_pton(family, text)))
+            if ":" in text:
+                return cls.from_bytes(socket.inet_pton(socket.AF_INET6, text))
+            # This takes only the one spelling that an IPv4 address has.
+            socket.inet_pton(socket.AF_INET, text)
         except (OSError, ValueError):
             raise ValueError(f"{text[:60]!r} is not an IP address") from None
+        return str.__new__(cls, text)
 
     @classmethod
     def from_bytes(cls, packed: bytes) -> Self:
@@ -83,7 +82,7 @@ class IP(str):
 
     @property
     def packed(self) -> bytes:
-        return socket.inet_pton(_family(self), self)
+        return socket.inet_pton(socket.AF_INET6 if ":" in self else socket.AF_INET, self)
 
     @property
     def number(self) -> int:
