@@ -4,13 +4,14 @@ import enum
 import functools
 import logging
 import math
+import zlib
 
 from l3agent.agent.core import Core, Part
 from l3agent.agent.fetch_queue import FetchRequest
 from l3agent.agent.tracker import Contact, Priority
 from l3agent.errors import MalformedInput
 from l3agent.loop import Retries, Timer
-from l3agent.model.components import ComponentKey, both_components
+from l3agent.model.components import ComponentKey, ComponentType, both_components
 from l3agent.model.router import parse_router_id
 from l3agent.rpc.plugin_api import PluginApi
 
@@ -18,6 +19,8 @@ LOG = logging.getLogger(__name__)
 # Routers in a fetch that is in no hurry. A notified router shares the interpreter with it.
 SMALL_BATCH = 16
 _CHEAP_TO_LIST, _ROUNDS_PER_COSTLY_LIST = 64, 6
+# A stock server needs a call for each subnet. A resync fetches so many distributed components in full.
+_IN_FULL_PER_RESYNC = 250
 _PROBE_SPACING = 10.0
 # Nothing tells an idle agent that the plugin has been turned on.
 _LOOK_FOR_PLUGIN = (35.0, 50.0)
@@ -184,9 +187,10 @@ class Sync(Part):
         held = sorted({key.router_id for key in keys if self._tracker.holds(key)})
         gap = self._interval / 2 / (len(held) // SMALL_BATCH + 1)
         delays = {router_id: place // SMALL_BATCH * gap for place, router_id in enumerate(held)}
+        distributed = sum(c.type is ComponentType.DISTRIBUTED for c in self._tracker.confirmed())
+        turns = 1 if self._core.has_plugin else max(math.ceil(distributed / _IN_FULL_PER_RESYNC), 1)
         for key in keys:
-            self._queue.put(
-                [key],
-                FetchRequest(Priority.BACKGROUND, in_full=True, only_for_news=True),
-                delays.get(key.router_id, 0),
-            )
+            has_turn = (zlib.crc32(key.router_id.encode()) + self._resyncs) % turns == 0
+            in_full = has_turn or key.type is not ComponentType.DISTRIBUTED
+            request = FetchRequest(Priority.BACKGROUND, in_full=in_full, only_for_news=True)
+            self._queue.put([key], request, delays.get(key.router_id, 0))

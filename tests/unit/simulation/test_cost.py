@@ -2,8 +2,9 @@
 
 import random
 
+from l3agent.agent import sync
 from l3agent.config import settings
-from tests.unit.simulation.world import SimulationTestCase
+from tests.unit.simulation.world import HOST, SimulationTestCase
 
 
 class NeighbourTest(SimulationTestCase):
@@ -94,3 +95,18 @@ class RestTest(SimulationTestCase):
         self.world.run_for(3600)
         self.assertLess(4, len(self.line.made("sync_routers")))
         self.assertEqual(1, len(self.host.passes))
+
+    def test_on_a_large_host_the_routers_take_turns_to_read_their_subnets_ports(self):
+        self.patch(sync, "_IN_FULL_PER_RESYNC", 8)
+        self.build(resync_interval=600)
+        routers = [self.router(1, distributed=True) for _ in range(24)]
+        self.world.start()
+        self.world.run_for(60)
+        self.line.calls.clear()
+        ports = [self.neutron.port(router.interfaces[0].network, HOST) for router in routers]
+        # Three resyncs have ended by then, and a sixth has not begun.
+        self.world.run_for(2550)
+        self.assertLessEqual(len(self.line.made("get_ports_by_subnet")), 2 * len(routers))
+        for router, port in zip(routers, ports, strict=True):
+            neighbours = self.host.namespaces[router.qrouter].layout.neighbours
+            self.assertIn(port.ipv4, [entry.ip for entry in neighbours])
