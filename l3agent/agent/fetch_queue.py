@@ -148,10 +148,10 @@ class FetchQueue:
             if fetch.serial < before and key in fetch.requests:
                 fetch.superseded.add(key)
 
-    def take(self, lowest: Priority = Priority.BACKGROUND) -> FetchInFlight | None:
+    def take(self, allowed: Container[Priority]) -> FetchInFlight | None:
         """Begin a batch. A notification overtakes a sync in flight, but not a fetch as urgent."""
         for priority, ready in self._ready.items():
-            if ready and priority <= lowest:
+            if ready and priority in allowed:
                 ahead = {
                     key for fetch in self.in_flight if fetch.priority <= priority for key in fetch.requests
                 }

@@ -96,8 +96,12 @@ class FetchScheduler(Part):
             working = [fetch for fetch in self._queue.in_flight if not fetch.tries]
             if len(working) >= _MOST_FETCHES:
                 return
-            crowded = sum(fetch.priority is not Priority.NOTIFIED for fetch in working) >= _MOST_UNNOTIFIED
-            fetch = self._queue.take(Priority.NOTIFIED if crowded else Priority.BACKGROUND)
+            unnotified = [fetch.priority for fetch in working if fetch.priority is not Priority.NOTIFIED]
+            allowed = {Priority.NOTIFIED} if len(unnotified) >= _MOST_UNNOTIFIED else set(Priority)
+            # In a flood, a second batch of routers that give way would leave the listener no time.
+            if Priority.REPAIR in unnotified:
+                allowed.discard(Priority.REPAIR)
+            fetch = self._queue.take(allowed)
             if fetch is None:
                 return
             self._loop.submit(

@@ -3,6 +3,7 @@
 import random
 
 from l3agent.agent import sync
+from l3agent.agent.tracker import Priority
 from l3agent.config import settings
 from tests.unit.simulation.world import HOST, SimulationTestCase
 
@@ -66,6 +67,19 @@ class FloodTest(SimulationTestCase):
         for _ in range(5):
             self.assertLess(self.seconds_until_programmed(self.quiet), 0.1)
         self.assertLess(self.seconds_until_programmed(self.noisy[0]), 5)
+
+    def test_routers_that_give_way_are_fetched_one_batch_at_a_time_and_hold_up_no_recheck(self):
+        self.line.latency = lambda *_: 0.05
+        self.flood(5)
+        # The message comes before the commit, so only the recheck finds the change.
+        self.world.notify(self.quiet)
+        self.flood(1)
+        self.quiet.enable_snat, batches = not self.quiet.enable_snat, set()
+        for _ in range(300):
+            self.flood(0.01)
+            batches.add(sum(f.priority is Priority.REPAIR for f in self.world.agent.queue.in_flight))
+        self.assertEqual(1, max(batches))
+        self.assertEqual(self.quiet.enable_snat, self.host.namespaces[self.quiet.qrouter].nat.gateway.snat)
 
 
 class RestTest(SimulationTestCase):
