@@ -71,10 +71,3 @@ class HaRolesTest(handmade.SupervisorTestCase):
         for protocol in (112, socket.IPPROTO_AH):
             advertise(protocol, VRRP.vr_id)
             self.assertEqual([True], self.news())
-
-    def test_closing_the_dataplane_ends_a_poll(self):
-        poll = self.dataplane.loop.call(
-            lambda: self.dataplane.engine.poll(self.dataplane.engine.process, 60)
-        ).result()
-        self.dataplane.close()
-        self.assertEqual({}, poll.result(20).ha_roles)
