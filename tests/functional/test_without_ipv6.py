@@ -108,6 +108,8 @@ class HaTest(WithoutIpv6, SiteTestCase):
         def after_a_reload(ownership):
             while removals:
                 self.edge.ip(removals.pop())
+                # keepalived may have put the route back, and the pass would then have no write that fails.
+                self.edge.run("ip", "-6", "route", "flush", "2001:db8:9::/64")
             return read(ownership)
 
         self.patch(Ownership, "read_routes", after_a_reload)
