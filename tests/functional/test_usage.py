@@ -51,12 +51,15 @@ class UsageTestCase(SiteTestCase):
         self.public, self.plain, self.quiet = (self.cloud.vm(self.network, self.compute) for _ in range(3))
         self.floating = self.router.add_floating_ip(self.public)
 
-    def start(self, **options):
+    def configure(self, **options):
         for host in self.cloud.hosts.values():
             host.configure({"l3agent": options})
         self.build()
         for host in self.cloud.hosts.values():
             operate(self, host)
+
+    def start(self, **options):
+        self.configure(**options)
         for guest in (self.public, self.plain, self.quiet):
             self.assertTrue(seen_as(guest, self.outside, FAR[4]))
 
@@ -66,7 +69,9 @@ class UsageTestCase(SiteTestCase):
 
 class EachKind:
     def test_a_vm_is_held_to_its_connections_and_its_neighbour_is_not(self):
-        self.start(max_connections_per_address=20)
+        # The probes come before the limit: the kernel may count an ended connection a moment longer.
+        self.start()
+        self.configure(max_connections_per_address=20)
         old = Flow(self, self.plain, self.outside, FAR[4]).open()
         self.assertEqual(19, arrivals(self.plain, self.outside, FAR[4], 100)[0])
         self.assertEqual(20, arrivals(self.public, self.outside, FAR[4], 100)[0])
