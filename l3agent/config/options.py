@@ -74,6 +74,13 @@ _OURS = [
         help="IPv4 prefixes from which the external network may route to the private addresses behind every "
         "SNAT router. Leave out the range of gateway addresses and floating IPs, as tenants send from those.",
     ),
+    cfg.ListOpt(
+        "announced_networks",
+        default=[],
+        help="External networks whose addresses are announced by BGP, each as NETWORK_ID:DEVICE. The agent "
+        "keeps a route through that device of the host for each prefix that it serves, and FRR or BIRD "
+        "announces those routes.",
+    ),
     cfg.IPOpt(
         "metadata_ipv4_address", default="169.254.169.254", version=4, help="Where guests ask for metadata."
     ),

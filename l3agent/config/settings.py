@@ -13,9 +13,10 @@ from oslo_config import cfg
 from oslo_config.cfg import ConfigOpts
 
 from l3agent.config import options
-from l3agent.errors import ConfigError
+from l3agent.errors import ConfigError, MalformedInput
 from l3agent.model.host import HostSettings, MetadataRedirect
-from l3agent.model.values import IP, Cidr, merged
+from l3agent.model.parsing import parse
+from l3agent.model.values import IP, Cidr, HostDevice, Uuid, merged
 
 S = TypeVar("S", bound="Settings")
 
@@ -148,6 +149,21 @@ def _trusted_source(text: str) -> Cidr:
     return prefix
 
 
+def _announced_networks(items: list[str]) -> tuple[tuple[str, str], ...]:
+    option, found = "[l3agent] announced_networks", dict[str, str]()
+    for item in filter(None, items):
+        network, _, device = (part.strip() for part in item.partition(":"))
+        try:
+            network = parse(network.lower(), Uuid, option)
+            parse(device, HostDevice, option)
+        except MalformedInput:
+            remedy = "write a network's id, not its name, and a device such as br-ex"
+            raise ConfigError(f"{option}: {item[:80]!r} is not NETWORK_ID:DEVICE", remedy) from None
+        if found.setdefault(network, device) != device:
+            raise ConfigError(f"{option}: network {network} has two devices", "keep one")
+    return tuple(found.items())
+
+
 def host_settings(conf: ConfigOpts) -> HostSettings:
     redirect = MetadataRedirect(
         IP(conf.l3agent.metadata_ipv4_address),
@@ -169,6 +185,7 @@ def host_settings(conf: ConfigOpts) -> HostSettings:
         trusted_external_sources=merged(
             map(_trusted_source, filter(None, conf.l3agent.trusted_external_sources))
         ),
+        announced_networks=_announced_networks(conf.l3agent.announced_networks),
     )
 
 

@@ -25,3 +25,8 @@ class HostSettings(Value, frozen=True):
     internal_only_routers: bool = True
     # IPv4 prefixes that do not overlap.
     trusted_external_sources: tuple[Cidr, ...] = ()
+    # The external networks whose addresses this host announces, each with the host's device on it.
+    announced_networks: tuple[tuple[str, str], ...] = ()
+
+    def announced_device(self, network_id: str) -> str | None:
+        return dict(self.announced_networks).get(network_id)

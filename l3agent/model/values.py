@@ -13,6 +13,7 @@ Version = Literal[4, 6]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\Z")]
 Text = Annotated[str, msgspec.Meta(max_length=1024)]
 Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{1,32}\Z")]
+HostDevice = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,14}\Z")]
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 _MAC = re.compile(":".join(["[0-9a-f][0-9a-f]"] * 6))
 _PREFIX_LENGTH = re.compile(r"[0-9]{1,3}")
