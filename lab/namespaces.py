@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
@@ -153,6 +154,11 @@ class Machine:
         unshare.kill()
         unshare.wait()
         self.netns.ip("link set lo up")
+
+    def shut_down(self) -> None:
+        """The end of its first process ends the others. Stop its services first, so that they can restart."""
+        os.kill(self.pid, signal.SIGKILL)
+        self._pid_file.unlink()
 
     def path(self, path: str) -> Path:
         """Where the rest of the lab finds one of this machine's files."""
