@@ -85,6 +85,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.netns }} on {{ $labels.instance }} fails the {{ $labels.check }} check. Run `l3agent check`."
+      - alert: L3agentRoutesMissing
+        expr: l3agent_announced_routes{state="missing"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not announce all that it serves. `l3agent status --unhealthy` says why."
       - alert: L3agentConnectionsRefused
         expr: rate(l3agent_refused_connections_total[5m]) > 0
         for: 15m

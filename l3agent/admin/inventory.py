@@ -42,7 +42,7 @@ class Place:
         for address in self.wanted.addresses:
             if (
                 address.device.startswith(devices)
-                and address.cidr.host_bits
+                and (address.cidr.host_bits or self.wanted.name.is_fip)
                 and not address.cidr.ip.is_link_local_v6
             ):
                 yield address.device, address.cidr
@@ -228,6 +228,18 @@ def find(inventory: Inventory, address: IP) -> tuple[list[Whereabouts], list[str
         replace(match, port=VmPort.of(port)) if (port := port_of(match)) else match for match in matches
     ]
     return [match for match in matches if match.port or match.kind != "fixed"] or matches, []
+
+
+def announced(inventory: Inventory, matches: list[Whereabouts]) -> list[str]:
+    """The prefixes by which this host announces the matches' addresses."""
+    found = (
+        feature.route_to(place.wanted.name, IP(address))
+        for match in matches
+        for place in (inventory.places(match.router_id) if match.router_id else ())
+        for address in filter(None, (match.address, match.floating_address))
+        for feature in inventory.view.agent.features
+    )
+    return sorted(set(filter(None, found)))
 
 
 def resolve(inventory: Inventory, rows: list[ComponentStatus], text: str) -> tuple[str, Whereabouts | None]:

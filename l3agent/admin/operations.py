@@ -190,7 +190,11 @@ class Operations:
 
     def where(self, address: IP) -> dict[str, Any]:
         matches, notes = inventory.find(self._inventory, address)
-        return {"matches": matches, "notes": notes}
+        return {
+            "matches": matches,
+            "notes": notes,
+            "announced": inventory.announced(self._inventory, matches),
+        }
 
     def check(self, target: str, peer: IP | None, protocol: Protocol, port: PortNumber | None) -> Verdict:
         rows = self._status().components

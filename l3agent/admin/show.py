@@ -95,7 +95,8 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
     components = []
     for row in sorted(own, key=lambda row: (row.router_id is None, row.namespace or "")):
         details: dict[str, Any] = {
-            key: [] for key in ("ports", "nat", "drift", "routes", "limits", "traffic", "peers")
+            key: []
+            for key in ("ports", "nat", "drift", "routes", "announcements", "limits", "traffic", "peers")
         }
         details |= {"refused_connections": None, "boundary_drops": {}}
         if place := places.get(row.namespace or ""):

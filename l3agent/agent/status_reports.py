@@ -17,11 +17,9 @@ from l3agent.features.feature import Feature, ServiceRow
 from l3agent.loop import Retries, Timer, back_off
 from l3agent.model.components import ComponentKey, ComponentType, NamespaceId
 from l3agent.model.router import FloatingIP, Router
-from l3agent.model.values import DEFAULT_ROUTE
-from l3agent.routers.component import RouterComponent
 from l3agent.rpc.plugin_api import PluginApi
+from l3agent.state.damage import Damage
 from l3agent.state.namespace import Absent, Namespace, Outcome
-from l3agent.state.network import device_name
 
 LOG = logging.getLogger(__name__)
 ACTIVE, DOWN, ERROR = (
@@ -157,41 +155,20 @@ class FeatureReports(Part):
         return news
 
 
-class _Damage:
-    """What one pass failed to add or change, as far as a floating IP can depend on it."""
+class _Judge:
+    """A floating IP's status after one pass."""
 
-    def __init__(self, wanted: Namespace, source: RouterComponent, outcome: Outcome) -> None:
-        failures = outcome.failures
-        changes = [
-            f.change for f in failures if f.change and f.change.action != "remove" and not f.change.feature
-        ]
-        gateway, agent_gateway, link = source.info.router.gw_port, source.info.agent_gateway, wanted.fip_link
-        way_out = {device_name("qg", gateway.id)} if gateway else set()
-        if link and agent_gateway:
-            way_out = {link.device, link.peer, device_name("fg", agent_gateway.id)}
-        broken_devices = {change.device for change in changes if change.kind in ("port", "device")}
-        self._to_all = not broken_devices.isdisjoint(way_out) or any(
-            (change.action == "add" and change.kind in ("namespace", "nft table"))
-            or (change.device in way_out and (change.prefix == DEFAULT_ROUTE[4] or change.kind == "rule"))
-            for change in changes
-        )
+    def __init__(self, wanted: Namespace, outcome: Outcome) -> None:
+        self._damage, self._unreachable = Damage(wanted, outcome.failures), set(outcome.unreachable)
         self._left_out = {item.parent_id or item.id for item in (*wanted.left_out, *outcome.refused)}
-        self._prefixes = {change.prefix for change in changes}
-        self._subnets = [address.cidr for address in wanted.addresses if address.device in broken_devices]
-        # A step that ended early, or a refused nftables transaction, has left things as they were.
-        self._is_unknown = any(f.change is None for f in failures) or any(
-            change.kind in ("nft table", "nft chain", "nft set", "nft element") for change in changes
-        )
 
     def status(self, ip: FloatingIP, before: str | None) -> str:
-        fixed = ip.fixed_ip_address
-        if self._to_all or ip.id in self._left_out or ip.floating_ip_address.with_length() in self._prefixes:
+        public = ip.floating_ip_address.with_length()
+        if ip.id in self._left_out or self._damage.harms(public, ip.fixed_ip_address):
             return ERROR
-        if fixed and (
-            fixed.with_length() in self._prefixes or any(net.holds(fixed) for net in self._subnets)
-        ):
+        if self._damage.is_unknown and before != ACTIVE:
             return ERROR
-        return ERROR if self._is_unknown and before != ACTIVE else ACTIVE
+        return DOWN if public in self._unreachable else ACTIVE
 
 
 @dataclasses.dataclass
@@ -231,9 +208,9 @@ class FloatingIpReports(Part):
         before = self._served.pop(job.name, None)
         now = _Served({ip.id: ip for ip in decision.floating_ips}, {}, component.serial)
         self._leave(job.name, before, now.floating_ips, component.info.router.floating_ips)
-        if now.floating_ips and isinstance(decision.source, RouterComponent):
+        if now.floating_ips:
             self._served[job.name] = now
-            self._judge(done, _Damage(job, decision.source, done.outcome), before, now)
+            self._judge(done, _Judge(job, done.outcome), before, now)
 
     def _leave(
         self, name: NamespaceId, before: _Served | None, staying: Container[str], listed: Iterable[FloatingIP]
@@ -254,16 +231,17 @@ class FloatingIpReports(Part):
                 self._report_again(holders[-1], [ip.id])
         self.sender.put(name.owner_id, dict.fromkeys(down, DOWN))
 
-    def _judge(self, done: Reconciled, damage: _Damage, before: _Served | None, now: _Served) -> None:
+    def _judge(self, done: Reconciled, judge: _Judge, before: _Served | None, now: _Served) -> None:
         name, news, repeats = done.job.name, {}, []
         fresh = before is None or before.serial != now.serial
         for ip in now.floating_ips.values():
             # At the start, the server's word is all that is known of the past.
-            status = now.statuses[ip.id] = damage.status(ip, before.status_of(ip) if before else ip.status)
+            status = now.statuses[ip.id] = judge.status(ip, before.status_of(ip) if before else ip.status)
             earlier = before.statuses.get(ip.id) if before else None
             if earlier is None:
                 self._holders.setdefault(ip.id, []).append(name)
-            if not self._speaks_for(name, ip.id):
+            # A standby does not know whether the active member has a way in.
+            if not self._speaks_for(name, ip.id) or (status == DOWN and done.outcome.primary is False):
                 continue
             arrived = earlier is None and bool(done.outcome.changes)
             if arrived or status != (earlier or status) or (fresh and status != ip.status):
@@ -275,8 +253,8 @@ class FloatingIpReports(Part):
             Timer(self._loop, lambda: self._report_again(name, repeats)).start(_REASSERT_AFTER)
 
     def _report_again(self, name: NamespaceId, ids: list[str]) -> None:
-        ours = [id_ for id_ in ids if self._speaks_for(name, id_)]
-        self.sender.put(name.owner_id, {id_: self._served[name].statuses[id_] for id_ in ours})
+        ours = {id_: self._served[name].statuses[id_] for id_ in ids if self._speaks_for(name, id_)}
+        self.sender.put(name.owner_id, {id_: status for id_, status in ours.items() if status != DOWN})
 
 
 def state_name(primary: bool) -> str:

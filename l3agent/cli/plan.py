@@ -190,7 +190,7 @@ def converge(command: str, description: str, argv: list[str]) -> Report:
             type=int,
             default=120,
             metavar="SECONDS",
-            help="for the L2 agent to wire new HA ports (default: 120)",
+            help="for the L2 agent to wire new HA ports, and those that announce (default: 120)",
         )
     arguments = parser.parse_args(argv)
 
@@ -219,7 +219,7 @@ def converge(command: str, description: str, argv: list[str]) -> Report:
             prune=arguments.prune,
             dry_run=dry_run,
             wiring_timeout=None if dry_run else arguments.wait,
-            on_waiting=lambda n: output.say(f"waiting for the L2 agent to wire the HA ports of {n} routers"),
+            on_waiting=lambda n: output.say(f"waiting for the L2 agent to wire the ports of {n} routers"),
         )
     reviewed = as_review(report)
     if arguments.json:

@@ -61,6 +61,9 @@ def _print_tables(component: dict[str, Any]) -> None:
         output.print_table(("DEVICE", "MAC", "MTU", "PORT", "ADDRESSES"), rows)
     if routes := component["routes"]:
         output.print_table(("ROUTE", "VIA", "DEVICE", "TABLE"), (row.values() for row in routes))
+    if announcements := component["announcements"]:
+        lines = ((r["prefix"], r["kind"], r["via"], "yes" if r["has_route"] else "no") for r in announcements)
+        output.print_table(("TO ANNOUNCE", "KIND", "VIA", "HAS A ROUTE"), lines)
     if nat := component["nat"]:
         output.print_table(("NAT", "OUTSIDE", "INSIDE"), (row.values() for row in nat))
     _print_use(component)

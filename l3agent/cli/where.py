@@ -144,6 +144,7 @@ def main(argv: list[str]) -> int:
     elif answer["matches"]:
         headings = ("KIND", "ROUTER", "NAME", "PROJECT", "HOST", "TRANSLATES TO", "PORT", "VM", "VM'S HOST")
         output.print_table(headings, map(_row, answer["matches"]))
+        output.print_labelled("this host has a route to announce for", answer.get("announced", ()))
     elif arguments.os_cloud is None:
         print(f"no router on this host has {arguments.address}; --os-cloud asks the whole cloud")
     else:

@@ -22,6 +22,7 @@ from l3agent.dataplane.stock.nat_takeover import NatTakeover
 from l3agent.errors import DataplaneError
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import FeatureValue, Tagged
+from l3agent.state.diagnostics import Finding
 from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import ProxiedAddress
 
@@ -155,8 +156,16 @@ class Driver:
         """For `doctor`: the daemons that this host has a use for, to be tried in this namespace."""
         return ()
 
+    def examine(self) -> Iterable[Finding]:
+        """For `doctor`: how the host's own settings suit the feature."""
+        return ()
+
     def clear_trial(self, name: NamespaceId) -> None:
         carry_out(self.plan_removal(name))
+
+    def consequences(self) -> list[str]:
+        """What tenants will lose under the stock agent. Nothing is changed."""
+        return []
 
     def release(self) -> list[str]:
         """Prepare for a stock agent that starts next. Returns what the operator should know."""

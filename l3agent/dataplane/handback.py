@@ -53,7 +53,7 @@ def _write_allocations(state_path: str, name: str, values: dict[str, object]) ->
 
 def consequences(host: Host, names: list[NamespaceId]) -> list[str]:
     """What the stock agent will do to these namespaces that a hand-back cannot prevent. It only reads."""
-    found: list[str] = []
+    found = [line for driver in host.drivers for line in driver.consequences()]
     for name in names:
         with _opened(host, name) as (netlink, session):
             found += (

@@ -37,7 +37,7 @@ from l3agent.state.network import MAIN_TABLE, outer_name
 LOG = logging.getLogger(__name__)
 _LISTEN_ALL_NSID, _SO_RCVBUFFORCE, _BUFFER = 8, 33, 16 << 20
 _NSID, _NSID_FD, _ANY_NSID = 1, 3, 0xFFFFFFFF
-_IPV6_RULE_GROUP, _NFTABLES_GROUP = 1 << 18, 1 << 6
+_IPV6_RULE_GROUP, NFTABLES_GROUP = 1 << 18, 1 << 6
 _GROUPS = (rtnl.RTMGRP_LINK | rtnl.RTMGRP_NEIGH | rtnl.RTMGRP_IPV4_IFADDR | rtnl.RTMGRP_IPV6_IFADDR) | (
     rtnl.RTMGRP_IPV4_ROUTE | rtnl.RTMGRP_IPV6_ROUTE | rtnl.RTMGRP_IPV4_RULE | _IPV6_RULE_GROUP
 )
@@ -80,7 +80,7 @@ def listener(protocol: int, groups: int) -> socket.socket:
     return made
 
 
-def _program(sender: int) -> str | None:
+def program_of(sender: int) -> str | None:
     """A program's first socket is named after its process."""
     if sender >= 1 << 31:
         return None
@@ -105,7 +105,7 @@ class KernelEvents:
             self._ids = NetlinkSocket(inside, socket.NETLINK_ROUTE)
             self._sockets = (
                 listener(socket.NETLINK_ROUTE, _GROUPS),
-                listener(NETLINK_NETFILTER, _NFTABLES_GROUP),
+                listener(NETLINK_NETFILTER, NFTABLES_GROUP),
             )
         try:
             self._listen(self._sockets[0], _FOREIGN_WRITES, self._network_changed)
@@ -198,7 +198,7 @@ class KernelEvents:
             address = addresses.parse(payload)
             self._drift.add(name, about, address_differs, detail=address.cidr)
         else:
-            self._drift.add(name, about, lambda _: True, _program(event.sender), "foreign write")
+            self._drift.add(name, about, lambda _: True, program_of(event.sender), "foreign write")
 
     def close(self) -> None:
         self._ids.close()

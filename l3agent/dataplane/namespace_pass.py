@@ -14,7 +14,7 @@ from l3agent.dataplane.drift import Expected
 from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.ports.driver import Plugger, PortStep
 from l3agent.errors import DataplaneError, L3AgentError, one_line
-from l3agent.model.values import FeatureValue, LeftOut
+from l3agent.model.values import Cidr, FeatureValue, LeftOut
 from l3agent.state.namespace import Change, Difference, Failure, Outcome
 
 LOG = logging.getLogger(__name__)
@@ -61,6 +61,7 @@ class NamespacePass:
         self.in_use = False
         self.unwired = False
         self.refused: tuple[LeftOut, ...] = ()
+        self.unreachable: tuple[Cidr, ...] = ()
         self.reports: list[FeatureValue] = []
         # What it leaves behind. Events are judged by that only if the namespace `is_watched`.
         self.expected = Expected()
@@ -137,4 +138,5 @@ class NamespacePass:
             self.unwired,
             self.refused,
             tuple(self.reports),
+            self.unreachable,
         )

@@ -127,7 +127,7 @@ class Feature(Generic[Data]):
     snapshot: ClassVar[SnapshotPart | None] = None
     drop_report: ClassVar[DropReport | None] = None
     # What it adds to the `configurations` of the agent's heartbeat.
-    reported: ClassVar[Mapping[str, object]] = {}
+    reported: Mapping[str, object] = {}
     # The type of `Data`, which is then saved for a restart during an outage.
     saved_as: ClassVar[Any] = None
     # The seconds between calls of `poll` with a stock server. With the plugin it is called once per resync.
@@ -249,6 +249,10 @@ class Feature(Generic[Data]):
 
     def encrypts(self, wanted: Namespace, one: IP, other: IP) -> tuple[str, str] | None:
         """If it takes the traffic between two addresses past NAT: the resource that does, and how."""
+        return None
+
+    def route_to(self, name: NamespaceId, address: IP) -> str | None:
+        """For `where`: the prefix by which this host announces an address of that namespace."""
         return None
 
     def kernel_needs(self) -> Iterable[KernelNeed]:

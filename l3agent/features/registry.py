@@ -23,6 +23,8 @@ MODULES = [
     "l3agent.features.nat_log.feature",
     "l3agent.features.connection_limits",
     "l3agent.features.traffic_counters",
+    # It comes last, as it announces what all the others have put in place.
+    "l3agent.features.announcements.feature",
 ]
 
 

@@ -196,6 +196,8 @@ class Outcome(Value, frozen=True):
     refused: tuple[LeftOut, ...] = ()
     # What features' drivers have found.
     reports: tuple[Tagged, ...] = ()
+    # Addresses that are in place, and to which the outside has no way through this host yet.
+    unreachable: tuple[Cidr, ...] = ()
 
     def report(self, kind: type[V]) -> V | None:
         return next((each for each in self.reports if isinstance(each, kind)), None)

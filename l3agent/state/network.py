@@ -170,5 +170,7 @@ class Vrrp(Value, frozen=True):
     routes: tuple[Route, ...] = ()
     # The next hops that the health check pings.
     gateways: tuple[Address, ...] = ()
+    # It asks for their MACs instead: on a fabric, the answer to a ping can go to another host.
+    checks_by_arp: bool = False
     # The switch itself shows that the port is not wired. The dataplane sets this.
     on_dead_vlan: bool = False

@@ -1,7 +1,7 @@
 """What all daemons' drivers share: the way to start and find daemons, and threads to wait for them on."""
 
 import concurrent.futures
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from l3agent.config.settings import DataplaneSettings
 from l3agent.dataplane.daemons.daemon import Launcher, LocalLauncher
@@ -9,7 +9,7 @@ from l3agent.dataplane.daemons.keeper import KeeperClient
 from l3agent.dataplane.daemons.programs import DaemonProgram, ProcessTable, Signature, directories_of
 from l3agent.dataplane.engine import Engine
 from l3agent.dataplane.event_loop import EventLoop
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.model.components import NamespaceId
 
 # So many namespaces can start or stop their daemons at once.
@@ -28,6 +28,14 @@ class Runtime:
         # For what only the stock agent starts, which is none of the keeper's business.
         self.local = LocalLauncher(settings)
         self.launcher: Launcher = self.keeper or self.local
+        # What other drivers must do before the agent takes an HA router off the member in a namespace.
+        self.before_stepping_down: list[Callable[[str], None]] = []
+
+    def stepping_down(self, name: str) -> None:
+        """Tell the other drivers. Their failure must not keep the addresses on this member."""
+        for act in self.before_stepping_down:
+            with failure_means_no():
+                act(name)
 
     def ask_for_pass(self, name: NamespaceId) -> None:
         """Mark a namespace dirty, from any thread."""

@@ -136,6 +136,7 @@ def examine(host: Host, needs: Iterable[KernelNeed]) -> Iterator[Finding]:
     yield _tried("switch", "ports can be plugged", host.interfaces.check)
     if kernel.level == "ok":
         yield from try_daemons(host)
+        yield from (finding for driver in host.drivers for finding in driver.examine())
 
 
 def conntrack_use(namespaces: Iterable[str]) -> ConntrackUse:

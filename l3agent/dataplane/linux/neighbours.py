@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import socket
 import struct
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -23,6 +22,7 @@ _NDMSG = struct.Struct("=BxxxiHBB")
 _ALL = bytes(_NDMSG.size)
 _DST, _LLADDR, _IFINDEX = 1, 2, 8
 _PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
+_REACHABLE, _USE = 0x02, 0x01
 # Device index and address.
 Key = tuple[int, str]
 _RTM_GETNEIGHTBL = 66
@@ -43,8 +43,8 @@ def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
     return _parse(netlink.dump(_RTM_GETNEIGH, _ALL + (attribute(_IFINDEX, ifindex) if ifindex else b"")))
 
 
-def read_proxies(netlink: Netlink) -> set[Key]:
-    return set(_parse(netlink.dump(_RTM_GETNEIGH, _NDMSG.pack(socket.AF_INET6, 0, 0, _PROXY, 0))))
+def read_proxies(netlink: Netlink, version: int = 6) -> set[Key]:
+    return set(_parse(netlink.dump(_RTM_GETNEIGH, _NDMSG.pack(FAMILY[version], 0, 0, _PROXY, 0))))
 
 
 def _get(netlink: Netlink, ifindex: int, ip: IP) -> tuple[int, str]:
@@ -60,6 +60,18 @@ def _get(netlink: Netlink, ifindex: int, ip: IP) -> tuple[int, str]:
 def is_unanswered(netlink: Netlink, ifindex: int, ip: IP) -> bool:
     """Whether the kernel has wanted its MAC, and has none."""
     return bool(_get(netlink, ifindex, ip)[0] & (_INCOMPLETE | _FAILED))
+
+
+def is_reachable(netlink: Netlink, ifindex: int, ip: IP) -> bool:
+    """Whether it has answered within the last half minute or so."""
+    return bool(_get(netlink, ifindex, ip)[0] & _REACHABLE)
+
+
+def resolve_anew(netlink: Netlink, ifindex: int, ip: IP) -> None:
+    """Have the kernel ask for its MAC now. With a stale entry, it would wait for seconds."""
+    with contextlib.suppress(FileNotFoundError):
+        _write(netlink, "del", ifindex, ip)
+    _write(netlink, "replace", ifindex, ip, flags=_USE)
 
 
 def _write(netlink: Netlink, command: str, ifindex: int, ip: str, **options: Any) -> None:

@@ -234,7 +234,7 @@ class Writer:
 
     def route(self, command: str, *, dst: str, table: int = _MAIN_TABLE, **values: Any) -> None:
         address, _, length = dst.partition("/")
-        defaults = {"family": _family(address), "proto": _STATIC, "scope": 0, "type": _UNICAST}
+        defaults = {"family": _family(address), "proto": _STATIC, "scope": 0, "type": _UNICAST, "flags": 0}
         fields = {name: values.pop(name, default) for name, default in defaults.items()}
         if "multipath" in values:
             values["multipath"] = [

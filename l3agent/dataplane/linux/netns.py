@@ -126,6 +126,14 @@ def create(name: str) -> None:
         netns.attach(path(name), "thread-self", libc=_libc)
 
 
+def name_the_hosts(name: str) -> None:
+    """Give the host's own namespace a name, by which a program in another can enter it."""
+    HOST.verify()
+    if identity(name) != os.stat(_OWN).st_ino:
+        remove(name)
+        netns.attach(path(name), "thread-self", libc=_libc)
+
+
 def remove(name: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         netns.remove(path(name), libc=_libc)

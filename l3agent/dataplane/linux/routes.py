@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from l3agent.dataplane.linux import sysctls
 from l3agent.dataplane.linux.links import Links
 from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
 from l3agent.model.values import Cidr
@@ -16,7 +17,7 @@ _RTMSG = struct.Struct("=BBBBBBBBI")
 _NEXT_HOP = struct.Struct("=HBBi")
 _DST, _OIF, _GATEWAY, _PRIORITY, _SOURCE, _MULTIPATH, _TABLE = 1, 4, 5, 6, 7, 9, 15
 _KERNEL, _BOOT, _STATIC = 2, 3, 4
-_UNICAST = 1
+UNICAST = 1
 _SCOPE_UNIVERSE, _SCOPE_LINK, _SCOPE_ANY = 0, 253, 255
 _DEFAULT_METRIC = {4: 0, 6: 1024}
 
@@ -55,33 +56,32 @@ def _multipath(data: bytes) -> list[tuple[int, str]]:
     return hops
 
 
-def read(netlink: Netlink, *, table: int = 0, ifindex: int = 0) -> list[KernelRoute]:
-    """Read the routes. Of those that the kernel makes itself, only the connected subnets' count."""
+def parse(message: bytes) -> KernelRoute | None:
+    """Of the routes that the kernel makes itself, only the connected subnets' count."""
+    family, length, _, _, short_table, protocol, _, kind, _ = _RTMSG.unpack_from(message)
+    if (protocol == _KERNEL and short_table != MAIN_TABLE) or family not in VERSION:
+        return None
+    values = attributes(message, _RTMSG.size)
+    first = address(values.get(_DST) or bytes(4 if VERSION[family] == 4 else 16))
+    several = values.get(_MULTIPATH)
+    hops = _multipath(several) if several else [_hop(number(values.get(_OIF)), values)]
+    table, metric = number(values[_TABLE]), number(values.get(_PRIORITY))
+    source = address(values[_SOURCE]) if _SOURCE in values else None
+    return KernelRoute(table, f"{first}/{length}", metric, protocol, kind, frozenset(hops), source)
+
+
+def requests(*, table: int = 0, ifindex: int = 0, protocol: int = 0) -> list[tuple[int, bytes]]:
+    """A dump for each family. A kernel without IPv6 would answer that one with all the others' routes."""
     filters = (attribute(_TABLE, table) if table else b"") + (attribute(_OIF, ifindex) if ifindex else b"")
-    found = []
-    for family in FAMILY.values():
-        for message in netlink.dump(_RTM_GETROUTE, _RTMSG.pack(family, *bytes(8)) + filters):
-            reply_family, length, _, _, short_table, protocol, _, kind, _ = _RTMSG.unpack_from(message)
-            if (protocol == _KERNEL and short_table != MAIN_TABLE) or reply_family != family:
-                continue
-            values = attributes(message, _RTMSG.size)
-            first = address(values.get(_DST) or bytes(4 if VERSION[family] == 4 else 16))
-            several = values.get(_MULTIPATH)
-            hops = _multipath(several) if several else [_hop(number(values.get(_OIF)), values)]
-            metric = number(values.get(_PRIORITY))
-            source = address(values[_SOURCE]) if _SOURCE in values else None
-            found.append(
-                KernelRoute(
-                    number(values[_TABLE]),
-                    f"{first}/{length}",
-                    metric,
-                    protocol,
-                    kind,
-                    frozenset(hops),
-                    source,
-                )
-            )
-    return found
+    families = (FAMILY[version] for version in ((4, 6) if sysctls.has_ipv6() else (4,)))
+    return [
+        (_RTM_GETROUTE, _RTMSG.pack(family, 0, 0, 0, 0, protocol, 0, 0, 0) + filters) for family in families
+    ]
+
+
+def read(netlink: Netlink, **filters: int) -> list[KernelRoute]:
+    messages = (message for request in requests(**filters) for message in netlink.dump(*request))
+    return list(filter(None, map(parse, messages)))
 
 
 def _replace(netlink: Netlink, links: Links, route: Route) -> None:
@@ -172,7 +172,7 @@ def plan(
         )
         if (
             found is None
-            or (found.hops, found.type, found.source) != (hops, _UNICAST, route.source)
+            or (found.hops, found.type, found.source) != (hops, UNICAST, route.source)
             or not found.is_ours
         ):
             run = functools.partial(_replace, netlink, links, route)

@@ -78,7 +78,12 @@ def plan(
         return []
     why = "is stopped" if vrrp_child else "does not run"
     what = f"{primary_address} and the router's own (keepalived {why})"
-    return [Change("remove", "address", what, lambda: step_down(netlink, settings, primary_address))]
+
+    def run() -> None:
+        keepalived.stepping_down(name)
+        step_down(netlink, settings, primary_address)
+
+    return [Change("remove", "address", what, run)]
 
 
 class Pulse(NamedTuple):
@@ -198,6 +203,7 @@ class Watchdog:
             try:
                 if watched.holds_addresses():
                     LOG.warning("%s gives up its addresses: keepalived %s", name, why)
+                    self._runtime.stepping_down(name)
                     with Netlink.open(name) as netlink:
                         step_down(netlink, self._settings, watched.primary_address)
                 elif not programs.has_ended(watched.vrrp_child.pid):
@@ -280,6 +286,7 @@ class MemberHandover:
                 keepalived.resume(vrrp_child)
         if peer is None:
             return Rejection("that member did not take over" if to else NO_LIVE_PEER)
+        keepalived.stepping_down(self._name)
         strip(netlink, self._address)
         port.prompt_announcements()
         if self._order.drain:

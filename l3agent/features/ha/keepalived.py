@@ -150,6 +150,7 @@ class Keepalived:
     def __init__(self, router_id: str, runtime: Runtime, settings: VrrpSettings | None = None) -> None:
         self._settings = settings or runtime.settings.of(VrrpSettings)
         self._engine, self._launcher = runtime.engine, runtime.launcher
+        self.stepping_down = runtime.stepping_down
         paths = HaPaths(runtime.settings, router_id)
         self.directory, self._config = paths.ha, paths.keepalived_config
         self._notify_script, self._vrrp_pid_file = paths.notify_script, paths.vrrp_pid
@@ -252,6 +253,7 @@ class Keepalived:
 
     def resign(self, name: str) -> None:
         """Stop it. A primary first tells its peers, which then take over without waiting for a timeout."""
+        self.stepping_down(name)
         pids = self.daemon.processes()
         if pids and runs_in(pids[0], name) and self.is_primary(name):
             self.daemon.send(pids[0], signal.SIGTERM)

@@ -20,6 +20,16 @@ RUN_SCRIPT = f"/usr/bin/env {SHELL}"
 _PASSWORD_LENGTH = 8
 # keepalived 2.2 has a small buffer for a route's next hops. The notify script sets wider routes.
 _MAX_HOPS = {4: 5, 6: 2}
+# Whether a gateway answers ARP or NDP on a device. The ping only makes the kernel ask.
+ANSWERS_FUNCTION = """answers() {
+    ip neighbour flush to $1 dev $2
+    ping -n -c 1 -w 1 -I $2 $1 >/dev/null 2>&1 &
+    for pause in 0.003 0.01 0.02 0.05 0.1 0.2 0.3; do
+        sleep $pause
+        [ -z "$(ip neighbour show to $1 dev $2 nud reachable)" ] || return 0
+    done
+    return 1
+}"""
 
 
 def check_script_name(vr_id: int) -> str:
@@ -49,6 +59,7 @@ def _next_hops(route: Route) -> str:
 
 def _route(route: Route) -> str:
     options = "no_track protocol static" + ("" if route.table == MAIN_TABLE else f" table {route.table}")
+    options += f" src {route.source}" if route.source else ""
     if len(route.hops) > 1:
         return f"{route.destination} {options} {_next_hops(route)}"
     [hop] = route.hops
@@ -122,7 +133,7 @@ def config(vrrp: Vrrp, settings: VrrpSettings, directory: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _role_function(vrrp: Vrrp) -> str:
+def role_function(vrrp: Vrrp) -> str:
     """Sets `role`. It looks for the primary address's route, which takes no other process."""
     network = int.from_bytes(vrrp.primary_address.network.ip.packed, sys.byteorder)
     return f"""read_role() {{
@@ -134,8 +145,10 @@ def _role_function(vrrp: Vrrp) -> str:
 
 
 def check_script(vrrp: Vrrp) -> str:
-    lines = ["#!/bin/sh", HEADER, _role_function(vrrp), "read_role", "[ $role = primary ] || exit 0"]
-    for gateway in vrrp.gateways:
+    lines = ["#!/bin/sh", HEADER, role_function(vrrp), "read_role", "[ $role = primary ] || exit 0"]
+    if vrrp.checks_by_arp:
+        lines += [ANSWERS_FUNCTION, *(f"answers {g.cidr.ip} {g.device} || exit 1" for g in vrrp.gateways)]
+    for gateway in () if vrrp.checks_by_arp else vrrp.gateways:
         zone = f"%{gateway.device}" if gateway.cidr.ip.is_link_local_v6 else ""
         lines.append(f"ping -n -c 1 -w 1 {gateway.cidr.ip}{zone} >/dev/null || exit 1")
     return "\n".join(lines) + "\n"
@@ -149,7 +162,8 @@ def _route_command(route: Route) -> str:
     hop = route.hops[0]
     via = f"via {hop.via} " if hop.via else ""
     way = _next_hops(route) if len(route.hops) > 1 else f"{via}dev {hop.device}"
-    return f"route replace {route.destination} table {route.table} protocol static {way}"
+    source = f"src {route.source} " if route.source else ""
+    return f"route replace {route.destination} table {route.table} protocol static {source}{way}"
 
 
 def notify_script(vrrp: Vrrp, directory: str) -> str:
@@ -170,7 +184,7 @@ def notify_script(vrrp: Vrrp, directory: str) -> str:
     return f"""#!/bin/sh
 {HEADER}
 cd {directory} || exit 0
-{_role_function(vrrp)}
+{role_function(vrrp)}
 set_routes() {{
 {_batch(map(_route_command, routes))}
 }}

@@ -41,6 +41,8 @@ def server_down(name, arguments):
 class Broker:
     """Stands in for a command's RPC client. It reaches the scripted server, and the agents' endpoints."""
 
+    max_timeout = 600
+
     def __init__(self, cloud):
         self._cloud = cloud
 
