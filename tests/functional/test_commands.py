@@ -1,6 +1,7 @@
 """`apply`, `plan`, `run` and `demo`, as an operator meets them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -154,8 +155,8 @@ class OneAgentTest(CommandTestCase):
 
 
 class DemoTest(testtools.TestCase):
-    def demo(self, *prefix, code="", cwd="/"):
-        program = f"{code}\nimport sys; from l3agent.cli.main import main; sys.exit(main(['demo']))"
+    def demo(self, *prefix, code="", cwd="/", flags=()):
+        program = f"{code}\nimport sys; from l3agent.cli.main import main; sys.exit(main({['demo', *flags]}))"
         return subprocess.run(
             [*prefix, sys.executable, "-c", program], capture_output=True, text=True, cwd=cwd
         )
@@ -177,7 +178,14 @@ class DemoTest(testtools.TestCase):
         self.assertIn(str(directory / "site"), done.stdout)
         self.assertIn("25 of 25 probes were as expected", done.stdout)
 
+    def test_on_a_fabric_the_address_follows_its_vm_without_privileges(self):
+        done = self.demo("unshare", "--map-user=65534", "--map-group=65534", flags=["--fabric"])
+        self.assertEqual(0, done.returncode, done.stdout + done.stderr)
+        self.assertEqual(
+            ["rack1", "rack2", "rack1"], re.findall(r"routes +203.0.113.100 to (.*)", done.stdout)
+        )
+
     def test_a_wrong_probe_fails_it(self):
-        done = self.demo(code="from l3agent.cli.demo import story; story._ROUTER['enable_snat'] = False")
+        done = self.demo(code="from l3agent.cli.demo import story; story.ROUTER['enable_snat'] = False")
         self.assertEqual(1, done.returncode, done.stdout + done.stderr)
         self.assertIn("WRONG: expected arrives from 203.0.113.2", done.stdout)

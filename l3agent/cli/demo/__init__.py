@@ -75,12 +75,18 @@ def in_sandbox(function: Callable[[], int]) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _tell() -> int:
-    from l3agent.cli.demo import story
+def _tell(*, on_a_fabric: bool) -> int:
+    from l3agent.cli.demo import fabric, story
 
-    return story.tell()
+    return fabric.tell() if on_a_fabric else story.tell()
 
 
 def main(argv: list[str]) -> int:
-    new_parser("demo", _DESCRIPTION, "l3agent demo", json=False, config=False).parse_args(argv)
-    return in_sandbox(_tell)
+    parser = new_parser("demo", _DESCRIPTION, "l3agent demo", json=False, config=False)
+    parser.add_argument(
+        "--fabric",
+        action="store_true",
+        help="move a VM between two racks, with BGP in between (needs BIRD 2)",
+    )
+    arguments = parser.parse_args(argv)
+    return in_sandbox(lambda: _tell(on_a_fabric=arguments.fabric))

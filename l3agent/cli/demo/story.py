@@ -83,7 +83,7 @@ VM_A, VM_B, OUTSIDE = RED.at(10), BLUE.at(20), EXTERNAL.at(1)
 GATEWAY, FLOATING = EXTERNAL.at(2), EXTERNAL.at(100)
 
 
-_ROUTER = {
+ROUTER: dict[str, Any] = {
     "id": ROUTER_ID,
     "distributed": True,
     "gw_port": GATEWAY.port(),
@@ -101,11 +101,12 @@ class DemoServer(NamedTuple):
     """A transport that speaks the per-component protocol."""
 
     sides: frozenset[ComponentType]
+    router: dict[str, Any] = ROUTER
 
     def call(self, method: Method, arguments: dict[str, Any], timeout: float | None = None) -> Any:
         if method.name == "get_service_plugin_list":
             return [RPC_NAMESPACE]
-        return [_ROUTER for side in self.sides if method.name == f"sync_{side}_routers"]
+        return [self.router for side in self.sides if method.name == f"sync_{side}_routers"]
 
 
 def boot(place: DemoPlacement) -> None:
@@ -137,9 +138,9 @@ def round_trip(source: DemoPlacement, target: DemoPlacement, address: str, timeo
     deadline = time.monotonic() + timeout
     with _socket(source) as client, _socket(target) as server:
         server.bind(("", 0))
-        client.connect((address, server.getsockname()[1]))
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError):
+                client.connect((address, server.getsockname()[1]))
                 client.send(b"?")
                 peer = server.recvfrom(1)[1]
                 server.sendto(b"!", peer)
@@ -199,11 +200,9 @@ _PROBES = [
 ]
 
 
-def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]) -> None:
-    began = time.monotonic()
-    host = HostSettings(HOST, "dvr_snat")
+def converge(engine: LinuxDataplane, host: HostSettings, server: DemoServer) -> None:
     report = offline.converge(
-        DemoServer(sides),
+        server,
         [{"id": ROUTER_ID}],
         host,
         engine.host.runtime.settings.conf,
@@ -213,6 +212,11 @@ def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]
     )
     if report.failed:
         raise DataplaneError([*report.errors, *(e for outcome in report.outcomes for e in outcome.errors)][0])
+
+
+def _program(engine: LinuxDataplane, title: str, sides: frozenset[ComponentType]) -> None:
+    began = time.monotonic()
+    converge(engine, HostSettings(HOST, "dvr_snat"), DemoServer(sides))
     kinds = " ".join(name.partition("-")[0] + "-" for name in our_namespaces())
     print(f"\n{title} ({(time.monotonic() - began) * 1000:.0f} ms; namespaces: {kinds})")
 
