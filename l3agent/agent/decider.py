@@ -39,12 +39,12 @@ def decide(source: RouterComponent | Port, host: HostSettings, features: Sequenc
         for feature in features:
             wanted = feature.extend_fip_namespace(wanted)
         return Decision(source, wanted)
-    info, left_out = screening.screen(source.info)
+    info, left_out = screening.screen(source)
     screened = replace(source, info=info)
     wanted, floating_ips = screened.namespace().leaving_out(left_out), source.reported_floating_ips()
     for feature in features:
         wanted = feature.extend(wanted, screened, info.features.get(feature.name))
-        floating_ips += feature.floating_ips(screened)
+        floating_ips += feature.floating_ips(source)
     return Decision(source, wanted, tuple(floating_ips))
 
 

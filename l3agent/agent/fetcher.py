@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.agent.tracker import TrackedComponent
-from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable
+from l3agent.errors import L3AgentError, MalformedInput, ServerError, ServerUnreachable, Unknown
 from l3agent.features.feature import Feature, PartialAnswer
 from l3agent.model.components import QUERIED_TYPES, ComponentKey, ComponentType
 from l3agent.model.host import HostSettings
@@ -21,16 +21,21 @@ from l3agent.model.router import (
     Port,
     Router,
     RouterInfo,
+    SubnetObject,
     keeping_owners,
     parse_router,
     parse_router_id,
 )
+from l3agent.routers import segments
+from l3agent.routers.centralized import CentralizedDvrComponent
 from l3agent.routers.component import component_here
-from l3agent.routers.distributed import external_network
+from l3agent.routers.distributed import DistributedDvrComponent, external_network
+from l3agent.routers.legacy import LegacyRouter
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi, SilentTopics, SyncReply
 from l3agent.rpc.transport import carrying
 
 T = TypeVar("T")
+_COMPONENTS = {kind.type: kind for kind in (LegacyRouter, CentralizedDvrComponent, DistributedDvrComponent)}
 
 
 class AgentGateways:
@@ -54,7 +59,7 @@ class AgentGateways:
 
 
 class RouterDetails:
-    """Makes the further calls that one batch's routers need: neighbours, `fg-` ports and features."""
+    """Makes the further calls of one batch's routers: neighbours, `fg-` ports, subnets and features."""
 
     def __init__(
         self, calls: BatchCalls, host: HostSettings, features: Sequence[Feature[Any]], gateways: AgentGateways
@@ -68,6 +73,35 @@ class RouterDetails:
 
     def _neighbours(self, subnet_id: str) -> tuple[Neighbour, ...]:
         return self._calls.once(("neighbours", subnet_id), lambda: self._calls.api.neighbours(subnet_id))
+
+    def _subnets(self, network_id: str) -> tuple[SubnetObject, ...]:
+        try:
+            pulled = self._calls.pull_all(SubnetObject, network_id=[network_id])
+        except Unknown:
+            # Saved replies need not have them.
+            return ()
+        return tuple(sorted(pulled, key=lambda subnet: subnet.id))
+
+    def _with_segments(
+        self,
+        info: RouterInfo,
+        component: ComponentType,
+        pull: Callable[[str], tuple[SubnetObject, ...] | None],
+    ) -> RouterInfo:
+        """Narrow `fg-` to its segment. The subnets are pulled only if the ports leave a doubt."""
+        gateway, agent_gateway = info.router.gw_port, info.agent_gateway
+        if not gateway:
+            return info
+
+        def knowing(subnets: tuple[SubnetObject, ...]) -> RouterInfo:
+            port = agent_gateway and segments.within_its_segment(agent_gateway, gateway, subnets)
+            return replace(info, agent_gateway=port, external_subnets=subnets)
+
+        inferred = knowing(())
+        in_doubt = agent_gateway and segments.has_doubtful_subnets(agent_gateway, gateway)
+        if in_doubt or segments.off_link(_COMPONENTS[component](inferred, self._host)):
+            return knowing(pull(gateway.network_id) or ())
+        return inferred
 
     def gather(
         self, router: Router, component: ComponentType, before: RouterInfo | None, in_full: bool
@@ -114,6 +148,9 @@ class RouterDetails:
             if (data := ask_or(fetch, last)) is not None or (data := last) is not None:
                 features[feature.name] = data
         info = RouterInfo(replace(router, neighbours=None), agent_gateway, neighbours, features)
+        info = self._with_segments(
+            info, component, lambda network: ask_or(lambda: self._subnets(network), before.external_subnets)
+        )
         return info, errors, can_route
 
 
@@ -143,7 +180,7 @@ class FetchResult:
     # A key may have an answer too, if only a detail is missing.
     failures: dict[ComponentKey, list[L3AgentError]] = dataclasses.field(default_factory=dict)
     batch_failed: bool = False
-    # Those of `failures` that lack nothing but a feature's data.
+    # Those of `failures` that lack nothing but a feature's data, or their subnets' segments.
     lacking_features: set[ComponentKey] = dataclasses.field(default_factory=set)
     # As in `BatchCalls`.
     topics: Mapping[str, ServerUnreachable | None] = dataclasses.field(default_factory=dict)

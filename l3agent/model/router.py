@@ -2,14 +2,22 @@
 
 import collections
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.errors import L3AgentError
-from l3agent.model.parsing import MAX_NEIGHBOURS, MAX_PER_PORT, MAX_PER_ROUTER, MAX_PORTS, parse, parse_list
+from l3agent.model.parsing import (
+    MAX_NEIGHBOURS,
+    MAX_PER_PORT,
+    MAX_PER_ROUTER,
+    MAX_PORTS,
+    VersionedObject,
+    parse,
+    parse_list,
+)
 from l3agent.model.values import IP, Cidr, Label, Mac, Text, Uuid, Value, Version, read_cidr
 
 _PER_PORT = Meta(max_length=MAX_PER_PORT)
@@ -31,6 +39,15 @@ class Subnet(Value, frozen=True):
     @property
     def is_placeholder(self) -> bool:
         return bool(self.cidr == constants.PROVISIONAL_IPV6_PD_PREFIX)
+
+
+class SubnetObject(VersionedObject, frozen=True):
+    resource_type: ClassVar[str] = "Subnet"
+    resource_version: ClassVar[str] = "1.1"
+
+    id: Text
+    cidr: Cidr
+    segment_id: Text | None = None
 
 
 class FixedIP(Value, frozen=True):
@@ -214,6 +231,8 @@ class RouterInfo(Value, frozen=True):
     neighbours: dict[str, tuple[Neighbour, ...]] = {}  # noqa: RUF012 (msgspec copies it)
     # By the name of the feature that fetched it.
     features: dict[str, Any] = {}  # noqa: RUF012
+    # Those of the external network, if their segments matter.
+    external_subnets: tuple[SubnetObject, ...] = ()
 
     @property
     def neighbour_count(self) -> int:

@@ -5,7 +5,7 @@ from typing import ClassVar
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType
 from l3agent.model.host import HostSettings
-from l3agent.model.router import FloatingIP, Router, RouterInfo
+from l3agent.model.router import FloatingIP, Port, Router, RouterInfo
 from l3agent.model.values import Value
 from l3agent.state.namespace import Namespace
 
@@ -17,6 +17,15 @@ class RouterComponent(Value, frozen=True):
 
     info: RouterInfo
     host: HostSettings
+
+    @property
+    def holder(self) -> Port | None:
+        """The external port at which its floating IPs' packets arrive."""
+        return self.info.router.gw_port
+
+    def held_floating_ips(self) -> list[FloatingIP]:
+        """The floating IPs that `holder` answers for, with those of port forwardings."""
+        return [*self.translated_floating_ips(), *self.info.router.forwarding_ips]
 
     def translated_floating_ips(self) -> list[FloatingIP]:
         """The floating IPs whose one-to-one NAT is in this namespace."""

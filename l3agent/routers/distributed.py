@@ -95,6 +95,13 @@ class DistributedDvrComponent(RouterComponent, frozen=True):
     def _router(self) -> Router:
         return self.info.router
 
+    @property
+    def holder(self) -> Port | None:
+        return self.info.agent_gateway
+
+    def held_floating_ips(self) -> list[FloatingIP]:
+        return self.translated_floating_ips()
+
     def translated_floating_ips(self) -> list[FloatingIP]:
         if not external_network(self._router, self.host):
             return []

@@ -11,7 +11,8 @@ from neutron_lib import constants
 from l3agent.model.router import ExtraRoute, FloatingIP, Neighbour, Port, Router, RouterInfo
 from l3agent.model.values import IP, Cidr, Label, LeftOut, read_cidr
 from l3agent.routers import gateway as ha
-from l3agent.routers import interfaces
+from l3agent.routers import interfaces, segments
+from l3agent.routers.component import RouterComponent
 
 # For each address or rule that it adds, the kernel walks all those of the namespace.
 MAX_FLOATING_IPS = 5000
@@ -59,8 +60,9 @@ def _why_no_interface(port: Port) -> str | None:
 
 
 class _Screening:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, component: RouterComponent) -> None:
+        self._router = component.info.router
+        self._unreachable = {ip.id: reason for ip, reason in segments.unreachable(component)}
         self.left_out: list[LeftOut] = []
         self._lost_subnets: set[str] = set()
 
@@ -102,8 +104,11 @@ class _Screening:
             if self._passes("route", f"{route.destination} via {route.nexthop}", why_invalid) and cidr:
                 yield ExtraRoute(Label(cidr.network), route.nexthop)
 
+    def reachable(self, found: tuple[FloatingIP, ...]) -> tuple[FloatingIP, ...]:
+        return tuple(ip for ip in found if self._passes("floating IP", ip.id, self._unreachable.get(ip.id)))
+
     def floating_ips(self) -> tuple[FloatingIP, ...]:
-        found = self._router.floating_ips
+        found = self.reachable(self._router.floating_ips)
         if len(found) <= MAX_FLOATING_IPS:
             return found
         # Those that work go on working.
@@ -163,13 +168,14 @@ class _RouteCheck:
         return _why_no_host(nexthop)
 
 
-def screen(info: RouterInfo) -> tuple[RouterInfo, list[LeftOut]]:
-    screening = _Screening(info.router)
+def screen(component: RouterComponent) -> tuple[RouterInfo, list[LeftOut]]:
+    info, screening = component.info, _Screening(component)
     router = replace(
         info.router,
         all_interfaces=tuple(screening.interfaces()),
         snat_interfaces=tuple(screening.snat_interfaces()),
         floating_ips=screening.floating_ips(),
+        forwarding_ips=screening.reachable(info.router.forwarding_ips),
     )
     router = replace(router, routes=tuple(screening.routes(router)))
     neighbours = {subnet: screening.neighbours(subnet, found) for subnet, found in info.neighbours.items()}

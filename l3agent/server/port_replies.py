@@ -125,11 +125,11 @@ def _add_subnets(port: t.Reply, subnets: Subnets) -> None:
 
 
 def _is_on_link(port: t.Reply, own_subnets: list[t.Row], subnet: t.Row) -> bool:
-    """On a routed network, another segment's subnets are only reached through the gateway."""
+    """On a routed network, subnets of other segments, and of none, are reached through the gateway."""
     if port["device_owner"] == constants.DEVICE_OWNER_ROUTER_GW:
         return bool(subnet.segment_id == own_subnets[0].segment_id)
     if port["device_owner"] == constants.DEVICE_OWNER_AGENT_GW:
-        return subnet.segment_id in (None, *(own.segment_id for own in own_subnets))
+        return subnet.segment_id in ({own.segment_id for own in own_subnets} - {None} or {None})
     return True
 
 

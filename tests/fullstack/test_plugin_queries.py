@@ -275,7 +275,7 @@ class QueryTest(testtools.TestCase):
             rows.host("net1")
             external = rows.network(external=True)
             here, there = rows.segment(external)["id"], rows.segment(external)["id"]
-            own, near, _, unsegmented = (
+            own, near, _, _ = (
                 rows.subnet(external, f"198.18.{number}.0/24", segment_id=segment)
                 for number, segment in enumerate((here, here, there, None))
             )
@@ -289,4 +289,4 @@ class QueryTest(testtools.TestCase):
             parse_router, server.call("sync_distributed_routers", host="net1", router_ids=[router["id"]])
         )
         self.assertEqual({near["id"]}, {subnet.id for subnet in reply.gw_port.extra_subnets})
-        self.assertEqual({near["id"], unsegmented["id"]}, {s.id for s in reply.agent_gateway.extra_subnets})
+        self.assertEqual({near["id"]}, {s.id for s in reply.agent_gateway.extra_subnets})

@@ -268,6 +268,12 @@ class Neutron(Services):
                 wire_object("Port", id=port.id, bindings=[wire_object("PortBinding", host=port.host or "")])
                 for port in self.ports
             ]
+        elif resource_type == "Subnet":
+            found = [
+                wire_object("Subnet", network_id=network.id, segment_id=s.segment_id, **s.describe())
+                for network in {router.gateway.network for router in self.routers if router.gateway}
+                for s in network.subnets
+            ]
         elif resource_type == "Agent":
             found = [
                 wire_object(

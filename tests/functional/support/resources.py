@@ -23,6 +23,7 @@ class Subnet:
     dns_nameservers: list = field(default_factory=list)
     id: str = field(default_factory=new_id)
     first_free: int = 10
+    segment_id: str | None = None
 
     def __post_init__(self):
         self.range = ipaddress.ip_network(self.cidr)
@@ -83,6 +84,9 @@ class Port:
 
     def describe(self):
         own = list(self.fixed_ips.values())
+        others = [subnet for subnet in self.network.subnets if subnet not in own]
+        if own and self.owner == "network:router_gateway":
+            others = [subnet for subnet in others if subnet.segment_id == own[0].segment_id]
         return {
             "id": self.id,
             "network_id": self.network.id,
@@ -97,7 +101,7 @@ class Port:
                 for ip, subnet in self.fixed_ips.items()
             ],
             "subnets": [subnet.describe() for subnet in own],
-            "extra_subnets": [subnet.describe() for subnet in self.network.subnets if subnet not in own],
+            "extra_subnets": [subnet.describe() for subnet in others],
             "address_scopes": {str(version): self.network.scopes.get(version) for version in (4, 6)},
             "allowed_address_pairs": [
                 pair if isinstance(pair, dict) else {"ip_address": pair, "mac_address": self.mac}
