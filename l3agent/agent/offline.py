@@ -39,6 +39,7 @@ from l3agent.state.usage import LiveConnection, protocol_name
 
 T = TypeVar("T")
 _STILL_UNWIRED = "keepalived is not started, because the L2 agent has not wired the HA port"
+_STILL_UNREACHABLE = "some of its addresses are not announced; `l3agent doctor` checks the host's settings"
 
 
 class RefusedConnections(Value, frozen=True):
@@ -157,18 +158,20 @@ class Report(Observer):
     # By router id: the names, and why a listed router gets nothing on this host.
     names: dict[str, str | None] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
-    _unwired: dict[NamespaceId, bool] = dataclasses.field(default_factory=dict)
+    # What each namespace still lacks, if only the switch or the fabric is to blame.
+    _unwired: dict[NamespaceId, str | None] = dataclasses.field(default_factory=dict)
 
     def reconciled(self, done: Reconciled) -> None:
         self.outcomes.append(done.outcome)
         name, vrrp = done.slot.name, done.job.vrrp if isinstance(done.job, Namespace) else None
         if name not in self._unwired:
             self.left_out += [(str(name), item) for item in done.slot.left_out]
-        self._unwired[name] = bool(vrrp and vrrp.may_start and done.outcome.unwired)
+        self._unwired[name] = _STILL_UNWIRED if vrrp and vrrp.may_start and done.outcome.unwired else None
+        if done.outcome.unreachable and done.outcome.primary is not False and not done.outcome.failures:
+            self._unwired[name] = _STILL_UNREACHABLE
 
-    def unwired(self) -> set[NamespaceId]:
-        """The members that only the switch keeps from starting."""
-        return {name for name, unwired in self._unwired.items() if unwired}
+    def unwired(self) -> dict[NamespaceId, str]:
+        return {name: why for name, why in self._unwired.items() if why}
 
     @property
     def failed(self) -> bool:
@@ -261,10 +264,10 @@ def converge(
         while (unwired := report.unwired()) and (left := deadline - time.monotonic()) > 0:
             events = dataplane.events(process, left)
             process = events.process
-            for name in unwired.intersection(events.dirty):
+            for name in unwired.keys() & events.dirty.keys():
                 due.wake(tracker.routers[name], Priority.SYNC)
             loop.run(passes.advance)
-        report.errors += [f"{name}: {_STILL_UNWIRED}" for name in sorted(report.unwired())]
+        report.errors += [f"{name}: {why}" for name, why in sorted(report.unwired().items())]
     for outcome in report.outcomes if dry_run else ():
         slot = tracker.routers.get(NamespaceId(outcome.namespace))
         # Where no rule changes, what is refused has been so before, and only lingers in the table.

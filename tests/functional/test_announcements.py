@@ -192,7 +192,7 @@ class LegacyTest(RackTestCase):
         self.assertEqual([], faults())
         wrong = {"ipv4/conf/{}/forwarding": 0, "ipv4/neigh/{}/proxy_delay": 80, "ipv6/conf/{}/proxy_ndp": 0}
         wrong = {f"net/{key.format(self.device)}": value for key, value in wrong.items()}
-        self.host.netns.sysctl(wrong | {f"net/ipv4/conf/{self.device}/rp_filter": 1})
+        self.host.netns.sysctl(wrong | {f"net/ipv4/conf/{self.device}/rp_filter": 2})
         self.host.netns.ip("address add 198.18.0.1 dev lo", "route replace default via 10.250.1.0")
         found = "\n".join(faults())
         for words in (*wrong, "rp_filter", "198.18.0.1 is outside the underlay", "not from BGP"):

@@ -54,7 +54,8 @@ def _fabric_config(racks: int) -> str:
     )
     return (
         "router id 10.255.0.0; protocol device {} protocol static { ipv4; route 0.0.0.0/0 blackhole; }\n"
-        "protocol kernel { ipv4 { export all; }; }\n" + "".join(sessions)
+        f"protocol kernel {{ ipv4 {{ export filter {{ krt_prefsrc = {CLIENT.ip}; accept; }}; }}; }}\n"
+        + "".join(sessions)
     )
 
 
@@ -106,11 +107,17 @@ class Rack:
             _set_up(host, "uplink", f"10.255.{self.number}.1", 31)
             # The external bridge has no uplink. The host answers there for the gateway, and routes.
             bridge = ensure_bridge(host, EXTERNAL.id)
+            links.update(host, bridge, address=EXTERNAL.at(1).mac)
+            # A Linux bridge loses its carrier while no port is up, and its proxy entries with that.
+            host.write.link("add", ifname="idle", kind="veth", peer={"ifname": "idle-end"})
+            for name, link in links.read_some(host, ["idle-end", "idle"]).items():
+                links.update(host, link, state="up", master=bridge.ifindex if name == "idle" else 0)
             host.write.neigh("add", family=2, ifindex=bridge.ifindex, dst=EXTERNAL.at(1).ip, flags=_PROXY)
             settings = {
                 "ip_forward": 1,
                 f"neigh/{bridge.name}/proxy_delay": 0,
-                f"conf/{bridge.name}/rp_filter": 2,
+                f"conf/{bridge.name}/rp_filter": 0,
+                "conf/all/rp_filter": 0,
             }
             for change in host.sysctls.plan((f"net/ipv4/{key}", value) for key, value in settings.items()):
                 change.run()

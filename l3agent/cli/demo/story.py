@@ -209,6 +209,7 @@ def converge(engine: LinuxDataplane, host: HostSettings, server: DemoServer) -> 
         engine,
         prune=True,
         dry_run=False,
+        wiring_timeout=_TIMEOUT[True],
     )
     if report.failed:
         raise DataplaneError([*report.errors, *(e for outcome in report.outcomes for e in outcome.errors)][0])

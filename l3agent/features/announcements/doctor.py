@@ -14,7 +14,6 @@ from l3agent.state.diagnostics import Finding, Level
 
 # The kernel's, `ip route`'s, static ones, router advertisements' and DHCP's.
 _NOT_FROM_BGP = (2, 3, 4, 9, 16)
-_STRICT = 1
 
 
 def _finding(level: Level, text: str, remedy: str | None = None) -> Finding:
@@ -24,7 +23,10 @@ def _finding(level: Level, text: str, remedy: str | None = None) -> Finding:
 def _sysctls(device: str, uplinks: Sequence[str], version: Version) -> dict[str, int]:
     if version == 4:
         wanted = {f"conf/{name}/forwarding": 1 for name in (device, *uplinks)}
-        wanted |= {f"conf/{name}/send_redirects": 0 for name in ("all", device)}
+        # On a device without an address, even a loose rp_filter drops a router's first ARP request.
+        wanted |= {
+            f"conf/{name}/{key}": 0 for name in ("all", device) for key in ("send_redirects", "rp_filter")
+        }
     else:
         wanted = {"conf/all/forwarding": 1, f"conf/{device}/disable_ipv6": 0}
         wanted |= {f"conf/{device}/{name}": 1 for name in ("forwarding", "proxy_ndp")}
@@ -36,7 +38,12 @@ def _sysctls(device: str, uplinks: Sequence[str], version: Version) -> dict[str,
 
 def _routed(netlink: Netlink, link: Link, wiring: Wiring) -> Iterator[Finding]:
     name, read = link.name, netlink.sysctls.read
-    versions: list[Version] = [v for v in (4, 6) if link.ifindex in dict(neighbours.read_proxies(netlink, v))]
+    answers: dict[Version, bool] = {
+        4: link.ifindex in dict(neighbours.read_proxies(netlink, 4))
+        or bool(read(f"net/ipv4/conf/{name}/proxy_arp")),
+        6: link.ifindex in dict(neighbours.read_proxies(netlink, 6)),
+    }
+    versions = [version for version, does in answers.items() if does]
     if not versions:
         yield _finding(
             "error",
@@ -56,9 +63,6 @@ def _routed(netlink: Netlink, link: Link, wiring: Wiring) -> Iterator[Finding]:
                 f"an IPv{version} default route is not from BGP, so the host answers even when cut off",
                 "give the management network routes to its own prefixes only",
             )
-    if max(read(f"net/ipv4/conf/{each}/rp_filter") or 0 for each in ("all", name)) == _STRICT:
-        text = f"a strict rp_filter on {name} drops what routers send before they are announced"
-        yield _finding("error", text, f"set net/ipv4/conf/{name}/rp_filter to 2")
 
 
 def examine(names: Sequence[str], closed: Sequence[Cidr]) -> Iterator[Finding]:

@@ -49,14 +49,16 @@ def _present(work: NamespacePass) -> list[KernelRoute]:
     return owned_by(work.namespace, work.shared[HANDLE, 0])
 
 
-def _has_answered(state: Announcements, holder: Holder, *, ask: bool = False) -> bool:
-    """Whether the gateway has lately answered the holder's ARP or NDP. A ping would need the route itself."""
+def _has_answered(state: Announcements, holder: Holder) -> bool:
+    """Whether the gateway has lately answered the holder's ARP or NDP. If not, it is asked again.
+
+    A ping will not do, as its answer needs the route that it is to guard.
+    """
     with failure_means_no(), Netlink.open(state.namespace) as netlink:
         index = links.read_some(netlink, [state.port])[state.port].ifindex
         if neighbours.is_reachable(netlink, index, holder.gateway):
             return True
-        if ask:
-            neighbours.resolve_anew(netlink, index, holder.gateway)
+        neighbours.resolve_anew(netlink, index, holder.gateway)
     return False
 
 
@@ -196,16 +198,14 @@ class AnnouncementDriver(Driver):
     def _answers(self, state: Announcements, holder: Holder) -> Generator[Future[Any] | None, None, bool]:
         if not self.host.interfaces.is_wired(state.port):
             return False
-        if _has_answered(state, holder, ask=True):
-            return True
         for seconds in _WAITS:
+            if _has_answered(state, holder):
+                return True
             waited: Future[None] = Future()
             timer = Timer(self.loop, functools.partial(waited.set_result, None))
             self.loop.post(functools.partial(timer.start, seconds))
             yield waited
-            if _has_answered(state, holder):
-                return True
-        return False
+        return _has_answered(state, holder)
 
     def _silence(self, name: NamespaceId, state: Announcements, holder: Holder) -> tuple[Cause, str]:
         since = self._waiting.get(name, (self.loop.now(),))[0]

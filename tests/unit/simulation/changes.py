@@ -3,6 +3,7 @@
 import copy
 
 from tests.functional.support.histories import History
+from tests.functional.support.neutron import wire_object
 from tests.functional.support.services import rule
 
 
@@ -40,6 +41,10 @@ class Changes(History):
     def _push(self, pushed):
         topic = f"neutron-vo-{pushed['versioned_object.name']}-"
         self.messages.append((topic, "push", {"resource_list": [pushed], "event_type": "updated"}))
+
+    def push_port(self, port):
+        bindings = [wire_object("PortBinding", host=port.host or "")]
+        self._push(wire_object("Port", id=port.id, network_id=port.network.id, bindings=bindings))
 
     def _toggle(self, kind, router, **fields):
         """Give the router an object of this kind, or take away the one that it has."""

@@ -6,6 +6,7 @@ import random
 from msgspec.structs import replace
 
 from l3agent.agent import offline
+from l3agent.config.settings import AgentSettings
 from l3agent.errors import ServerError, ServerTimeout, ServerUnreachable
 from l3agent.features import registry
 from l3agent.features.vpn.state import tunnels_of
@@ -26,6 +27,7 @@ FEATURE_CALLS = {
         "update_status",
         "vpn_prefixes_changed",
         "get_vpn_prefixes",
+        "get_ports",
         "bulk_pull",
         "pull",
     ),
@@ -71,7 +73,6 @@ class Story:
         chance = self.chance = random.Random(seed)
         self.broker = chance.choice(["sound", "sound", "drops connections", "loses silently"])
         mode = chance.choice(["dvr_snat", "dvr_snat", "dvr_snat", "dvr", "legacy"])
-        self.host_settings = HostSettings(HOST, mode, EXTENSIONS)
         self.world = world = World(
             chance,
             plugin=chance.random() < 0.5,
@@ -82,6 +83,9 @@ class Story:
             resync_interval=600 * (self.broker == "loses silently"),
         )
         self.neutron, self.changes = world.neutron, Changes(world.neutron, HOST, chance)
+        announced = ((self.changes.externals[seed % 2].id, "br-ex"),)
+        self.host_settings = HostSettings(HOST, mode, EXTENSIONS, announced_networks=announced)
+        world.settings = AgentSettings(world.conf, host=self.host_settings)
         self.failing, self.slow, self.host_fails = (chance.choice([0, rate]) for rate in (0.15, 0.2, 0.1))
         world.line.latency, world.line.fault, world.host.fault = (
             self.latency,
@@ -150,7 +154,10 @@ class Story:
         world, neutron, chance = self.world, self.neutron, self.chance
         neighbours, grouped = self.changes.neighbours(), self.grouped()
         here, own = set(neutron.routers_on(HOST)), {router: self.own(router) for router in neutron.routers}
+        hosts = {port: port.host for port in neutron.ports}
         concerned = self.changes.step()
+        for port in (port for port in neutron.ports if hosts.get(port, "new") != port.host):
+            self.changes.push_port(port)
         self.in_no_group |= grouped - self.grouped()
         gone = here - set(neutron.routers_on(HOST))
         for router in concerned:
@@ -325,7 +332,12 @@ class Story:
         served = {ip.address for wanted in host.namespaces.values() for ip in wanted.nat.floating}
         for router in neutron.routers:
             for ip in router.floating_ips:
-                if ip.address in served and ip.port and not ip.port.migrating_to and ip.status != "ACTIVE":
+                network = router.gateway.network
+                is_cut_off = (
+                    self.host_settings.announced_device(network.id) and not network.subnets[0].gateway_ip
+                )
+                status = "ERROR" if is_cut_off else "ACTIVE"
+                if ip.address in served and ip.port and not ip.port.migrating_to and ip.status != status:
                     yield f"floating IP {ip.address} is {ip.status}"
             if (role := host.roles.get(router.edge)) is not None and router.ha_states.get(
                 HOST, "standby"
