@@ -167,7 +167,7 @@ class Report(Observer):
         if name not in self._unwired:
             self.left_out += [(str(name), item) for item in done.slot.left_out]
         self._unwired[name] = _STILL_UNWIRED if vrrp and vrrp.may_start and done.outcome.unwired else None
-        if done.outcome.unreachable and done.outcome.primary is not False and not done.outcome.failures:
+        if done.outcome.awaits_a_way_in and not done.outcome.failures:
             self._unwired[name] = _STILL_UNREACHABLE
 
     def unwired(self) -> dict[NamespaceId, str]:

@@ -361,7 +361,7 @@ class PassScheduler:
         if outcome.failures:
             return self._record_failure(slot, outcome.failures)
         slot.errors, slot.failed_passes, slot.applied_at = (), 0, self._loop.wall_time()
-        slot.applied = job if isinstance(job, Namespace) else None
+        slot.applied = job if isinstance(job, Namespace) and not outcome.awaits_a_way_in else None
         if isinstance(slot, RouterSlot) and slot.name.is_qrouter:
             self._release_links(slot, job)
         if isinstance(job, Absent):

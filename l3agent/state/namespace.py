@@ -203,6 +203,11 @@ class Outcome(Value, frozen=True):
         return next((each for each in self.reports if isinstance(each, kind)), None)
 
     @property
+    def awaits_a_way_in(self) -> bool:
+        """Whether a later pass has yet to make some addresses reachable. A standby's never are."""
+        return bool(self.unreachable) and self.primary is not False
+
+    @property
     def summary(self) -> str:
         """Some of the changes, for the log. Those that say least about the router are cut first."""
         more = len(self.changes) - _SUMMARIZED

@@ -84,6 +84,7 @@ class LegacyTest(RackTestCase):
         wait_equal("ACTIVE", lambda: self.floating.status, "the status")
         wait_equal({"present": 3, "missing": 0}, counts, "the metric")
         self.assertEqual(self.all, self.routes(self.host))
+        self.assertNotIn("Repaired drift", self.log.output)
         self.assertEqual([f"{self.floating.address}/32"], ask(self.host, "where", self.vm.ipv4)["announced"])
         shown = ask(self.host, "show", self.router.id)["components"][0]["announcements"]
         self.assertEqual(self.all, {r["prefix"].partition("/")[0]: r["via"] for r in shown if r["has_route"]})
@@ -199,6 +200,25 @@ class LegacyTest(RackTestCase):
             self.assertIn(words, found)
         self.answer_for_gateways(self.host, "delete")
         self.assertIn("answers there for no gateway", faults()[0])
+
+    def test_the_routers_own_packets_come_from_its_gateway_address_after_the_switch(self):
+        self.build(l3agent={"announced_networks": ""})
+        self.host.apply()
+        self.host.configure(
+            {"l3agent": {"announced_networks": f" {self.external.id.upper()} : {self.device}, "}}
+        )
+        self.host.apply()
+        edge = self.host.namespace(self.router.edge)
+        self.assertEqual(self.router.gateway.ipv4, self.source_seen(edge, self.leaf, FAR[4]))
+        self.assertEqual("203.0.113.1", edge.show("route get 203.0.113.200")[0]["gateway"])
+
+    def test_a_hand_back_says_that_it_withdraws_the_routes(self):
+        self.build()
+        self.host.apply()
+        self.assertIn("routes are withdrawn", self.host.call(self.host.engine.hand_back_consequences)[0])
+        self.assertEqual(self.all, self.routes(self.host))
+        self.host.call(self.host.engine.hand_back, [self.router.edge], True)
+        self.assertEqual({}, self.routes(self.host))
 
     def test_a_floating_ip_in_error_has_no_route(self):
         self.build()
@@ -328,21 +348,24 @@ class HaTest(RackTestCase):
         red = self.cloud.network("10.1.1.0/24")
         self.router = self.cloud.router(self.external, red, hosts=[self.first, self.second], ha=True)
         self.vm = self.cloud.vm(red)
-        self.floating = self.router.add_floating_ip(self.vm)
+        self.floating, self.staying = self.router.add_floating_ip(self.vm), {}
         self.first.apply()
         self.wait_for_routes(self.first)
         self.second.apply()
 
     def wait_for_routes(self, host):
-        wanted = [
-            own_routes(self.router, self.floating) if h is host else {} for h in (self.first, self.second)
-        ]
+        """`staying` are another router's on the first host."""
+        wanted = [self.staying, {}]
+        wanted[host is self.second] = wanted[host is self.second] | own_routes(self.router, self.floating)
         wait_equal(
             wanted, lambda: [self.routes(h) for h in (self.first, self.second)], f"{host.name} to announce"
         )
         self.assertEqual(FAR[4], self.source_seen(self.leaf, self.vm, self.floating.address))
 
     def test_the_routes_follow_a_failover_with_no_agent_but_not_to_a_member_without_a_gateway(self):
+        other = self.cloud.router(self.external, hosts=[self.first])
+        self.first.apply()
+        self.staying = own_routes(other)
         self.first.stop(), self.second.stop()
         self.answer_for_gateways(self.second, "delete")
         os.kill(self.keepalived(self.first)[0], signal.SIGTERM)

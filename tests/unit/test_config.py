@@ -145,6 +145,30 @@ class ConfigTest(testtools.TestCase):
         ):
             self.assertIn(cause, str(self.assertRaises(ConfigError, trusted, text)))
 
+    def test_announced_networks_and_the_underlay(self):
+        path, network = (
+            Path(self.useFixture(fixtures.TempDir()).path, "conf"),
+            "0a024aaa-b65c-4dfb-afdd-5df4164a2bba",
+        )
+
+        def read(line):
+            path.write_text(f"[l3agent]\n{line}")
+            conf = loading.load(["--config-file", str(path)], cfg.ConfigOpts())
+            loading.validate(conf)
+            return host_settings(conf).announced_networks
+
+        for text in (f"{network}:br-ex", f'"{network.upper()} : br-ex, {network}:br-ex,"'):
+            self.assertEqual(((network, "br-ex"),), read(f"announced_networks = {text}"))
+        for line, cause in (
+            ("announced_networks = public:br-ex", "not its name"),
+            (f"announced_networks = {network}", "is not NETWORK_ID:DEVICE"),
+            (f"announced_networks = {network}:br-ex;reboot", "is not NETWORK_ID:DEVICE"),
+            (f"announced_networks = {network}:br-ex,{network}:br-ex2", "has two devices"),
+            (f"announced_networks = {network}:br-ex\nunderlay_prefixes = 10.0.0.1/8", "host bits"),
+            (f"announced_networks = {network}:br-ex\nunderlay_prefixes = ten", "underlay_prefixes: 'ten'"),
+        ):
+            self.assertIn(cause, str(self.assertRaises(ConfigError, read, line)))
+
     def test_metadata_is_limited_for_exactly_one_family(self):
         for versions, expected in (("4", "4"), ("6", "6"), ("4,6", None), ("5", None), ("", None)):
             text = f"[metadata_rate_limiting]\nrate_limit_enabled = true\nip_versions = {versions}"

@@ -171,12 +171,11 @@ class AnnouncementDriver(Driver):
             prefixes = [item.prefix for item in holder.announcements]
             right = {prefix for prefix in prefixes if prefix in present and present[prefix].hops == way}
             has_route |= right
-            # After a step that ended early, nothing new is known to work.
-            if len(right) == len(prefixes) or Damage(wanted, work.failures).is_unknown:
+            if len(right) == len(prefixes):
                 continue
             if link is None or not link.up:
                 return "no_device", f"the host's device {device} is {'down' if link else 'missing'}"
-            if not (right or work.dry_run or (yield from self._answers(state, holder))):
+            if not (right or work.dry_run or (yield from self._answers(work, state, holder))):
                 cause = self._silence(name, state, holder)
                 continue
             for prefix in (prefix for prefix in prefixes if prefix not in right):
@@ -195,8 +194,12 @@ class AnnouncementDriver(Driver):
             return "standby", None
         return cause
 
-    def _answers(self, state: Announcements, holder: Holder) -> Generator[Future[Any] | None, None, bool]:
+    def _answers(
+        self, work: NamespacePass, state: Announcements, holder: Holder
+    ) -> Generator[Future[Any] | None, None, bool]:
         if not self.host.interfaces.is_wired(state.port):
+            # The wiring of a port of its own brings the next pass at once.
+            work.expected.wired[state.port] = False
             return False
         for seconds in _WAITS:
             if _has_answered(state, holder):
