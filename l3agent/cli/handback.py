@@ -83,5 +83,6 @@ def main(argv: list[str]) -> int:
         )
         return 1
     running.forget(conf.state_path)
-    print("nothing of l3agent is left on this host")
+    exception = ", but for what closes it to announced networks" if conf.l3agent.announced_networks else ""
+    print(f"nothing of l3agent is left on this host{exception}")
     return 0

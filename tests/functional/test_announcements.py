@@ -203,6 +203,7 @@ class LegacyTest(RackTestCase):
 
     def test_the_routers_own_packets_come_from_its_gateway_address_after_the_switch(self):
         self.build(l3agent={"announced_networks": ""})
+        self.router.enable_snat = False
         self.host.apply()
         self.host.configure(
             {"l3agent": {"announced_networks": f" {self.external.id.upper()} : {self.device}, "}}

@@ -104,7 +104,10 @@ class HostWatch:
     def _concerns_a_device(self, event: Notification) -> bool:
         """Act on an event, and return whether it is about one of the announced networks' devices."""
         if event.kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK):
-            return links.parse(event.payload).name in self._names
+            link = links.parse(event.payload)
+            known = self._wiring.devices.get(link.name) if self._wiring else None
+            is_as_before = known and known.up and link.up and known.ifindex == link.ifindex
+            return link.name in self._names and not (is_as_before and event.kind == rtnl.RTM_NEWLINK)
         if event.kind in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
             # Each VM's device has a link-local address.
             if event.payload[3] == rtnl.rt_scope["link"]:
@@ -115,7 +118,7 @@ class HostWatch:
                 link.ifindex for link in wiring.devices.values()
             )
         if event.sender & OWN_PORT_MASK != OWN_PORT and (route := routes.parse(event.payload)):
-            if route.metric or route.protocol == host_routes.PROTOCOL:
+            if route.protocol == host_routes.PROTOCOL:
                 self._on_drift(route.metric, program_of(event.sender) if event.sender else None)
             if route.destination.endswith("/0"):
                 self.outdate()
