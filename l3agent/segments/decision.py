@@ -7,7 +7,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from l3agent.segments.model import Nic, RoutedNetwork, SegmentLink, SegmentSubnet, published_name
+from l3agent.segments.model import (
+    ROUTER_GATEWAY,
+    Nic,
+    RoutedNetwork,
+    SegmentLink,
+    SegmentSubnet,
+    published_name,
+)
 
 # A fault's text is stored with the instance, and a network can have hundreds of segments.
 _REASONS_IN_A_REFUSAL = 5
@@ -113,11 +120,20 @@ def choose_link(segment_id: str, linked: Collection[str] | None, names: Mapping[
     return SegmentLink(problem="has no aggregate")
 
 
+def fits_any_segment(nic: Nic, network: RoutedNetwork) -> bool:
+    """Whether its addresses are from subnets on no segment, or can only come from those."""
+    usable = {fixed.subnet_id for fixed in nic.fixed_ips}
+    usable = usable or {subnet.id for subnet in network.subnets if subnet.serves(nic.device_owner)}
+    return bool(usable) and usable <= {subnet.id for subnet in network.subnets if not subnet.segment_id}
+
+
 def _requirements(nic: Nic, network: RoutedNetwork) -> Iterator[Requirement]:
     if not network.routed:
         return
     segments = network.subnets_by_segment()
-    if nic.fixed_ips:
+    if nic.device_owner == ROUTER_GATEWAY and nic.fixed_ips and fits_any_segment(nic, network):
+        yield Requirement(nic, tuple(sorted(segments)))
+    elif nic.fixed_ips:
         yield from _for_held_addresses(nic, network)
     elif nic.requested_address:
         yield from _for_requested_address(nic, nic.requested_address, network)
@@ -210,3 +226,22 @@ def interchangeable(reach: Reach, hosts: Sequence[str], members: Collection[str]
         return min(len(group), wanted or len(group)), sum(host in members for host in group)
 
     return max(groups.values(), key=merit, default=[])
+
+
+def spread(
+    domains: Sequence[Reach], hosts: Sequence[str], members: Collection[str], wanted: int
+) -> list[str]:
+    """Add `hosts` to an HA router's `members` until there are `wanted`, or all of them for 0.
+
+    Each is the first of those that share the least with the others. `domains` has what each host can fail
+    with, such as its segments, and the earlier ones weigh more.
+    """
+    chosen, others = list(members), [host for host in hosts if host not in members]
+
+    def shared(host: str) -> list[int]:
+        return [sum(not of[host].isdisjoint(of[member]) for member in chosen) for of in domains]
+
+    while others and (not wanted or len(chosen) < wanted):
+        chosen.append(min(others, key=shared))
+        others.remove(chosen[-1])
+    return chosen

@@ -35,6 +35,12 @@ class _Gateway:
     port: InstancePort
     decision: SegmentDecision
     reach: routers.Reach
+    fits_any_segment: bool
+
+    @property
+    def awaits_its_segment(self) -> bool:
+        """Its address will come from a segment of the host that first binds it."""
+        return not self.port.fixed_ips and not self.fits_any_segment
 
     def reaching(self, agents: list[Any]) -> list[Any]:
         hosts = routers.reaching(self.decision, self.reach, [agent["host"] for agent in agents])
@@ -87,13 +93,19 @@ def _read_gateway(context: Any, router_id: str) -> _Gateway | None:
         # This very port may just have taken the last address.
         if _gateway_port(context, router_id) != port:
             return _read_gateway(context, router_id)
-    network = RoutedNetwork(network_id, subnets, free=free)
-    decision = decide([port.as_nic(ROUTER_GATEWAY)], {network_id: network})
+    nic, network = port.as_nic(ROUTER_GATEWAY), RoutedNetwork(network_id, subnets, free=free)
+    if fits_any := routers.fits_any_segment(nic, network):
+        # A segment without a subnet of its own will do too.
+        segments = network_objects.NetworkSegment.get_objects(
+            context, network_id=network_id, is_dynamic=False
+        )
+        network = msgspec.structs.replace(network, segment_ids=tuple(segment.id for segment in segments))
+    decision = decide([nic], {network_id: network})
     reach: dict[str, frozenset[str]] = {}
     segment_ids = list(network.subnets_by_segment())
     for mapping in network_objects.SegmentHostMapping.get_objects(context, segment_id=segment_ids):
         reach[mapping.host] = reach.get(mapping.host, frozenset()) | {mapping.segment_id}
-    return _Gateway(port, decision, reach) if decision.requirements else None
+    return _Gateway(port, decision, reach, fits_any) if decision.requirements else None
 
 
 class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
@@ -127,13 +139,35 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
             host = agent["host"]
             if not gateway.reaching([agent]):
                 raise HostOffSegment(host=host, router_id=router_id, reason=gateway.need)
-            if is_ha and not gateway.port.fixed_ips:
+            if is_ha and gateway.awaits_its_segment:
                 members = gateway.reaching(plugin.get_l3_agents_hosting_routers(context, [router_id]))
                 if any(gateway.reach[member["host"]] != gateway.reach[host] for member in members):
                     reason = "its gateway has no address yet, and its other hosts reach different segments"
                     raise HostOffSegment(host=host, router_id=router_id, reason=reason)
         return super().bind_router(
             plugin, context, router_id, agent_id, is_manual_scheduling=is_manual_scheduling, is_ha=is_ha
+        )
+
+    def _failure_domains(self, gateway: _Gateway, agents: list[Any]) -> list[routers.Reach]:
+        return [gateway.reach]
+
+    def _choose_members(
+        self, plugin: Any, context: Any, gateway: _Gateway, members: list[Any], candidates: list[Any]
+    ) -> list[str]:
+        """The hosts for an HA router whose gateway is not tied to one segment, or not yet."""
+        ids = list({agent["id"] for agent in (*members, *candidates)})
+        by_load = plugin.get_l3_agents_ordered_by_num_routers(context, ids)
+        hosts, present = [agent["host"] for agent in by_load], {agent["host"] for agent in members}
+        if gateway.awaits_its_segment:
+            return routers.interchangeable(gateway.reach, hosts, present, self.max_ha_agents)
+        # Members that were chosen before the router had its gateway may be in one rack.
+        # Standbys give way until the gateway is bound.
+        active = plugin.get_active_host_for_ha_router(context, gateway.port.device_id)
+        return routers.spread(
+            self._failure_domains(gateway, by_load),
+            sorted(hosts, key=lambda host: host not in present),
+            present if gateway.port.host else present & {active},
+            self.max_ha_agents and max(self.max_ha_agents, len(present)),
         )
 
     def _make_room(
@@ -149,15 +183,8 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
         candidates = gateway.reaching(
             offered or self._get_candidates(plugin, context, {**router, "ha": True})
         )
-        if router.get("ha") and not gateway.port.fixed_ips:
-            ids = list({agent["id"] for agent in (*right, *candidates)})
-            by_load = plugin.get_l3_agents_ordered_by_num_routers(context, ids)
-            hosts = routers.interchangeable(
-                gateway.reach,
-                [agent["host"] for agent in by_load],
-                {agent["host"] for agent in right},
-                self.max_ha_agents,
-            )
+        if router.get("ha") and (gateway.awaits_its_segment or gateway.fits_any_segment):
+            hosts = self._choose_members(plugin, context, gateway, right, candidates)
             right = [agent for agent in right if agent["host"] in hosts]
             candidates = [agent for agent in candidates if agent["host"] in hosts]
 
@@ -171,7 +198,9 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
                 staying.add(gateway.port.host)
         for agent in members:
             if agent["host"] not in staying:
-                LOG.info("Taking router %s off %s: %s", router_id, agent["host"], gateway.need)
+                is_crowded = gateway.fits_any_segment and gateway.reaching([agent])
+                reason = "its members are being spread" if is_crowded else gateway.need
+                LOG.info("Taking router %s off %s: %s", router_id, agent["host"], reason)
                 try:
                     plugin.remove_router_from_l3_agent(context, agent["id"], router_id)
                 except exceptions.NeutronException as error:
@@ -183,3 +212,6 @@ class SegmentScheduler(l3_agent_scheduler.LeastRoutersScheduler):
 
 class AZSegmentScheduler(SegmentScheduler, l3_agent_scheduler.AZLeastRoutersScheduler):
     """A `SegmentScheduler` that honours zone hints, and spreads an HA router over zones."""
+
+    def _failure_domains(self, gateway: _Gateway, agents: list[Any]) -> list[routers.Reach]:
+        return [{agent["host"]: frozenset([agent["availability_zone"]]) for agent in agents}, gateway.reach]

@@ -138,3 +138,34 @@ class HaMembersTest(testtools.TestCase):
         self.assertEqual(["a1", "a2", "a3"], routers.interchangeable(self.REACH, hosts, {"a3"}, 2))
         self.assertEqual(["a1", "a2", "a3"], routers.interchangeable(self.REACH, hosts, {"b1"}, 0))
         self.assertEqual([], routers.interchangeable(self.REACH, [], (), 2))
+
+    def test_a_gateway_on_no_segment_needs_any_one(self):
+        pool = subnet(None, "10.9.0.0/24")
+        for_vms = subnet("b", "10.0.2.0/24", service_types=("compute:nova",))
+        for held, subnets, fits, segments in (
+            ([pool], [A4, pool], True, ("a", "c")),
+            ([pool, A4], [A4, pool], False, ("a",)),
+            ([], [for_vms, pool], True, ("b", "c")),
+            ([], [A4, pool], False, ("a", "c")),
+            ([], [for_vms], False, ()),
+        ):
+            gateway, known = (
+                nic(*held, owner="network:router_gateway"),
+                networks(*subnets, segment_ids=("c",)),
+            )
+            [requirement] = routers.decide([gateway], known).requirements
+            self.assertEqual(
+                (fits, segments), (routers.fits_any_segment(gateway, known["net"]), requirement.segments)
+            )
+
+    def test_members_are_spread_over_zones_then_segments_then_by_order(self):
+        hosts = ["a1", "a2", "ab1", "b1", "b2"]
+        zones = {host: frozenset({"west" if host == "a2" else "east"}) for host in hosts}
+        for domains, members, wanted, expected in (
+            ([self.REACH], [], 3, ["a1", "b1", "a2"]),
+            ([self.REACH], ["b2"], 2, ["b2", "a1"]),
+            ([self.REACH], ["a1", "a2", "a3"], 2, ["a1", "a2", "a3"]),
+            ([zones, self.REACH], [], 3, ["a1", "a2", "b1"]),
+        ):
+            self.assertEqual(expected, routers.spread(domains, hosts, members, wanted))
+        self.assertEqual(hosts, sorted(routers.spread([self.REACH], hosts, [], 0)))
