@@ -16,18 +16,20 @@ from l3agent.cli.arguments import new_parser
 from l3agent.errors import L3AgentError
 from l3agent.segments.audit import NEARLY_FULL_PERCENT, audit, repair
 from l3agent.segments.explain import Explanation, explain_by_wiring, explain_instance, explain_router
-from l3agent.segments.model import ROUTER_GATEWAY, Nic, compute_owner
+from l3agent.segments.model import ROUTER_GATEWAY, FloatingIp, Nic, compute_owner
 from l3agent.segments.snapshot import (
     Cloud,
     Snapshot,
     Unread,
     Wiring,
+    read_floating_ips,
     read_snapshot,
     read_wiring,
     try_published,
 )
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+DeadByHost = dict[str, list[FloatingIp]]
 
 
 def _percent(text: str) -> float:
@@ -126,6 +128,7 @@ def _explain(connection: Any, arguments: argparse.Namespace) -> int:
         gateways = [port.as_nic(ROUTER_GATEWAY) for port in ports]
         explanation = explain_router(gateways, bool(router.is_distributed), wiring)
         current = apis.neutron.router_hosts(router.id)
+        moved, ips = "router_host", apis.neutron.floating_ips(router_id=router.id)
     else:
         nics, current = _instance_nics(connection, apis, arguments)
         wiring = read_wiring(apis.neutron, {nic.network_id for nic in nics})
@@ -134,13 +137,19 @@ def _explain(connection: Any, arguments: argparse.Namespace) -> int:
             explanation, unread = explain_by_wiring(nics, wiring), published.reason
         else:
             explanation = explain_instance(nics, wiring, published)
+        own_ports = [nic.port_id for nic in nics if nic.port_id]
+        moved, ips = "port_host", apis.neutron.floating_ips(port_id=own_ports) if own_ports else []
+    dead: DeadByHost = {}
+    if ips:
+        floating = read_floating_ips(apis.neutron, ips)
+        dead = {v.host: found for v in explanation.verdicts if (found := floating.dead(**{moved: v.host}))}
     port_ids = (each.nic.port_id for each in explanation.decision.requirements)
     names = _segment_names(wiring) | apis.neutron.names("networks", wiring.networks)
     names |= apis.neutron.names("ports", filter(None, port_ids))
     if arguments.json:
-        output.print_json(_as_json(explanation, current) | {"names": names, "not_checked": unread})
+        output.print_json(_as_json(explanation, current, dead) | {"names": names, "not_checked": unread})
     else:
-        _print_explanation(explanation, current, names)
+        _print_explanation(explanation, current, dead, names)
         if unread:
             print(
                 output.printable(f"\nThese are Neutron's hosts. Nova and Placement were not read: {unread}")
@@ -178,7 +187,7 @@ def _named(text: str, names: dict[str, str]) -> str:
     return _UUID.sub(lambda id: f"{names[id[0]]} ({id[0][:8]})" if id[0] in names else id[0], text)
 
 
-def _as_json(explanation: Explanation, current: list[str]) -> dict[str, object]:
+def _as_json(explanation: Explanation, current: list[str], dead: DeadByHost) -> dict[str, object]:
     needs = [
         {
             "network_id": each.nic.network_id,
@@ -191,13 +200,23 @@ def _as_json(explanation: Explanation, current: list[str]) -> dict[str, object]:
         for each in explanation.decision.requirements
     ]
     hosts = [
-        {"host": v.host, "eligible": not v.reasons, "current": v.host in current, "reasons": v.reasons}
+        {
+            "host": v.host,
+            "eligible": not v.reasons,
+            "current": v.host in current,
+            "reasons": v.reasons,
+            "dead_floating_ips": [
+                {"id": ip.id, "address": ip.floating_ip_address} for ip in dead.get(v.host, ())
+            ],
+        }
         for v in explanation.verdicts
     ]
     return {"requirements": needs, "hosts": hosts}
 
 
-def _print_explanation(explanation: Explanation, current: list[str], names: dict[str, str]) -> None:
+def _print_explanation(
+    explanation: Explanation, current: list[str], dead: DeadByHost, names: dict[str, str]
+) -> None:
     requirements = explanation.decision.requirements
     for each in requirements:
         need = f"needs segment {' or '.join(each.segments)}" if each.segments else "has no segment to go to"
@@ -215,6 +234,10 @@ def _print_explanation(explanation: Explanation, current: list[str], names: dict
         for v in explanation.verdicts
     )
     output.print_table(["HOST", "ELIGIBLE", "NOW", "WHY NOT"], rows)
+    if dead:
+        print("\nThese floating IPs would be held off their segment, and not announced:")
+        rows_of_dead = ((host, ", ".join(ip.floating_ip_address for ip in ips)) for host, ips in dead.items())
+        output.print_table(["HOST", "DEAD FLOATING IPS"], rows_of_dead)
 
 
 def _snapshot(connection: Any, apis: Cloud, names: list[str] | None) -> Snapshot:

@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from l3agent.errors import L3AgentError, one_line
-from l3agent.segments.decision import decide
+from l3agent.segments.decision import decide, fits_any_segment
 from l3agent.segments.model import ROUTER_GATEWAY, InstancePort, RoutedNetwork, Segment, published_name
 from l3agent.segments.nova_apis import Aggregate
-from l3agent.segments.snapshot import Cloud, Snapshot, Wiring
+from l3agent.segments.snapshot import Cloud, FloatingIps, Snapshot, Wiring
 
 Severity = Literal["error", "warning", "note"]
 NEARLY_FULL_PERCENT = 90
@@ -22,7 +22,7 @@ class SegmentFinding(Struct, frozen=True):
     kind: str
     severity: Severity
     segment_id: str | None
-    # The host, port, router or aggregate concerned.
+    # The host, port, router, floating IP or aggregate concerned.
     subject: str | None
     detail: str
     # What `sync` does about it.
@@ -51,6 +51,8 @@ def audit(snapshot: Snapshot, nearly_full_percent: float = NEARLY_FULL_PERCENT) 
             findings += _router_placement(snapshot, port)
         else:
             findings += _port_placement(snapshot.wiring, port)
+    if snapshot.floating_ips:
+        findings += _floating_ips(snapshot.floating_ips)
     return [*findings, *_left_overs(snapshot)]
 
 
@@ -165,10 +167,14 @@ def _router_placement(snapshot: Snapshot, gateway: InstancePort) -> Iterator[Seg
     hosts = snapshot.router_hosts.get(router, ())
     if not hosts and any(agent.agent_type == "L3 agent" for agent in wiring.agents):
         yield SegmentFinding("unplaced-router", "warning", None, router, "no L3 agent hosts the router")
-    decision = decide([gateway.as_nic(ROUTER_GATEWAY)], wiring.networks)
+    nic = gateway.as_nic(ROUTER_GATEWAY)
+    decision = decide([nic], wiring.networks)
     for host in hosts:
         for requirement in decision.unmet(wiring.reached_by(host)):
-            if gateway.fixed_ips and requirement.segments:
+            if gateway.fixed_ips and fits_any_segment(nic, wiring.networks[nic.network_id]):
+                detail = f"the router is on {host}, which reaches no segment of its gateway's network"
+                yield SegmentFinding("misplaced-router", "error", None, router, detail)
+            elif gateway.fixed_ips and requirement.segments:
                 detail = f"the router is on {host}, which does not reach its gateway's segment"
                 yield SegmentFinding("misplaced-router", "error", requirement.segments[0], router, detail)
             elif not gateway.fixed_ips:
@@ -176,6 +182,18 @@ def _router_placement(snapshot: Snapshot, gateway: InstancePort) -> Iterator[Seg
                     f"the router is on {host}, which reaches no segment that can give its gateway an address"
                 )
                 yield SegmentFinding("misplaced-router", "error", None, router, detail)
+
+
+def _floating_ips(floating: FloatingIps) -> Iterator[SegmentFinding]:
+    for ip in floating.ips:
+        if hosts := floating.unserved_on(ip):
+            held = f"{ip.floating_ip_address} is held on {', '.join(hosts)}"
+            if segment_id := floating.segment_ids[ip.id]:
+                detail = f"{held}, off its segment, and no L3 agent there announces the network"
+                yield SegmentFinding("dead-floating-ip", "error", segment_id, ip.id, detail)
+            else:
+                detail = f"{held}, where no L3 agent announces it, so another BGP speaker must"
+                yield SegmentFinding("unannounced-floating-ip", "note", None, ip.id, detail)
 
 
 def _left_overs(snapshot: Snapshot) -> Iterator[SegmentFinding]:

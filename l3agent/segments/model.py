@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 ROUTER_GATEWAY = "network:router_gateway"
+AGENT_GATEWAY = "network:floatingip_agent_gateway"
 
 
 def compute_owner(availability_zone: str | None) -> str:
@@ -138,6 +139,18 @@ class InstancePort(Struct, frozen=True, rename={"host": "binding:host_id"}):
     def as_nic(self, device_owner: str) -> Nic:
         allocates = self.ip_allocation in (None, "deferred")
         return Nic(self.network_id, device_owner, self.id, self.fixed_ips, allocates=allocates)
+
+
+class FloatingIp(Struct, frozen=True):
+    id: str
+    floating_ip_address: str
+    floating_network_id: str
+    # One with port forwardings has a router and no port.
+    router_id: str | None = None
+    port_id: str | None = None
+
+    def __post_init__(self) -> None:
+        ipaddress.ip_address(self.floating_ip_address)
 
 
 class SegmentLink(Struct, frozen=True):

@@ -7,13 +7,15 @@ import msgspec
 from msgspec import Struct
 
 from l3agent.errors import ConfigError
-from l3agent.segments.model import InstancePort, Segment, SegmentSubnet
+from l3agent.segments.model import FloatingIp, InstancePort, Segment, SegmentSubnet
 from l3agent.segments.rest import ApiError, Rest
 
 S = TypeVar("S", bound=Struct)
 
 _MAPPINGS = ("bridge_mappings", "interface_mappings", "device_mappings")
 _OVN_MAPPINGS = "bridge-mappings"
+# More would make a URL too long.
+_IDS_IN_A_QUERY = 100
 
 
 class _Id(Struct):
@@ -23,6 +25,11 @@ class _Id(Struct):
 class _Named(Struct):
     id: str
     name: str | None = None
+
+
+class _Router(Struct):
+    id: str
+    distributed: bool | None = None
 
 
 class _PoolUsage(Struct):
@@ -94,9 +101,28 @@ class Neutron:
     def ports(self, **filters: object) -> list[InstancePort]:
         return self._collect("ports", InstancePort, **filters)
 
+    def _by_id(self, collection: str, kind: type[S], ids: Iterable[str]) -> list[S]:
+        wanted = sorted(set(ids))
+        parts = (wanted[start : start + _IDS_IN_A_QUERY] for start in range(0, len(wanted), _IDS_IN_A_QUERY))
+        return [each for part in parts for each in self._collect(collection, kind, id=part)]
+
+    def port_hosts(self, ids: Iterable[str]) -> dict[str, str]:
+        return {port.id: port.host for port in self._by_id("ports", InstancePort, ids) if port.host}
+
+    def distributed_routers(self, among: Iterable[str]) -> set[str]:
+        return {router.id for router in self._by_id("routers", _Router, among) if router.distributed}
+
+    def floating_ips(self, **filters: object) -> list[FloatingIp]:
+        """Those that are in use. Without a router plugin there are none."""
+        try:
+            return [ip for ip in self._collect("floatingips", FloatingIp, **filters) if ip.router_id]
+        except ApiError as error:
+            if error.status == 404:
+                return []
+            raise
+
     def names(self, collection: str, ids: Iterable[str]) -> dict[str, str]:
-        found = self._collect(collection, _Named, id=wanted) if (wanted := sorted(set(ids))) else []
-        return {each.id: each.name for each in found if each.name}
+        return {each.id: each.name for each in self._by_id(collection, _Named, ids) if each.name}
 
     def agents(self) -> list[NetworkAgent]:
         return self._rest.collect("/agents", "agents", NetworkAgent)

@@ -41,6 +41,8 @@ def tearDownModule():
 class RouterCases:
     plugin = "router"
     scheduler = "SegmentScheduler"
+    # Of RECORDED_HOSTS: two that the scheduler takes for close together, and one that is apart from both.
+    close, apart = ("e1a", "e1b"), "e3"
 
     def setUp(self):
         super().setUp()
@@ -80,8 +82,11 @@ class RouterCases:
         network.subnet("rack1", "10.5.9.0/24")
         return network
 
-    def assert_answers(self, address, host, namespace):
+    def assert_reaches(self, address):
         wait_for(lambda: probes.ping(self.lab.outside, address), f"{address} to answer")
+
+    def assert_answers(self, address, host, namespace):
+        self.assert_reaches(address)
         self.assertIn(address, self.lab.host(host).namespace(namespace).addresses())
 
     def test_routers_land_on_their_segment_and_answer_there(self):
@@ -132,6 +137,82 @@ class RouterCases:
         ha_ports = self.api.find("ports", device_id=late["id"], device_owner="network:router_ha_interface")
         self.assertEqual(2, len(ha_ports))
 
+    def test_ha_members_are_spread_where_the_gateway_is_on_no_segment(self):
+        network = self.recorded_network()
+        network.subnet(None, "10.5.7.0/24", service_types=["network:routed", "network:router_gateway"])
+        self.api.update("agents", self.api.agent("e13")["id"], admin_state_up=False)
+        pairs = [sorted([host, self.apart]) for host in self.close]
+        # By load alone, each of the three hosts would be left out once.
+        for _ in range(3):
+            router = self.router(network, ha=True)
+            self.assertIn("10.5.7.", gateway_address(router))
+            self.assertIn(self.hosts(router), pairs)
+
+        apart = self.api.agent(self.apart)["id"]
+        self.api.update("agents", apart, admin_state_up=False)
+        unbound, bound = self.router(network, ha=True), self.router(network, ha=True)
+        self.assertEqual(list(self.close), self.hosts(unbound))
+        [port] = self.api.find("ports", device_id=bound["id"], device_owner="network:router_gateway")
+        self.api.update("ports", port["id"], **{"binding:host_id": self.close[0]})
+        self.api.update("agents", apart, admin_state_up=True)
+        for router in (unbound, bound):
+            self.api.update("routers", router["id"], name="renamed")
+        self.assertIn(self.hosts(unbound), pairs)
+        self.assertEqual(list(self.close), self.hosts(bound))
+
+        refusal = self.assertRaises(ApiError, self.api.schedule, unbound, "net1")
+        self.assertEqual(409, refusal.status)
+        self.assertIn("its gateway needs segment", str(refusal))
+
+    def test_a_floating_ip_is_in_error_and_named_while_it_is_in_another_rack(self):
+        network = self.wired_network()
+        beside = network.subnet("edge2", "10.5.2.0/24", service_types=["network:floatingip"])
+        pool = network.subnet(None, "10.5.7.0/24", service_types=["network:routed", "network:floatingip"])
+        red = self.api.network("red", "10.1.1.0/24")
+        router = self.router(network, "203.0.113.10", distributed=True)
+        self.api.add_interface(router, subnet_id=red["subnets"][0])
+        vm, other = self.lab.vm("a", red, "net1"), self.lab.vm("b", red, "net2")
+        external = {"id": network.id}
+        floating = self.api.floating_ip(external, vm.port["id"], floating_ip_address="203.0.113.20")
+        routed = self.api.floating_ip(external, other.port["id"], subnet_id=pool["id"])
+
+        def statuses():
+            return [self.api.show("floatingips", each["id"])["status"] for each in (floating, routed)]
+
+        def findings():
+            _, report = commands.run_json(self.lab.clouds_yaml, "audit", "--network", network.id)
+            return {f["subject"]: f["kind"] for f in report["findings"] if "floating" in f["kind"]}
+
+        def on_link():
+            routes = self.lab.host("net2").namespace(f"fip-{network.id}").show("route")
+            return {route["dst"] for route in routes if route["dev"].startswith("fg-")}
+
+        wait_equal(["ACTIVE", "ACTIVE"], statuses, "the first statuses")
+        self.assert_reaches("203.0.113.20")
+        self.assertEqual({"198.51.100.0/24", beside["cidr"]}, on_link())
+        self.assertEqual({routed["id"]: "unannounced-floating-ip"}, findings())
+        status, explanation = commands.run_json(self.lab.clouds_yaml, "explain", "--port", vm.port["id"])
+        dead = {each["host"]: each["dead_floating_ips"] for each in explanation["hosts"]}
+        self.assertEqual(
+            (0, [], [{"id": floating["id"], "address": "203.0.113.20"}]), (status, dead["net1"], dead["net2"])
+        )
+        _, text, _ = commands.run(self.lab.clouds_yaml, "explain", "--port", vm.port["id"])
+        self.assertRegex(text, r"DEAD FLOATING IPS(\n.*)*\nnet2 +203.0.113.20")
+
+        vm.prepare_migration(self.lab.host("net2"))
+        vm.finish_migration(self.lab.host("net2"))
+        wait_equal(["ERROR", "ACTIVE"], statuses, "the status in the other rack")
+        self.assertEqual(
+            {floating["id"]: "dead-floating-ip", routed["id"]: "unannounced-floating-ip"}, findings()
+        )
+        _, explanation = commands.run_json(self.lab.clouds_yaml, "explain", "--router", router["id"])
+        self.assertEqual([], [each for each in explanation["hosts"] if each["dead_floating_ips"]])
+
+        vm.prepare_migration(self.lab.host("net1"))
+        vm.finish_migration(self.lab.host("net1"))
+        wait_equal(["ACTIVE", "ACTIVE"], statuses, "the status at home")
+        self.assert_reaches("203.0.113.20")
+
 
 class BuiltInPluginTest(RouterCases, LabTestCase):
     def test_full_or_unreachable_segment_gets_no_router(self):
@@ -145,6 +226,7 @@ class BuiltInPluginTest(RouterCases, LabTestCase):
 class ComponentPluginTest(RouterCases, LabTestCase):
     plugin = "l3agent-router"
     scheduler = "AZSegmentScheduler"
+    close, apart = ("e1a", "e3"), "e1b"
 
     def test_zone_hints_choose_among_the_hosts_on_the_segment(self):
         network = self.recorded_network()

@@ -8,11 +8,11 @@ import testtools
 from l3agent.cli import segments
 from l3agent.segments.audit import address_inventory, audit, repair
 from l3agent.segments.explain import explain_instance, explain_router
-from l3agent.segments.model import ROUTER_GATEWAY, FixedIp, InstancePort, Segment, published_name
-from l3agent.segments.neutron_api import NetworkAgent
+from l3agent.segments.model import ROUTER_GATEWAY, FixedIp, FloatingIp, InstancePort, Segment, published_name
+from l3agent.segments.neutron_api import NetworkAgent, Neutron
 from l3agent.segments.nova_apis import Aggregate, Hypervisor, PlacementApi, Service
-from l3agent.segments.rest import ApiError
-from l3agent.segments.snapshot import PublishedSegment, Snapshot, Wiring
+from l3agent.segments.rest import ApiError, Rest
+from l3agent.segments.snapshot import FloatingIps, PublishedSegment, Snapshot, Wiring
 from tests.unit.segments.builders import Adapter, networks, nic, subnet
 
 A4, B4 = subnet("a", "10.0.1.0/24", gateway_ip="10.0.1.254", enable_dhcp=True), subnet("b", "10.0.2.0/24")
@@ -96,6 +96,88 @@ class AuditTest(testtools.TestCase):
                 agents, ports=[port(ROUTER_GATEWAY, None, address)], router_hosts={"device": hosts}
             )
             self.assertEqual(kinds, [finding.kind for finding in audit(snapshot)])
+
+
+class FloatingIpTest(testtools.TestCase):
+    """The router is on `ha`. The L3 agent of `hc`, on segment `b`, announces the network."""
+
+    POOL = subnet(None, "10.9.0.0/24")
+
+    def snapshot(self, address, port_host=None, gateway=A4, hosts=("ha",), holders=None):
+        """With `port_host` the router is distributed."""
+        announcing = {"agent_mode": "dvr_snat", "announced_networks": ["net"]}
+        agents = [
+            *(switch("ha", "rack-a"), l3_agent("ha", "dvr_snat")),
+            *(switch("hb", "rack-b"), l3_agent("hb", "dvr_snat")),
+            *(switch("hc", "rack-b"), NetworkAgent("hc", "L3 agent", configurations=announcing)),
+            *(switch("both", "rack-a", "rack-b"), l3_agent("both", "dvr")),
+            *(switch("inner"), l3_agent("inner", "dvr_no_external"), l3_agent("unknown", "dvr")),
+        ]
+        snapshot = healthy(agents, (A4, B4, self.POOL))
+        floating = FloatingIps(
+            snapshot.wiring,
+            [FloatingIp("ip", address, "net", "router", "port")],
+            {"router": {gateway.id}, **(holders or {})},
+            {"router": hosts},
+            {"router"} if port_host else (),
+            {"port": port_host} if port_host else {},
+        )
+        return dataclasses.replace(snapshot, floating_ips=floating)
+
+    def test_audit_names_those_that_their_holder_cannot_serve(self):
+        dead, unannounced = ("dead-floating-ip", "error"), ("unannounced-floating-ip", "note")
+        for address, options, expected, host in (
+            ("10.0.1.9", {}, None, ""),
+            ("10.0.2.9", {}, dead, "ha"),
+            ("10.0.1.9", {"port_host": "hb"}, dead, "hb"),
+            ("10.0.2.9", {"port_host": "hb"}, None, ""),
+            ("10.0.1.9", {"port_host": "hc"}, None, ""),
+            ("10.0.2.9", {"port_host": "inner"}, dead, "ha"),
+            ("10.0.2.9", {"port_host": "unknown"}, None, ""),
+            ("10.0.2.9", {"port_host": "both"}, None, ""),
+            ("10.0.2.9", {"port_host": "both", "holders": {("both", "net"): {A4.id}}}, dead, "both"),
+            ("10.0.1.9", {"gateway": self.POOL, "hosts": ("ha", "hb", "hc")}, dead, "hb"),
+            ("10.9.0.9", {"port_host": "hb"}, unannounced, "hb"),
+            ("10.9.0.9", {"port_host": "hc"}, None, ""),
+        ):
+            findings = [f for f in audit(self.snapshot(address, **options)) if f.subject == "ip"]
+            self.assertEqual(
+                [(*expected, f"{address} is held on {host}")] if expected else [],
+                [(f.kind, f.severity, f.detail.partition(",")[0]) for f in findings],
+                (address, options),
+            )
+
+    def test_where_a_move_would_kill_one(self):
+        def fatal(moved, address, **options):
+            floating = self.snapshot(address, **options).floating_ips
+            return [host for host in ("ha", "hb", "hc") if floating.dead(**{moved: host})]
+
+        self.assertEqual(["hb"], fatal("port_host", "10.0.1.9", port_host="ha"))
+        self.assertEqual([], fatal("port_host", "10.9.0.9", port_host="ha"))
+        self.assertEqual([], fatal("port_host", "10.0.1.9"))
+        self.assertEqual(["hb"], fatal("router_host", "10.0.1.9", gateway=self.POOL))
+        self.assertEqual([], fatal("router_host", "10.0.1.9", gateway=self.POOL, port_host="hb"))
+
+    def test_a_router_with_a_gateway_on_no_segment_must_reach_one(self):
+        gateway = InstancePort("port", "net", (FixedIp(self.POOL.id, "10.9.0.5"),), ROUTER_GATEWAY, "router")
+        hosts = {"router": ["ha", "hb", "inner"]}
+        snapshot = dataclasses.replace(self.snapshot("10.0.1.9"), ports=[gateway], router_hosts=hosts)
+        self.assertEqual(
+            ["the router is on inner, which reaches no segment of its gateway's network"],
+            [f.detail for f in audit(snapshot) if f.subject == "router"],
+        )
+
+    def test_many_ports_are_read_in_parts_and_no_router_plugin_is_no_error(self):
+        def answer(path, query):
+            if path == "/floatingips":
+                return 404, "not found"
+            fields = {"network_id": "net", "fixed_ips": [], "binding:host_id": "ha"}
+            ports = [{"id": id, **fields} for id in query["id"]]
+            return {"ports": ports} if len(ports) <= 100 else (414, "too long")
+
+        neutron = Neutron(Rest("Neutron", Adapter(answer)))
+        self.assertEqual([], neutron.floating_ips())
+        self.assertEqual(250, len(neutron.port_hosts(map(str, range(250)))))
 
 
 class RepairTest(testtools.TestCase):
