@@ -112,13 +112,23 @@ class LegacyTest(RackTestCase):
             wait_for(lambda: self.router.edge in self.host.namespaces(), "the namespace")
             wait_equal(self.all, lambda: self.routes(self.host), f"the routes after {damage}")
         wait_equal(2, lambda: len(host.show("route show protocol 203")), "the old namespace's routes to go")
-
-        host.ip(f"link set {self.device} down")
-        wait_equal("DOWN", lambda: self.floating.status, "the status")
-        host.ip(f"link set {self.device} up")
-        self.answer_for_gateways(self.host)
-        wait_equal(self.all, lambda: self.routes(self.host), "the routes")
         self.assertEqual(FAR[4], self.source_seen(self.leaf, self.vm, address))
+
+    def test_the_routes_come_and_go_with_the_hosts_device(self):
+        # The agent would set a Linux bridge up again by itself.
+        self.build(l3agent={"announced_networks": f"{self.external.id}:edge"})
+        host, self.floating.status = self.host.netns, "ACTIVE"
+        host.sysctl({"net/ipv6/conf/default/disable_ipv6": 0})
+        self.host.start_agent()
+        made = f"link add edge up type veth peer name edge-end\nlink set edge-end master {self.device} up"
+        for change, status, routes in (
+            ("link show", "DOWN", {}),
+            (made, "ACTIVE", self.all),
+            ("link set edge down", "DOWN", {}),
+            ("link set edge up", "ACTIVE", self.all),
+        ):
+            host.ip(change)
+            wait_equal((status, routes), lambda: (self.floating.status, self.routes(self.host)), change, 30)
 
     def test_tenants_reach_neither_the_host_nor_the_underlay(self):
         self.build()

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from neutron_lib import constants
 from oslo_config.cfg import ConfigOpts
@@ -15,8 +15,8 @@ from l3agent.features.feature import Feature, Sample, Series, ServiceRow
 from l3agent.model import agent_modes
 from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.model.host import HostSettings
-from l3agent.model.parsing import PortObject, VersionedObject, parse_objects
-from l3agent.model.router import CloudPort, Router
+from l3agent.model.parsing import PortObject, parse_objects
+from l3agent.model.router import CloudPort, Router, SubnetObject
 from l3agent.model.values import IP, Text
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
@@ -37,11 +37,6 @@ _REMEDIES = {
 
 class _PushedPort(PortObject, frozen=True):
     network_id: Text | None = None
-
-
-class _Subnet(VersionedObject, frozen=True):
-    resource_type: ClassVar[str] = "Subnet"
-    resource_version: ClassVar[str] = "1.1"
 
 
 class _LocalPortsSnapshot(SnapshotPart):
@@ -199,7 +194,7 @@ class AnnouncementFeature(Feature[LocalPorts]):
     def doctor(self, server: PluginApi | None) -> Iterator[Finding]:
         for network, _ in self.host.announced_networks if server else ():
             try:
-                if server and not server.pull_all(_Subnet, network_id=[network]):
+                if server and not server.pull_all(SubnetObject, network_id=[network]):
                     text = f"the server knows no subnet of a network {network}"
                     yield Finding(self.name, "error", text, "mend [l3agent] announced_networks")
             except L3AgentError as error:
