@@ -10,6 +10,7 @@ from lab.namespaces import FAVOURED, Machine
 from lab.waiting import LabError, wait_for
 
 Daemon = Literal["frr", "bird"]
+DAEMONS: tuple[Daemon, ...] = ("frr", "bird")
 
 SHIPPED = Path(__file__).resolve().parent.parent / "etc" / "bgp"
 

@@ -97,7 +97,7 @@ class Lab:
             yield
         finally:
             for host in self.hosts:
-                host.start_ovs_agent()
+                host.resume_ovs_agent()
         self.wait_ovs_agents()
 
     def wait_ovs_agents(self) -> None:

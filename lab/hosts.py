@@ -90,6 +90,10 @@ class Host(Machine):
 
     def start_ovs_agent(self, extra: Config | None = None) -> None:
         config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
+        self.resume_ovs_agent()
+
+    def resume_ovs_agent(self) -> None:
+        """Start it with the configuration that it had."""
         command: list[Word] = [
             NEUTRON_VENV / "bin/python",
             "-P",

@@ -2,7 +2,7 @@
 
 gate=(pep8 py3 functional alone debian13 plugin deployer lab)
 release=(
-  seeds slow debian13-rest debian13-alone hosts fullstack segments upgrade upgrade-first benchmark races
+  seeds slow debian13-rest debian13-alone hosts fullstack segments fabric upgrade upgrade-first benchmark races
   neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
 )
 
@@ -37,6 +37,7 @@ describe() {
   plugin) environment=fullstack only=$plugin_without_lab ;;
   lab) environment=fullstack only=test_lifecycle ;;
   segments) environment=fullstack only='\.test_segments' ;;
+  fabric) environment=fullstack only='\.test_fabric' ;;
   upgrade) from=a087d83 ;;&
   upgrade-first) from=d57a81a except=VpnUpgradeTest ;;&
   upgrade*)
@@ -44,7 +45,7 @@ describe() {
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
     ;;
   benchmark) environment=fullstack only='\.test_benchmark' ;;
-  fullstack) except="$plugin_without_lab|\.test_(lifecycle|segments|upgrade|benchmark)" ;;
+  fullstack) except="$plugin_without_lab|\.test_(lifecycle|segments|fabric|upgrade|benchmark)" ;;
   races)
     environment=fullstack only='test_routing.*(test_each_|test_migrations)|test_each_kind_turns'
     variables=(L3AGENT_REPEATS="50 20")

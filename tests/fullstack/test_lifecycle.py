@@ -1,4 +1,4 @@
-"""The gate's one lab: a cloud from the stock agent to l3agent and the plugin, through trouble, and back."""
+"""The gate's one lab: from the stock agent to l3agent and the plugin, through trouble, back, and to BGP."""
 
 import contextlib
 import functools
@@ -7,9 +7,10 @@ import time
 
 from lab import probes, services
 from lab.fabric import OUTSIDE_IPV4
+from lab.racks import WORLD
 from lab.traffic import Pinger, Poller
 from lab.waiting import wait_equal, wait_for
-from tests.fullstack import base
+from tests.fullstack import base, racks
 from tests.fullstack.base import together
 from tests.fullstack.services import CONNECTIONS, GROUPS, ServicesTestCase
 from tests.fullstack.tenants import (
@@ -62,6 +63,7 @@ class LifecycleTest(ServicesTestCase):
             self.router_that_no_host_needs,
             self.fail_over,
             self.hand_back,
+            self.move_to_the_fabric,
         ):
             began = time.monotonic()
             step()
@@ -215,3 +217,22 @@ class LifecycleTest(ServicesTestCase):
         for host in self.lab.hosts:
             for name in host.namespaces():
                 self.assertNotIn("l3agent", host.namespace(name).run("nft", "list", "tables"))
+
+    def move_to_the_fabric(self):
+        """The hosts become routed hosts in two racks, and l3agent takes over to announce what they hold."""
+        fabric = racks.new_racks(self.lab, "routed")
+        self.addCleanup(fabric.dismantle)
+        fabric.build()
+        racks.announce(self.external, self.agent_config)
+        fabric.wait_converged()
+        paths = {
+            (each.name, name): path for each in self.tenants for name, path in racks.nat_paths(each).items()
+        }
+        for each in (self.legacy, self.dvr_ha):
+            address = each.forwarding_ip["floating_ip_address"]
+            paths[each.name, "forwarded"] = racks.tcp(WORLD, each.inner, address, OUTSIDE_IPV4, 2222, 22)
+        wait_paths(paths, "traffic to cross the fabric")
+        with contextlib.ExitStack() as stack:
+            streams = racks.floating_streams(stack, self.dvr)
+            racks.migrate(fabric, self.dvr, self.lab.host("cmp2"))
+            together(*(stream.check for stream in streams))
