@@ -11,7 +11,8 @@ from l3agent.features.feature import Feature
 from l3agent.model.components import NamespaceId
 from l3agent.model.host import HostSettings
 from l3agent.model.router import FloatingIP, Port
-from l3agent.routers import distributed, screening
+from l3agent.model.values import LeftOut
+from l3agent.routers import distributed, screening, segments
 from l3agent.routers.component import RouterComponent
 from l3agent.state.namespace import Absent, Namespace
 
@@ -39,12 +40,14 @@ def decide(source: RouterComponent | Port, host: HostSettings, features: Sequenc
         for feature in features:
             wanted = feature.extend_fip_namespace(wanted)
         return Decision(source, wanted)
-    info, left_out = screening.screen(source)
+    info, left_out = screening.screen(source.info)
     screened = replace(source, info=info)
+    # Their NAT stays, as a route that the agent knows nothing of may bring them here.
+    left_out += [LeftOut("floating IP", ip.id, reason) for ip, reason in segments.unreachable(screened)]
     wanted, floating_ips = screened.namespace().leaving_out(left_out), source.reported_floating_ips()
     for feature in features:
         wanted = feature.extend(wanted, screened, info.features.get(feature.name))
-        floating_ips += feature.floating_ips(source)
+        floating_ips += feature.floating_ips(screened)
     return Decision(source, wanted, tuple(floating_ips))
 
 

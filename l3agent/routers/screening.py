@@ -11,8 +11,7 @@ from neutron_lib import constants
 from l3agent.model.router import ExtraRoute, FloatingIP, Neighbour, Port, Router, RouterInfo
 from l3agent.model.values import IP, Cidr, Label, LeftOut, read_cidr
 from l3agent.routers import gateway as ha
-from l3agent.routers import interfaces, segments
-from l3agent.routers.component import RouterComponent
+from l3agent.routers import interfaces
 
 # For each address or rule that it adds, the kernel walks all those of the namespace.
 MAX_FLOATING_IPS = 5000
@@ -60,9 +59,8 @@ def _why_no_interface(port: Port) -> str | None:
 
 
 class _Screening:
-    def __init__(self, component: RouterComponent) -> None:
-        self._router = component.info.router
-        self._unreachable = {ip.id: reason for ip, reason in segments.unreachable(component)}
+    def __init__(self, router: Router) -> None:
+        self._router = router
         self.left_out: list[LeftOut] = []
         self._lost_subnets: set[str] = set()
 
@@ -104,11 +102,8 @@ class _Screening:
             if self._passes("route", f"{route.destination} via {route.nexthop}", why_invalid) and cidr:
                 yield ExtraRoute(Label(cidr.network), route.nexthop)
 
-    def reachable(self, found: tuple[FloatingIP, ...]) -> tuple[FloatingIP, ...]:
-        return tuple(ip for ip in found if self._passes("floating IP", ip.id, self._unreachable.get(ip.id)))
-
     def floating_ips(self) -> tuple[FloatingIP, ...]:
-        found = self.reachable(self._router.floating_ips)
+        found = self._router.floating_ips
         if len(found) <= MAX_FLOATING_IPS:
             return found
         # Those that work go on working.
@@ -168,14 +163,13 @@ class _RouteCheck:
         return _why_no_host(nexthop)
 
 
-def screen(component: RouterComponent) -> tuple[RouterInfo, list[LeftOut]]:
-    info, screening = component.info, _Screening(component)
+def screen(info: RouterInfo) -> tuple[RouterInfo, list[LeftOut]]:
+    screening = _Screening(info.router)
     router = replace(
         info.router,
         all_interfaces=tuple(screening.interfaces()),
         snat_interfaces=tuple(screening.snat_interfaces()),
         floating_ips=screening.floating_ips(),
-        forwarding_ips=screening.reachable(info.router.forwarding_ips),
     )
     router = replace(router, routes=tuple(screening.routes(router)))
     neighbours = {subnet: screening.neighbours(subnet, found) for subnet, found in info.neighbours.items()}

@@ -118,16 +118,16 @@ class OtherSegmentTest(RacksTestCase):
         self.one.start_agent()
         self.two.start_agent()
         wait_equal(("ACTIVE", "ACTIVE"), lambda: (floating.status, routed.status), "the first statuses")
-        for host, status, source in (
-            (self.two, "ERROR", self.router.gateway.ipv4),
-            (self.one, "ACTIVE", floating.address),
-        ):
+        for host, status in ((self.two, "ERROR"), (self.one, "ACTIVE")):
             guest.port.migrating_to = host.name
             self.cloud.notify(self.router)
             guest.move(host)
             self.cloud.notify(self.router)
             wait_equal(status, lambda: floating.status, f"the status on {host.name}")
-            self.assertEqual(source, seen_as(guest, self.leaf, FAR[4]))
+            # An operator's own route still brings it to either host.
+            holder = self.neutron.agent_gateways[host.name, self.external.id].ipv4
+            self.leaf.ip(f"route replace {floating.address} via {holder}")
+            self.assertEqual(floating.address, seen_as(guest, self.leaf, FAR[4]))
         self.assertIn(f"{floating.address} is in 198.18.0.0/24, which is on another segment", self.log.output)
 
     def test_a_host_that_announces_the_network_serves_it(self):
@@ -168,7 +168,7 @@ class OtherSegmentTest(RacksTestCase):
 class LegacyTest(RacksTestCase):
     distributed = False
 
-    def test_addresses_of_another_segment_are_in_error_and_off_the_gateway(self):
+    def test_addresses_of_another_segment_are_in_error(self):
         subnets = (self.beside1, self.pool, self.rack2)
         floating_ips = [self.floating(self.one, subnet)[1] for subnet in subnets]
         floating_ips.append(self.router.add_floating_ip(subnet=self.rack3))
@@ -177,8 +177,6 @@ class LegacyTest(RacksTestCase):
         wait_equal(
             ["ACTIVE", "ACTIVE", "ERROR", "ERROR"], lambda: [ip.status for ip in floating_ips], "the statuses"
         )
-        held = self.one.namespace(self.router.qrouter).addresses()
-        self.assertEqual([True, True, False, False], [ip.address in held for ip in floating_ips])
 
     def test_a_gateway_on_no_segment_cannot_tell(self):
         self.router.gateway.fixed_ips = {self.pool.allocate(): self.pool}
