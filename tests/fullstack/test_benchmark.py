@@ -42,6 +42,8 @@ class BenchmarkTest(testtools.TestCase):
             "greedy-tenant",
             "failover-fast",
             "ha-hosts",
+            "move-frr",
+            "host-loss-bird",
             "firewall",
             "vpn",
             "on-call",
@@ -55,6 +57,7 @@ class BenchmarkTest(testtools.TestCase):
         for name in ("restart_writes.distributed", "scale.legacy.large.restart_writes"):
             self.assertEqual([0], rows[name]["l3agent"]["samples"])
         self.assertIn("| HA failover gap, `ha_vrrp_fast_advert_int", printed)
+        self.assertIn("| A floating IP moves to another rack", printed)
         self.assertIn(printed[printed.index("Measured on") :].strip(), page.read_text())
         self.assertIn(
             "Build per router, legacy, veth",

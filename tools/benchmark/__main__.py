@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from lab.bgp import DAEMONS
 from lab.hosts import Agent
 from lab.waiting import LabError
 from tools.benchmark import (
+    announcements,
     building,
     failover,
     growth,
@@ -46,6 +48,8 @@ SCENARIOS: dict[str, tuple[Scenario, tuple[Agent, ...]]] = {
     "failover-fast": (partial(failover.failover, fast=True), OURS),
     "ha-hosts": (partial(ha_hosts.ha_hosts, label="small"), BOTH),
     "ha-hosts-large": (partial(ha_hosts.ha_hosts, label="large"), OURS),
+    **{f"move-{name}": (partial(announcements.move, daemon=name), OURS) for name in DAEMONS},
+    **{f"host-loss-{name}": (partial(announcements.host_loss, daemon=name), OURS) for name in DAEMONS},
     "firewall": (services.firewall, BOTH),
     "vpn": (services.vpn, BOTH),
     "on-call": (on_call.on_call, OURS),

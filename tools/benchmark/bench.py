@@ -36,6 +36,7 @@ class Sizes:
     tunnel_pairs: int = 5
     # Of a single change, where a ratio of medians has a target.
     changes: int = 25
+    announced_addresses: int = 2000
 
 
 SIZES = {
@@ -62,6 +63,7 @@ SIZES = {
         20,
         1,
         1,
+        20,
     ),
 }
 

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from lab.bgp import DAEMONS
 from lab.waiting import LabError
 from tools.benchmark import chart
 from tools.benchmark.results import Results
@@ -103,6 +104,10 @@ _HA_HOSTS = {
     "heal_promotions": "Promotions in that",
     "heal_silent": "Routers that carry nothing after that",
 }
+_ANNOUNCED = [
+    ("move_ms", "A floating IP moves to another rack, until its first packet", 300),
+    ("host_loss_s", "A host of HA routers goes silent, until the other rack has all its addresses", 0),
+]
 
 
 def _number(value: float) -> str:
@@ -220,6 +225,19 @@ def _on_call(results: Results) -> Iterator[list[str]]:
             yield [title, *cells]
 
 
+def _announced(results: Results) -> Iterator[list[str]]:
+    for row, title, most in _ANNOUNCED:
+        names = [name for daemon in DAEMONS if (name := f"announced.{row}.{daemon}") in results.rows]
+        if names:
+            slowest = max(_median(results, name, "l3agent") or 0 for name in names)
+            yield [
+                title,
+                _sizes(results, names[0]),
+                *(_cell(results, f"announced.{row}.{daemon}", "l3agent") for daemon in DAEMONS),
+                _verdict(f"{most} {_unit(row)}", slowest <= most) if most else "-",
+            ]
+
+
 def tables(results: Results) -> str:
     beside = ([title, *_both(results, name)] for name, title in _SIDE_BY_SIDE if name in results.rows)
     parts = [
@@ -230,6 +248,7 @@ def tables(results: Results) -> str:
         _table(["Measure", "Size", "Stock", "l3agent"], beside),
         _table(["l3agent as it grows", "Small", "Large"], _growth(results)),
         _ha_hosts(results),
+        _table(["Announced by BGP", "Size", "FRR", "BIRD", "At most"], _announced(results)),
         _table(["Forwarding with", "One flow", "Less by", "New flows", "Less by"], _on_call(results)),
     ]
     return "\n\n".join(filter(None, parts))
