@@ -34,6 +34,8 @@ class FabricCases:
 
     @classmethod
     def build(cls, lab):
+        # Those of an earlier build that failed.
+        cls.doClassCleanups()
         cls.racks = racks.new_racks(lab, cls.wiring)
         cls.addClassCleanup(cls.racks.dismantle)
         cls.racks.build()
