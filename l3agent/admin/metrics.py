@@ -212,6 +212,8 @@ class Metrics(Observer, Collector):
         members = [row for row in now.components if row.ha_state and row.router_id]
         active = {(str(r.router_id),): r.ha_state == "active" for r in members}
         yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
+        tested = {(str(r.router_id),): r.fitness == "fit" for r in members if r.fitness in ("fit", "unfit")}
+        yield _gauge("ha_standby_fit", "0 if this standby could not carry the traffic.", tested, "router_id")
         yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
 
     def _of_routers(self) -> Iterator[Series]:

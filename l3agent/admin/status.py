@@ -15,11 +15,13 @@ from l3agent.agent.status_reports import state_name
 from l3agent.agent.tracker import FipSlot, RouterSlot, Slot
 from l3agent.config.settings import AgentSettings
 from l3agent.errors import L3AgentError, ServerTimeout
+from l3agent.features.ha.feature import HaFeature
 from l3agent.model import router as router_names
 from l3agent.model.component_protocol import protocol_name
 from l3agent.model.components import NamespaceId
 from l3agent.rpc.plugin_api import PluginApi
 from l3agent.state.dataplane import Dataplane
+from l3agent.state.handover import Fitness
 from l3agent.threads import ThreadedLoop, WatchedThreads
 
 T = TypeVar("T")
@@ -58,6 +60,9 @@ class ComponentStatus:
     namespace: str | None
     state: State
     ha_state: str | None = None
+    # Of a standby: fit, unfit or unknown, and why it is not fit.
+    fitness: str | None = None
+    fitness_reason: str | None = None
     fetched_at: float | None = None
     synced_at: float | None = None
     error: str | None = None
@@ -103,6 +108,12 @@ def ha_state(slot: RouterSlot, drained: Container[str]) -> str:
     return "unknown" if slot.primary is None else state_name(slot.primary)
 
 
+def fitness(agent: Agent, name: NamespaceId) -> Fitness:
+    """What a standby's last probes have shown."""
+    known = next(feature.fitness for feature in agent.features if isinstance(feature, HaFeature))
+    return known.get(name, Fitness("unknown", "it has not been tested yet"))
+
+
 def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> ComponentStatus:
     own_error = slot.decision_error or next(iter(slot.errors), None)
     component = slot.component if isinstance(slot, RouterSlot) else None
@@ -143,6 +154,9 @@ def components(agent: Agent, drained: Container[str]) -> list[ComponentStatus]:
     for row in rows:
         described = (item for reports in agent.feature_reports for item in reports.rows(row.namespace or ""))
         row.services = [item.as_json() for item in described]
+        if row.namespace and row.ha_state == "standby":
+            found = fitness(agent, NamespaceId(row.namespace))
+            row.fitness, row.fitness_reason = found.state, found.reason
         if row.state == "unconfirmed":
             row.error = row.error or never_fetched.get(row.router_id or "")
     listed = {row.router_id for row in rows if row.error}

@@ -27,6 +27,7 @@ def _is_unhealthy(row: dict[str, Any]) -> bool:
     return bool(
         row["state"] != "programmed"
         or row["ha_state"] not in (None, "active", "standby")
+        or row.get("fitness") == "unfit"
         or row["left_out"]
         or any(service["status"] in ("ERROR", "DOWN") for service in row["services"])
     )
@@ -40,15 +41,20 @@ def _print(status: dict[str, Any], if_empty: str) -> None:
         f"last heartbeat {ago(status['reported_at'])}, "
         f"{status['fetch_queue']} to fetch, {status['apply_queue']} to program\n"
     )
+    unfit = {
+        row["namespace"]: row["fitness_reason"]
+        for row in status["components"]
+        if row.get("fitness") == "unfit"
+    }
     rows = [
         (
             row["router_id"][:8] if row["router_id"] else row["namespace"][:12],
             (row["name"] or "")[:40],
             row["kind"],
             row["state"],
-            row["ha_state"],
+            "unfit" if row["namespace"] in unfit else row["ha_state"],
             ago(row["synced_at"]),
-            row["error"],
+            row["error"] or unfit.get(row["namespace"]),
         )
         for row in status["components"]
     ]

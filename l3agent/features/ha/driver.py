@@ -22,6 +22,7 @@ from l3agent.features.ha.feature import (
     Drained,
     HandOver,
     Handover,
+    Rehearse,
     Undrain,
     VrrpSettings,
     WithLivePeer,
@@ -40,7 +41,7 @@ from l3agent.features.ha.roles import HaRoles
 from l3agent.model import agent_modes
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr, Tagged
-from l3agent.state.handover import Rejection
+from l3agent.state.handover import Fitness, Rejection
 from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import Address, Vrrp
 
@@ -146,6 +147,9 @@ class HaDriver(Driver):
                 with concurrent.futures.ThreadPoolExecutor(len(orders) or 1, "Handover") as pool:
                     results = zip(orders, pool.map(self._hand_over, orders), strict=True)
                     return {order.name: rejection for order, rejection in results if rejection}
+            case Rehearse(orders):
+                active = (o.name for o in orders if self.member(o.name).keepalived.is_primary(o.name))
+                return dict.fromkeys(active, Fitness("unknown", "no standby has reported on itself"))
             case Undrain(name):
                 with self._changing_member(name):
                     self.set_drained(name, False)

@@ -10,11 +10,12 @@ from oslo_config import cfg, types
 from l3agent.config.settings import Settings, daemons_path, option
 from l3agent.features.feature import Feature
 from l3agent.model.components import NamespaceId
-from l3agent.model.values import IP, Value
+from l3agent.model.host import HostSettings
+from l3agent.model.values import IP, FeatureValue, Tagged, Value
 from l3agent.routers.component import RouterComponent
 from l3agent.state.dataplane import Question
 from l3agent.state.diagnostics import Interface
-from l3agent.state.handover import Peer, Rejection
+from l3agent.state.handover import Fitness, Peer, Rejection
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import Vrrp
 
@@ -123,6 +124,17 @@ class HandOver(Question[dict[NamespaceId, Rejection]], frozen=True):
     orders: list[Handover]
 
 
+class Rehearse(Question[dict[NamespaceId, Fitness]], frozen=True):
+    """Make the tests that `HandOver` begins with, and change nothing.
+
+    The answer is the fitness of the member that would take over. It leaves out those that are not active.
+    """
+
+    answer_type = dict[NamespaceId, Fitness]
+
+    orders: list[Handover]
+
+
 class Undrain(Question[bool], frozen=True):
     """Let a member rejoin its group. The answer is whether its keepalived runs now."""
 
@@ -135,13 +147,29 @@ class Drained(Question[list[NamespaceId]], frozen=True):
     answer_type = list[NamespaceId]
 
 
+class FitnessChanged(FeatureValue, frozen=True):
+    name: NamespaceId
+    fitness: Fitness
+
+
 class HaFeature(Feature[None]):
     name = "ha"
     settings_classes = (VrrpSettings, ConntrackdSettings)
     driver = "l3agent.features.ha.driver:HaDriver"
 
+    def __init__(self, host: HostSettings, conf: cfg.ConfigOpts) -> None:
+        super().__init__(host, conf)
+        self.fitness: dict[NamespaceId, Fitness] = {}
+
     def is_on(self) -> bool:
         return True
+
+    def heard(self, message: Tagged) -> None:
+        if isinstance(message, FitnessChanged):
+            self.fitness[message.name] = message.fitness
+
+    def forget(self, name: NamespaceId) -> None:
+        self.fitness.pop(name, None)
 
     def extend(self, wanted: Namespace, component: RouterComponent, data: None) -> Namespace:
         if not wanted.vrrp:
