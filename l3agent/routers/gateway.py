@@ -63,6 +63,9 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
             addresses=plain.layout.addresses,
             routes=plain.layout.routes,
             gateways=tuple(gateways),
+            distributed_addresses=tuple(
+                cidr.ip for port in router.interfaces if router.distributed for cidr in port.addresses
+            ),
         ),
     )
 

@@ -172,5 +172,7 @@ class Vrrp(Value, frozen=True):
     gateways: tuple[Address, ...] = ()
     # It asks for their MACs instead: on a fabric, the answer to a ping can go to another host.
     checks_by_arp: bool = False
+    # A DVR router's own addresses, which each host answers for by itself.
+    distributed_addresses: tuple[IP, ...] = ()
     # The switch itself shows that the port is not wired. The dataplane sets this.
     on_dead_vlan: bool = False

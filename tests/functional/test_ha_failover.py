@@ -68,7 +68,7 @@ class Failover:
         wait_equal(set(), lambda: self.virtual_routes(self.second), "a drained member's routes", 20)
 
     @alone
-    def test_a_standby_sends_nothing_on_its_router_ports(self):
+    def test_a_standby_sends_nothing_from_the_shared_macs(self):
         self.build(enable_metadata_proxy=True)
         self.wait_for_traffic()
         inner = self.router.active_snat_ports if self.distributed else self.router.interfaces
@@ -94,13 +94,14 @@ class Failover:
                     )
             self.wait_for_traffic()
             self.wait_for_adverts(8)
-            self.assertEqual([], capture.frames(*map(tap, ports))[:3])
+            probe = bytes.fromhex(self.router.ha_ports["second"].mac.replace(":", "") + "0806")
+            self.assertEqual([], [f for f in capture.frames(*map(tap, ports)) if f[6:14] != probe][:3])
             self.assertNotEqual([], capture.frames(tap(self.router.ha_ports["second"])))
             self.assertNotEqual([], upstream.frames())
         self.assertEqual((0, 0), (ipv4.lost, ipv6.lost))
 
-    def test_streams_survive_failovers_with_conntrackd(self):
-        self.build(ha_conntrackd_enabled=True)
+    def test_streams_survive_failovers(self):
+        self.build()
         self.wait_for_traffic()
         # It begins before the standby exists, and is never idle.
         with Stream(self.vm, self.outside, FAR[4], interval=0.002) as stream:

@@ -4,6 +4,9 @@ import os
 import socket
 
 from l3agent.dataplane.linux import netns
+from l3agent.features.ha.adverts import advert
+from l3agent.features.ha.feature import VrrpSettings
+from l3agent.model.values import IP
 from tests.functional import handmade
 from tests.functional.handmade import HA, VRRP, ip
 from tests.functional.support.hosts import holding_up
@@ -19,7 +22,7 @@ class HaRolesTest(handmade.SupervisorTestCase):
         self.assertEqual([False], self.news())
 
     def watch(self):
-        self.dataplane.loop.call(lambda: self.daemons.ha._roles.watch(self.one.name, VRRP)).result()
+        self.dataplane.loop.call(lambda: self.daemons.ha._roles.watch(self.one.name, VRRP, False)).result()
 
     def news(self, timeout=20):
         return list(self.daemons.events(timeout).ha_roles.values())
@@ -53,21 +56,28 @@ class HaRolesTest(handmade.SupervisorTestCase):
         self.assertGreaterEqual(len(before) - len(os.listdir("/proc/self/fd")), 3)
         self.assertEqual([], self.news(0))
 
-    def test_a_primary_reports_rivals_of_its_own_group_only(self):
-        ip(self.one.guest, "address add 169.254.192.2/18 dev eth1")
+    def test_a_primary_reports_only_valid_adverts_of_its_own_group(self):
+        rival = IP("169.254.192.2")
+        ip(self.one.guest, f"address add {rival}/18 dev eth1")
         ip(self.one.name, f"address add {PRIMARY}")
         self.assertEqual([True], self.news())
+        settings, primary = self.settings.of(VrrpSettings), VRRP.primary_address.ip
+        valid = advert(settings, rival, primary, 50)
+        secret = VrrpSettings(settings.conf, fast_advert_int=None, auth_password="other")
+        signed = VrrpSettings(settings.conf, fast_advert_int=None, auth_password="other", auth_type="AH")
 
-        def advertise(protocol, vr_id):
-            with (
-                netns.entered(self.one.guest),
-                socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol) as rival,
-            ):
-                header = bytes(24 if protocol == socket.IPPROTO_AH else 0)
-                rival.sendto(header + bytes([0x21, vr_id, 50]) + bytes(17), (VRRP.own_address, 0))
+        def send(packet, device="eth1"):
+            with netns.entered(self.one.guest), socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sender:
+                sender.sendto(packet, (device, 0x0800, 0, 0, bytes.fromhex("01005e000012")))
 
-        advertise(112, VRRP.vr_id + 1)
-        self.assertEqual([], self.news(0.7))
-        for protocol in (112, socket.IPPROTO_AH):
-            advertise(protocol, VRRP.vr_id)
-            self.assertEqual([True], self.news())
+        send(valid, "eth0")
+        send(advert(settings, rival, IP(f"169.254.0.{VRRP.vr_id + 1}"), 50))
+        send(advert(settings, rival, primary, 0))
+        send(advert(secret, rival, primary, 50))
+        send(advert(signed, rival, primary, 50))
+        # It has come through a router, or is cut short.
+        send(valid[:8] + b"\xfe" + valid[9:])
+        send(valid[:26])
+        self.assertEqual([], self.news(0.9))
+        send(valid)
+        self.assertEqual([True], self.news())

@@ -12,7 +12,7 @@ from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.links import Links
 from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attribute, attributes, number
 from l3agent.errors import DataplaneError
-from l3agent.model.values import IP
+from l3agent.model.values import IP, Mac
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, NeighbourTable
 from l3agent.state.namespace import Change
 from l3agent.state.network import NeighbourEntry, ProxiedAddress
@@ -22,7 +22,7 @@ _NDMSG = struct.Struct("=BxxxiHBB")
 _ALL = bytes(_NDMSG.size)
 _DST, _LLADDR, _IFINDEX = 1, 2, 8
 _PERMANENT, _PROXY, _INCOMPLETE, _FAILED = 0x80, 0x08, 0x01, 0x20
-_REACHABLE, _USE = 0x02, 0x01
+_REACHABLE, _NOARP, _USE = 0x02, 0x40, 0x01
 # Device index and address.
 Key = tuple[int, str]
 _RTM_GETNEIGHTBL = 66
@@ -41,6 +41,17 @@ def _parse(messages: Iterable[bytes]) -> dict[Key, str]:
 
 def read(netlink: Netlink, ifindex: int = 0) -> dict[Key, str]:
     return _parse(netlink.dump(_RTM_GETNEIGH, _ALL + (attribute(_IFINDEX, ifindex) if ifindex else b"")))
+
+
+def read_known(netlink: Netlink) -> list[tuple[int, IP, Mac]]:
+    """The IPv4 neighbours whose MAC the kernel has, each with its device's index."""
+    found = []
+    for message in netlink.dump(_RTM_GETNEIGH, _NDMSG.pack(FAMILY[4], 0, 0, 0, 0)):
+        _, index, state, _, _ = _NDMSG.unpack_from(message)
+        values = attributes(message, _NDMSG.size)
+        if len(mac := values.get(_LLADDR, b"")) == 6 and not (state & _NOARP or mac[0] & 1):
+            found.append((index, IP.from_bytes(values[_DST]), Mac(mac.hex(":"))))
+    return found
 
 
 def read_proxies(netlink: Netlink, version: int = 6) -> set[Key]:

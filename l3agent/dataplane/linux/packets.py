@@ -5,7 +5,7 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from l3agent.dataplane.linux.netns import high_socket
@@ -15,6 +15,7 @@ K = TypeVar("K")
 ETH_P_IP, ETH_P_ARP, ETH_P_IPV6 = 0x0800, 0x0806, 0x86DD
 BROADCAST = b"\xff" * 6
 ARP_REQUEST, ARP_REPLY = b"\0\1\x08\0\6\4\0\1", b"\0\1\x08\0\6\4\0\2"
+_MOST_AT_ONCE = 256
 
 
 def internet_checksum(data: bytes) -> int:
@@ -37,6 +38,13 @@ def arp_answerer(frame: bytes, target: bytes, asker: bytes) -> str | None:
     """The MAC that has the target, if the frame is a reply from another than the asker's."""
     is_answer = frame[14:22] == ARP_REPLY and frame[28:32] == target and frame[22:28] != asker
     return frame[22:28].hex(":") if is_answer else None
+
+
+def waiting_frames(channel: socket.socket) -> Iterator[bytes]:
+    """What a packet socket has received. A flood is left for the next call."""
+    with contextlib.suppress(OSError):
+        for _ in range(_MOST_AT_ONCE):
+            yield channel.recv(2048, socket.MSG_DONTWAIT)
 
 
 class Asker(NamedTuple):
@@ -73,12 +81,10 @@ def ask(
                 return answers
 
 
-def arp_asker(
-    opened: contextlib.ExitStack, device: str, sender: bytes, target: bytes, mac: bytes = b""
-) -> Asker:
-    """Asks from the namespace that this thread has entered, with the device's MAC unless another is given."""
+def arp_asker(opened: contextlib.ExitStack, device: str, sender: bytes, target: bytes) -> Asker:
+    """Asks from the namespace that this thread has entered."""
     channel = opened.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK))
     channel.bind((device, ETH_P_ARP))
-    mac = mac or channel.getsockname()[4]
+    mac = channel.getsockname()[4]
     frame = arp_frame(ARP_REQUEST, mac, sender, target)
     return Asker(channel, lambda: channel.send(frame), lambda heard: arp_answerer(heard, target, mac))

@@ -12,11 +12,11 @@ from l3agent import files
 from l3agent.dataplane.daemons import programs, state_files, trial
 from l3agent.dataplane.driver import DaemonTrial, Driver, Host
 from l3agent.dataplane.linux import netns
-from l3agent.dataplane.linux.netlink import NoNamespace
+from l3agent.dataplane.linux.netlink import Netlink, NoNamespace
 from l3agent.dataplane.namespace_pass import NamespacePass, Steps, awaiting
 from l3agent.errors import DataplaneError, one_line
 from l3agent.features.ha import fencing, keepalived_config
-from l3agent.features.ha.adverts import with_live_peer
+from l3agent.features.ha.adverts import HaPort
 from l3agent.features.ha.feature import (
     ConntrackdSettings,
     Drained,
@@ -27,7 +27,9 @@ from l3agent.features.ha.feature import (
     VrrpSettings,
     WithLivePeer,
 )
-from l3agent.features.ha.fencing import MemberHandover, Watchdog
+from l3agent.features.ha.fencing import Watchdog
+from l3agent.features.ha.fitness import Successor
+from l3agent.features.ha.handover import MemberHandover, choose
 from l3agent.features.ha.keepalived import (
     CONNTRACKD,
     KEEPALIVED,
@@ -36,12 +38,13 @@ from l3agent.features.ha.keepalived import (
     RunHealthCheck,
     VrrpChild,
 )
+from l3agent.features.ha.live_peers import with_live_peer
 from l3agent.features.ha.member import Conntrackd, HaMember
 from l3agent.features.ha.roles import HaRoles
 from l3agent.model import agent_modes
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Cidr, Tagged
-from l3agent.state.handover import Fitness, Rejection
+from l3agent.state.handover import Peer, Rejection
 from l3agent.state.namespace import Change, Namespace, carry_out
 from l3agent.state.network import Address, Vrrp
 
@@ -66,7 +69,7 @@ class HaDriver(Driver):
         super().__init__(host)
         self._settings = self.runtime.settings.of(VrrpSettings)
         self._watchdog = Watchdog(self.runtime)
-        self._roles = HaRoles(self.loop, self.engine, host.garp, self._watchdog.rival_heard)
+        self._roles = HaRoles(self.runtime, host.garp, self._watchdog.rival_heard, self._priority_changed)
         self._has_adopted = False
         # As last planned, so that the end of a drain need not wait for the next pass.
         self._planned: dict[NamespaceId, Vrrp] = {}
@@ -86,7 +89,24 @@ class HaDriver(Driver):
             return self.plan_removal(wanted.name)
         if not work.dry_run:
             self._planned[wanted.name] = wanted.vrrp
-        return self.member(wanted.name).plan(wanted.name, wanted.vrrp)
+        return self.member(wanted.name).plan(wanted.name, self._ranked(wanted.name, wanted.vrrp))
+
+    def _ranked(self, name: NamespaceId, vrrp: Vrrp) -> Vrrp:
+        """With the priority that it is to have. An active member keeps what an earlier agent raised."""
+        priority, keepalived = self._roles.priority(name, vrrp.priority), self.member(name).keepalived
+        if priority == vrrp.priority and (kept := keepalived.priority()) > priority:
+            priority = kept if keepalived.is_primary(name) else priority
+        return replace(vrrp, priority=priority)
+
+    def _priority_changed(self, name: NamespaceId) -> None:
+        def reload() -> None:
+            if (vrrp := self._planned.get(name)) and not member.is_drained():
+                ranked = self._ranked(name, vrrp)
+                if ranked.priority != member.keepalived.priority():
+                    member.keepalived.reconfigure(name, ranked)
+
+        member = self.member(name)
+        self.engine.in_turn(name, f"priority of {name}", reload)
 
     def settle(self, work: NamespacePass, wanted: Namespace) -> Steps:
         if not (vrrp := wanted.vrrp):
@@ -104,8 +124,8 @@ class HaDriver(Driver):
             yield from awaiting(self.loop.call(functools.partial(self._watch, wanted.name, vrrp, vrrp_child)))
 
     def _watch(self, name: NamespaceId, vrrp: Vrrp, vrrp_child: VrrpChild | None) -> None:
-        self._roles.watch(name, vrrp)
         self._watchdog.watch(name, vrrp_child, vrrp.primary_address.ip)
+        self._roles.watch(name, vrrp, is_in_group=vrrp_child is not None)
 
     def forget(self, name: NamespaceId) -> None:
         self._planned.pop(name, None)
@@ -137,7 +157,7 @@ class HaDriver(Driver):
             return member.drain(name)
         member.undrain()
         if (vrrp := self._planned.get(name)) and netns.exists(name):
-            carry_out(member.keepalived.plan(name, vrrp, drained=False))
+            carry_out(member.keepalived.plan(name, self._ranked(name, vrrp), drained=False))
 
     def answer(self, question: Tagged) -> object:
         match question:
@@ -148,8 +168,8 @@ class HaDriver(Driver):
                     results = zip(orders, pool.map(self._hand_over, orders), strict=True)
                     return {order.name: rejection for order, rejection in results if rejection}
             case Rehearse(orders):
-                active = (o.name for o in orders if self.member(o.name).keepalived.is_primary(o.name))
-                return dict.fromkeys(active, Fitness("unknown", "no standby has reported on itself"))
+                tests = [(order, self._test_standbys(order)) for order in orders if self._is_active(order)]
+                return {order.name: choose(test.result(), order.to)[1] for order, test in tests}
             case Undrain(name):
                 with self._changing_member(name):
                     self.set_drained(name, False)
@@ -158,15 +178,35 @@ class HaDriver(Driver):
                 return sorted(name for name in self.leftovers() if self.member(name).is_drained())
         return NotImplemented
 
+    def _is_active(self, order: Handover) -> bool:
+        return self.member(order.name).keepalived.is_primary(order.name)
+
+    def _test_standbys(self, order: Handover) -> Future[list[Successor]]:
+        return self._roles.ask_standbys(order.name, order.to.address if order.to else None)
+
     def _hand_over(self, order: Handover) -> Rejection | None:
-        name = order.name
         try:
-            with self._changing_member(name):
+            to: Peer | None = order.to
+            if is_active := self._is_active(order):
+                to, fitness = choose(self._test_standbys(order).result(), to)
+                if fitness.state == "unfit":
+                    return Rejection(fitness.reason or "its standby is unfit")
+            with self._changing_member(order.name), contextlib.closing(self._port(order)) as port:
+                name, rejoin = order.name, functools.partial(self.set_drained, order.name, False)
+                handover = MemberHandover(self.member(name), port, self._settings, order, rejoin)
                 self.loop.call(lambda: self._watchdog.forget(name)).result()
-                rejoin = functools.partial(self.set_drained, name, False)
-                return MemberHandover(self.member(name), self._settings, order, rejoin).run()
+                if self._is_active(order) != is_active:
+                    return Rejection("its role has just changed")
+                if is_active:
+                    witnesses = self.loop.call(lambda: self._roles.witnesses(name)).result()
+                    return handover.hand_over(to, witnesses, self._roles.priority(name, order.vrrp.priority))
+                return handover.leave_as_standby() if order.drain else None
         except Exception as error:
             return Rejection(one_line(error))
+
+    def _port(self, order: Handover) -> HaPort:
+        with Netlink.open(order.name) as netlink:
+            return HaPort.find(netlink, self._settings, order.vrrp.primary_address.ip)
 
     @contextlib.contextmanager
     def _changing_member(self, name: NamespaceId) -> Iterator[None]:
@@ -182,13 +222,14 @@ class HaDriver(Driver):
 
     def trials(self, name: NamespaceId) -> Iterator[DaemonTrial]:
         def try_conntrackd() -> str:
-            carry_out(Conntrackd(name.owner_id, self.runtime).plan(name, _TRIAL_VRRP, conntrackd))
+            settings = ConntrackdSettings(self._settings.conf, enabled=True)
+            carry_out(Conntrackd(name.owner_id, self.runtime).plan(name, _TRIAL_VRRP, settings))
             return "started and answered"
 
         if agent_modes.takes_scheduled(self._settings.conf.agent_mode):
             yield DaemonTrial(KEEPALIVED, lambda: self._try_keepalived(name))
-            if (conntrackd := self.runtime.settings.of(ConntrackdSettings)).enabled:
-                yield DaemonTrial(CONNTRACKD, try_conntrackd)
+            if (enabled := self.runtime.settings.of(ConntrackdSettings).enabled) is not False:
+                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(enabled))
 
     def _try_keepalived(self, name: NamespaceId) -> str:
         quick = VrrpSettings(self._settings.conf, fast_advert_int=_QUICK_ADVERTS)

@@ -54,6 +54,13 @@ class VrrpSettings(Settings):
         kind=cfg.Opt,
         type=types.Float(min=0.01, max=0.99),
     )
+    fast_failover: bool = option(
+        "l3agent",
+        True,
+        "Whether a standby takes over about a second after the active member has gone silent. "
+        "Otherwise it waits for VRRP's timeout.",
+        name="ha_fast_failover",
+    )
     health_check_interval: int = option(
         "DEFAULT",
         0,
@@ -69,8 +76,11 @@ class VrrpSettings(Settings):
 
 
 class ConntrackdSettings(Settings):
-    enabled: bool = option(
-        "DEFAULT", False, "Replicate connections among HA members.", name="ha_conntrackd_enabled"
+    enabled: bool | None = option(
+        "DEFAULT",
+        None,
+        "Replicate connections among HA members. If unset, that is done where conntrackd is installed.",
+        name="ha_conntrackd_enabled",
     )
     ipv4_mcast_addr: str = option(
         "DEFAULT",

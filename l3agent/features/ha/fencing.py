@@ -1,4 +1,4 @@
-"""Takes a router off a member: at once if its keepalived has died or hangs, and in order for a handover."""
+"""Takes a router off a member whose keepalived has died or hangs."""
 
 import concurrent.futures
 import contextlib
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from l3agent import files
@@ -14,18 +14,15 @@ from l3agent.dataplane.daemons import programs
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.linux import addresses, links, netns, routes
 from l3agent.dataplane.linux.netlink import Netlink
-from l3agent.dataplane.linux.packets import arp_asker, ask
 from l3agent.errors import DataplaneError, failure_means_no, one_line
-from l3agent.features.ha.adverts import HaPort
-from l3agent.features.ha.feature import Handover, VrrpSettings
+from l3agent.features.ha.adverts import RESIGNING, HaPort
+from l3agent.features.ha.feature import VrrpSettings
 from l3agent.features.ha.keepalived import Keepalived, VrrpChild
-from l3agent.features.ha.member import HaMember
 from l3agent.loop import Timer
 from l3agent.model.components import NamespaceId
-from l3agent.model.values import IP, Mac
-from l3agent.state.handover import NO_LIVE_PEER, Rejection
+from l3agent.model.values import IP
 from l3agent.state.namespace import Change
-from l3agent.state.network import Vrrp, is_port
+from l3agent.state.network import is_port
 
 LOG = logging.getLogger(__name__)
 _SHORTEST_SWEEP, _FENCES_AT_ONCE = 1.0, 8
@@ -33,9 +30,6 @@ _SHORTEST_SWEEP, _FENCES_AT_ONCE = 1.0, 8
 # or waits for the kernel harms nobody, and may be loading a huge config.
 _IDLE_SWEEPS, _BUSY_PRIMARY_SWEEPS, _BUSY_STANDBY_SWEEPS = 2, 3, 30
 _PULSE = re.compile(r"\nState:\s(.).*\nvoluntary_ctxt_switches:\s(\d+)", re.DOTALL)
-_ARP_TIMEOUT, _ASKING_INTERVAL = 3.0, 0.1
-# For a peer whose host is busy.
-_SLACK = 1.5
 
 
 def holds(netlink: Netlink, primary_address: IP) -> bool:
@@ -65,9 +59,9 @@ def step_down(netlink: Netlink, settings: VrrpSettings, primary_address: IP) -> 
     # Without its HA port it can tell nobody.
     with (
         contextlib.suppress(DataplaneError),
-        contextlib.closing(HaPort(netlink, settings, primary_address)) as port,
+        contextlib.closing(HaPort.find(netlink, settings, primary_address)) as port,
     ):
-        port.resign()
+        port.advertise(RESIGNING)
 
 
 def plan(
@@ -232,89 +226,3 @@ def _hangs(watched: _Watched, pulse: Pulse) -> bool:
     if pulse.is_busy:
         return watched.silent_sweeps >= _BUSY_STANDBY_SWEEPS
     return programs.is_stopped(watched.vrrp_child.pid) or has_unread_adverts(watched.vrrp_child.pid)
-
-
-def silent_ports(name: str, vrrp: Vrrp, own_mac: str) -> list[str]:
-    """The ports on which the upstream router answers ARP, and the new active member does not.
-
-    It asks with the HA port's MAC, since the ports' own would draw the traffic back here.
-    """
-    first = {a.device: a.cidr.ip.packed for a in reversed(vrrp.addresses) if a.cidr.version == 4}
-    wanted = set(first.items())
-    upstream = {(a.device, a.cidr.ip.packed) for a in vrrp.gateways if a.cidr.version == 4}
-    with contextlib.ExitStack() as opened:
-        askers = {}
-        for device, address in wanted | upstream:
-            with failure_means_no(), netns.entered(name):
-                askers[device, address] = arp_asker(opened, device, bytes(4), address, Mac(own_mac).packed)
-        found = ask(askers, _ASKING_INTERVAL, _ARP_TIMEOUT, wanted).keys()
-    return sorted(
-        {device for device, _ in wanted - set(found)} & {device for device, _ in upstream & set(found)}
-    )
-
-
-class MemberHandover:
-    """Gives a router to another member before this one lets go. The caller has the namespace's turn."""
-
-    def __init__(
-        self, member: HaMember, settings: VrrpSettings, order: Handover, rejoin: Callable[[], None]
-    ) -> None:
-        self._member, self._settings, self._order, self._rejoin = member, settings, order, rejoin
-        self._name, self._address = order.name, order.vrrp.primary_address.ip
-
-    def run(self) -> Rejection | None:
-        with (
-            Netlink.open(self._name) as netlink,
-            contextlib.closing(HaPort(netlink, self._settings, self._address)) as port,
-        ):
-            vrrp_child = self._member.keepalived.vrrp_child(self._name)
-            if not holds(netlink, self._address):
-                return self._leave_as_standby(port, vrrp_child) if self._order.drain else None
-            if vrrp_child is None:
-                return Rejection("its keepalived does not run")
-            return self._hand_over(netlink, port, vrrp_child)
-
-    def _hand_over(self, netlink: Netlink, port: HaPort, vrrp_child: VrrpChild) -> Rejection | None:
-        """Pause keepalived, and resign. This member forwards on if nobody takes over."""
-        keepalived, to, peer = self._member.keepalived, self._order.to, None
-        try:
-            keepalived.pause(vrrp_child)
-            port.forget_heard()
-            peer = port.active_peer(port.resign(to.mac if to else None) + _SLACK)
-        finally:
-            if peer is None:
-                keepalived.resume(vrrp_child)
-        if peer is None:
-            return Rejection("that member did not take over" if to else NO_LIVE_PEER)
-        keepalived.stepping_down(self._name)
-        strip(netlink, self._address)
-        port.prompt_announcements()
-        if self._order.drain:
-            self._member.drain(self._name)
-        else:
-            keepalived.kill()
-        refusal = self._judge(port, peer)
-        if refusal or not self._order.drain:
-            self._rejoin()
-        return refusal
-
-    def _judge(self, port: HaPort, peer: IP) -> Rejection | None:
-        if silent := silent_ports(self._name, self._order.vrrp, port.link.mac):
-            return Rejection(
-                f"the member at {peer} took over, but does not answer on {silent[0]}", is_outage=True
-            )
-        if self._order.to and peer != self._order.to.address:
-            return Rejection(f"another member took over, at {peer}")
-        return None
-
-    def _leave_as_standby(self, port: HaPort, vrrp_child: VrrpChild | None) -> Rejection | None:
-        """Drain a standby. The active member may be leaving too, so it is heard before and after."""
-        timeout = self._settings.interval + _SLACK
-        if vrrp_child and not port.active_peer(timeout):
-            return Rejection(NO_LIVE_PEER)
-        self._member.drain(self._name)
-        port.forget_heard()
-        if vrrp_child and not port.active_peer(timeout):
-            self._rejoin()
-            return Rejection("its peer left too, so it has rejoined its group")
-        return None

@@ -30,7 +30,7 @@ from l3agent.features.ha import keepalived_config
 from l3agent.features.ha.feature import VrrpSettings
 from l3agent.features.ha.keepalived_config import NOTIFY_SCRIPT, check_script_name
 from l3agent.model.values import IP
-from l3agent.state.namespace import Change
+from l3agent.state.namespace import Change, carry_out
 from l3agent.state.network import Vrrp
 
 _BFD = re.compile(r"^Config options:.* BFD\b", re.MULTILINE)
@@ -61,6 +61,7 @@ STATE_MONITOR = DaemonProgram(
     ),
     is_script=True,
 )
+_PRIORITY = re.compile(r"^ +priority (\d+)$", re.MULTILINE)
 _PRIMARY_ADDRESS = re.compile(r"virtual_ipaddress \{\s*(\d+\.\d+\.\d+\.\d+)/")
 # Reloads that come faster than this many advert intervals can cost the primary its role.
 _RELOAD_SPACING = 1.5
@@ -209,6 +210,21 @@ class Keepalived:
             return []
         return [Change("change", "daemon", "keepalived", update)]
 
+    def reconfigure(self, name: str, vrrp: Vrrp) -> None:
+        """Reload it if it runs with another config. Whatever else it needs is left to a pass."""
+        carry_out(change for change in self.plan(name, vrrp, drained=False) if change.action == "change")
+
+    def load_now(self, name: str, vrrp: Vrrp) -> None:
+        """Like `reconfigure`, for a caller that has the namespace's turn and waits for the reload."""
+        time.sleep(max(self._until_reload(), 0))
+        self.reconfigure(name, vrrp)
+        self._reload(name)
+
+    def priority(self) -> int:
+        """The priority in our config on disk, or 0."""
+        found = _PRIORITY.search(files.read(self._config) or "")
+        return int(found[1]) if found and self.has_our_config() else 0
+
     def vrrp_child(self, name: str) -> VrrpChild | None:
         recorded = dataclasses.replace(self.daemon, pid_file=self._vrrp_pid_file).pid()
         for pid in [recorded] if recorded else self.daemon.processes():
@@ -216,14 +232,6 @@ class Keepalived:
             if parent and self.daemon.signature.fits(parent) and runs_in(pid, name):
                 return VrrpChild(pid, parent)
         return None
-
-    def pause(self, vrrp_child: VrrpChild) -> None:
-        self.daemon.send(vrrp_child.pid, signal.SIGSTOP)
-        if not programs.until(lambda: is_stopped(vrrp_child.pid), _RESIGN_TIMEOUT):
-            raise DataplaneError("keepalived cannot be paused")
-
-    def resume(self, vrrp_child: VrrpChild) -> None:
-        self.daemon.send(vrrp_child.pid, signal.SIGCONT)
 
     def kill_family(self, vrrp_child: VrrpChild) -> None:
         """Kill this child and its parent, and spare a keepalived that was started meanwhile."""
@@ -303,11 +311,14 @@ class Keepalived:
             raise DataplaneError("keepalived did not start its VRRP process; see the system log")
         self.daemon.note_loaded(files.read(self._config) or "")
 
-    def _reload_soon(self, name: str) -> None:
-        spacing, delay = max(_RELOAD_SPACING * self._settings.interval, _MIN_RELOAD_SPACING), 0.0
+    def _until_reload(self) -> float:
+        spacing = max(_RELOAD_SPACING * self._settings.interval, _MIN_RELOAD_SPACING)
         with contextlib.suppress(FileNotFoundError):
-            delay = min(os.stat(self.daemon.loaded_file).st_mtime + spacing - time.time(), spacing)
-        if delay > 0 or self._engine.is_delayed(self._reload_job):
+            return min(os.stat(self.daemon.loaded_file).st_mtime + spacing - time.time(), spacing)
+        return 0
+
+    def _reload_soon(self, name: str) -> None:
+        if (delay := self._until_reload()) > 0 or self._engine.is_delayed(self._reload_job):
             self._engine.later(name, self._reload_job, delay, lambda: self._reload(name))
         else:
             self._reload(name)

@@ -4,6 +4,7 @@ The instance, its primary address and the check have the stock agent's names, so
 its state when it is reloaded from one agent's config to the other's.
 """
 
+import re
 import sys
 from collections.abc import Iterable
 
@@ -73,7 +74,8 @@ def _route(route: Route) -> str:
 
 def password(settings: VrrpSettings) -> str:
     """What keepalived makes of the password in a stock member's config."""
-    words = (settings.auth_password or "").split()
+    # For it, `!` and `#` begin a comment.
+    words = re.split("[!#]", settings.auth_password or "")[0].split()
     found = words[0].encode()[:_PASSWORD_LENGTH].decode(errors="replace") if words else ""
     if not found.isprintable() or "\ufffd" in found:
         raise DataplaneError("keepalived cannot use ha_vrrp_auth_password", "use printable ASCII")

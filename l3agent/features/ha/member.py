@@ -11,7 +11,7 @@ from l3agent.dataplane.daemons.programs import Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import guarded
 from l3agent.dataplane.linux import netns
-from l3agent.errors import DataplaneError
+from l3agent.errors import DataplaneError, failure_means_no
 from l3agent.features.ha import keepalived
 from l3agent.features.ha.feature import ConntrackdSettings
 from l3agent.features.ha.keepalived import CONNTRACKD, STATE_MONITOR, HaPaths, Keepalived
@@ -81,9 +81,20 @@ class Conntrackd:
         signature = Signature(CONNTRACKD, f"-C {self._config} ")
         self.daemon = Daemon(runtime.table, runtime.launcher, signature, f"{paths.ha}/conntrackd.pid")
 
+    def is_wanted(self, settings: ConntrackdSettings) -> bool:
+        """Unless the config decides, it runs wherever it can. `doctor` says why it cannot."""
+        if settings.enabled is not None:
+            return settings.enabled
+        if self.daemon.pid():
+            return True
+        installed = self._launcher.find(CONNTRACKD)
+        with failure_means_no():
+            return bool(installed.require(CONNTRACKD)) and len(self._socket) <= _MAX_SOCKET_PATH
+        return False
+
     def plan(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings) -> list[Change]:
         present = files.read(self._config)
-        if not settings.enabled:
+        if not self.is_wanted(settings):
             return [] if present is None else [Change("remove", "daemon", "conntrackd", self.remove)]
         wanted = config(vrrp, settings, state_files.plain(self._directory))
         pid = self.daemon.pid()
@@ -233,7 +244,10 @@ class HaMember:
             lines.append(f"{name}: no longer drained; the stock agent will start its keepalived")
             self.undrain()
         self.keepalived.write_state(name)
-        if self._conntrackd.release(name):
+        if not self._settings.of(ConntrackdSettings).enabled:
+            # The stock agent would neither use it nor ever end it.
+            self._conntrackd.remove()
+        elif self._conntrackd.release(name):
             lines.append(f"{name}: restarted conntrackd as the stock agent runs it")
         return lines
 

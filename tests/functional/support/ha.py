@@ -10,9 +10,10 @@ from l3agent.dataplane.ports.driver import LinuxBridge
 from l3agent.features.ha.driver import HaDriver
 from l3agent.model.values import IP
 from lab.probes import ping
-from lab.waiting import wait_for
+from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase
 from tests.functional.support.hosts import spying_on_roles, wait_for_the_watcher
+from tests.functional.support.operations import ask
 from tests.functional.support.resources import Subnet
 
 FAST = {"l3agent": {"ha_vrrp_fast_advert_int": 0.2}}
@@ -127,6 +128,32 @@ class HaTestCase(CloudTestCase):
         host.netns.ip(f"link set {tap(port)} {state}")
         if state == "up":
             self._cut_ports.remove(port.device("ha"))
+
+    def silence(self, host, *networks, silent=True):
+        """Have the switches drop all that crosses a host's cables, by default all. No carrier changes."""
+        networks = networks or (self.neutron.ha_network, self.red, self.external)
+        lines = (
+            f"link set dev {self.cloud.trunk(host, one)} state {0 if silent else 3}\n" for one in networks
+        )
+        self.cloud.fabric.run("bridge", "-batch", "-", stdin="".join(lines))
+
+    def restore(self, host, *networks):
+        self.silence(host, *networks, silent=False)
+
+    def fitness(self, host):
+        """What `status` says of a standby."""
+        (row,) = (row for row in ask(host, "status")["components"] if row["namespace"] == self.router.edge)
+        return row["fitness"], row["fitness_reason"]
+
+    def wait_until_fit(self, *hosts):
+        for host in hosts:
+            wait_equal(("fit", None), lambda one=host: self.fitness(one), f"{host.name} to be fit", 40)
+
+    def priority(self, host):
+        """In keepalived's config, once that is loaded."""
+        keepalived = host.driver(HaDriver).member(self.router.edge).keepalived
+        text = files.read(f"{keepalived.directory}/keepalived.conf")
+        return keepalived.priority() if keepalived.daemon.has_loaded(text) else None
 
     def fail_over(self, old, new):
         self.set_ha_link(old, "down")
