@@ -43,6 +43,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "HA routers keep changing state on {{ $labels.instance }}."
+      - alert: L3agentStandbyUnfit
+        expr: l3agent_ha_standby_fit == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standby of router {{ $labels.router_id }} on {{ $labels.instance }} could not carry its traffic. See `l3agent status --unhealthy`."
       - alert: L3agentLeftDrained
         expr: l3agent_ha_drained > 0
         for: 6h

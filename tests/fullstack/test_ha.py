@@ -6,7 +6,8 @@ import json
 import sys
 
 from lab import probes
-from lab.fabric import OUTSIDE_IPV4
+from lab.events import Changes
+from lab.fabric import OUTSIDE_IPV4, SWITCHES
 from lab.release import HAS_PLUGIN
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal, wait_for
@@ -114,6 +115,63 @@ class HaTest(base.ScenarioTestCase):
             self.assertTrue(len(losses) <= 1 and sum(losses) < 50, losses)
         evened = json.loads(self.lab.host("cmp1").l3agent("rebalance", "--json"))
         self.assertEqual(([1, 1], []), ([each["before"] for each in evened["hosts"]], evened["moves"]))
+
+    def wait_until_fit(self, name):
+        def verdicts():
+            rows = json.loads(self.lab.host(name).l3agent("status", "--json", check=False))["components"]
+            return {(row["fitness"], row["fitness_reason"]) for row in rows if row["ha_state"] == "standby"}
+
+        wait_equal({("fit", None)}, verdicts, f"the standbys on {name} to be fit")
+
+    def set_cables(self, name, state):
+        """With state 0 the switches drop all that crosses a host's cables, and no carrier changes."""
+        lines = "".join(
+            f"link set dev {name}-{network} state {state}\n" for network in ("mgmt", "und", "ext")
+        )
+        SWITCHES.run("bridge", "-batch", "-", stdin=lines)
+
+    def test_a_lost_host_is_replaced_before_vrrp_times_out_and_returns_unnoticed(self):
+        for tenant in self.tenants:
+            lost = tenant.wait_active()
+            (successor,) = set(NETWORK_HOSTS) - {lost}
+            self.wait_until_fit(successor)
+            self.addCleanup(self.set_cables, lost, 3)
+            with Stream(tenant.inner, self.lab.outside, OUTSIDE_IPV4) as stream:
+                stream.check()
+                with Pinger(tenant.inner, OUTSIDE_IPV4) as pinger:
+                    self.set_cables(lost, 0)
+                    wait_for(lambda one=tenant: len(one.holders()) == 2, "the promotion")
+                    wait_working(*self.tenants)
+                    wait_equal({successor}, tenant.bound_hosts, "the ports to be bound")
+                # VRRP's timeout would cost 480 pings or more.
+                self.assertLess(pinger.losses()[0], 350, pinger.gaps())
+                with self.gaps(tenant) as returned:
+                    self.set_cables(lost, 3)
+                    tenant.wait_active(successor)
+                stream.check()
+            print(f"{self.id()}: {tenant.name} lost {pinger.gaps()}", file=sys.stderr)
+            self.assertEqual([], returned[tenant.name] if HAS_PLUGIN else [])
+
+    def test_restarting_the_ovs_agents_causes_no_failover(self):
+        before = [tenant.holders() for tenant in self.tenants]
+        self.wait_until_fit(next(name for name in NETWORK_HOSTS if [name] != before[0]))
+        with contextlib.ExitStack() as stack:
+            changes = {
+                tenant: [
+                    stack.enter_context(Changes(host.namespace(tenant.edge))) for host in tenant.members()
+                ]
+                for tenant in self.tenants
+            }
+            for host in map(self.lab.host, NETWORK_HOSTS):
+                host.ovs_agent.stop()
+                host.resume_ovs_agent()
+                self.lab.wait_settled()
+            wait_working(*self.tenants)
+            for tenant, members in changes.items():
+                self.assertEqual(
+                    [], [one for one in members if ("RTM_DELADDR", tenant.gateway) in one.seen()]
+                )
+        self.assertEqual(before, [tenant.holders() for tenant in self.tenants])
 
     def test_restarting_the_agents_disturbs_nothing(self):
         hosts = [self.lab.host(name) for name in NETWORK_HOSTS]

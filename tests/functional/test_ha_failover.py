@@ -1,14 +1,19 @@
 """Failover between two members, with packets. No agent runs unless a test says so."""
 
+import shutil
 import socket
+
+import fixtures
 
 from l3agent.features.ha.driver import HaDriver
 from l3agent.features.ha.feature import Drained
+from lab import probes
 from lab.probes import ping, tcp_source
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
-from tests.functional.support.ha import Capture, HaTestCase, tap
+from tests.functional.support.ha import FAST, Capture, HaTestCase, tap
+from tests.functional.support.services import both_families
 from tests.tiers import alone
 
 
@@ -156,6 +161,44 @@ class LegacyFailoverTest(Failover, HaTestCase):
             wait_for(lambda: self.is_active(self.second), "the promotion", 20)
             stream.check()
         self.wait_for_traffic()
+
+    def test_a_firewall_lets_a_stream_go_on_in_which_the_vm_speaks_first(self):
+        self.build(timers=FAST | {"agent": {"extensions": "fwaas_v2"}})
+        self.neutron.firewall_group(self.router.interfaces, both_families(), both_families("deny"))
+        self.cloud.apply()
+        with probes.listener(self.public, self.floating.address) as server, self.outside.socket() as client:
+            for end in (server, client):
+                end.settimeout(20)
+            client.connect((self.floating.address, server.getsockname()[1]))
+            with server.accept()[0] as vms_end:
+                wait_for(
+                    lambda: "ESTABLISHED" in self.edge(self.second).run("conntrack", "-L"), "the copy", 20
+                )
+                self.fail_over(self.first, self.second)
+                vms_end.send(b"!")
+                self.assertEqual(b"!", client.recv(1))
+        self.assertIsNone(tcp_source(self.public, self.outside, FAR[4], timeout=0.2))
+
+    def test_conntrackd_runs_where_it_is_installed_unless_the_config_says_no(self):
+        def runs():
+            return (self.first.state_path / "ha_confs" / self.router.id / "conntrackd.ctl").exists()
+
+        programs = self.cloud.directory / "programs"
+        programs.mkdir()
+        for name in ("keepalived", "radvd", "ip"):
+            (programs / name).symlink_to(shutil.which(name))
+        with fixtures.EnvironmentVariable("PATH", str(programs)):
+            self.build()
+        self.assertFalse(runs())
+        self.first.apply()
+        self.assertTrue(runs())
+        # The stock agent would not end one that its config does not ask for.
+        self.first.call(self.first.driver(HaDriver).release)
+        self.assertFalse(runs())
+        self.first.apply()
+        self.first.configure({"DEFAULT": {"ha_conntrackd_enabled": False}})
+        self.assertEqual([f"{self.router.edge}: - daemon conntrackd"], self.first.apply())
+        self.assertFalse(runs())
 
     def test_a_primary_that_is_removed_or_drained_resigns(self):
         self.build()

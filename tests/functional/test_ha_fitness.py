@@ -1,7 +1,9 @@
 """A standby tests its uplink and its way to the VMs, and a handover goes only where the router will work."""
 
 import concurrent.futures
+import re
 import socket
+import urllib.request
 
 from l3agent.dataplane.daemons.programs import is_stopped
 from l3agent.features.ha import handover, roles
@@ -10,9 +12,11 @@ from l3agent.features.ha.feature import HandOver, Handover, Rehearse
 from lab.probes import ping
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
-from tests.functional.support.ha import Capture, HaTestCase
+from tests.functional.support.ha import FAST, Capture, HaTestCase
 from tests.functional.support.operations import ask, operate, run
 from tests.tiers import release
+
+PORT = 9102
 
 
 class FitnessTestCase(HaTestCase):
@@ -24,9 +28,6 @@ class FitnessTestCase(HaTestCase):
         self.wait_for_traffic()
         self.wait_until_fit(*self.members[1:])
 
-    def wait_until_unfit(self, host, reason):
-        wait_equal(("unfit", reason), lambda: self.fitness(host), "the verdict", 30)
-
     def put(self, question, host, drain=True):
         driver = host.driver(HaDriver)
         order = Handover(self.router.edge, driver._planned[self.router.edge], drain)
@@ -34,11 +35,15 @@ class FitnessTestCase(HaTestCase):
 
 
 class FitnessTest(FitnessTestCase):
-    def inner_port(self):
-        return self.router.interfaces[0].device("qr")
+    def metric(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with self.second.call(opener.open, f"http://127.0.0.1:{PORT}/metrics", timeout=30) as reply:
+            line = rf'l3agent_ha_standby_fit{{router_id="{self.router.id}"}} (\S+)'
+            return float(re.search(line, reply.read().decode())[1])
 
     def test_each_lost_way_is_named_and_no_router_is_handed_there(self):
-        self.start()
+        self.start(timers={"l3agent": FAST["l3agent"] | {"metrics_port": PORT}})
+        self.assertEqual(1, self.metric())
         faults = {
             self.external: f"the gateway 203.0.113.1 does not answer on {self.router.gateway.device('qg')}",
             self.red: "the VM",
@@ -53,6 +58,7 @@ class FitnessTest(FitnessTestCase):
             wait_equal("unfit", lambda: self.fitness(self.second)[0], "the verdict", 30)
             self.assertIn(reason, self.fitness(self.second)[1])
             self.assertIn("unfit", run(self.second, "status", "--unhealthy")[1])
+            self.assertEqual(0, self.metric())
             self.assertTrue(self.is_active(self.first) and ping(self.vm, FAR[4], 5))
             self.restore(self.second, network)
             self.wait_until_fit(self.second)
@@ -105,7 +111,8 @@ class ChoiceTest(FitnessTestCase):
         wait_equal(("unknown", reason), lambda: self.fitness(self.second), "the verdict", 30)
         self.silence(self.second, self.external)
         port = self.router.gateway.device("qg")
-        self.wait_until_unfit(self.second, f"neither the gateway nor the active member answers on {port}")
+        reason = f"neither the gateway nor the active member answers on {port}"
+        wait_equal(("unfit", reason), lambda: self.fitness(self.second), "the verdict", 30)
 
     def test_a_garbled_note_changes_nothing(self):
         self.start()

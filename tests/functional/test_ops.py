@@ -180,6 +180,8 @@ class ServiceTest(Site):
         served.add("l3agent_vpn_connection_down")
         # test_announcements.py has a host that announces.
         served.add("l3agent_announced_routes")
+        # test_ha_fitness.py has a standby.
+        served.add("l3agent_ha_standby_fit")
         alerts, dashboard, manual = (
             set(re.findall(r"l3agent_\w+", (ROOT / path).read_text()))
             for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")

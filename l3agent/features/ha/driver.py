@@ -222,14 +222,13 @@ class HaDriver(Driver):
 
     def trials(self, name: NamespaceId) -> Iterator[DaemonTrial]:
         def try_conntrackd() -> str:
-            settings = ConntrackdSettings(self._settings.conf, enabled=True)
-            carry_out(Conntrackd(name.owner_id, self.runtime).plan(name, _TRIAL_VRRP, settings))
+            carry_out(Conntrackd(name.owner_id, self.runtime).plan_start(name, _TRIAL_VRRP, conntrackd))
             return "started and answered"
 
         if agent_modes.takes_scheduled(self._settings.conf.agent_mode):
             yield DaemonTrial(KEEPALIVED, lambda: self._try_keepalived(name))
-            if (enabled := self.runtime.settings.of(ConntrackdSettings).enabled) is not False:
-                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(enabled))
+            if (conntrackd := self.runtime.settings.of(ConntrackdSettings)).enabled is not False:
+                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(conntrackd.enabled))
 
     def _try_keepalived(self, name: NamespaceId) -> str:
         quick = VrrpSettings(self._settings.conf, fast_advert_int=_QUICK_ADVERTS)

@@ -97,7 +97,7 @@ class FastFailover:
             return None
         targets = {gateway: known.ways.get(gateway), router: known.ways.get(router)}
         if router not in known.ways:
-            # Its silence there tells nothing, so a VM must show that this member has its tunnels.
+            # Its silence there tells nothing, so a VM must show that this member is not cut off.
             targets |= {target: mac for target, mac in known.witnesses.items() if not target.is_outside}
         return gateway, router, targets
 

@@ -81,7 +81,7 @@ class Conntrackd:
         signature = Signature(CONNTRACKD, f"-C {self._config} ")
         self.daemon = Daemon(runtime.table, runtime.launcher, signature, f"{paths.ha}/conntrackd.pid")
 
-    def is_wanted(self, settings: ConntrackdSettings) -> bool:
+    def _is_wanted(self, settings: ConntrackdSettings) -> bool:
         """Unless the config decides, it runs wherever it can. `doctor` says why it cannot."""
         if settings.enabled is not None:
             return settings.enabled
@@ -93,10 +93,12 @@ class Conntrackd:
         return False
 
     def plan(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings) -> list[Change]:
-        present = files.read(self._config)
-        if not self.is_wanted(settings):
-            return [] if present is None else [Change("remove", "daemon", "conntrackd", self.remove)]
-        wanted = config(vrrp, settings, state_files.plain(self._directory))
+        if self._is_wanted(settings):
+            return self.plan_start(name, vrrp, settings)
+        return [Change("remove", "daemon", "conntrackd", self.remove)] if os.path.exists(self._config) else []
+
+    def plan_start(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings) -> list[Change]:
+        present, wanted = files.read(self._config), config(vrrp, settings, state_files.plain(self._directory))
         pid = self.daemon.pid()
         running = pid is not None and runs_in(pid, name)
         if running and _essence(present) == _essence(wanted):

@@ -176,7 +176,7 @@ class HaTestCase(CloudTestCase):
     def wait_for_adverts(self, count):
         """Time in which a member that has lost touch would take over."""
         with Capture(self.cloud.fabric) as capture:
-            trunks = [self.cloud.trunk(host, self.neutron.ha_network) for host in (self.first, self.second)]
+            trunks = [self.cloud.trunk(host, self.neutron.ha_network) for host in self.members]
 
             def adverts():
                 return sum(
