@@ -21,6 +21,20 @@ _POLL_SECONDS = 3600
 LOG = logging.getLogger(__name__)
 _LONGEST_REQUEST = 65536
 _TIMEOUT = 10
+_BAD_REQUEST = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+def call_checked(name: str, command: Callable[..., object], given: Mapping[str, Any]) -> object:
+    """Run a command with plain arguments, which its annotations check."""
+    hints = typing.get_type_hints(command, include_extras=True)
+    del hints["return"]
+    if hints.keys() != given.keys():
+        raise L3AgentError(f"{name} takes the arguments ({', '.join(hints)})")
+    try:
+        arguments = {key: msgspec.convert(given[key], hints[key], dec_hook=decode_text) for key in hints}
+    except _BAD_REQUEST as error:
+        raise L3AgentError(f"the agent refuses this request: {error}") from None
+    return command(**arguments)
 
 
 class ServerThread(socketserver.ThreadingMixIn, socketserver.TCPServer):
@@ -91,17 +105,9 @@ class ControlSocket(ServerThread):
             command = self._commands.get(request.command)
             if request.version != admin.VERSION or command is None:
                 raise L3AgentError("the running agent is of another version than this command: restart it")
-            hints = typing.get_type_hints(command, include_extras=True)
-            del hints["return"]
-            if hints.keys() != request.arguments.keys():
-                raise L3AgentError(f"{request.command} takes the arguments ({', '.join(hints)})")
-            arguments = {
-                name: msgspec.convert(value, hints[name], dec_hook=decode_text)
-                for name, value in request.arguments.items()
-            }
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except _BAD_REQUEST as error:
             raise L3AgentError(f"the agent refuses this request: {error}") from None
-        return command(**arguments)
+        return call_checked(request.command, command, request.arguments)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 from neutron_lib import constants
 
@@ -11,16 +10,22 @@ from l3agent.admin import status
 from l3agent.admin.status import AgentView
 from l3agent.agent.tracker import Observer, Reconciled
 from l3agent.errors import L3AgentError, one_line
-from l3agent.features.ha.feature import Drained, HandOver, Handover, Undrain, VrrpMember, WithLivePeer
+from l3agent.features.ha.feature import (
+    Drained,
+    HandOver,
+    Handover,
+    Rehearse,
+    Undrain,
+    VrrpMember,
+    WithLivePeer,
+)
 from l3agent.loop import Retries
 from l3agent.model.components import NamespaceId
-from l3agent.model.parsing import PortObject, parse, plain
+from l3agent.model.parsing import PortObject
 from l3agent.model.values import Uuid
-from l3agent.rpc import plugin_api
 from l3agent.rpc.plugin_api import HaMemberInfo
-from l3agent.rpc.transport import Endpoint
 from l3agent.state.diagnostics import Interface
-from l3agent.state.handover import Peer, Rejection
+from l3agent.state.handover import Fitness, Peer, Rejection
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import Vrrp
 
@@ -31,7 +36,7 @@ _SERVER_TIMEOUT = 10
 
 
 class Handovers(Observer):
-    """Drains and hands over HA routers. Only `load` and `reconciled` run on the loop."""
+    """Drains and hands over HA routers. Only `load`, `_mark` and `reconciled` run on the loop."""
 
     def __init__(self, view: AgentView) -> None:
         self._view = view
@@ -41,7 +46,14 @@ class Handovers(Observer):
         self.drained: set[NamespaceId] = set()
 
     def load(self) -> None:
-        self._retries.submit(lambda: Drained().put_to(self._view.dataplane), self.drained.update)
+        self._retries.submit(
+            lambda: Drained().put_to(self._view.dataplane), lambda names: self._mark(names, True)
+        )
+
+    def _mark(self, names: list[NamespaceId], drained: bool) -> None:
+        (self.drained.update if drained else self.drained.difference_update)(names)
+        if names and self._view.agent.heartbeat.registered:
+            self._view.agent.heartbeat.beat()
 
     def reconciled(self, done: Reconciled) -> None:
         if not (isinstance(done.job, Namespace) and done.job.vrrp):
@@ -58,7 +70,7 @@ class Handovers(Observer):
         with self._one_at_a_time:
             refusals = HandOver(orders).put_to(self._view.dataplane)
             drained = [order.name for order in orders if order.drain and order.name not in refusals]
-            self._view.loop.ask(lambda: self.drained.update(drained))
+            self._view.loop.ask(lambda: self._mark(drained, True))
         for name in (order.name for order in orders):
             LOG.info("%s is %s", name, f"not {done}: {refusals[name].reason}" if name in refusals else done)
         return refusals
@@ -69,6 +81,11 @@ class Handovers(Observer):
             [Handover(name, vrrp, drain=True) for name, vrrp in groups.items()], "drained"
         )
         return refusals | {name: _GONE for name in namespaces if name not in groups}
+
+    def rehearse(self, namespaces: list[NamespaceId]) -> dict[NamespaceId, Fitness]:
+        """For each of these members that is active: whether the one that a drain would choose is fit."""
+        orders = [Handover(name, vrrp, drain=True) for name, vrrp in self._groups(namespaces).items()]
+        return Rehearse(orders).put_to(self._view.dataplane)
 
     def hand_over(self, successors: dict[Uuid, Peer]) -> dict[str, Rejection]:
         """Move routers to their successors. Returns the rejections. Both are by router id."""
@@ -98,7 +115,7 @@ class Handovers(Observer):
                 else:
                     undrained.append(name)
                     LOG.info("%s is no longer drained", name)
-            self._view.loop.ask(lambda: self.drained.difference_update(undrained))
+            self._view.loop.ask(lambda: self._mark(undrained, False))
         return failures
 
     def without_live_peer(self, namespaces: list[NamespaceId]) -> list[NamespaceId] | None:
@@ -118,7 +135,7 @@ class Handovers(Observer):
             members.append(VrrpMember(Interface(name, vrrp.device), tuple(sorted(addresses))))
         return sorted(set(namespaces).difference(WithLivePeer(members).put_to(self._view.dataplane)))
 
-    def members(self) -> list[HaMemberInfo]:
+    def members(self, host_is_drained: bool) -> list[HaMemberInfo]:
         def read() -> list[HaMemberInfo]:
             found = []
             for slot in self._view.agent.tracker.routers.values():
@@ -129,17 +146,8 @@ class Handovers(Observer):
                         "failed" if slot.errors and not slot.primary else status.ha_state(slot, self.drained)
                     )
                     port = Peer(vrrp.own_address, router.ha_interface.mac_address)
-                    found.append(HaMemberInfo(router.id, router.name, state, port))
+                    fitness = status.fitness(self._view.agent, slot.name) if state == "standby" else Fitness()
+                    found.append(HaMemberInfo(router.id, router.name, state, port, fitness, host_is_drained))
             return found
 
         return self._view.loop.ask(read)
-
-    def endpoint(self) -> Endpoint:
-        """The RPC methods that `l3agent rebalance` calls."""
-
-        def hand_over(context: object, message: dict[str, Any]) -> object:
-            return plain(self.hand_over(parse(message.get("successors"), dict[Uuid, Peer], "successors")))
-
-        return Endpoint(
-            plugin_api.HA_VERSION, {"list_members": lambda *_: plain(self.members()), "hand_over": hand_over}
-        )

@@ -1,11 +1,12 @@
 """The control socket, the probes and the link to systemd, started and stopped with the agent."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -15,17 +16,20 @@ from oslo_reports import guru_meditation_report, opts
 import l3agent
 from l3agent.admin import check, inventory, show, status, tracing
 from l3agent.admin.check.subject import Subject, Verdict
-from l3agent.admin.control import ControlSocket, ServerThread
+from l3agent.admin.control import ControlSocket, ServerThread, call_checked
 from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
+from l3agent.admin.reach import Reach
+from l3agent.admin.standing import Standing
 from l3agent.admin.status import AgentView, Status
-from l3agent.errors import ConfigError
+from l3agent.errors import ConfigError, L3AgentError, one_line
 from l3agent.host import running
 from l3agent.loop import Timer
 from l3agent.model import agent_modes
+from l3agent.model.parsing import plain
 from l3agent.model.values import IP, PortNumber
 from l3agent.rpc import plugin_api
-from l3agent.rpc.transport import Endpoint
+from l3agent.rpc.transport import Endpoint, Message
 from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
@@ -83,32 +87,56 @@ class Operations:
         self._view, self._notifier = view, notifier
         self._handovers = Handovers(view)
         self._inventory = Inventory(view, self._handovers.drained)
+        self._standing, reach = Standing(view, self._handovers.drained), Reach(self._inventory)
+        # `drain --host` and the moves call these through the broker.
+        for_draining = (
+            self.status,
+            self._standing.set_host_drained,
+            self._handovers.rehearse,
+            self._handovers.drain_members,
+            self._handovers.undrain,
+            self._handovers.without_live_peer,
+            reach.uplinks,
+            reach.reached,
+        )
         self.endpoints: dict[str, list[Endpoint]] = {}
         if agent_modes.takes_scheduled(view.settings.host.mode):
-            self.endpoints[plugin_api.HA_TOPIC] = [self._handovers.endpoint()]
+            self.endpoints[plugin_api.HA_TOPIC] = [self._endpoint(for_draining)]
         self._next_notice, self._announced = Timer(view.loop, self._notify), False
         self._servers: dict[str, ServerThread] = {}
         self._on_the_loop: list[Callable[[], object]] = [
             lambda: view.agent.observers.append(self._handovers),
             self._handovers.load,
+            self._standing.start,
         ]
         if view.settings.metrics_port:
             self._open_web(view.settings.metrics_address, view.settings.metrics_port)
-        commands = (
-            self.status,
-            self.show,
-            self.trace,
-            self.where,
-            self.check,
-            self.top,
-            self._handovers.drain_members,
-            self._handovers.undrain,
-            self._handovers.without_live_peer,
-        )
+        commands = (self.show, self.trace, self.where, self.check, self.top, *for_draining)
         self._servers["The control socket"] = ControlSocket(
             view.settings.state_path, {c.__name__: c for c in commands}
         )
         running.remember(view.settings.state_path)
+
+    def _endpoint(self, commands: Iterable[Callable[..., object]]) -> Endpoint:
+        """The RPC methods of `rebalance`, and these commands. Those answer as on the control socket."""
+
+        def serve(command: Callable[..., object], context: object, message: Message) -> object:
+            try:
+                return {"result": plain(call_checked(command.__name__, command, message))}
+            except L3AgentError as error:
+                return {"error": one_line(error)}
+
+        handovers = self._handovers
+        return Endpoint(
+            plugin_api.COMMANDS_VERSION,
+            {
+                "list_members": lambda *_: plain(handovers.members(self._standing.drained)),
+                "hand_over": lambda _, message: plain(
+                    call_checked("hand_over", handovers.hand_over, message)
+                ),
+                **{command.__name__: functools.partial(serve, command) for command in commands},
+            },
+        )
 
     def _open_web(self, address: str, port: int) -> None:
         from l3agent.admin.metrics import Metrics, WebServer, probe
@@ -160,7 +188,9 @@ class Operations:
         self._next_notice.start(min(notifier.watchdog_interval or _STATUS_LINE_SECONDS, _STATUS_LINE_SECONDS))
 
     def _status(self) -> Status:
-        return self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
+        found = self._view.loop.ask(lambda: status.read(self._view, self._handovers.drained))
+        found.drained, found.disabled = self._standing.drained, self._standing.disabled
+        return found
 
     def status(self, router: str | None) -> Status:
         answer = self._status()

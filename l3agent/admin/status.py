@@ -88,6 +88,10 @@ class Status:
     fetch_queue: int
     apply_queue: int
     components: list[ComponentStatus]
+    # It takes no new routers.
+    drained: bool = False
+    # In Neutron. None if the server has not said.
+    disabled: bool | None = None
 
 
 def stuck(view: AgentView) -> str | None:

@@ -3,6 +3,8 @@
 import functools
 import logging
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from neutron_lib import constants
@@ -45,8 +47,10 @@ class Heartbeat(Part):
         self._interrupted = False
         self.registered = False
         self.last_success: float | None = None
+        # What the report says beyond the agent's settings and counts.
+        self.more_configurations: Callable[[], dict[str, object]] = dict
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, more: dict[str, object]) -> dict[str, Any]:
         routers = {c.router_id: c.info.router for c in self._tracker.confirmed()}.values()
         state = {
             "binary": constants.AGENT_PROCESS_L3,
@@ -68,6 +72,7 @@ class Heartbeat(Part):
                 "ex_gw_ports": sum(router.gw_port is not None for router in routers),
                 "interfaces": sum(len(router.all_interfaces) for router in routers),
                 "floating_ips": sum(len(router.floating_ips) for router in routers),
+                **more,
             },
         }
         return state if self.registered else state | {"start_flag": True}
@@ -78,8 +83,10 @@ class Heartbeat(Part):
             self._interrupted = True
             self._settled.start(_SETTLING)
 
-    def beat(self) -> None:
-        interval = self._settings.report_interval
+    def beat(self) -> Future[None]:
+        """Send a report. The future is done when the server has taken it."""
+        taken: Future[None] = Future()
+        interval, more = self._settings.report_interval, self.more_configurations()
         if not self.registered or self._retries.failures:
             self._next.start(
                 min(_FIRST_SPACING * 2 ** min(self._unanswered, 8), interval or _LONGEST_SPACING)
@@ -89,10 +96,14 @@ class Heartbeat(Part):
         if self._in_flight < _MOST_IN_FLIGHT:
             self._in_flight, self._unanswered = self._in_flight + 1, self._unanswered + 1
             self._loop.submit(
-                functools.partial(self._api.report_state, self._state()), self._answered, self._failed
+                functools.partial(self._api.report_state, self._state(more)),
+                functools.partial(self._answered, taken, more),
+                functools.partial(self._failed, taken),
             )
+        return taken
 
-    def _failed(self, error: Exception) -> None:
+    def _failed(self, taken: Future[None], error: Exception) -> None:
+        taken.set_exception(error)
         self._in_flight -= 1
         if self.registered:
             self._interrupted = True
@@ -102,10 +113,11 @@ class Heartbeat(Part):
         for observer in self._core.observers:
             observer.contact_made(contact)
 
-    def _answered(self, status: object) -> None:
+    def _answered(self, taken: Future[None], more: dict[str, object], status: object) -> None:
         if status is None:
             cause = "the server discarded a report from before its start: if that goes on, check the clocks"
-            return self._failed(ServerError(cause))
+            return self._failed(taken, ServerError(cause))
+        taken.set_result(None)
         self._in_flight, self._unanswered = self._in_flight - 1, 0
         self.last_success = self._loop.wall_time()
         if not self.registered or self._retries.failures:
@@ -125,3 +137,6 @@ class Heartbeat(Part):
             LOG.info("The server answers again")
             self._interrupted = False
             self._tell("reconnected")
+        if more != self.more_configurations():
+            # This report may have overtaken a newer one.
+            self.beat()

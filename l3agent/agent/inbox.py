@@ -281,7 +281,8 @@ class NotificationInbox(Part):
 
     @_posted
     def agent_changed(self) -> None:
-        self._sync.request_full()
+        for observer in self._core.observers:
+            observer.agent_updated()
 
     def endpoints(self, topics: Iterable[Topic]) -> dict[str, list[Endpoint]]:
         """The agent's RPC methods, with those of the features' topics, by the name of their topic."""

@@ -84,6 +84,9 @@ class Sync(Part):
     def request_full(self) -> None:
         self._request(_Round.FULL)
 
+    def agent_updated(self) -> None:
+        self.request_full()
+
     def contact_made(self, contact: Contact) -> None:
         """Sync now. Before registration, the server would have said that this agent has no routers."""
         self._request(_Round.CATCH_UP if contact == "reconnected" else _Round.FULL)

@@ -218,6 +218,9 @@ class Observer:
     def contact_made(self, contact: Contact) -> None:
         """The server has answered the first heartbeat, or one after it gave us up, or one after a gap."""
 
+    def agent_updated(self) -> None:
+        """An operator has enabled or disabled this agent."""
+
     def protocol_changed(self) -> None:
         """The server has been found to have the plugin, or to lack it."""
 

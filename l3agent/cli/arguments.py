@@ -63,6 +63,27 @@ def add_cloud_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--os-cloud", metavar="NAME", help="the entry of clouds.yaml (default: $OS_CLOUD)")
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 3600")
+
+
+def add_move_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--move", action="store_true", help="also move the routers without HA, each with an outage"
+    )
+    parser.add_argument(
+        "--wait",
+        type=_seconds,
+        default=30,
+        metavar="SECONDS",
+        help="with --move: move a router back if it does not work after this long (default: 30)",
+    )
+    add_cloud_argument(parser)
+
+
 @contextlib.contextmanager
 def connect(cloud: str | None) -> Iterator[Any]:
     """Yield an openstacksdk connection, and turn its errors into ours."""

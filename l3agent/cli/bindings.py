@@ -58,7 +58,7 @@ def explain(network: Any, name_or_id: str) -> RouterPlacement:
             notes.append(f"it is bound to {agent.host}, which is in {mode} mode: see --audit")
             continue
         component = ComponentType.CENTRALIZED.value if router.is_distributed else "legacy"
-        state = f", {agent.ha_state}" if agent.ha_state else ""
+        state = f", {schedule.member_state(router.id, agent)}" if agent.ha_state else ""
         reasons[agent.host, component].append(f"scheduled{state}")
         if router.is_distributed and not (
             plugin and component_protocol.speaks_components(agent.configuration)
@@ -202,7 +202,9 @@ def _print_hosts(hosts: list[schedule.HostRow], as_json: bool) -> None:
     if as_json:
         output.print_json(hosts)
         return
-    rows = [(h.host, h.mode, h.agent_state, h.protocol, h.routers, h.active, h.standby) for h in hosts]
-    output.print_table(("HOST", "MODE", "AGENT", "PROTOCOL", "ROUTERS", "ACTIVE", "STANDBY"), rows)
+    rows = [
+        (h.host, h.mode, h.agent_state, h.protocol, h.routers, h.active, h.standby, h.drained) for h in hosts
+    ]
+    output.print_table(("HOST", "MODE", "AGENT", "PROTOCOL", "ROUTERS", "ACTIVE", "STANDBY", "DRAINED"), rows)
     for host in (host for host in hosts if host.has_yet_to_notice_plugin):
         print(f"note: the agent on {output.printable(host.host)} has yet to notice the plugin")

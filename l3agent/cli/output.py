@@ -12,7 +12,7 @@ _CODES = {"red": 31, "green": 32, "yellow": 33}
 # The words that have a colour, wherever one is a cell of a table or a label.
 _WORDS = {
     "green": "ok yes done up programmed active ACTIVE moved rejoined leaves local",
-    "red": "error no failed down ERROR stays dropped unfit",
+    "red": "error no failed down ERROR stays undone dropped unfit",
     "yellow": "warning note drift disabled DOWN pending stale unconfirmed removing drained unwired unknown",
 }
 _COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}

@@ -1,23 +1,29 @@
-"""`l3agent rebalance`: even out the active members of HA routers."""
+"""`l3agent rebalance`: even out the active members of HA routers, and if asked the other routers."""
 
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 
 from neutron_lib import constants
 
 from l3agent import loading
+from l3agent.cli import arguments as cloud
 from l3agent.cli import invocation, output
 from l3agent.cli.arguments import new_parser
+from l3agent.cli.drain_results import NOT_DONE, NOT_TRIED, Moved
+from l3agent.cli.moves import Mover
+from l3agent.cli.schedule import mode, works
 from l3agent.errors import L3AgentError, one_line
+from l3agent.model import agent_modes
 from l3agent.model.parsing import PortObject
 from l3agent.model.router import find_router
 from l3agent.rpc.client import CommandRpcClient
 from l3agent.rpc.plugin_api import AgentApi, HaMemberInfo, PluginApi
 from l3agent.rpc.transport import Transport
-from l3agent.state.handover import Rejection
 
 # A router, and the host that it is to go to.
 _Step = tuple[str, str]
@@ -26,7 +32,8 @@ _ACTIVE, _STANDBY = constants.HA_ROUTER_STATE_ACTIVE, constants.HA_ROUTER_STATE_
 _DESCRIPTION = """Even out the active HA routers across the network hosts, or make one active on a named host.
 
 It asks the agents through the broker, from any host with an agent's config, and changes nothing without
---apply. Exit status: 0 done, 1 a router did not move, 2 trouble."""
+--apply. --move also takes an administrator's credentials.
+Exit status: 0 done, 1 a router did not move, 2 trouble."""
 
 
 def even_out(active: Mapping[str, str], members: Mapping[str, Collection[str]]) -> dict[str, str]:
@@ -75,6 +82,9 @@ class Move:
     result: str = "would move"
     reason: str | None = None
 
+    def settle(self, outcome: Moved) -> None:
+        self.result, self.reason = outcome.result, outcome.reason
+
 
 def hosts_with_ha_ports(transport: Transport) -> set[str]:
     try:
@@ -89,14 +99,16 @@ def hosts_with_ha_ports(transport: Transport) -> set[str]:
 
 
 class Cluster:
-    """The HA routers of all network hosts, as their agents tell it."""
+    """The HA routers of all network hosts, as their agents tell it. With a `mover`, the other routers too."""
 
-    def __init__(self, transport: Transport, hosts: Collection[str]) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, hosts: Collection[str], mover: Mover | None) -> None:
+        self._transport, self._mover = transport, mover
         # By router id and host.
         self._members: dict[str, dict[str, HaMemberInfo]] = collections.defaultdict(dict)
         self.hosts: list[str] = []
         self.notes: list[str] = []
+        # By host, why one of its standbys is unfit.
+        self._unfit: dict[str, str | None] = {}
         with concurrent.futures.ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
             answers = {host: pool.submit(AgentApi(transport, host).members) for host in sorted(hosts)}
         for host, answer in answers.items():
@@ -110,15 +122,44 @@ class Cluster:
                 )
         if hosts and not self.hosts:
             raise L3AgentError(self.notes[0])
+        # The host of each router that is not HA.
+        self._single: dict[str, str] = {}
+        for router in mover.schedule.routers.values() if mover else ():
+            own = [agent.host for agent in self._moving.schedule.agents_of(router)]
+            if router.is_admin_state_up and not router.is_ha and len(own) == 1 and own[0] in self.hosts:
+                self._single[router.id] = own[0]
+
+    @property
+    def _moving(self) -> Mover:
+        assert self._mover
+        return self._mover
 
     def _with_state(self, router_id: str, *states: str) -> list[str]:
         return [host for host, member in self._members[router_id].items() if member.ha_state in states]
 
     def load(self) -> collections.Counter[str]:
-        return collections.Counter(host for id_ in self._members for host in self._with_state(id_, _ACTIVE))
+        active = (host for id_ in self._members for host in self._with_state(id_, _ACTIVE))
+        return collections.Counter([*active, *self._single.values()])
+
+    def _name(self, router_id: str) -> str | None:
+        if router_id in self._single:
+            return str(self._moving.schedule.routers[router_id].name)
+        return next(iter(self._members[router_id].values())).name
 
     def _move(self, router_id: str, source: str, to: str) -> Move:
-        return Move(router_id, self._members[router_id][source].name, source, to)
+        move = Move(router_id, self._name(router_id), source, to)
+        if router_id in self._single:
+            move.settle(self._moving.foresee(router_id, source, to))
+        elif (fitness := self._members[router_id][to].fitness).state != "fit":
+            move.settle(Moved("would try", f"{to} is untested: {fitness.reason or 'its agent does not say'}"))
+        return move
+
+    def _successors(self, router_id: str) -> list[str]:
+        members = self._members[router_id]
+        standbys = self._with_state(router_id, _STANDBY)
+        for host in (host for host in standbys if members[host].fitness.state == "unfit"):
+            self._unfit.setdefault(host, members[host].fitness.reason)
+        return [h for h in standbys if members[h].fitness.state != "unfit" and not members[h].host_is_drained]
 
     def plan_evenly(self) -> list[Move]:
         active = {}
@@ -129,12 +170,30 @@ class Cluster:
                 self.notes.append(
                     f"router {router_id} is left alone, as it is active on {' and '.join(hosts)}"
                 )
-        members = {router_id: self._with_state(router_id, _ACTIVE, _STANDBY) for router_id in active}
-        return [self._move(id_, active[id_], host) for id_, host in even_out(active, members).items()]
+        members = {router_id: [host, *self._successors(router_id)] for router_id, host in active.items()}
+        self.notes += (
+            f"the unfit standbys on {host} get no router ({why})" for host, why in self._unfit.items()
+        )
+        # A handover costs no outage, so the HA routers do all that they can first.
+        before = active | self._single
+        after = before | even_out(before, members | {id_: [host] for id_, host in self._single.items()})
+        for router_id, source in self._single.items():
+            others = (to for to in self.hosts if to != source)
+            members[router_id] = [
+                source,
+                *(to for to in others if self._moving.foresee(router_id, source, to).to),
+            ]
+        after |= even_out(after, members)
+        return [
+            self._move(id_, host, after[id_]) for id_, host in sorted(before.items()) if after[id_] != host
+        ]
 
     def plan_one(self, router: str, to: str) -> list[Move]:
-        names = {id_: next(iter(members.values())).name for id_, members in self._members.items()}
-        router_id = find_router(names, router, "no agent that answers has an HA router")
+        names = {router_id: self._name(router_id) for router_id in (*self._members, *self._single)}
+        kind, remedy = ("a", None) if self._mover else ("an HA", "for one without HA, add --move")
+        router_id = find_router(names, router, f"no agent that answers has {kind} router", remedy)
+        if source := self._single.get(router_id):
+            return [] if source == to else [self._move(router_id, source, to)]
         member, active = self._members[router_id].get(to), self._with_state(router_id, _ACTIVE)
         if active == [to]:
             return []
@@ -146,33 +205,40 @@ class Cluster:
             raise L3AgentError(f"{router} is active on {' and '.join(active) or 'no host that answers'}")
         if member.ha_state != _STANDBY:
             raise L3AgentError(f"the member on {to} is {member.ha_state}, so it cannot take over")
+        if member.fitness.state == "unfit":
+            raise L3AgentError(f"the member on {to} is unfit to take over: {member.fitness.reason}")
         return [self._move(router_id, active[0], to)]
 
     def carry_out(self, moves: list[Move], size: int, progress: Callable[[int], None]) -> None:
-        """Make the moves in batches, and stop at a router that does not work on its new host."""
-        by_source: dict[str, list[Move]] = collections.defaultdict(list)
+        """Make the moves in batches, HA routers first, and stop at one that does not work on its new host."""
+        groups: dict[tuple[bool, str], list[Move]] = collections.defaultdict(list)
         for move in moves:
-            move.result, move.reason = "stays", "not tried, since an earlier move failed"
-            by_source[move.source].append(move)
+            move.settle(NOT_TRIED)
+            groups[move.router_id in self._single, move.source].append(move)
         done = 0
-        for batch in (own[at : at + size] for own in by_source.values() for at in range(0, len(own), size)):
-            self._hand_over(batch)
-            progress(done := done + len(batch))
-            if any(move.result == "failed" for move in batch):
-                return
+        for (is_single, source), own in sorted(groups.items()):
+            for batch in (own[at : at + size] for at in range(0, len(own), size)):
+                targets = {move.router_id: move.to for move in batch}
+                results = (
+                    self._moving.move(source, targets, False)
+                    if is_single
+                    else self._hand_over(source, targets)
+                )
+                for move in batch:
+                    move.settle(results.get(move.router_id, NOT_TRIED))
+                progress(done := done + len(batch))
+                if any(result.stops_the_rest for result in results.values()):
+                    return
 
-    def _hand_over(self, batch: list[Move]) -> None:
-        successors = {move.router_id: self._members[move.router_id][move.to].port for move in batch}
+    def _hand_over(self, source: str, targets: dict[str, str]) -> dict[str, Moved]:
+        successors = {router_id: self._members[router_id][to].port for router_id, to in targets.items()}
         try:
-            refusals = AgentApi(self._transport, batch[0].source).hand_over(successors)
+            refusals = AgentApi(self._transport, source).hand_over(successors)
         except L3AgentError as error:
-            refusals = dict.fromkeys(
-                successors, Rejection(f"the outcome is unknown: {error}", is_outage=True)
-            )
-        for move in batch:
-            move.result, move.reason = "moved", None
-            if refusal := refusals.get(move.router_id):
-                move.result, move.reason = "failed" if refusal.is_outage else "stays", refusal.reason
+            return dict.fromkeys(targets, Moved("failed", f"the outcome is unknown: {error}"))
+        return {
+            id_: Moved.of_rejection(refusals[id_]) if id_ in refusals else Moved("moved") for id_ in targets
+        }
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
@@ -189,6 +255,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         help="a host that takes part; may be repeated (default: all, as the server lists them)",
     )
     parser.add_argument("--batch", type=int, default=4, metavar="N", help="routers at a time (default: 4)")
+    cloud.add_move_arguments(parser)
     arguments = parser.parse_args(argv)
     if arguments.batch < 1:
         parser.error("--batch must be 1 or more")
@@ -202,16 +269,21 @@ def main(argv: list[str]) -> int:
 
     rpc = CommandRpcClient(loading.load(invocation.choose(arguments.config).config))
     output.say(f"asking the agents through {rpc.reach_broker()}")
-    cluster = Cluster(rpc, set(arguments.host) or hosts_with_ha_ports(rpc))
-    moves = cluster.plan_one(arguments.router, arguments.to) if arguments.to else cluster.plan_evenly()
-    before, after = cluster.load(), cluster.load()
-    if arguments.apply:
-        cluster.carry_out(
-            moves,
-            arguments.batch,
-            lambda done: output.say(f"{done} of {len(moves)} routers"),
-        )
-    made = [move for move in moves if move.result in ("moved", "would move")]
+    with contextlib.ExitStack() as stack:
+        names, mover = set(arguments.host), None
+        if arguments.move:
+            network = stack.enter_context(cloud.connect(arguments.os_cloud)).network
+            mover = Mover(network, functools.partial(AgentApi, rpc), arguments.wait)
+            agents = filter(works, mover.schedule.agents.values())
+            names = names or {agent.host for agent in agents if agent_modes.takes_scheduled(mode(agent))}
+        cluster = Cluster(rpc, names or hosts_with_ha_ports(rpc), mover)
+        moves = cluster.plan_one(arguments.router, arguments.to) if arguments.to else cluster.plan_evenly()
+        before, after = cluster.load(), cluster.load()
+        if arguments.apply:
+            cluster.carry_out(
+                moves, arguments.batch, lambda done: output.say(f"{done} of {len(moves)} routers")
+            )
+    made = [move for move in moves if move.result not in NOT_DONE]
     after.update(move.to for move in made)
     after.subtract(move.source for move in made)
     hosts = [{"host": host, "before": before[host], "after": after[host]} for host in cluster.hosts]

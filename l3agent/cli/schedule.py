@@ -2,26 +2,36 @@
 
 import collections
 import functools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from neutron_lib import constants
 
 from l3agent.errors import L3AgentError
-from l3agent.model import agent_modes, component_protocol
-from l3agent.state.handover import Rejection
+from l3agent.model import agent_modes, component_protocol, drain_report
+from l3agent.segments.model import Nic
+
+if TYPE_CHECKING:
+    from l3agent.segments.snapshot import Wiring
 
 Resource = Any
-_MOVE_TIMEOUT, _POLL = 180, 0.5
-_SCHEDULED_PORTS = ("network:router_gateway", "network:router_interface", "network:router_centralized_snat")
-FaultKind = Literal["forbidden", "unscheduled", "dead agent", "two active", "none active", "bound to standby"]
+FaultKind = Literal[
+    "forbidden",
+    "unscheduled",
+    "dead agent",
+    "disabled agent",
+    "two active",
+    "none active",
+    "bound to standby",
+    "no standby",
+]
 _FOLLOWING_THE_ACTIVE = [
     constants.DEVICE_OWNER_ROUTER_GW,
     constants.DEVICE_OWNER_HA_REPLICATED_INT,
     constants.DEVICE_OWNER_ROUTER_SNAT,
 ]
+SCHEDULED_PORTS = [*_FOLLOWING_THE_ACTIVE, constants.DEVICE_OWNER_ROUTER_INTF]
 
 
 def l3_agents(network: Any) -> list[Resource]:
@@ -52,7 +62,10 @@ def _refusal(reply: Any) -> str:
 
 class Schedule:
     def __init__(self, network: Any) -> None:
-        self._network = network
+        from l3agent.segments.neutron_api import Neutron
+        from l3agent.segments.rest import Rest
+
+        self._network, self._neutron = network, Neutron(Rest("Neutron", network))
         self.agents = {agent.id: agent for agent in l3_agents(network)}
         self.routers: dict[str, Resource] = {}
         # The ids of each router's agents.
@@ -67,27 +80,56 @@ class Schedule:
         self.bound[router.id].append(agent.id)
         self._load[agent.id] += 1
 
+    def forget(self, router: Resource, agent: Resource) -> None:
+        self.bound[router.id].remove(agent.id)
+        self._load[agent.id] -= 1
+
+    def agents_of(self, router: Resource) -> list[Resource]:
+        return [self.agents[agent_id] for agent_id in self.bound[router.id]]
+
+    def by_load(self) -> list[Resource]:
+        return sorted(self.agents.values(), key=lambda agent: self._load[agent.id])
+
+    @functools.cached_property
+    def ports(self) -> dict[str, list[Nic]]:
+        """By router, the ports that are bound to the host which it is scheduled to."""
+        found = collections.defaultdict(list)
+        for port in self._neutron.ports(device_owner=SCHEDULED_PORTS):
+            found[port.device_id].append(port.as_nic(port.device_owner))
+        return found
+
+    @functools.cached_property
+    def _wiring(self) -> tuple["Wiring", dict[str, set[str]]]:
+        from l3agent.segments.snapshot import read_wiring
+
+        return read_wiring(self._neutron), self._neutron.physical_networks()
+
+    def objections(self, router: Resource, agent: Resource) -> Iterator[str]:
+        """Why the server would refuse to schedule the router to this agent, or could not wire it there."""
+        from l3agent.segments.explain import why_unwired
+
+        zones = router.availability_zone_hints
+        if (state := agent_state(agent)) != "up":
+            yield f"it is {state}"
+        if not agent_modes.may_be_bound(mode(agent), router.is_distributed):
+            yield f"its agent_mode is {mode(agent)}"
+        if zones and agent.availability_zone not in zones:
+            yield f"it is not in the zone {' or '.join(zones)}"
+        if not (
+            router.external_gateway_info or agent.configuration.get("handle_internal_only_routers", True)
+        ):
+            yield "it takes no router without a gateway"
+        yield from why_unwired(self.ports[router.id], agent.host, *self._wiring)
+
     def candidates(self, router: Resource) -> list[Resource]:
         """The agents that could take the router, the least loaded first."""
-        zones = router.availability_zone_hints
-        candidates = [
-            agent
-            for agent in self.agents.values()
-            if works(agent)
-            and agent.id not in self.bound[router.id]
-            and agent_modes.may_be_bound(mode(agent), router.is_distributed)
-            and (not zones or agent.availability_zone in zones)
-            and (
-                router.external_gateway_info or agent.configuration.get("handle_internal_only_routers", True)
-            )
-        ]
-        return sorted(candidates, key=lambda agent: self._load[agent.id])
+        others = (agent for agent in self.by_load() if agent.id not in self.bound[router.id])
+        return [agent for agent in others if not any(self.objections(router, agent))]
 
     def unbind(self, router: Resource, agent: Resource) -> str:
         """Returns the server's refusal, if any."""
         if not (refusal := _refusal(self._network.delete(f"/agents/{agent.id}/l3-routers/{router.id}"))):
-            self.bound[router.id].remove(agent.id)
-            self._load[agent.id] -= 1
+            self.forget(router, agent)
         return refusal
 
     def bind_first(self, router: Resource, candidates: list[Resource]) -> tuple[Resource | None, str]:
@@ -102,67 +144,6 @@ class Schedule:
         return None, refusal
 
 
-class Mover:
-    """Moves routers that are not HA to other hosts, through the scheduler API."""
-
-    def __init__(self, network: Any, host: str, to: str | None) -> None:
-        self._network, self._schedule, self._to = network, Schedule(network), to
-        by_host = {agent.host: agent for agent in self._schedule.agents.values()}
-        for name in filter(None, (host, to)):
-            if name not in by_host:
-                raise L3AgentError(f"this cloud has no L3 agent on {name}", "check --to and --os-cloud")
-        self._own = by_host[host]
-
-    def move(self, router_ids: list[str], dry_run: bool) -> dict[str, str | Rejection]:
-        """Move routers, and wait until their ports are up. Returns each one's new host, by its id."""
-        results = {router_id: self._rebind(router_id, dry_run) for router_id in router_ids}
-        waiting = {
-            router_id: host for router_id, host in results.items() if isinstance(host, str) and not dry_run
-        }
-        deadline = time.monotonic() + _MOVE_TIMEOUT
-        while waiting and time.monotonic() < deadline:
-            time.sleep(_POLL)
-            waiting = {
-                router_id: host for router_id, host in waiting.items() if not self._is_up(router_id, host)
-            }
-        for router_id, host in waiting.items():
-            results[router_id] = Rejection(
-                f"it has moved to {host}, where its ports are not up", is_outage=True
-            )
-        return results
-
-    def _rebind(self, router_id: str, dry_run: bool) -> str | Rejection:
-        schedule = self._schedule
-        if self._own.id not in schedule.bound[router_id]:
-            return Rejection("the server has not scheduled it to this host")
-        router = schedule.routers[router_id]
-        candidates = [agent for agent in schedule.candidates(router) if self._to in (None, agent.host)]
-        if not candidates:
-            return Rejection(f"{self._to} cannot take it" if self._to else "no live agent can take it")
-        if dry_run:
-            schedule.record(router, candidates[0])
-            return str(candidates[0].host)
-        if refusal := schedule.unbind(router, self._own):
-            return Rejection(refusal)
-        taker, refusal = schedule.bind_first(router, candidates)
-        # Another agent's sync may have had the server schedule it meanwhile.
-        taker = taker or self._hosting(router) or schedule.bind_first(router, [self._own])[0]
-        if taker is None:
-            return Rejection(f"it has left this host, and no agent took it{refusal}", is_outage=True)
-        return Rejection(f"no agent took it{refusal}") if taker.id == self._own.id else str(taker.host)
-
-    def _hosting(self, router: Resource) -> Resource | None:
-        return next(iter(self._network.routers_hosting_l3_agents(router)), None)
-
-    def _is_up(self, router_id: str, host: str) -> bool:
-        ports = self._network.ports(device_id=router_id)
-        return all(
-            (port.binding_host_id, port.status) == (host, "ACTIVE")
-            for port in ports
-            if port.device_owner in _SCHEDULED_PORTS and port.is_admin_state_up
-        )
-
-
 def has_plugin(network: Any) -> bool:
     return any(extension.alias == component_protocol.EXTENSION_ALIAS for extension in network.extensions())
 
@@ -170,7 +151,17 @@ def has_plugin(network: Any) -> bool:
 def agent_state(agent: Resource) -> str:
     if not agent.is_admin_state_up:
         return "disabled"
-    return "up" if agent.is_alive else "down"
+    if not agent.is_alive:
+        return "down"
+    return "drained" if drain_report.host_is_drained(agent.configuration) else "up"
+
+
+def member_state(router_id: str, agent: Resource) -> str | None:
+    """An HA member's state. The server has a drained one on record as a standby."""
+    if agent.ha_state == "standby" and drain_report.member_is_drained(agent.configuration, router_id):
+        return "drained"
+    state: str | None = agent.ha_state
+    return state
 
 
 class Trouble(NamedTuple):
@@ -191,6 +182,7 @@ class HostRow:
     routers: int
     active: int
     standby: int
+    drained: int
 
 
 class Fleet:
@@ -213,27 +205,39 @@ class Fleet:
 
     def _of_ha(self, router: Resource, ports: list[Resource]) -> Iterator[Trouble]:
         members = self._members[router.id]
-        active = sorted(agent.host for agent in members if agent.ha_state == "active" and agent.is_alive)
+        active = sorted(agent.host for agent in members if agent.ha_state == "active" and works(agent))
         if len(active) > 1:
             yield Trouble(router, "two active", active[0], f"it is active on {' and '.join(active)}")
         elif not active:
-            yield Trouble(router, "none active", "", "no live agent reports its member as active")
+            yield Trouble(router, "none active", "", "no live, enabled agent reports its member as active")
         else:
             for host, count in collections.Counter(port.binding_host_id for port in ports).items():
                 if host != active[0]:
                     problem = f"it is active on {active[0]}, and has {count} ports on {host or 'no host'}"
                     yield Trouble(router, "bound to standby", host or "", problem)
+            others = {
+                agent.host: member_state(router.id, agent) if works(agent) else agent_state(agent)
+                for agent in members
+                if agent.host != active[0]
+            }
+            if "standby" not in others.values():
+                why = ", ".join(f"{host} is {state or 'unknown'}" for host, state in sorted(others.items()))
+                problem = f"nothing can take over: {why or 'it has one member'}"
+                yield Trouble(router, "no standby", active[0], problem)
 
     def troubles(self) -> Iterator[Trouble]:
         """The routers that are not served. One needs a host once it has a port, or under DVR a gateway."""
         ports = self._ports(list({*_FOLLOWING_THE_ACTIVE, *constants.ROUTER_INTERFACE_OWNERS}))
         for router in sorted(self._network.routers(), key=lambda router: router.id):
             needs_a_host = router.external_gateway_info if router.is_distributed else ports[router.id]
-            agents = [self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id]]
+            agents = self._schedule.agents_of(router)
             if not (needs_a_host and router.is_admin_state_up):
                 continue
             if not agents:
                 yield Trouble(router, "unscheduled", "", "it is scheduled nowhere")
+            elif not any(agent.is_admin_state_up for agent in agents):
+                problem = "all its agents are disabled" if agents[1:] else "its only agent is disabled"
+                yield Trouble(router, "disabled agent", agents[0].host, problem)
             elif router.id in self._members:
                 own = [port for port in ports[router.id] if port.device_owner in _FOLLOWING_THE_ACTIVE]
                 yield from self._of_ha(router, own)
@@ -245,13 +249,13 @@ class Fleet:
         plugin, rows = has_plugin(self._network), []
         scheduled = collections.Counter(agent for agents in self._schedule.bound.values() for agent in agents)
         states = collections.Counter(
-            (a.id, a.ha_state) for members in self._members.values() for a in members
+            (a.id, member_state(id_, a)) for id_, members in self._members.items() for a in members
         )
         for agent in self._schedule.agents.values():
             is_behind = plugin and component_protocol.has_yet_to_notice_plugin(agent.configuration)
             if is_behind or scheduled[agent.id] or agent_modes.takes_scheduled(mode(agent)):
                 protocol = agent.configuration.get(component_protocol.PROTOCOL_KEY)
-                counts = scheduled[agent.id], states[agent.id, "active"], states[agent.id, "standby"]
+                counts = scheduled[agent.id], *(states[agent.id, s] for s in ("active", "standby", "drained"))
                 rows.append(
                     HostRow(agent.host, mode(agent), agent_state(agent), protocol, is_behind, *counts)
                 )
@@ -296,7 +300,11 @@ class Audit:
         return faults
 
     def _serve(self, trouble: Trouble) -> tuple[bool, str]:
-        if trouble.kind != "unscheduled":
+        if trouble.kind == "disabled agent":
+            return False, "left: enable the agent, or schedule the router elsewhere"
+        if trouble.kind == "no standby" and self._schedule.bound[trouble.router.id][1:]:
+            return False, "left: bring another of its members back"
+        if trouble.kind not in ("unscheduled", "no standby"):
             return False, "left: run `l3agent check` on its hosts"
         taker, refusal = self._schedule.bind_first(trouble.router, self._schedule.candidates(trouble.router))
         return (
@@ -306,7 +314,7 @@ class Audit:
         )
 
     def _allowed(self, router: Resource) -> list[Resource]:
-        agents = (self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id])
+        agents = self._schedule.agents_of(router)
         return [agent for agent in agents if agent_modes.may_be_bound(mode(agent), router.is_distributed)]
 
     def _problems(self, router: Resource) -> list[tuple[Resource, str]]:
@@ -314,7 +322,7 @@ class Audit:
         kind = "DVR" if router.is_distributed else "legacy"
         problems = [
             (agent, f"an agent in {mode(agent)} mode cannot be bound to a {kind} router")
-            for agent in (self._schedule.agents[agent_id] for agent_id in self._schedule.bound[router.id])
+            for agent in self._schedule.agents_of(router)
             if agent not in allowed
         ]
         if len(allowed) > 1 and not router.is_ha:

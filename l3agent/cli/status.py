@@ -11,6 +11,10 @@ _DESCRIPTION = """Show whether the agent is ready, and the state of each compone
 
 Exit status: 0 ready, 1 not ready, 2 no agent is running or other trouble."""
 _LEFT_OUT_SHOWN = 5
+_STANDINGS = {
+    "disabled": "the agent is disabled in Neutron, which by default takes all routers from it",
+    "drained": "the host is drained, and takes no new routers until `l3agent drain --undo`",
+}
 
 
 def ago(moment: float | None) -> str:
@@ -35,7 +39,9 @@ def _is_unhealthy(row: dict[str, Any]) -> bool:
 
 def _print(status: dict[str, Any], if_empty: str) -> None:
     verdict = output.paint("ready", "green") if status["ready"] else output.paint("not ready", "red")
-    print(verdict + (f": {'; '.join(status['reasons'])}" if status["reasons"] else ""))
+    standing = [text for key, text in _STANDINGS.items() if status.get(key)]
+    joint = ", but " if status["ready"] else ": "
+    print(verdict + (joint + "; ".join(said) if (said := status["reasons"] + standing) else ""))
     print(
         f"host {status['host']}, mode {status['mode']}, {status['protocol'] or 'unknown'} protocol, "
         f"last heartbeat {ago(status['reported_at'])}, "

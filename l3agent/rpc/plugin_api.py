@@ -19,9 +19,9 @@ from l3agent.model.parsing import (
     plain,
 )
 from l3agent.model.router import CloudPort, Neighbour, Port, parse_subnet_ports
-from l3agent.model.values import Label, Text, Uuid, Value
+from l3agent.model.values import IP, Label, Text, Uuid, Value
 from l3agent.rpc.transport import Method, Transport, Unsupported
-from l3agent.state.handover import Peer, Rejection
+from l3agent.state.handover import Fitness, Peer, Rejection
 
 V = TypeVar("V", bound=VersionedObject)
 _OBJECTS_TOPIC = "q-plugin"
@@ -30,6 +30,8 @@ T = TypeVar("T")
 SilentTopics = Mapping[str, ServerUnreachable]
 # A topic of its own, because a handover would hold up the notifications.
 HA_TOPIC, HA_VERSION = "l3agent_ha", "1.0"
+# It adds the commands of `AgentApi.ask`.
+COMMANDS_VERSION = "1.1"
 _LISTING_SECONDS, _HANDOVER_SECONDS = 10, 60
 
 
@@ -201,6 +203,17 @@ class HaMemberInfo(Value, frozen=True):
     # As in `l3agent status`.
     ha_state: Text
     port: Peer
+    fitness: Fitness = Fitness()
+    host_is_drained: bool = False
+
+
+class Reached(Value, frozen=True):
+    """Who has answered a router."""
+
+    # By ARP or NDP.
+    gateways: list[IP]
+    guests: list[IP]
+    pinged_guests: list[IP]
 
 
 class AgentApi:
@@ -211,6 +224,20 @@ class AgentApi:
         return self._transport.call(
             Method(name, HA_VERSION, HA_TOPIC, server=self._host), plain(arguments), timeout
         )
+
+    def ask(self, command: str, timeout: float = _LISTING_SECONDS, **arguments: object) -> Any:
+        """Give the agent a command of `drain`, as its control socket would take it."""
+        method = Method(command, COMMANDS_VERSION, HA_TOPIC, server=self._host)
+        try:
+            reply = self._transport.call(method, plain(arguments), timeout)
+        except Unsupported:
+            raise L3AgentError(f"the l3agent on {self._host} is older than this command") from None
+        except ServerUnreachable as error:
+            raise L3AgentError(f"no l3agent answers on {self._host} ({error})") from None
+        reply = parse(reply, dict[str, Any], f"the answer of {self._host}")
+        if "result" not in reply:
+            raise L3AgentError(f"{self._host}: {reply.get('error')}")
+        return reply["result"]
 
     def members(self) -> list[HaMemberInfo]:
         reply = self._call("list_members", _LISTING_SECONDS)

@@ -243,7 +243,7 @@ def address_inventory(snapshot: Snapshot, segment_id: str) -> tuple[int, int]:
     )
     gateways = sum(bool(subnet.gateway_ip) for subnet in subnets)
     total = gateways + sum(subnet.pool_size for subnet in subnets)
-    reserved = gateways + sum(subnet.enable_dhcp for subnet in subnets)
+    reserved = gateways + sum(bool(subnet.enable_dhcp) for subnet in subnets)
     reserved += sum(ip.subnet_id in ids for port in counted for ip in port.fixed_ips)
     return total, min(reserved, total)
 

@@ -1,6 +1,6 @@
 """Which hosts can take an instance or a router, and why each other cannot. No I/O."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -51,6 +51,22 @@ def explain_router(gateways: Sequence[Nic], distributed: bool, wiring: Wiring) -
         if agent.agent_type == "L3 agent"
     )
     return Explanation(decision, tuple(verdicts))
+
+
+def why_unwired(
+    nics: Sequence[Nic], host: str, wiring: Wiring, needs: Mapping[str, set[str]]
+) -> Iterator[str]:
+    """Why Neutron could not bind these ports on a host. `needs` has each network's physical networks."""
+    if host in wiring.without_live_switch:
+        yield "its L2 agent is down"
+    reached = wiring.reached_by(host)
+    for requirement in decide((n for n in nics if n.network_id in wiring.networks), wiring.networks).unmet(
+        reached
+    ):
+        yield _why_unmet(requirement, reached)
+    for nic in nics if host in wiring.physical_networks else ():
+        if (names := needs.get(nic.network_id)) and names.isdisjoint(wiring.physical_networks[host]):
+            yield f"{nic}: it lacks the physical network {' or '.join(sorted(names))}"
 
 
 def _against_compute(

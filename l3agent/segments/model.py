@@ -48,7 +48,7 @@ class SegmentSubnet(Struct, frozen=True):
     service_types: tuple[str, ...] = ()
     allocation_pools: tuple[Pool, ...] = ()
     gateway_ip: str | None = None
-    enable_dhcp: bool = False
+    enable_dhcp: bool | None = False
     ipv6_address_mode: str | None = None
     ipv6_ra_mode: str | None = None
 

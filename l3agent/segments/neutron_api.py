@@ -32,6 +32,15 @@ class _Router(Struct):
     distributed: bool | None = None
 
 
+class _Provider(Struct, rename={"physical_network": "provider:physical_network"}):
+    physical_network: str | None = None
+
+
+class _Network(_Provider, kw_only=True):
+    id: str
+    segments: list[_Provider] = []
+
+
 class _PoolUsage(Struct):
     total_ips_in_allocation_pool: int
     used_ips_in_allocation_pool: int
@@ -94,6 +103,14 @@ class Neutron:
         if any("segment_id" not in subnet for subnet in subnets) and self.has_segments():
             raise ConfigError("Neutron hides subnets' segment_id from this user: use an administrator")
         return [self._rest.parse(subnet, SegmentSubnet, "/subnets") for subnet in subnets]
+
+    def physical_networks(self) -> dict[str, set[str]]:
+        """By network, those of which a host needs one. An overlay network is left out."""
+        found = {
+            n.id: [each.physical_network for each in n.segments or [n]]
+            for n in self._collect("networks", _Network)
+        }
+        return {id: set(filter(None, names)) for id, names in found.items() if all(names)}
 
     def segments(self, **filters: object) -> list[Segment]:
         return self._collect("segments", Segment, **filters)

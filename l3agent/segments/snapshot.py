@@ -66,6 +66,12 @@ class Wiring:
         return hosts
 
     @cached_property
+    def without_live_switch(self) -> set[str]:
+        """The hosts whose L2 agents are all down."""
+        live = {agent.host for agent in self.agents if agent.alive and agent.physical_networks is not None}
+        return self.physical_networks.keys() - live
+
+    @cached_property
     def l3_configurations(self) -> dict[str, dict[str, Any]]:
         """What each host's L3 agent reports."""
         return {agent.host: agent.configurations for agent in self.agents if agent.agent_type == "L3 agent"}

@@ -144,6 +144,29 @@ class BindingsTest(testtools.TestCase):
             )
 
     @in_server
+    def test_repair_adds_a_second_member_on_a_host_that_can_serve(self, server):
+        with server.rows() as rows:
+            rows.host("net1")
+            rows.host("net2", admin_state_up=False)
+            rows.host("net3")
+            outside = rows.subnets(rows.network("203.0.113.0/24", external=True))
+            for name, hosts in (("alone", ["net1"]), ("disabled peer", ["net1", "net2"])):
+                rows.gateway(rows.router(hosts, name=name, distributed=False, ha=True), outside)
+        with command(server) as bindings, server.listening(list(rows.agents)):
+            status, text = bindings("--repair", "--json")
+            self.assertEqual(
+                {
+                    "alone": ("nothing can take over: it has one member", "scheduled to net3"),
+                    "disabled peer": (
+                        "nothing can take over: net2 is disabled",
+                        "left: bring another of its members back",
+                    ),
+                },
+                {fault["name"]: (fault["problem"], fault["outcome"]) for fault in json.loads(text)},
+            )
+            self.assertEqual((1, {"net1", "net3"}), (status, set(server.api.hosting(rows.all["routers"][0]))))
+
+    @in_server
     def test_where_gives_every_match_in_the_cloud(self, server):
         with server.rows() as rows:
             for host in ("net1", "net2", "cmp1"):

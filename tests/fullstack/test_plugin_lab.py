@@ -2,16 +2,14 @@
 
 import contextlib
 import itertools
-import json
 
-from lab import config, probes
+from lab import probes
 from lab.api import gateway_address
 from lab.fabric import OUTSIDE_IPV4
-from lab.namespaces import run
-from lab.release import L3AGENT_VENV
 from lab.traffic import Pinger, Stream
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack import base
+from tests.fullstack.maintenance import drain
 
 
 class PluginTest(base.ScenarioTestCase):
@@ -80,34 +78,17 @@ class PluginTest(base.ScenarioTestCase):
             wait_equal({"cmp1"}, self.address_holders, "the unused fg- port to be deleted")
 
     def test_drain_moves_a_router_without_ha(self):
-        clouds = self.lab.directory / "etc/clouds.yaml"
-        clouds.write_text(
-            json.dumps({"clouds": {"lab": {"auth_type": "none", "auth": {"endpoint": config.API_URL}}}})
+        def move(host, *words):
+            return drain(host, "edge", "--move", *words)["edge"]
+
+        self.assertEqual("would try", move("net1", "--dry-run")[0])
+        self.assertEqual(
+            ("stays", "cmp1 cannot take it: its agent_mode is dvr"), move("net1", "--to", "cmp1")
         )
-
-        def drain(host, *words):
-            # The API is on the loopback of the tests' own network namespace.
-            settings = self.lab.directory / "etc/drain.conf"
-            config.write(settings, {"DEFAULT": {"state_path": host.path("/var/lib/neutron")}})
-            command = [
-                L3AGENT_VENV / "bin/l3agent",
-                "drain",
-                "edge",
-                "--config-file",
-                settings,
-                "--move",
-                "--json",
-            ]
-            environment = ["env", f"OS_CLIENT_CONFIG_FILE={clouds}", "OS_CLOUD=lab", "no_proxy=*"]
-            (row,) = json.loads(run(*environment, *command, *words, check=False))["routers"]
-            return row["result"], row["to"] or row["reason"]
-
-        self.assertEqual(("would move", "net2"), drain(self.net1, "--dry-run"))
-        self.assertEqual(("stays", "cmp1 cannot take it"), drain(self.net1, "--to", "cmp1"))
-        self.assertEqual(("moved", "net2"), drain(self.net1))
+        self.assertEqual(("moved", "net2"), move("net1"))
         self.assertEqual({"net2"}, set(self.api.hosting(self.edge)))
         self.wait_for_snat(self.vm)
-        self.assertEqual(("moved", "net1"), drain(self.lab.host("net2"), "--to", "net1"))
+        self.assertEqual(("moved", "net1"), move("net2", "--to", "net1"))
         self.wait_for_snat(self.vm)
 
     def test_any_mix_and_a_rolling_change_either_way(self):

@@ -2,8 +2,10 @@
 
 from lab import probes
 from lab.api import L3_AGENT, OVS_AGENT, ApiError, gateway_address, upper_pool
+from lab.traffic import Pinger
 from lab.waiting import wait_equal, wait_for
 from tests.fullstack.base import LabTestCase, shared_lab, use_hosts
+from tests.fullstack.maintenance import drain
 from tests.fullstack.segments import commands
 from tests.fullstack.segments.stack import RoutedNetwork, neutron_config, register_agent, register_switch
 
@@ -215,6 +217,37 @@ class RouterCases:
 
 
 class BuiltInPluginTest(RouterCases, LabTestCase):
+    def assert_a_drain_keeps_to_the_segment(self):
+        network = self.wired_network()
+        router = self.api.router("edge", host="net1")
+        self.api.update("routers", router["id"], external_gateway_info=self.gateway(network, "203.0.113.10"))
+        self.assert_answers("203.0.113.10", "net1", f"qrouter-{router['id']}")
+        self.lab.wait_settled()
+        self.addCleanup(drain, "net1", "--undo")
+        with Pinger(self.lab.outside, "203.0.113.10", 0.05) as pinger:
+            rehearsed = drain("net1", "--move", "--dry-run")
+            self.assertEqual(rehearsed, drain("net1", "--move"))
+        self.assertEqual((0, ["net1"], "stays"), (pinger.lost, self.hosts(router), rehearsed["edge"][0]))
+        self.assertRegex(rehearsed["edge"][1], "net2 cannot take it: .* does not hold 203.0.113.10")
+
+        # net2 has as few routers as net3, which is in the right rack.
+        (net3,) = use_hosts("net3")
+        self.addCleanup(lambda: self.api.delete("agents", self.api.agent("net3")["id"]))
+        self.addCleanup(net3.stop_agent)
+        net3.wait_ready()
+        self.assertEqual({"edge": ("moved", "net3")}, drain("net1", "--move"))
+        self.assertTrue(probes.ping(self.lab.outside, "203.0.113.10"))
+        self.assertIn("203.0.113.10", net3.namespace(f"qrouter-{router['id']}").addresses())
+
+    def test_a_drain_keeps_to_the_segment(self):
+        self.assert_a_drain_keeps_to_the_segment()
+
+    def test_a_drain_keeps_to_the_segment_with_the_stock_scheduler(self):
+        config = neutron_config()
+        del config["DEFAULT"]["router_scheduler_driver"]
+        self.lab.server.use(self.plugin, config)
+        self.assert_a_drain_keeps_to_the_segment()
+
     def test_full_or_unreachable_segment_gets_no_router(self):
         network = self.recorded_network(allocation_pools=[{"start": "10.5.1.5", "end": "10.5.1.5"}])
         self.assertEqual([], self.hosts(self.router(network, "10.5.9.10")))

@@ -1,10 +1,12 @@
 """Draining hands routers to live peers, and never takes a router's last member away."""
 
+from l3agent.errors import L3AgentError
+from l3agent.model import drain_report
 from lab.traffic import Pinger
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
 from tests.functional.support.ha import HaTestCase
-from tests.functional.support.operations import ask, ha_state, operate, run, server_down
+from tests.functional.support.operations import ask, ha_state, operate, run, server_down, use_broker
 from tests.tiers import release
 
 
@@ -30,7 +32,8 @@ class DrainTest(HaTestCase):
         self.assertTrue(self.is_active(self.first))
 
         self.neutron.before_call = server_down
-        self.assertEqual("would try", outcomes(self.first, "--dry-run")["router"][0])
+        self.assertEqual(("would drain", None), outcomes(self.first, "--dry-run")["router"])
+        self.assertEqual("would try", outcomes(self.second, "--dry-run")["router"][0])
         with Pinger(self.vm, FAR[4]) as ipv4, Pinger(self.vm, FAR[6]) as ipv6:
             self.assertEqual({"router": ("drained", None)} | not_ha, outcomes(self.first))
             self.assertEqual((False, True), (self.is_active(self.first), self.is_active(self.second)))
@@ -71,6 +74,56 @@ class DrainTest(HaTestCase):
             self.assertEqual(0, run(self.second, "drain", "--undo")[0])
             self.wait_for_adverts(10)
 
+    def reported(self, host):
+        """The `configurations` of the host's last heartbeat."""
+        states = (state for name, state in self.neutron.reports if name == "report_state")
+        return [state["configurations"] for state in states if state["host"] == host.name][-1]
+
+    def test_a_host_is_closed_from_elsewhere_and_the_server_learns_of_it_when_it_can(self):
+        def is_open():
+            return drain_report.admits(self.reported(self.second), "any router")
+
+        self.start()
+        use_broker(self)
+        remotely = ("--host", "second")
+        self.assertEqual({"router": ("would drain", None)}, outcomes(self.first, *remotely, "--dry-run"))
+        self.assertEqual({"router": ("drained", None)}, outcomes(self.first, *remotely, "router"))
+        self.assertEqual(((None, None), True), (self.keepalived(self.second), is_open()))
+        wait_equal(
+            True,
+            lambda: drain_report.member_is_drained(self.reported(self.second), self.router.id),
+            "the report",
+        )
+        error = self.assertRaises(L3AgentError, run, self.first, "drain", *remotely, "nothing")
+        self.assertIn("second: this host has no router 'nothing'", str(error))
+
+        self.neutron.before_call = server_down
+        (note,) = ask(self.second, "drain")["notes"]
+        self.assertIn("the server may schedule new routers here until the agent reaches it", note)
+        self.neutron.before_call = lambda name, arguments: None
+        wait_equal(False, is_open, "the server to be told")
+
+        self.second.stop()
+        error = self.assertRaises(L3AgentError, run, self.first, "drain", *remotely)
+        self.assertIn("no l3agent answers on second", str(error))
+        self.neutron.reports.clear()
+        self.neutron.disabled.add("second")
+        operate(self, self.second)
+        first, *_ = (
+            state for name, state in self.neutron.reports if name == "report_state" and "start_flag" in state
+        )
+        self.assertFalse(drain_report.admits(first["configurations"], "any router"))
+        wait_equal(
+            True, lambda: ask(self.second, "status")["disabled"], "the agent to know that it is disabled"
+        )
+        self.assertRegex(
+            run(self.second, "status")[1], "^ready, but the agent is disabled.*; the host is drained"
+        )
+
+        self.assertEqual({"router": ("rejoined", None)}, outcomes(self.first, *remotely, "--undo"))
+        self.assertEqual((True, False), (is_open(), ask(self.second, "status")["drained"]))
+        self.assertNotIn(None, self.keepalived(self.second))
+
     def test_undo_says_so_if_keepalived_cannot_start(self):
         self.start()
         outcomes(self.second)
@@ -95,7 +148,7 @@ class DrainTest(HaTestCase):
 class FailedTakeoverTest(HaTestCase):
     distributed = True
 
-    def test_it_stops_at_a_peer_that_does_not_forward(self):
+    def test_an_unfit_peer_gets_nothing_and_an_untested_one_gives_it_back(self):
         self.build()
         other = self.cloud.router(self.external, hosts=self.members, ha=True, name="second in line")
         operate(self, self.first)
@@ -103,13 +156,24 @@ class FailedTakeoverTest(HaTestCase):
             True, lambda: other.gateway.ipv4 in self.first.namespace(other.edge).addresses(), "the other"
         )
         operate(self, self.second)
-        self.cloud.fabric.ip(f"link set {self.cloud.trunk(self.second, self.external)} down")
-        results = outcomes(self.first, "--batch", "1")
-        self.assertEqual("failed", results["router"][0])
-        self.assertIn(f"does not answer on {self.router.gateway.device('qg')}", results["router"][1])
-        self.assertEqual("stays", results["second in line"][0])
+        self.wait_for_traffic()
+        self.silence(self.second, self.external)
+        port = self.router.gateway.device("qg")
+        rehearsed = outcomes(self.first, "--dry-run")
+        reason = f"the standby on second is unfit: the gateway 203.0.113.1 does not answer on {port}"
+        self.assertEqual((("stays", reason), rehearsed), (rehearsed["router"], outcomes(self.first)))
+
+        # Without its agent, it is as silent about itself as a stock standby.
+        self.second.stop()
+        untested = ("would try", "its successor is untested: no standby has reported on itself")
+        self.assertEqual(untested, outcomes(self.first, "--dry-run")["router"])
+        status, text = run(self.first, "drain", "--batch", "1")
+        self.assertEqual(1, status)
+        self.assertRegex(text, f"router +active +undone .*does not answer on {port}")
+        self.assertRegex(text, "second in line +active +stays +not tried")
         self.assertIn(other.gateway.ipv4, self.first.namespace(other.edge).addresses())
-        self.assertNotIn(None, self.keepalived(self.first))
+        self.wait_until_active(self.first)
+        self.wait_for_traffic()
 
     def test_a_host_that_has_lost_its_own_uplink_can_be_drained(self):
         self.build()

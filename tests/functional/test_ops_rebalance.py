@@ -3,6 +3,7 @@
 import collections
 
 from l3agent.errors import L3AgentError
+from l3agent.features.ha import roles
 from lab.traffic import Stream
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import FAR
@@ -36,7 +37,9 @@ class RebalanceTest(HaTestCase):
         )
         self.assertEqual({"first": 6}, self.load())
         done = ask(third, "rebalance", "--apply", "--batch", 2)
-        self.assertEqual([move | {"result": "moved"} for move in rehearsal["moves"]], done["moves"])
+        self.assertEqual(
+            [move | {"result": "moved", "reason": None} for move in rehearsal["moves"]], done["moves"]
+        )
         self.assertEqual({"first": 2, "second": 2, "third": 2}, self.load())
         self.assertEqual([], ask(third, "rebalance")["moves"])
 
@@ -57,3 +60,34 @@ class RebalanceTest(HaTestCase):
         error = self.assertRaises(L3AgentError, run, third, "rebalance", "router", "--to", "second", *hosts)
         self.assertIn("second is drained", str(error))
         self.assertIn("third is left alone", ask(third, "rebalance", *hosts)["notes"][0])
+
+    def test_neither_an_unfit_standby_nor_a_drained_host_gets_a_router(self):
+        def targets():
+            return {move["to"] for move in ask(self.first, "rebalance")["moves"]}
+
+        def column(host, key):
+            return [row[key] for row in ask(host, "status")["components"]]
+
+        self.patch(roles, "_SHORTEST_PERIOD", 1)
+        self.build()
+        self.cloud.router(self.external, hosts=self.members, ha=True, name="other")
+        operate(self, self.first)
+        wait_equal(["active"] * 2, lambda: column(self.first, "ha_state"), "both to be active")
+        operate(self, self.second)
+        use_broker(self)
+        wait_equal({"second"}, targets, "a move")
+
+        run(self.second, "drain")
+        for name in ("router", "other"):
+            run(self.second, "drain", name, "--undo")
+        self.assertEqual(set(), targets())
+        run(self.second, "drain", "--undo")
+        self.assertEqual({"second"}, targets())
+
+        self.silence(self.second, self.external)
+        wait_equal(["unfit"] * 2, lambda: column(self.second, "fitness"), "the verdicts")
+        done = ask(self.first, "rebalance", "--apply")
+        self.assertEqual(([], {"first": 2}), (done["moves"], self.load()))
+        self.assertIn("the unfit standbys on second get no router", done["notes"][0])
+        error = self.assertRaises(L3AgentError, run, self.first, "rebalance", "router", "--to", "second")
+        self.assertIn("second is unfit to take over: the gateway", str(error))

@@ -8,6 +8,7 @@ import json
 from l3agent.cli import rebalance, snapshot
 from l3agent.cli.doctor import checks
 from l3agent.errors import ServerUnreachable
+from l3agent.rpc import client
 
 
 def operate(test, host, **keywords):
@@ -61,5 +62,5 @@ class Broker:
 
 
 def use_broker(test):
-    for command in (checks, rebalance, snapshot):
+    for command in (checks, client, rebalance, snapshot):
         test.patch(command, "CommandRpcClient", lambda conf: Broker(test.cloud))
