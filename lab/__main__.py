@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from lab.cloud import DIRECTORY_VARIABLE, Lab
+from lab.config import OVN_PLUGIN
 from lab.hosts import HOSTS
 from lab.release import NEUTRON_VENV, VENV
 from lab.waiting import LabError, wait_for
@@ -90,6 +91,8 @@ def _inside(lab: Lab, arguments: argparse.Namespace) -> int:
         lab.start(arguments.plugin, venv=arguments.server_venv.absolute(), keystone=arguments.keystone)
         lab.use_hosts(arguments.hosts, None if arguments.agent == "none" else arguments.agent)
         print(f"up after {time.monotonic() - start:.0f} s; logs are in {lab.directory / 'log'}")
+    elif arguments.action in ("agent", "server") and lab.server.has_ovn:
+        raise LabError("a lab with ML2/OVN has no other agent or plugin: take it down, and start another")
     elif arguments.action == "agent":
         lab.use_hosts(arguments.hosts, None if arguments.agent == "none" else arguments.agent)
     elif arguments.action == "server":
@@ -123,7 +126,9 @@ def _parser() -> argparse.ArgumentParser:
     up = actions.add_parser("up", help="start a lab and leave it running")
     up.add_argument("--hosts", nargs="*", choices=HOSTS, default=["net1", "cmp1", "cmp2"])
     up.add_argument("--agent", choices=agents, default="l3agent")
-    up.add_argument("--plugin", choices=plugins, default="router")
+    up.add_argument(
+        "--plugin", choices=[*plugins, OVN_PLUGIN], default="router", help=f"{OVN_PLUGIN} makes it ML2/OVN"
+    )
     up.add_argument("--keystone", action="store_true", help="put Neutron's API behind Keystone")
     up.add_argument(
         "--server-venv", type=Path, default=NEUTRON_VENV, help="run the server from another environment"

@@ -125,6 +125,10 @@ class Api:
     def floating_ip(self, external: Resource, port_id: str | None = None, **fields: object) -> Resource:
         return self.create("floatingips", floating_network_id=external["id"], port_id=port_id, **fields)
 
+    def port_revisions(self) -> dict[str, int]:
+        ports = self.find("ports", fields=["id", "revision_number"])
+        return {port["id"]: port["revision_number"] for port in ports}
+
     def agent(self, host: str, agent_type: str = L3_AGENT) -> Resource | None:
         return next(iter(self.find("agents", host=host, agent_type=agent_type)), None)
 

@@ -11,11 +11,11 @@ from lab import config, fabric
 from lab.api import L3_AGENT, OVS_AGENT, Api, Resource
 from lab.config import Config
 from lab.control import Broker, Database, Server
-from lab.hosts import HOSTS, Agent, Host
+from lab.hosts import HOSTS, Agent, Debian13Host, Host
 from lab.keystone import ADMINISTRATOR, Keystone
 from lab.namespaces import Machine
 from lab.release import NEUTRON_VENV
-from lab.vms import Vm
+from lab.vms import MTU, Vm
 from lab.waiting import BUSY_SERVER_DEADLINE, LabError, wait_for
 
 # Set for commands that run inside a standing lab.
@@ -36,6 +36,8 @@ class Lab:
         self.server = Server(self.control, self.database, self.broker, self.keystone, self._ovs_agents_frozen)
         self.api = Api(self.keystone.headers)
         self.outside = fabric.OUTSIDE
+        # ML2/OVN's hosts are always Debian13Hosts.
+        self.host_type = Host
         self.clouds_yaml = self.directory / "etc" / "clouds.yaml"
 
     def boot(self) -> None:
@@ -72,7 +74,7 @@ class Lab:
         self.clouds_yaml.write_text(json.dumps({"clouds": {"lab": cloud}}, indent=2))
 
     def host(self, name: str) -> Host:
-        return Host(self.directory, name)
+        return (Debian13Host if self.server.has_ovn else self.host_type)(self.directory, name)
 
     @property
     def hosts(self) -> list[Host]:
@@ -114,13 +116,9 @@ class Lab:
         ports anew, and an OVS agent that catches one unbound cuts it off until its next round.
         """
 
-        def revisions() -> dict[str, int]:
-            ports = self.api.find("ports", fields=["id", "revision_number"])
-            return {port["id"]: port["revision_number"] for port in ports}
-
         def settled() -> bool:
             self.wait_ovs_agents()
-            before = revisions()
+            before = self.api.port_revisions()
             rounds = {host: host.ovs_agent_round() for host in self.hosts if host.ovs_agent.running}
             wait_for(
                 lambda: all(host.ovs_agent_round() != old for host, old in rounds.items()),
@@ -128,7 +126,7 @@ class Lab:
                 BUSY_SERVER_DEADLINE,
             )
             self.wait_ovs_agents()
-            return revisions() == before
+            return self.api.port_revisions() == before
 
         wait_for(settled, "the ports to settle", BUSY_SERVER_DEADLINE)
 
@@ -140,6 +138,8 @@ class Lab:
             return list(pool.map(lambda name: self.use_host(name, agent, extra), names))
 
     def use_host(self, name: str, agent: Agent | None = "l3agent", extra: Config | None = None) -> Host:
+        if self.server.has_ovn:
+            return self.use_chassis(name)
         host = self.host(name)
         if not host.booted:
             host.build()
@@ -152,6 +152,16 @@ class Lab:
         wait_for(
             lambda: host.ovs_agent.check() and self.api.agent(name, OVS_AGENT), f"the OVS agent of {name}"
         )
+        return host
+
+    def use_chassis(self, name: str) -> Debian13Host:
+        """Have this host run ovn-controller, which stands in for both agents."""
+        host = Debian13Host(self.directory, name)
+        if not host.booted:
+            host.build()
+            host.start_ovn_controller()
+        controller = host.service("ovn-controller")
+        wait_for(lambda: controller.check() and self.api.find("agents", host=name), f"the chassis {name}")
         return host
 
     def restart_agent(self, host: Host, agent: Agent = "l3agent") -> None:
@@ -180,7 +190,8 @@ class Lab:
             **port_fields,
         )
         vm = Vm(self.api, port, self.host(host))
-        vm.boot()
+        # Geneve's header is longer than VXLAN's.
+        vm.boot(network["mtu"] if self.server.has_ovn else MTU)
         return vm
 
     def wipe(self) -> None:

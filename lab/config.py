@@ -11,6 +11,11 @@ DATABASE_URL = "mysql+pymysql://neutron:neutron@127.0.0.1/neutron"
 API_PORT = 9696
 API_URL = f"http://127.0.0.1:{API_PORT}"
 
+# With this L3 plugin, the whole lab is ML2/OVN.
+OVN_PLUGIN = "ovn-router"
+# Where the driver looks for them by default.
+OVN_NORTHBOUND_PORT, OVN_SOUTHBOUND_PORT = 6641, 6642
+
 # Documentation addresses, so that no packet is ever meant for a real metadata service.
 METADATA_IPV4 = "192.0.2.254"
 METADATA_IPV6 = "2001:db8:ffff::254"
@@ -68,6 +73,15 @@ def server(venv: Path, plugin: str) -> Config:
         "ml2_type_vlan": {"network_vlan_ranges": "public"},
         "ml2_type_vxlan": {"vni_ranges": "1:10000"},
     }
+
+
+# What a server with ML2/OVN has otherwise.
+OVN_SERVER: Config = {
+    "DEFAULT": {"service_plugins": f"{OVN_PLUGIN},port_forwarding,qos,segments", "rpc_workers": 0},
+    "ml2": {"type_drivers": "flat,vlan,geneve", "tenant_network_types": "geneve", "mechanism_drivers": "ovn"},
+    "ml2_type_geneve": {"vni_ranges": "1:10000", "max_header_size": 38},
+    "securitygroup": {"enable_security_group": False},
+}
 
 
 def host(name: str, tunnel_address: str) -> Config:

@@ -13,6 +13,7 @@ from lab import config
 from lab.config import Config
 from lab.keystone import Keystone
 from lab.namespaces import FAVOURED, Machine
+from lab.ovn import OvnCentral
 from lab.release import NEUTRON_VENV
 from lab.release import VENV as VENV
 from lab.waiting import wait_for
@@ -102,7 +103,7 @@ class Broker:
 
 
 class Server:
-    """Neutron's API and RPC processes."""
+    """Neutron's API and RPC processes. With ML2/OVN, its maintenance worker replaces the second."""
 
     def __init__(
         self,
@@ -120,6 +121,8 @@ class Server:
         self.machine = machine
         self.api = machine.service("api")
         self.rpc = machine.service("rpc")
+        self.maintenance = machine.service("maintenance")
+        self.ovn = OvnCentral(machine)
         self.config_file = machine.directory / "etc" / "server.conf"
         self._settings_file = machine.directory / "run" / "server.json"
 
@@ -128,8 +131,12 @@ class Server:
 
     @property
     def plugin(self) -> str:
-        """The L3 service plugin: `router` or `l3agent-router`."""
+        """The L3 service plugin: `router`, `l3agent-router` or `ovn-router`."""
         return str(self._setting("plugin"))
+
+    @property
+    def has_ovn(self) -> bool:
+        return self.plugin == config.OVN_PLUGIN
 
     @property
     def venv(self) -> Path:
@@ -137,14 +144,15 @@ class Server:
 
     @property
     def running(self) -> bool:
-        return self.api.running and self.rpc.running
+        return self.api.running and (self.maintenance if self.has_ovn else self.rpc).running
 
     def configure(
         self, plugin: str = "router", extra: Config | None = None, venv: Path = NEUTRON_VENV
     ) -> bool:
         """Choose what the next start runs, and return whether that is a change."""
         before = self.config_file.read_text() if self.config_file.exists() else ""
-        config.write(self.config_file, config.server(venv, plugin), self._keystone.for_neutron(), extra)
+        ovn = config.OVN_SERVER if plugin == config.OVN_PLUGIN else None
+        config.write(self.config_file, config.server(venv, plugin), ovn, self._keystone.for_neutron(), extra)
         if self._setting("venv") != str(venv):
             self.database.migrate(venv, self.config_file)
         self._settings_file.write_text(json.dumps({"plugin": plugin, "venv": str(venv)}))
@@ -152,24 +160,36 @@ class Server:
 
     def start(self, wait: bool = True) -> None:
         flags = ["--config-file", str(self.config_file)]
+        if self.has_ovn and not self.ovn.northd.running:
+            self.ovn.start()
         self.api.start(
             # Without -P, the lab's modules would shadow others of the same name.
             [*FAVOURED, self.venv / "bin/python", "-P", Path(__file__).with_name("serve_api.py"), *flags],
             {"API_PORT": str(config.API_PORT), "ASGI_WORKERS": "1"},
         )
-        self.rpc.start([*FAVOURED, self.venv / "bin/neutron-rpc-server", *flags])
+        if self.has_ovn:
+            self.maintenance.start([self.venv / "bin/neutron-ovn-maintenance-worker", *flags])
+        else:
+            self.rpc.start([*FAVOURED, self.venv / "bin/neutron-rpc-server", *flags])
         if wait:
             self.wait()
 
     def wait(self) -> None:
         self.broker.wait()
         wait_for(lambda: self.api.check() and self.machine.listens(config.API_PORT), "Neutron's API")
+        if self.has_ovn:
+            started = "Maintenance task thread has started"
+            wait_for(
+                lambda: self.maintenance.check() and started in self.maintenance.output(), "OVN's upkeep"
+            )
+            return
         # A call sent before the server has declared its queue is lost.
         queues = ("q-l3-plugin", "q-plugin", "q-reports-plugin")
         wait_for(lambda: self.rpc.check() and self.broker.consumed(*queues), "Neutron's RPC server")
 
     def stop(self) -> None:
         self.api.kill()
+        self.maintenance.kill()
         if self.rpc.running:
             with self._lull():
                 self.rpc.kill()

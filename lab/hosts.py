@@ -1,10 +1,10 @@
-"""Network and compute hosts: Open vSwitch, the stock OVS agent and an L3 agent."""
+"""Network and compute hosts: Open vSwitch, with the stock OVS agent and an L3 agent, or with OVN."""
 
 import re
 from pathlib import Path
 from typing import Literal
 
-from lab import config, fabric
+from lab import config, debian13, fabric
 from lab.config import Config
 from lab.namespaces import FAVOURED, Machine, Netns, Word
 from lab.release import L3AGENT_VENV, NEUTRON_VENV, search_path
@@ -34,6 +34,7 @@ _STOCK_ENVIRONMENT = search_path(NEUTRON_VENV)
 class Host(Machine):
     # With its cache, the userspace datapath can drop tunnelled packets whenever any port comes or goes.
     caches_flows = False
+    _switch_root = Path("/")
 
     def __init__(self, directory: Path, name: str) -> None:
         if name not in HOSTS:
@@ -51,7 +52,7 @@ class Host(Machine):
 
     def build(self) -> None:
         self.boot()
-        for network in ("mgmt", "und", "ext"):
+        for network in fabric.NETWORKS:
             fabric.wire(self.name, self.netns, network)
         self.netns.sysctl({"net/ipv4/ip_forward": 0})
         self.netns.ip(f"address add 10.250.0.{self._octet}/24 dev mgmt")
@@ -59,6 +60,13 @@ class Host(Machine):
         self.silence("ext")
         self._start_switch()
         self.netns.ip(f"address add 10.251.0.{self._octet}/24 dev br-phy", "link set br-phy up")
+
+    def discard(self) -> None:
+        """End it with all that runs on it, so that another can be built under its name."""
+        self.shut_down()
+        for file in (self.directory / "run").glob(f"{self.name}-*"):
+            file.unlink()
+        fabric.unwire(self.name)
 
     def silence(self, device: str) -> None:
         """Userspace Open vSwitch only copies a device's frames, so the host's stack must ignore them."""
@@ -70,17 +78,24 @@ class Host(Machine):
             }
         )
 
+    def _switch_program(self, name: str) -> list[Word]:
+        return [name]
+
     def _start_switch(self) -> None:
         database = "/run/openvswitch/conf.db"
-        self.run("ovsdb-tool", "create", database, "/usr/share/openvswitch/vswitch.ovsschema")
+        schema = self._switch_root / "usr/share/openvswitch/vswitch.ovsschema"
+        self.run(*self._switch_program("ovsdb-tool"), "create", database, schema)
         remotes = ["--remote=punix:/run/openvswitch/db.sock", "--remote=ptcp:6640:127.0.0.1"]
         ovsdb = self.service("ovsdb")
-        ovsdb.start(["ovsdb-server", database, "--pidfile", "-vconsole:warn", *remotes])
+        ovsdb.start(
+            [*self._switch_program("ovsdb-server"), database, "--pidfile", "-vconsole:warn", *remotes]
+        )
         wait_for(lambda: ovsdb.check() and self.listens(6640), f"OVSDB on {self.name}")
         self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
         if not self.caches_flows:
             self.vsctl("--no-wait set Open_vSwitch . other_config:flow-limit=0")
-        self.service("vswitchd").start([*FAVOURED, "ovs-vswitchd", "--pidfile", "-vconsole:warn"])
+        vswitchd = self._switch_program("ovs-vswitchd")
+        self.service("vswitchd").start([*FAVOURED, *vswitchd, "--pidfile", "-vconsole:warn"])
         for bridge in ("br-phy", "br-ex", "br-int"):
             self.vsctl(f"add-br {bridge} -- set Bridge {bridge} datapath_type=netdev")
         self.vsctl("add-port br-phy und -- add-port br-ex ext")
@@ -198,3 +213,38 @@ class Host(Machine):
 
     def ovs_ports(self) -> set[str]:
         return set(self.vsctl("list-ports br-int").split())
+
+
+class Debian13Host(Host):
+    """A host with Debian 13's Open vSwitch, which is recent enough for ML2/OVN. Its flow cache is on."""
+
+    caches_flows = True
+    _switch_root = debian13.ROOT
+
+    def _switch_program(self, name: str) -> list[Word]:
+        return debian13.program(name)
+
+    def start_ovn_controller(self) -> None:
+        """Make it a chassis. One that would have centralized routers is a gateway."""
+        settings = {
+            "system-id": self.name,
+            "hostname": self.name,
+            "ovn-remote": f"tcp:{config.CONTROL_ADDRESS}:{config.OVN_SOUTHBOUND_PORT}",
+            "ovn-encap-type": "geneve",
+            "ovn-encap-ip": f"10.251.0.{self._octet}",
+            "ovn-bridge-datapath-type": "netdev",
+            "ovn-bridge-mappings": "public:br-ex",
+        }
+        ids = " ".join(f'external_ids:{key}="{value}"' for key, value in settings.items())
+        self.vsctl(f"set Open_vSwitch . {ids} -- set-fail-mode br-int secure")
+        self.offer_as_gateway(self.mode in ("dvr_snat", "legacy"))
+        self.path("/run/ovn").mkdir(exist_ok=True)
+        self.service("ovn-controller").start([*debian13.program("ovn-controller"), "--pidfile"])
+
+    def offer_as_gateway(self, offered: bool) -> None:
+        options = "enable-chassis-as-gw" if offered else ""
+        self.vsctl(f'set Open_vSwitch . external_ids:ovn-cms-options="{options}"')
+
+    def bfd_states(self) -> list[str]:
+        """Of the tunnels that OVN watches."""
+        return re.findall(r"\bstate=(\w+)", self.vsctl("--bare --columns=bfd_status list Interface"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lab import bgp
+from lab import bgp, fabric
 from lab.fabric import OUTSIDE_IPV4, OUTSIDE_IPV6
 from lab.hosts import HOSTS, Host
 from lab.namespaces import Machine, Netns
@@ -290,18 +290,6 @@ class Racks:
                         found.setdefault(name, set()).update(hosts)
         return found
 
-    @contextlib.contextmanager
-    def silenced(self, host: str, *uplinks: int) -> Iterator[None]:
+    def silenced(self, host: str, *uplinks: int) -> contextlib.AbstractContextManager[None]:
         """Have these uplinks, counted from 1, lose every frame. They keep their carrier: BFD must notice."""
-        table = f"table netdev silence-{host}"
-        chains = "".join(
-            f"chain {hook}{number} {{\n"
-            f'type filter hook {hook} device "{host}-{number}" priority 0; policy drop;\n}}\n'
-            for number in uplinks
-            for hook in ("ingress", "egress")
-        )
-        self.leaf(host).run("nft", "--file", "-", stdin=f"{table} {{\n{chains}}}\n")
-        try:
-            yield
-        finally:
-            self.leaf(host).run("nft", f"delete {table}")
+        return fabric.silenced(self.leaf(host).netns, host, (f"{host}-{number}" for number in uplinks))

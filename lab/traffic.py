@@ -52,7 +52,7 @@ class Pinger(_Background):
         self._socket = probes.echo_socket(source, address)
         self._socket.setsockopt(socket.SOL_SOCKET, probes.SO_RCVBUFFORCE, 1 << 22)
         self._sent_at: list[float] = []
-        self._answered: set[int] = set()
+        self._answered: dict[int, float] = {}
         self._thread.start()
 
     def _run(self) -> None:
@@ -74,7 +74,7 @@ class Pinger(_Background):
         if not select.select([self._socket], [], [], timeout)[0]:
             return False
         with contextlib.suppress(OSError):
-            self._answered.update(struct.unpack("!8xI", self._socket.recv(128)))
+            self._answered.setdefault(struct.unpack("!8xI", self._socket.recv(128))[0], time.time())
         return True
 
     @property
@@ -85,6 +85,15 @@ class Pinger(_Background):
     def lost(self) -> int:
         """Final once stopped; before that it includes requests under way."""
         return self.sent - len(self._answered)
+
+    def answers(self, since: float) -> list[float]:
+        """The Unix times at which answers have arrived, from `since` on."""
+        return [arrival for arrival in list(self._answered.values()) if arrival >= since]
+
+    def unanswered(self, since: float, until: float) -> int:
+        """How many of the requests that left between these Unix times have had no answer."""
+        sent = enumerate(self._sent_at[:])
+        return sum(since <= left < until and number not in self._answered for number, left in sent)
 
     def _lost_runs(self) -> list[list[int]]:
         runs = itertools.groupby(range(self.sent), self._answered.__contains__)

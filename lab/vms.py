@@ -8,6 +8,8 @@ from lab.hosts import Host
 from lab.namespaces import Netns
 from lab.waiting import wait_equal
 
+MTU = 1450
+
 
 def _tap(port: Resource) -> str:
     return f"tap{port['id'][:11]}"
@@ -36,17 +38,17 @@ class Vm(Netns):
     def ipv6(self) -> str:
         return self._address(6)
 
-    def boot(self) -> None:
+    def boot(self, mtu: int = MTU) -> None:
         Netns.create(self.path.name)
         self.sysctl({"net/ipv6/conf/default/accept_dad": 0, "net/ipv6/conf/default/addr_gen_mode": 0})
         # Routers that come late are found without waiting for their next unsolicited advert.
         self.sysctl({"net/ipv6/conf/default/router_solicitation_max_interval": 4})
-        self.attach(self.port, "eth0")
+        self.attach(self.port, "eth0", mtu)
 
-    def attach(self, port: Resource, device: str) -> None:
+    def attach(self, port: Resource, device: str, mtu: int = MTU) -> None:
         """Add a NIC for a port that is bound to this host. The first has the default route."""
         self.ip(
-            f"link add {device} address {port['mac_address']} mtu 1450 type veth"
+            f"link add {device} address {port['mac_address']} mtu {mtu} type veth"
             f" peer name {_tap(port)} netns {self.host.pid}",
             f"link set {device} up",
         )
