@@ -44,7 +44,7 @@ describe() {
     environment=fullstack only='\.test_upgrade'
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
     ;;
-  benchmark) environment=fullstack only='\.test_benchmark' ;;
+  benchmark) environment=fullstack only='\.test_benchmark' prepare=tools/install-ovn ;;
   fullstack) except="$plugin_without_lab|\.test_(lifecycle|segments|fabric|upgrade|benchmark)" ;;
   races)
     environment=fullstack only='test_routing.*(test_each_|test_migrations)|test_each_kind_turns'

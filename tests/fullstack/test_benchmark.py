@@ -64,6 +64,20 @@ class BenchmarkTest(testtools.TestCase):
             ElementTree.parse(page.with_suffix(".svg")).getroot().itertext(),
         )
 
+    def test_stock_ovn_and_l3agent_each_lose_a_host(self):
+        printed = self.benchmark("--size", "tiny", "rivals")
+
+        rows = json.loads(self.results.read_text())["rows"]
+        for contender in ("stock", "ovn", "l3agent"):
+            for label, routers in (("one", 1), ("many", 2)):
+                lost = rows[f"rivals.{label}.loss_pings"][contender]
+                self.assertEqual(routers, lost["size"])
+                self.assertGreater(lost["samples"][0], 0, "the cut cost nothing, so it missed the traffic")
+            for name in ("floating_ip_ms", "router_ms", "one.memory_mb.switch", "one.memory_mb.router"):
+                self.assertGreater(rows[f"rivals.{name}"][contender]["samples"][0], 0)
+        self.assertEqual({"stock", "l3agent"}, set(rows["rivals.one.memory_mb.ovs_agent"]))
+        self.assertIn("| Beside OVN | Routers | Stock | OVN | l3agent |", printed)
+
     def test_the_published_tables_are_those_of_the_published_results(self):
         self.results = ROOT / "docs/performance.json"
         tables = self.benchmark("--report")

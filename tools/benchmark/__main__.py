@@ -1,4 +1,4 @@
-"""Measure l3agent beside the stock agent, on the same work. See docs/performance.md."""
+"""Measure l3agent beside the stock agent and OVN, on the same work. See docs/performance.md."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lab.bgp import DAEMONS
 from lab.hosts import Agent
@@ -24,10 +25,12 @@ from tools.benchmark import (
     on_call,
     real_server,
     report,
+    rivals,
     services,
     tenant,
 )
 from tools.benchmark.bench import SIZES, Bench
+from tools.benchmark.clouds import CONTENDERS, Contender
 from tools.benchmark.replay import HOST_OF
 from tools.benchmark.results import Results
 
@@ -36,9 +39,9 @@ BOTH: tuple[Agent, ...] = ("l3agent", "stock")
 OURS: tuple[Agent, ...] = ("l3agent",)
 
 # One that yields takes turns with the other agent's run of it.
-Scenario = Callable[[Bench, Agent], Iterator[None] | None]
+Scenario = Callable[[Bench, Any], Iterator[None] | None]
 
-SCENARIOS: dict[str, tuple[Scenario, tuple[Agent, ...]]] = {
+SCENARIOS: dict[str, tuple[Scenario, tuple[Contender, ...]]] = {
     **{kind: (partial(building.build, kind=kind, veth=False), BOTH) for kind in HOST_OF},
     **{f"{kind}-veth": (partial(building.build, kind=kind, veth=True), BOTH) for kind in HOST_OF},
     "floating-ips": (growth.floating_ips, BOTH),
@@ -54,6 +57,7 @@ SCENARIOS: dict[str, tuple[Scenario, tuple[Agent, ...]]] = {
     "vpn": (services.vpn, BOTH),
     "on-call": (on_call.on_call, OURS),
     "real-server": (real_server.real_server, BOTH),
+    "rivals": (rivals.rivals, CONTENDERS),
     "scale-distributed": (partial(growth.scale, kind="distributed"), OURS),
     "scale-legacy": (partial(growth.scale, kind="legacy"), OURS),
 }
@@ -70,7 +74,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "scenarios", nargs="*", metavar="SCENARIO", help=f"by default all: {', '.join(SCENARIOS)}"
     )
-    parser.add_argument("--agent", choices=BOTH, help="run only this one")
+    parser.add_argument("--agent", choices=CONTENDERS, help="run only this one")
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument(
         "--results", type=Path, default=ROOT / ".benchmark.json", help="the file to merge the results into"
@@ -98,7 +102,7 @@ def _empty(directory: Path) -> None:
     marker.touch()
 
 
-def _steps(scenario: Scenario, bench: Bench, agent: Agent) -> Iterator[None]:
+def _steps(scenario: Scenario, bench: Bench, agent: Contender) -> Iterator[None]:
     yield from scenario(bench, agent) or ()
 
 

@@ -37,6 +37,10 @@ class Sizes:
     # Of a single change, where a ratio of medians has a target.
     changes: int = 25
     announced_addresses: int = 2000
+    # On the host that is lost, in a whole cloud.
+    cloud_routers: int = 30
+    # For how long traffic must flow after a host's loss or return, before that counts as over.
+    steady_seconds: float = 8
 
 
 SIZES = {
@@ -44,7 +48,18 @@ SIZES = {
         5, {"l3agent": 30, "stock": 3}, {"l3agent": 5, "stock": 3}, 7, 1000, 1000, 5000, 50, 20, 20_000
     ),
     "small": Sizes(
-        2, {"l3agent": 20, "stock": 2}, {"l3agent": 2, "stock": 1}, 3, 100, 100, 500, 5, 10, 5000, changes=9
+        2,
+        {"l3agent": 20, "stock": 2},
+        {"l3agent": 2, "stock": 1},
+        3,
+        100,
+        100,
+        500,
+        5,
+        10,
+        5000,
+        changes=9,
+        cloud_routers=10,
     ),
     "tiny": Sizes(
         1,
@@ -64,6 +79,8 @@ SIZES = {
         1,
         1,
         20,
+        cloud_routers=2,
+        steady_seconds=3,
     ),
 }
 
@@ -92,6 +109,20 @@ class Bench:
         self._replay = self._replay or Replay()
         self._replay.serve(script)
         return self._replay
+
+    def start_server(self, plugin: str, extra: Config) -> None:
+        """A real one, on an empty database."""
+        lab = self.lab
+        self.stop_replay()
+        if not lab.database.service.running:
+            lab.database.start()
+        if lab.server.running:
+            lab.server.stop()
+        lab.database.sql("drop database neutron; create database neutron", "mysql")
+        lab.server.configure(plugin, extra)
+        if not lab.database.sql("show tables"):
+            lab.database.migrate(lab.server.venv, lab.server.config_file)
+        lab.server.start()
 
     def stop_replay(self) -> None:
         if self._replay:

@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lab.fabric import OUTSIDE
 from lab.namespaces import Netns
@@ -24,20 +25,34 @@ def _checked(data: bytes, offset: int) -> bytes:
     return data[:offset] + struct.pack("!H", 0xFFFF - total % 0xFFFF) + data[offset + 2 :]
 
 
-def first_answer(address: str, trigger: Callable[[], object], patience: float = 60) -> float:
-    """Call `trigger`, and return the Unix time at which `address` first answers a ping from outside.
+class Asker(NamedTuple):
+    """Where pings leave from. Without a `gateway`, their target is on the link."""
+
+    netns: Netns
+    device: str
+    address: str
+    gateway: str | None = None
+
+
+FROM_UPSTREAM = Asker(OUTSIDE, "ext", UPSTREAM)
+
+
+def first_answer(
+    address: str, trigger: Callable[[], object], patience: float = 60, asker: Asker = FROM_UPSTREAM
+) -> float:
+    """Call `trigger`, and return the Unix time at which `address` first answers a ping.
 
     The kernel would repeat its ARP request only once a second, and a ping that comes too early leaves a
     connection without NAT behind. So the frames are our own, and each ping is a new connection.
     """
-    own, target = socket.inet_aton(UPSTREAM), socket.inet_aton(address)
-    with OUTSIDE.socket(socket.AF_PACKET, socket.SOCK_RAW) as link:
-        link.bind(("ext", _ALL_PROTOCOLS))
+    own, target, hop = map(socket.inet_aton, (asker.address, address, asker.gateway or address))
+    with asker.netns.socket(socket.AF_PACKET, socket.SOCK_RAW) as link:
+        link.bind((asker.device, _ALL_PROTOCOLS))
         mac, peer = link.getsockname()[4], None
 
         def probe() -> bytes:
             if peer is None:
-                return b"\xff" * 6 + mac + _ARP + b"\0\1\x08\0\6\4\0\1" + mac + own + bytes(6) + target
+                return b"\xff" * 6 + mac + _ARP + b"\0\1\x08\0\6\4\0\1" + mac + own + bytes(6) + hop
             header = _checked(struct.pack("!BxH4xBB2x", 0x45, 28, 64, socket.IPPROTO_ICMP) + own + target, 10)
             echo = _checked(struct.pack("!B3xH2x", 8, next(_identifiers) & 0xFFFF), 2)
             return bytes(peer + mac + _IPV4 + header + echo)
@@ -51,7 +66,7 @@ def first_answer(address: str, trigger: Callable[[], object], patience: float = 
                 due = now + max(_PROBE_INTERVAL, (now - began) / 50)
             if select.select([link], [], [], max(due - time.monotonic(), 0))[0]:
                 frame = link.recv(2048)
-                if frame[12:14] == _ARP and frame[28:32] == target and peer is None:
+                if frame[12:14] == _ARP and frame[28:32] == hop and peer is None:
                     peer, due = frame[22:28], 0
                 elif frame[12:14] == _IPV4 and frame[26:30] == target and frame[34] == 0:
                     return time.time()

@@ -118,26 +118,11 @@ def _new_floating_ip(api: Api, host: BenchHost, cloud: _Cloud) -> float:
     return (answered - notified.result()) * 1000
 
 
-def _start_server(bench: Bench, agent: Agent) -> None:
-    """On an empty database."""
-    lab = bench.lab
-    bench.stop_replay()
-    if not lab.database.service.running:
-        lab.database.start()
-    if lab.server.running:
-        lab.server.stop()
-    lab.database.sql("drop database neutron; create database neutron", "mysql")
-    # The hosts have no OVS agents to keep their rows alive. The pool has its default size.
-    extra = {"DEFAULT": {"agent_down_time": 86400, "executor_thread_pool_size": 64}}
-    lab.server.configure("l3agent-router" if agent == "l3agent" else "router", extra)
-    if not lab.database.sql("show tables"):
-        lab.database.migrate(lab.server.venv, lab.server.config_file)
-    lab.server.start()
-
-
 def real_server(bench: Bench, agent: Agent) -> None:
     sizes = bench.sizes
-    _start_server(bench, agent)
+    # The hosts have no OVS agents to keep their rows alive. The pool has its default size.
+    extra = {"DEFAULT": {"agent_down_time": 86400, "executor_thread_pool_size": 64}}
+    bench.start_server("l3agent-router" if agent == "l3agent" else "router", extra)
     cloud = _Cloud(sizes.real_routers)
     with bench.host(_HOST, agent) as host:
         host.start()

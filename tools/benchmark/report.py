@@ -108,6 +108,26 @@ _ANNOUNCED = [
     ("move_ms", "A floating IP moves to another rack, until its first packet", 300),
     ("host_loss_s", "A host of HA routers goes silent, until the other rack has all its addresses", 0),
 ]
+_RIVALS = {"stock": "Stock", "ovn": "OVN", "l3agent": "l3agent"}
+_OUTAGE = {
+    "loss_s": "Loss of the host, longest silence",
+    "loss_stream": "SNAT streams that survive it",
+    "return_s": "Its return, longest silence",
+    "return_pings": "Pings lost in that",
+    "return_silent": "Flows of pings that are still dead when the wait ends",
+    "return_stream": "SNAT streams that survive it",
+    "memory_mb": "The host's memory, proportional",
+    "memory_mb.switch": "Of that, Open vSwitch",
+    "memory_mb.ovs_agent": "Of that, the OVS agent",
+    "memory_mb.router": "Of that, the L3 agent or `ovn-controller`",
+    "memory_mb.daemons": "Of that, keepalived, conntrackd and haproxy",
+}
+_NEW = {
+    "floating_ip_ms": "New floating IP, until its first packet",
+    "floating_ip_ms.calls": "Until the API call returns",
+    "router_ms": "New HA router, until its first packet",
+    "router_ms.calls": "Until the two API calls return",
+}
 
 
 def _number(value: float) -> str:
@@ -138,9 +158,7 @@ def _cell(results: Results, name: str, agent: str) -> str:
 
 
 def _sizes(results: Results, name: str) -> str:
-    sizes = (
-        results.rows[name][agent]["size"] for agent in ("stock", "l3agent") if agent in results.rows[name]
-    )
+    sizes = (results.rows[name][agent]["size"] for agent in _RIVALS if agent in results.rows[name])
     return " / ".join(f"{size:,}" for size in dict.fromkeys(sizes))
 
 
@@ -213,6 +231,21 @@ def _ha_hosts(results: Results) -> str:
     return _table(["A host of HA routers", *columns.values()], rows) if columns else ""
 
 
+def _rival_cell(results: Results, name: str, agent: str) -> str:
+    if name.endswith("_stream") and (row := results.rows[name].get(agent)):
+        return f"{sum(row['samples']):.0f} of {len(row['samples'])}"
+    return _cell(results, name, agent)
+
+
+def _rivals(results: Results) -> Iterator[list[str]]:
+    titles = {f"{label}.{name}": title for label in ("one", "many") for name, title in _OUTAGE.items()}
+    for row, title in (titles | _NEW).items():
+        if (name := f"rivals.{row}") in results.rows:
+            yield [title, _sizes(results, name), *(_rival_cell(results, name, agent) for agent in _RIVALS)]
+    if "rivals.load" in results.rows:
+        yield ["The machine's load average", "-", *(_cell(results, "rivals.load", each) for each in _RIVALS)]
+
+
 def _on_call(results: Results) -> Iterator[list[str]]:
     for variant, title in _ON_CALL.items():
         cells = []
@@ -243,6 +276,7 @@ def tables(results: Results) -> str:
     parts = [
         f"Measured on {results.machine}.",
         _table(["Measure", "Size", "Stock", "l3agent", "Times faster", "Target"], _compared(results)),
+        _table(["Beside OVN", "Routers", *_RIVALS.values()], _rivals(results)),
         _table(["Build per router", "Floor", "l3agent", "Times the floor", "At most"], _floors(results)),
         _table(["On a large host", "l3agent", "At most"], _bounded(results)),
         _table(["Measure", "Size", "Stock", "l3agent"], beside),
