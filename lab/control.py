@@ -155,7 +155,10 @@ class Server:
         config.write(self.config_file, config.server(venv, plugin), ovn, self._keystone.for_neutron(), extra)
         if self._setting("venv") != str(venv):
             self.database.migrate(venv, self.config_file)
-        self._settings_file.write_text(json.dumps({"plugin": plugin, "venv": str(venv)}))
+        # Other threads read it whenever they ask for a host.
+        draft = self._settings_file.with_suffix(".new")
+        draft.write_text(json.dumps({"plugin": plugin, "venv": str(venv)}))
+        draft.replace(self._settings_file)
         return self.config_file.read_text() != before
 
     def start(self, wait: bool = True) -> None:
