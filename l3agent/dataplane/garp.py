@@ -54,10 +54,11 @@ class _Repeat:
     due: float
     rounds_left: int
     while_holding: IP | None
+    is_reminder: bool
 
 
-# By namespace, and the address that it must still hold.
-_Round = dict[tuple[str, IP | None], list[ProxiedAddress]]
+# By namespace, the address that it must still hold, and whether they are reminders.
+_Round = dict[tuple[str, IP | None, bool], list[ProxiedAddress]]
 
 
 class Garp:
@@ -81,11 +82,15 @@ class Garp:
         new: Collection[ProxiedAddress],
         rounds: int = ROUNDS,
         while_holding: IP | None = None,
+        is_reminder: bool = False,
     ) -> None:
-        """Nothing is sent once the namespace has lost `while_holding`: a standby must be silent."""
+        """Nothing is sent once the namespace has lost `while_holding`: a standby must be silent.
+
+        A reminder is only for the switches, and has one frame for each address.
+        """
 
         def begin() -> None:
-            repeats = {address: _Repeat(namespace, 0, rounds, while_holding) for address in new}
+            repeats = {address: _Repeat(namespace, 0, rounds, while_holding, is_reminder) for address in new}
             self._pending.setdefault(owner, {}).update(repeats)
             self._send_due(owner)
 
@@ -122,7 +127,7 @@ class Garp:
                 # All that wait are looked at together, however many they are.
                 repeat.due, repeat.rounds_left = (now // INTERVAL + 1) * INTERVAL, ROUNDS
                 continue
-            due.setdefault((repeat.namespace, repeat.while_holding), []).append(address)
+            due.setdefault((repeat.namespace, repeat.while_holding, repeat.is_reminder), []).append(address)
             repeat.due, repeat.rounds_left = now + INTERVAL, repeat.rounds_left - 1
             if not repeat.rounds_left:
                 del repeats[address]
@@ -135,7 +140,7 @@ class Garp:
             self._engine.in_turn("GARP", "GARP", functools.partial(self._send_round, due))
 
     def _send_round(self, due: _Round) -> None:
-        for (namespace, while_holding), addresses in due.items():
+        for (namespace, while_holding, is_reminder), addresses in due.items():
             # The namespace, or a device, may have gone.
             with failure_means_no():
                 with netns.entered(namespace):
@@ -145,7 +150,9 @@ class Garp:
                 for address in addresses:
                     with contextlib.suppress(OSError):
                         sender.bind((address.device, 0))
-                        for frame in frames(sender.getsockname()[4], address.ip):
+                        for frame in frames(sender.getsockname()[4], address.ip)[
+                            : 1 if is_reminder else None
+                        ]:
                             sender.send(frame)
                 self._closers.submit(sender.close)
 

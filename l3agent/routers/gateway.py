@@ -27,6 +27,18 @@ def primary_address(port: Port, vr_id: int) -> Cidr:
     raise MalformedInput("the HA subnet leaves no /24 of 169.254.0.0/16 for the primary address")
 
 
+def _routes_ipv6(router: Router, plain: Namespace) -> bool:
+    subnets = (
+        subnet
+        for port in (*router.interfaces, *router.snat_interfaces, router.gw_port)
+        if port
+        for subnet in port.subnets
+    )
+    return any(subnet.cidr.version == 6 for subnet in subnets) or any(
+        route.destination.version == 6 for route in plain.layout.routes
+    )
+
+
 def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Namespace:
     """Nothing but the addresses and routes depends on the role, so promotion needs no agent."""
     port = router.ha_interface
@@ -42,7 +54,12 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
         "net/ipv6/conf/all/addr_gen_mode": 1,
         "net/ipv6/conf/default/addr_gen_mode": 1,
     }
-    primary = primary_address(port, router.ha_vr_id)
+    primary, addresses = primary_address(port, router.ha_vr_id), plain.layout.addresses
+    if not _routes_ipv6(router, plain):
+        # At a promotion, a link-local address makes multicast for every router on the external network.
+        addresses = tuple(
+            one for one in addresses if one.cidr.version == 4 or not one.device.startswith("qg-")
+        )
     boundary = replace(
         plain.nat.boundary,
         ha_networks=merged(cidr for cidr in (*port.addresses, primary) if cidr.version == 4),
@@ -60,7 +77,7 @@ def with_vrrp(plain: Namespace, router: Router, gateways: list[Address]) -> Name
             priority=router.priority,
             primary_address=primary,
             may_start=port.status == constants.PORT_STATUS_ACTIVE,
-            addresses=plain.layout.addresses,
+            addresses=addresses,
             routes=plain.layout.routes,
             gateways=tuple(gateways),
             distributed_addresses=tuple(

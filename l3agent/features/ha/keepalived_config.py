@@ -19,6 +19,7 @@ NOTIFY_SCRIPT = "l3agent-notify.sh"
 # /bin/sh where /bin is a link, and /usr/bin/sh is missing where it is not. env is in one place on all hosts.
 RUN_SCRIPT = f"/usr/bin/env {SHELL}"
 _PASSWORD_LENGTH = 8
+_RESYNC_DELAY = 3
 # keepalived 2.2 has a small buffer for a route's next hops. The notify script sets wider routes.
 _MAX_HOPS = {4: 5, 6: 2}
 # Whether a gateway answers ARP or NDP on a device. The ping only makes the kernel ask.
@@ -210,14 +211,25 @@ done
 [ "$1" != routes ] || exit 0
 # The stock agent reads this file when it takes the host back.
 [ -L state ] || printf %s $state >state
+tell_conntrackd() {{
+    for step; do conntrackd -C {directory}/conntrackd.conf $step; done
+}}
+cache=
 if [ -S conntrackd.ctl ]; then
-    primary="-c -f -R -B" backup="-t -n"
-    while read -r option _; do
-        [ "$option" != DisableExternalCache ] || primary="-R -B" backup="-n"
-    done <conntrackd.conf
-    if [ $state = primary ]; then steps=$primary; else steps=$backup; fi
-    for step in $steps; do conntrackd -C {directory}/conntrackd.conf $step; done
+    cache=external
+    while read -r option _; do [ "$option" != DisableExternalCache ] || cache=none; done <conntrackd.conf
 fi
+case $cache-$state in
+external-primary) tell_conntrackd -c -f -R -B ;;
+external-backup) tell_conntrackd -t -n ;;
+none-backup) tell_conntrackd -n ;;
+esac
 # Other features leave their own scripts here.
 for hook in l3agent-*.sh; do [ $hook = {NOTIFY_SCRIPT} ] || {SHELL} $hook $state; done
+if [ $cache-$state = none-primary ]; then
+    # This reads the host's whole connection table, which must not hold up the promotion of other routers.
+    sleep $(({_RESYNC_DELAY} + $$ % {_RESYNC_DELAY}))
+    read_role
+    [ $role = backup ] || tell_conntrackd -R -B
+fi
 """

@@ -31,8 +31,9 @@ from l3agent.state.network import ProxiedAddress, Vrrp
 
 LOG = logging.getLogger(__name__)
 # Seconds between turns. In each, so many members ask their peers, and one may begin a check of its fitness.
-_TURN, _ASKS_PER_TURN = 0.1, 16
-_SHORTEST_PERIOD = 5.0
+_TURN, _ASKS_PER_TURN = 0.1, 8
+# Seconds between a member's checks: at least, and for each member of the host.
+_SHORTEST_PERIOD, _PERIOD_PER_MEMBER = 5.0, 0.2
 # A rival's adverts come in bursts. One report follows them.
 _RIVAL_DELAY = 0.5
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
@@ -204,7 +205,7 @@ class HaRoles:
         self._is_alarmed = True
 
     def _period(self) -> float:
-        return max(_SHORTEST_PERIOD, len(self._members) * _TURN)
+        return max(_SHORTEST_PERIOD, len(self._members) * _PERIOD_PER_MEMBER)
 
     def _begin(self, member: Member, kind: str, task: Iterator[None]) -> None:
         self._tasks[member, kind] = task
@@ -307,7 +308,7 @@ class HaRoles:
 
         def send() -> None:
             name, vrrp = member.name, member.vrrp
-            self._garp.send(name, name, _one_per_port(vrrp), 1, vrrp.primary_address.ip)
+            self._garp.send(name, name, _one_per_port(vrrp), 1, vrrp.primary_address.ip, is_reminder=True)
             self._send_garp_after(member, min(2 * pause, _LONGEST_PAUSE))
 
         member.next_garp.callback = send
