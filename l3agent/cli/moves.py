@@ -41,6 +41,8 @@ class _Journey:
     wired_at: float | None = None
     # Why it does not work there.
     fault: str | None = None
+    # What is not known to work there, though nothing is worse than before.
+    doubt: str | None = None
 
 
 def _external(router: Resource) -> str | None:
@@ -269,12 +271,14 @@ class Mover:
             journey.fault, journey.wired_at = f"its ports are not up after {self._wait:g} s", None
             return False
         journey.wired_at = journey.wired_at or time.monotonic()
-        if self._uplinks_of(journey.host) is None:
-            journey.fault = None
-        else:
-            journey.fault = (
-                next(_silence(journey, reached), None) if reached else "its agent has not built it"
-            )
+        journey.fault, journey.doubt = None, "no agent could test it"
+        if reached:
+            journey.fault = next(_silence(journey, reached), None)
+            if journey.reached:
+                is_cut_off = _external(journey.router) and not reached.gateways
+                journey.doubt = "no gateway has answered it on either host" if is_cut_off else None
+        elif self._uplinks_of(journey.host) is not None:
+            journey.fault = "its agent has not built it"
         is_hopeless = journey.host != journey.source.host and time.monotonic() > journey.wired_at + _SETTLING
         return not journey.fault or is_hopeless
 
@@ -293,8 +297,7 @@ class Mover:
         results = {}
         for journey in [each for each in journeys if not each.fault]:
             self._proven.add((journey.host, _external(journey.router)))
-            is_tested = journey.reached and self._uplinks_of(journey.host) is not None
-            doubt = None if is_tested else f"its ports are up on {journey.host}, but no agent could test it"
+            doubt = journey.doubt and f"its ports are up on {journey.host}, but {journey.doubt}"
             results[journey.router.id] = Moved("moved", doubt, journey.host)
             journeys.remove(journey)
         failures = [f"it did not work on {each.host}: {each.fault}" for each in journeys]

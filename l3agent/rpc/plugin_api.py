@@ -233,7 +233,10 @@ class AgentApi:
         except Unsupported:
             raise L3AgentError(f"the l3agent on {self._host} is older than this command") from None
         except ServerUnreachable as error:
-            raise L3AgentError(f"no l3agent answers on {self._host} ({error})") from None
+            remedy = (
+                "name a network host as `openstack network agent list` does, and see that l3agent runs there"
+            )
+            raise L3AgentError(f"no l3agent answers on {self._host} ({error})", remedy) from None
         reply = parse(reply, dict[str, Any], f"the answer of {self._host}")
         if "result" not in reply:
             raise L3AgentError(f"{self._host}: {reply.get('error')}")

@@ -96,6 +96,12 @@ class MoveTest(DrainTestCase):
         self.assertEqual({"legacy": ("moved", reason)}, drain("net1", "legacy", "--move"))
         self.wait_working(self.legacy)
 
+    def test_a_router_that_reaches_no_gateway_from_either_host_is_not_said_to_work(self):
+        with dead_uplink("net1"), dead_uplink("net2"):
+            reason = "its ports are up on net2, but no gateway has answered it on either host"
+            self.assertEqual({"legacy": ("moved", reason)}, drain("net1", "legacy", "--move"))
+        self.wait_working(self.legacy)
+
     def test_a_move_out_of_the_guests_reach_is_undone(self):
         with cut_between("net2", "cmp1"):
             reason = "it did not work on net2: no guest on cmp1 answers; it works again on net1"
@@ -144,7 +150,9 @@ class MoveTest(DrainTestCase):
         self.assertEqual(404, self.assertRaises(ApiError, self.api.schedule, ha, "net1", "net2").status)
 
         drain("net2", "--undo")
-        wait_equal({"net1": "active", "net2": "standby"}, lambda: self.api.hosting(ha), "the second member")
+        # Neutron 24 cannot list a router's agents while it adds one.
+        wait_for(lambda: f"qrouter-{ha['id']}" in net2.namespaces(), "the second member to be built")
+        wait_equal({"net1": "active", "net2": "standby"}, lambda: self.api.hosting(ha), "its state")
         later = self.api.router("later", self.external)
         self.addCleanup(self.api.delete_router, later)
         self.assertEqual(({"net2"}, {}), (set(self.api.hosting(later)), faults()))
