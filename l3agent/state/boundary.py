@@ -77,6 +77,7 @@ class Boundary(Value, frozen=True):
     admitted_out: tuple[RuleText, ...] = ()
     ha_networks: tuple[Cidr, ...] = ()
     conntrackd_port: PortNumber | None = None
+    vr_id: Annotated[int, Meta(ge=1, le=255)] | None = None
     # The subnets in which a scan could make more neighbour entries than the limit.
     large_subnets: tuple[Cidr, ...] = ()
     neighbour_limit: Annotated[int, Meta(ge=1, le=1 << 20)] = NEIGHBOUR_LIMIT

@@ -166,7 +166,10 @@ class LegacyFailoverTest(Failover, HaTestCase):
         self.build(timers=FAST | {"agent": {"extensions": "fwaas_v2"}})
         self.neutron.firewall_group(self.router.interfaces, both_families(), both_families("deny"))
         self.cloud.apply()
-        with probes.listener(self.public, self.floating.address) as server, self.outside.socket() as client:
+        with (
+            probes.listener(self.public, self.floating.address) as server,
+            self.outside.socket(socket.AF_INET, socket.SOCK_STREAM) as client,
+        ):
             for end in (server, client):
                 end.settimeout(20)
             client.connect((self.floating.address, server.getsockname()[1]))
@@ -185,7 +188,7 @@ class LegacyFailoverTest(Failover, HaTestCase):
 
         programs = self.cloud.directory / "programs"
         programs.mkdir()
-        for name in ("keepalived", "radvd", "ip"):
+        for name in ("keepalived", "radvd", "ip", "nsenter", "bridge", "sysctl", "sleep"):
             (programs / name).symlink_to(shutil.which(name))
         with fixtures.EnvironmentVariable("PATH", str(programs)):
             self.build()

@@ -195,6 +195,18 @@ def _boundary_local(table: Table, wanted: NatAndScopes) -> None:
     table.add_chain("boundary_input", "filter hook input priority -12", rules)
 
 
+def _other_groups(table: Table, boundary: Boundary) -> None:
+    """Drop the multicast of the project's other HA routers, before it is tracked or wakes keepalived."""
+    if boundary.vr_id:
+        # An advert begins with its version and type, and the VR id.
+        table.add_set("own_adverts", "inet_service", {str(v << 8 | boundary.vr_id): "" for v in (0x21, 0x31)})
+        rules = [
+            f"iifname {_HA_DEVICES} ip protocol 112 th sport != @own_adverts drop",
+            f"iifname {_HA_DEVICES} ip daddr 224.0.0.0/4 udp dport != @conntrackd_port drop",
+        ]
+        table.add_chain("other_groups", "filter hook prerouting priority -310", rules)
+
+
 def _limit_neighbours(table: Table, boundary: Boundary) -> None:
     """Bound the neighbour entries that a scan makes, as all namespaces of a host share one table.
 
@@ -234,6 +246,7 @@ def _limit_neighbours(table: Table, boundary: Boundary) -> None:
 def add_boundary(table: Table, wanted: NatAndScopes) -> None:
     _boundary_forward(table, wanted)
     _boundary_local(table, wanted)
+    _other_groups(table, wanted.boundary)
     _limit_neighbours(table, wanted.boundary)
 
 

@@ -185,4 +185,4 @@ class HaFeature(Feature[None]):
         if not wanted.vrrp:
             return wanted
         port = min(ConntrackdSettings(self.conf).group + wanted.vrrp.vr_id, 65535)
-        return wanted.with_boundary(conntrackd_port=port)
+        return wanted.with_boundary(conntrackd_port=port, vr_id=wanted.vrrp.vr_id)
