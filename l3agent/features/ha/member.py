@@ -1,5 +1,6 @@
 """A router's HA daemons on this host. They run in one of its two namespaces, and share one directory."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -88,7 +89,7 @@ class Conntrackd:
         if self.daemon.pid():
             return True
         installed = self._launcher.find(CONNTRACKD)
-        with failure_means_no():
+        with contextlib.suppress(DataplaneError):
             return bool(installed.require(CONNTRACKD)) and len(self._socket) <= _MAX_SOCKET_PATH
         return False
 
