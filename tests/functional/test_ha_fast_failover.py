@@ -126,6 +126,23 @@ class FastFailoverTest(HaTestCase):
         self.assertEqual((0, True), (pinger.lost, self.is_active(self.first)))
 
     @release
+    def test_a_gateway_that_ignores_probes_makes_nobody_unfit_and_delays_nothing(self):
+        self.build(timers={})
+        self.outside.run(
+            "nft",
+            "table arp t { chain c { type filter hook input priority 0; arp saddr ip 0.0.0.0 drop; }; }",
+        )
+        for host in self.members:
+            operate(self, host)
+        reason = "the gateway does not answer its probes"
+        wait_equal(("unknown", reason), lambda: self.fitness(self.second), "the verdict", 30)
+        loaded = self.second.state_path / "ha_confs" / self.router.id / "keepalived.conf.loaded"
+        before = loaded.stat().st_mtime
+        self.lose(self.first, self.second)
+        self.assertNotIn("unfit", self.log.output)
+        self.assertEqual(before, loaded.stat().st_mtime)
+
+    @release
     def test_the_option_leaves_it_to_vrrp(self):
         self.start(timers={"l3agent": {"ha_fast_failover": False}})
         self.wait_until_fit(self.second)

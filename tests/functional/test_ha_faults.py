@@ -98,7 +98,7 @@ class FaultsTest(HaTestCase):
     def split(self, host, chance, history):
         self.cable(host, "down")
         wait_for(lambda: sum(map(self.is_active, self.members)) == 2, "the split", TRAFFIC_BOUND)
-        if chance.random() < 0.5:
+        if chance.random() < 0.5 and not self.stock:
             wait_for(lambda: list(self.router.ha_states.values()).count("active") == 2, "both reports", 20)
         self.cable(host, "up")
 

@@ -139,9 +139,6 @@ class FastFailover:
                 if turn == _EAGER_TURNS:
                     member.fitness.look_soon()
                 turn += 1
-        if not member.primary:
-            # keepalived is in its fault state.
-            self.peer = None
 
     def _challenge(self, ask_again: Callable[[], object], is_alive: Callable[[], bool]) -> Iterator[None]:
         """Resign in the active member's place, and take that back if it shows a sign of life."""

@@ -28,7 +28,7 @@ MOST_WITNESSES = 12
 _TRIES, _TURNS = (0, 2, 4), 6
 # How many turns a standby has to acknowledge an urgent survey, and to report on it.
 _ACKNOWLEDGING_TURNS, _REPORT_TURNS = 8, 12 * _TURNS
-# A problem must show in two checks in a row, which are so many seconds apart.
+# A problem, and its end, must show in two checks in a row, which are so many seconds apart.
 _SECOND_LOOK = 1.0
 # In periods: how long a survey counts, and when an active member looks for other neighbours.
 _LIFE, _NEW_WITNESSES = 3, 12
@@ -73,6 +73,8 @@ class Member(Protocol):
     host: str
 
     def now(self) -> float: ...
+
+    def hears_active(self) -> bool: ...
 
     def probe(self) -> Probe: ...
 
@@ -241,15 +243,19 @@ class FitnessCheck:
         self.found_nobody = bool(has_gateway and not has_router)
         if has_gateway or (has_router and not gateway):
             return Fitness("fit")
-        if has_router or (vrrp.checks_by_arp and gateway not in self.ways):
+        # A gateway may ignore probes, and the active member may be gone.
+        should_answer = gateway in self.ways or (self._member.hears_active() and not vrrp.checks_by_arp)
+        if has_router or not should_answer:
             return Fitness("unknown", "the gateway does not answer its probes")
         return Fitness("unfit", f"neither the gateway nor the active member answers on {router.device}")
 
     def _conclude(self, result: Fitness) -> None:
-        is_first_doubt = result.state == "unfit" and self._last_result.state != "unfit"
-        self._last_result = result
-        if is_first_doubt:
-            self.due = min(self.due, self._member.now() + _SECOND_LOOK)
+        is_unfit = result.state == "unfit"
+        has_turned, self._last_result = is_unfit != (self._last_result.state == "unfit"), result
+        if has_turned:
+            # An active member that was cut off keeps its low priority until it has met its rival.
+            if is_unfit or not self._member.primary:
+                self.due = min(self.due, self._member.now() + _SECOND_LOOK)
         elif result != self.verdict:
             self.verdict = result
             self._on_verdict()

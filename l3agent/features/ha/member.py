@@ -12,7 +12,7 @@ from l3agent.dataplane.daemons.programs import Signature, runs_in
 from l3agent.dataplane.daemons.runtime import Runtime
 from l3agent.dataplane.driver import guarded
 from l3agent.dataplane.linux import netns
-from l3agent.errors import DataplaneError, failure_means_no
+from l3agent.errors import DataplaneError
 from l3agent.features.ha import keepalived
 from l3agent.features.ha.feature import ConntrackdSettings
 from l3agent.features.ha.keepalived import CONNTRACKD, STATE_MONITOR, HaPaths, Keepalived

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
+import math
 import select
 import socket
 from collections.abc import Callable, Iterator
@@ -54,6 +55,9 @@ class Member:
         self.primary = self.hears_rival = False
         # Its keepalived runs.
         self.is_in_group = False
+        # It runs with a low priority, for being unfit.
+        self.is_demoted = False
+        self.advert_heard_at = -math.inf
         self.next_garp = Timer(roles.loop)
         self.fitness = FitnessCheck(self, lambda: roles.judged(self))
         self.failover = FastFailover(self, roles.settings.interval, roles.raise_alarm)
@@ -61,6 +65,9 @@ class Member:
 
     def read_role(self) -> None:
         self.primary = addresses.holds(self.vrrp.primary_address.ip, self._inside)
+
+    def hears_active(self) -> bool:
+        return self.now() - self.advert_heard_at < self._roles.settings.interval + 2 * _TURN
 
     def probe(self) -> Probe:
         return Probe(self.name, self.vrrp, self.port.mac, self._roles.close_later)
@@ -167,7 +174,7 @@ class HaRoles:
 
         An unfit one loses elections. One that has replaced a lost member wins if that returns.
         """
-        if (member := self._members.get(name)) and member.fitness.verdict.state == "unfit":
+        if (member := self._members.get(name)) and member.is_demoted:
             return min(max(usual // 5, LOWEST + 2), usual)
         return max(usual, self._raised.get(name, 0))
 
@@ -176,7 +183,14 @@ class HaRoles:
         if verdict.state == "unfit":
             LOG.warning("%s is unfit: %s", member.name, verdict.reason)
         self._engine.publish(FitnessChanged(member.name, verdict))
-        self._on_priority(member.name)
+        if member.primary:
+            self._rank(member)
+
+    def _rank(self, member: Member) -> None:
+        """Adapt the priority. A reload restarts a standby's timeout, so that must follow an advert."""
+        if member.is_demoted != (member.fitness.verdict.state == "unfit"):
+            member.is_demoted = not member.is_demoted
+            self._on_priority(member.name)
 
     def ask_standbys(self, name: NamespaceId, wanted: IP | None) -> Future[list[Successor]]:
         """Have an active member's standbys test themselves now. Any thread may ask."""
@@ -238,6 +252,9 @@ class HaRoles:
                 continue
             member.failover.heard(heard)
             is_rival = isinstance(heard, Advert) and member.port.is_rival(heard)
+            if is_rival and not member.primary:
+                member.advert_heard_at = self.loop.now()
+                self._rank(member)
             if is_rival and member.primary and not member.hears_rival:
                 member.hears_rival = True
                 self._on_rival(member.name)
@@ -288,6 +305,8 @@ class HaRoles:
         if member.primary != before:
             self._raised.pop(member.name, None)
             member.fitness.look_soon()
+            if member.primary:
+                self._rank(member)
         if blinked or member.primary != before:
             self._publish(member)
 
