@@ -152,6 +152,19 @@ class HaTest(base.ScenarioTestCase):
             print(f"{self.id()}: {tenant.name} lost {pinger.gaps()}", file=sys.stderr)
             self.assertEqual([], returned[tenant.name] if HAS_PLUGIN else [])
 
+    def test_a_peer_without_an_agent_is_found_through_switches_that_snoop(self):
+        tenant, hosts = self.tenants[0], [self.lab.host(name) for name in NETWORK_HOSTS]
+        active, standby = sorted(hosts, key=lambda host: host.name != tenant.wait_active())
+        self.addCleanup(base.use_hosts, *NETWORK_HOSTS)
+        standby.stop_agent()
+        for host in hosts:
+            self.addCleanup(host.vsctl, "set Bridge br-int mcast_snooping_enable=false")
+            host.vsctl("set Bridge br-int mcast_snooping_enable=true")
+        (row,) = json.loads(active.l3agent("drain", tenant.name, "--dry-run", "--json", check=False))[
+            "routers"
+        ]
+        self.assertEqual("would try", row["result"], row)
+
     def test_restarting_the_ovs_agents_causes_no_failover(self):
         before = [tenant.holders() for tenant in self.tenants]
         self.wait_until_fit(next(name for name in NETWORK_HOSTS if [name] != before[0]))

@@ -200,7 +200,7 @@ class LegacyFailoverTest(Failover, HaTestCase):
         self.assertFalse(runs())
         self.first.apply()
         self.first.configure({"DEFAULT": {"ha_conntrackd_enabled": False}})
-        self.assertEqual([f"{self.router.edge}: - daemon conntrackd"], self.first.apply())
+        self.assertEqual([f"{self.router.edge}: remove daemon conntrackd"], self.first.apply())
         self.assertFalse(runs())
 
     def test_a_primary_that_is_removed_or_drained_resigns(self):

@@ -13,12 +13,12 @@ FEWER_THAN_A_TIMEOUT_LOSES = 300
 
 class FastFailoverTest(HaTestCase):
     def start(self, agents=None, timers=None, **options):
-        """A member without an agent stands for a stock agent's."""
+        """The members that are not among `agents` imitate the stock agent's."""
         self.build(timers=timers or {}, **options)
         self.wait_for_traffic()
         self.join()
         for index, host in enumerate(self.members):
-            operate(self, host) if agents is None or index in agents else host.stop()
+            operate(self, host) if agents is None or index in agents else self.imitate_stock(host)
 
     def wait_until_fit(self, host):
         """And until it has heard who is active."""

@@ -140,18 +140,6 @@ class FaultsTest(HaTestCase):
         self.assertEqual("drained", ha_state(host))
         self.assertEqual("rejoined", ask(host, "drain", "--undo")["routers"][0]["result"], history)
 
-    def imitate_stock(self, host):
-        """No agent looks after it, and its keepalived lacks our options."""
-        host.apply()
-        host.stop()
-        config = host.state_path / "ha_confs" / self.router.id / "keepalived.conf"
-        ours = ("_repeat", "higher_prio", "notify")
-        lines = [
-            line for line in config.read_text().splitlines(True) if not any(word in line for word in ours)
-        ]
-        config.write_text("".join(lines))
-        os.kill(self.keepalived(host)[0], signal.SIGHUP)
-
     def suffer(self, members, timers=FAST, stock=()):
         self.build(members=members, timers=timers)
         self.interval, self.stock = 0.2 if timers else 2, [self.members[index] for index in stock]

@@ -1,6 +1,9 @@
 """An HA router on two hosts, with a guest and an upstream router."""
 
 import contextlib
+import os
+import re
+import signal
 import socket
 
 from l3agent import files
@@ -97,6 +100,15 @@ class HaTestCase(CloudTestCase):
         stem = f"{host.state_path}/ha_confs/{self.router.id}.pid.keepalived"
         pids = (int(files.read(path) or 0) for path in (stem, f"{stem}-vrrp"))
         return tuple(pid if pid and not has_ended(pid) else None for pid in pids)
+
+    def imitate_stock(self, host):
+        """No agent looks after it, its keepalived lacks our options, and has the password as it was typed."""
+        host.apply()
+        host.stop()
+        config = host.state_path / "ha_confs" / self.router.id / "keepalived.conf"
+        text = re.sub(r".*(_repeat|higher_prio|notify).*\n", "", config.read_text())
+        config.write_text(re.sub("auth_pass .*", f"auth_pass {host.conf.ha_vrrp_auth_password}", text))
+        os.kill(self.keepalived(host)[0], signal.SIGHUP)
 
     def drain(self, host):
         """Without an agent."""
