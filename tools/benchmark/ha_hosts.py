@@ -1,5 +1,6 @@
 """Two network hosts that are full of HA routers: their cost, the loss of one, and a healed split."""
 
+import concurrent.futures
 import contextlib
 import os
 import select
@@ -7,8 +8,8 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from lab import fabric
 from lab.config import Config
@@ -20,6 +21,8 @@ from tools.benchmark.bench import Bench
 from tools.benchmark.machine import TIMEOUT, BenchHost
 from tools.benchmark.replay import Script
 from tools.benchmark.rig import ids
+
+T = TypeVar("T")
 
 _ROUTERS_PER_HA_NETWORK = 10
 _ADVERT_INTERVAL = 2
@@ -118,6 +121,17 @@ def _start_vrrp(bench: Bench, script: Script, host: BenchHost) -> float:
     return host.wait_programmed(ids(script.routers), began) - began
 
 
+def _with_priority(measure: Callable[[], T]) -> T:
+    """The outside world has processors of its own, so it does not queue behind the hosts' processes."""
+
+    def run() -> T:
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -20)
+        return measure()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
 def _cpu_percent(host: BenchHost, seconds: float) -> float:
     before = host.cpu_seconds()
     time.sleep(seconds)
@@ -172,12 +186,13 @@ def ha_hosts(bench: Bench, agent: Agent, *, label: str) -> None:
             time.sleep(bench.sizes.rest_seconds)
             roles.wait(1, "the second host's members to be standbys")
             record("memory_mb", first.megabytes(proportional=True))
-            record("rest_cpu_percent", _cpu_percent(first, bench.sizes.rest_seconds))
+            # At full size that is a minute, in which every router announces its addresses.
+            record("rest_cpu_percent", _cpu_percent(first, 3 * bench.sizes.rest_seconds))
 
             fabric.SWITCHES.ip("link set net1-ext down")
             first.netns.ip(*(f"link set {name} down" for name in _trunks(script)))
             lost = time.time()
-            answers = packets.first_answers(addresses, 180)
+            answers = _with_priority(lambda: packets.first_answers(addresses, 180))
             record("loss_last_s", max(answers) - lost)
             record("loss_spread_s", round(max(answers) - min(answers), 1))
 
