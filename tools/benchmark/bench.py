@@ -38,7 +38,7 @@ class Sizes:
     changes: int = 25
     announced_addresses: int = 2000
     # On the host that is lost, in a whole cloud.
-    cloud_routers: int = 30
+    cloud_routers: int = 20
     # For how long traffic must flow after a host's loss or return, before that counts as over.
     steady_seconds: float = 8
 

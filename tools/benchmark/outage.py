@@ -48,7 +48,7 @@ def _moves(stream: Stream) -> bool:
     return stream.exchanges >= goal and not stream.error
 
 
-def _note(event: str) -> None:
+def note(event: str) -> None:
     """For finding it in the logs."""
     print(f"  {datetime.datetime.now().time().isoformat('milliseconds')} {event}", flush=True)
 
@@ -102,7 +102,7 @@ class Outage:
                 raise LabError(f"the routers should all be active on {host}, but are on {sorted(active)}")
             began = time.time()
             with fabric.host_silenced(host):
-                _note(f"{host} is lost")
+                note(f"{host} is lost")
                 loss = self._harm(stream, began)
                 if loss.silent or host in self.active_hosts():
                     raise LabError(f"some routers did not fail over from {host}")
@@ -110,5 +110,5 @@ class Outage:
                     stream = streams.enter_context(self.open_stream())
                     stream.check()
                 began = time.time()
-            _note(f"{host} is back")
+            note(f"{host} is back")
             return loss, self._harm(stream, began)

@@ -19,7 +19,7 @@ from tools.benchmark import clouds, packets
 from tools.benchmark.bench import Bench
 from tools.benchmark.clouds import NETWORK_HOSTS, Cloud, Contender
 from tools.benchmark.machine import wait_for_calm
-from tools.benchmark.outage import Harm, Outage
+from tools.benchmark.outage import Harm, Outage, note
 from tools.benchmark.replay import EXTERNAL
 
 # Seconds between the pings through the first router, and through each of the others.
@@ -67,6 +67,7 @@ def _time_to_packet(
     """Milliseconds from the start of the API calls until `address` answers, and until the calls return."""
 
     def timed() -> tuple[float, float]:
+        note(f"the API is called, and {address} should answer")
         began = time.time()
         calls()
         return began, time.time()
