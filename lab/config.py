@@ -78,7 +78,13 @@ def server(venv: Path, plugin: str) -> Config:
 # What a server with ML2/OVN has otherwise.
 OVN_SERVER: Config = {
     "DEFAULT": {"service_plugins": f"{OVN_PLUGIN},port_forwarding,qos,segments", "rpc_workers": 0},
-    "ml2": {"type_drivers": "flat,vlan,geneve", "tenant_network_types": "geneve", "mechanism_drivers": "ovn"},
+    "ml2": {
+        "type_drivers": "flat,vlan,geneve",
+        "tenant_network_types": "geneve",
+        "mechanism_drivers": "ovn",
+        # OVN drops all that a port with port security sends, unless a security group allows it.
+        "extension_drivers": "qos",
+    },
     "ml2_type_geneve": {"vni_ranges": "1:10000", "max_header_size": 38},
     "securitygroup": {"enable_security_group": False},
 }
