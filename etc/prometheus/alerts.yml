@@ -50,7 +50,7 @@ groups:
         annotations:
           summary: "The standby of router {{ $labels.router_id }} on {{ $labels.instance }} could not carry its traffic. See `l3agent status --unhealthy`."
       - alert: L3agentLeftDrained
-        expr: l3agent_ha_drained > 0
+        expr: l3agent_ha_drained + l3agent_drained > 0
         for: 6h
         labels: {severity: warning}
         annotations:

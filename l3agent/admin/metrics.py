@@ -214,6 +214,7 @@ class Metrics(Observer, Collector):
         yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
         tested = {(str(r.router_id),): r.fitness == "fit" for r in members if r.fitness in ("fit", "unfit")}
         yield _gauge("ha_standby_fit", "0 if this standby could not carry the traffic.", tested, "router_id")
+        yield _gauge("drained", "1 while the host takes no new routers.", now.drained)
         yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
 
     def _of_routers(self) -> Iterator[Series]:

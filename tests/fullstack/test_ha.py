@@ -176,7 +176,7 @@ class HaTest(base.ScenarioTestCase):
                 for tenant in self.tenants
             }
             for host in map(self.lab.host, NETWORK_HOSTS):
-                host.ovs_agent.stop()
+                host.ovs_agent.kill()
                 host.resume_ovs_agent()
                 self.lab.wait_settled()
             wait_working(*self.tenants)

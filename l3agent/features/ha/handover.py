@@ -78,7 +78,7 @@ class MemberHandover:
                 return Rejection(f"{reason}, so the router was taken back", was_undone=True)
             return Rejection(f"{reason}, and the router could not be taken back", is_outage=True)
         if self._order.to and peer.address != self._order.to.address:
-            return Rejection(f"another member took over, at {peer.address}")
+            return Rejection(f"another member took over, at {peer.address}", is_outage=True)
         return None
 
     def _resign(self, to: Peer | None) -> Peer | None:
