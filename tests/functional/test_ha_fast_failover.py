@@ -60,16 +60,6 @@ class FastFailoverTest(HaTestCase):
         self.first.restart()
         self.assertEqual([], self.first.plan())
 
-    def test_a_new_router_does_not_wait_for_an_active_member_that_it_never_had(self):
-        self.start()
-        with Capture(self.second.netns) as sent:
-            self.router = self.cloud.router(self.external, hosts=self.members, ha=True, name="new")
-            self.cloud.notify(self.router)
-            wait_for(lambda: any(map(self.is_active, self.members)), "a promotion", 20)
-            self.wait_for_adverts(4)
-            self.assertEqual({self.router.vr_id}, {frame[35] for frame in self.resignations(sent)})
-        self.assertEqual(1, sum(map(self.is_active, self.members)))
-
     @release
     def test_only_ours_takes_over_in_a_group_with_stock_members_and_a_password(self):
         self.start(agents=[1], members=3, ha_vrrp_auth_password="no#more")

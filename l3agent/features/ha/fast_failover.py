@@ -11,7 +11,7 @@ from typing import Protocol
 from l3agent.features.ha import fitness
 from l3agent.features.ha.adverts import LOWEST, RESIGNING, Advert, Answer
 from l3agent.features.ha.fitness import FitnessCheck
-from l3agent.features.ha.probes import Target, Uplink
+from l3agent.features.ha.probes import Probe, Target, Uplink
 from l3agent.model.values import IP, Mac
 from l3agent.state.handover import Peer
 
@@ -66,17 +66,9 @@ class FastFailover:
         yield
         return self._has_answered
 
-    @property
-    def has_question(self) -> bool:
-        return self.peer is not None or self._member.fitness.found_nobody
-
     def ask(self) -> Iterator[None]:
         """Ask the peer once, and do all that follows from its answer or its silence."""
-        found_nobody, self._member.fitness.found_nobody = self._member.fitness.found_nobody, False
-        if found_nobody and not (self.peer or self._member.primary or self._resigned):
-            # A new router has no active member to wait for.
-            yield from self._challenge(lambda: None, lambda: False)
-        elif peer := self.peer:
+        if peer := self.peer:
             was_primary, has_answered = self._member.primary, (yield from self._answers(peer))
             if has_answered and was_primary and self._member.primary:
                 self._alarm()
@@ -114,11 +106,6 @@ class FastFailover:
         if not (found := self._targets()):
             return
         gateway, router, targets = found
-
-        def ask_again() -> None:
-            member.port.ask(peer)
-            probe.ask([(router, targets[router])])
-
         with member.probe() as probe:
             turn, wait = 0, _HEAD_START * (member.fitness.verdict.state == "unfit")
             while member.now() < deadline and not member.primary:
@@ -132,15 +119,13 @@ class FastFailover:
                 answers = probe.answers()
                 is_connected = gateway in answers and (router in member.fitness.ways or len(answers) > 1)
                 if is_connected and router not in answers and turn >= wait and not self._resigned:
-                    yield from self._challenge(
-                        ask_again, lambda: self._has_answered or router in probe.answers()
-                    )
+                    yield from self._challenge(peer, probe, router, targets[router])
                     return
                 if turn == _EAGER_TURNS:
                     member.fitness.look_soon()
                 turn += 1
 
-    def _challenge(self, ask_again: Callable[[], object], is_alive: Callable[[], bool]) -> Iterator[None]:
+    def _challenge(self, peer: Peer, probe: Probe, router: Target, way: Mac | None) -> Iterator[None]:
         """Resign in the active member's place, and take that back if it shows a sign of life."""
         member, port = self._member, self._member.port
         self._has_answered = self._has_advertised = False
@@ -148,13 +133,14 @@ class FastFailover:
         for turn in range(_PROMOTION_TURNS):
             yield
             if member.primary:
-                self.has_replaced = self.peer is not None
+                self.has_replaced = True
             if member.primary or self._has_advertised:
                 return
-            if turn <= _REPEATS[-1] + 1 and is_alive():
+            if turn <= _REPEATS[-1] + 1 and (self._has_answered or router in probe.answers()):
                 return port.advertise_to_all(LOWEST)
             # Of two that have begun, the lower address gives way.
             if turn in _REPEATS and all(other.number < port.address.number for other in self._resigned):
                 # Our keepalived does not hear this one. The other standbys' skew time begins again.
                 port.advertise(RESIGNING)
-                ask_again()
+                port.ask(peer)
+                probe.ask([(router, way)])

@@ -110,8 +110,6 @@ class FitnessCheck:
         self.due = member.now()
         # How the gateway and the active member have answered on the uplink: at a MAC, or to a broadcast.
         self.ways: dict[Target, Mac | None] = {}
-        # In the last check the gateway has answered, and no active member.
-        self.found_nobody = False
         self.witnesses: dict[Target, Mac] = {}
         self._witnesses_until = self._look_around_at = 0.0
         # The witnesses that this standby, or one of this active member's, has not reached.
@@ -240,7 +238,6 @@ class FitnessCheck:
         if has_gateway and (router in self.ways or vrrp.checks_by_arp):
             return Fitness("fit")
         has_router = yield from self._find_way(probe, router, probe.port_mac(router.device))
-        self.found_nobody = bool(has_gateway and not has_router)
         if has_gateway or (has_router and not gateway):
             return Fitness("fit")
         # A gateway may ignore probes, and the active member may be gone.

@@ -273,7 +273,7 @@ class HaRoles:
             self._queue.rotate(-1)
             if member.failover.has_replaced:
                 self._raise_priority(member)
-            if member.failover.has_question and member.is_in_group and (member, "ask") not in self._tasks:
+            if member.failover.peer and member.is_in_group and (member, "ask") not in self._tasks:
                 self._begin(member, "ask", member.failover.ask())
                 if not (room := room - 1):
                     break
