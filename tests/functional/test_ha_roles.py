@@ -53,7 +53,9 @@ class HaRolesTest(handmade.SupervisorTestCase):
         self.assertEqual([True], self.news())
         before = set(os.listdir("/proc/self/fd"))
         self.daemons.host.forget(self.one.name).result()
-        self.assertGreaterEqual(len(before) - len(os.listdir("/proc/self/fd")), 3)
+        handmade.eventually(
+            lambda: len(before) - len(os.listdir("/proc/self/fd")) >= 4, "its sockets to close"
+        )
         self.assertEqual([], self.news(0))
 
     def test_a_primary_reports_only_valid_adverts_of_its_own_group(self):
