@@ -89,6 +89,7 @@ class SurfaceTest(testtools.TestCase):
         defaults[0].pop("[l3agent] drift_check_interval")
         # CHANGELOG.md has these new defaults. A value that is set means the same.
         defaults[0] |= {"[fwaas] enabled": True, "[l3agent] firewall_verdicts": "full"}
+        defaults[0]["[DEFAULT] ha_conntrackd_enabled"] = None
         for before, after in (defaults, changed):
             # CHANGELOG.md has its removal. A file that still sets it has loaded above.
             before.pop("[l3agent] vpn_strict_proposals", None)
