@@ -34,6 +34,8 @@ from l3agent.state.diagnostics import HOST_NEIGHBOUR_LIMIT, Protocol, Trace
 
 LOG = logging.getLogger(__name__)
 _STATUS_LINE_SECONDS = 10.0
+# Each may hold one of the dataplane's threads, of which most must stay free for the routers.
+_DIAGNOSIS_THREADS = 6
 
 
 class _Package:
@@ -80,6 +82,18 @@ class SystemdNotifier:
         return False
 
 
+def _methods(commands: Iterable[Callable[..., object]]) -> dict[str, Callable[[object, Message], object]]:
+    """Commands as RPC methods, which answer as on the control socket."""
+
+    def serve(command: Callable[..., object], context: object, message: Message) -> object:
+        try:
+            return {"result": plain(call_checked(command.__name__, command, message))}
+        except L3AgentError as error:
+            return {"error": one_line(error)}
+
+    return {command.__name__: functools.partial(serve, command) for command in commands}
+
+
 class Operations:
     """The control socket and the web server. Making it opens them, so a taken port stops the start."""
 
@@ -99,9 +113,15 @@ class Operations:
             reach.uplinks,
             reach.reached,
         )
-        self.endpoints: dict[str, list[Endpoint]] = {}
+        # `--cloud` calls these. They only read and probe.
+        for_diagnosis = (
+            self.status,
+            self.top,
+        )
+        diagnosis = Endpoint(plugin_api.COMMANDS_VERSION, _methods(for_diagnosis), threads=_DIAGNOSIS_THREADS)
+        self.endpoints = {plugin_api.DIAGNOSIS_TOPIC: [diagnosis]}
         if agent_modes.takes_scheduled(view.settings.host.mode):
-            self.endpoints[plugin_api.HA_TOPIC] = [self._endpoint(for_draining)]
+            self.endpoints[plugin_api.HA_TOPIC] = [self._ha_endpoint(for_draining)]
         self._next_notice, self._announced = Timer(view.loop, self._notify), False
         self._servers: dict[str, ServerThread] = {}
         self._on_the_loop: list[Callable[[], object]] = [
@@ -117,15 +137,8 @@ class Operations:
         )
         running.remember(view.settings.state_path)
 
-    def _endpoint(self, commands: Iterable[Callable[..., object]]) -> Endpoint:
-        """The RPC methods of `rebalance`, and these commands. Those answer as on the control socket."""
-
-        def serve(command: Callable[..., object], context: object, message: Message) -> object:
-            try:
-                return {"result": plain(call_checked(command.__name__, command, message))}
-            except L3AgentError as error:
-                return {"error": one_line(error)}
-
+    def _ha_endpoint(self, commands: Iterable[Callable[..., object]]) -> Endpoint:
+        """The RPC methods of `rebalance`, and these commands."""
         handovers = self._handovers
         return Endpoint(
             plugin_api.COMMANDS_VERSION,
@@ -134,7 +147,7 @@ class Operations:
                 "hand_over": lambda _, message: plain(
                     call_checked("hand_over", handovers.hand_over, message)
                 ),
-                **{command.__name__: functools.partial(serve, command) for command in commands},
+                **_methods(commands),
             },
         )
 

@@ -63,6 +63,13 @@ def add_cloud_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--os-cloud", metavar="NAME", help="the entry of clouds.yaml (default: $OS_CLOUD)")
 
 
+def add_whole_cloud(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cloud", action="store_true", help="ask the agents of the whole cloud, as an administrator"
+    )
+    add_cloud_argument(parser)
+
+
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= 3600:

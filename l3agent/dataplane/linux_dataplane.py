@@ -36,6 +36,8 @@ from l3agent.state.diagnostics import (
     ConntrackUse,
     Finding,
     KernelNeed,
+    SwitchQuery,
+    SwitchView,
     Watchpoint,
 )
 from l3agent.state.namespace import Job, Namespace, Outcome
@@ -214,6 +216,9 @@ class LinuxDataplane:
     counters = staticmethod(usage.counters)
     measure_load = staticmethod(usage.measure)
     neighbour_tables = staticmethod(neighbours.read_tables)
+
+    def ask_switch(self, question: SwitchQuery) -> SwitchView:
+        return self.host.interfaces.view(question)
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
         return probes.find_symptoms(self.host.interfaces, watchpoints)

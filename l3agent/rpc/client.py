@@ -197,6 +197,5 @@ class Listener:
             server = oslo_messaging.get_rpc_server(
                 self._client.transport, oslo_messaging.Target(topic=topic, server=self._host), endpoints
             )
-            # One thread keeps ARP updates in their order.
-            server.start(override_pool_size=1)
+            server.start(override_pool_size=min(endpoint.threads for endpoint in endpoints))
             self._servers[topic] = server

@@ -32,6 +32,8 @@ SilentTopics = Mapping[str, ServerUnreachable]
 HA_TOPIC, HA_VERSION = "l3agent_ha", "1.0"
 # It adds the commands of `AgentApi.ask`.
 COMMANDS_VERSION = "1.1"
+# The commands that only read and probe. Agents of every mode listen on it.
+DIAGNOSIS_TOPIC = "l3agent_diagnosis"
 _LISTING_SECONDS, _HANDOVER_SECONDS = 10, 60
 
 
@@ -217,8 +219,8 @@ class Reached(Value, frozen=True):
 
 
 class AgentApi:
-    def __init__(self, transport: Transport, host: str) -> None:
-        self._transport, self._host = transport, host
+    def __init__(self, transport: Transport, host: str, topic: str = HA_TOPIC) -> None:
+        self._transport, self._host, self._topic = transport, host, topic
 
     def _call(self, name: str, timeout: float, **arguments: object) -> object:
         return self._transport.call(
@@ -226,8 +228,8 @@ class AgentApi:
         )
 
     def ask(self, command: str, timeout: float = _LISTING_SECONDS, **arguments: object) -> Any:
-        """Give the agent a command of `drain`, as its control socket would take it."""
-        method = Method(command, COMMANDS_VERSION, HA_TOPIC, server=self._host)
+        """Give the agent a command, as its control socket would take it."""
+        method = Method(command, COMMANDS_VERSION, self._topic, server=self._host)
         try:
             reply = self._transport.call(method, plain(arguments), timeout)
         except Unsupported:

@@ -104,8 +104,10 @@ class Endpoint:
         version: str,
         methods: Mapping[str, Callable[[Any, Message], object]],
         namespace: str | None = None,
+        threads: int = 1,
     ) -> None:
-        self.version, self.namespace = version, namespace
+        """With one thread, messages are taken in their order."""
+        self.version, self.namespace, self.threads = version, namespace, threads
         for name, method in methods.items():
             setattr(self, name, functools.partial(self._call, method))
 

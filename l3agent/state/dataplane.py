@@ -14,6 +14,8 @@ from l3agent.state.diagnostics import (
     KernelNeed,
     NeighbourTable,
     Probe,
+    SwitchQuery,
+    SwitchView,
     Trace,
     TraceQuery,
     Watchpoint,
@@ -99,6 +101,9 @@ class Dataplane(Protocol):
 
     def probe(self, wanted: list[Probe]) -> list[str | None]:
         """Send them together. For each, who answered: a MAC, or for a ping the target."""
+
+    def ask_switch(self, question: SwitchQuery) -> SwitchView:
+        """Read the switch's records and flows, and ping the tunnel endpoint. It takes at most 2 s."""
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
         """The faults that show without a packet being sent."""

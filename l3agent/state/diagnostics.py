@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.components import NamespaceId
-from l3agent.model.values import IP, PortNumber, Text, Value
+from l3agent.model.values import IP, Mac, PortNumber, Text, Uuid, Value
 from l3agent.state.feature_table import FeatureName, FilterChain, TableObject, TablePart
 from l3agent.state.network import DeviceName, Hop
 
@@ -14,7 +14,8 @@ Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
 # "boundary", "another program", or the name of a feature's table.
 Dropper = str
-Level = Literal["ok", "warning", "error"]
+# `unproven`: `check` could not test it.
+Level = Literal["ok", "warning", "unproven", "error"]
 
 
 class Interface(Value, frozen=True):
@@ -105,6 +106,10 @@ class Finding(Value, frozen=True):
     text: str
     remedy: str | None = None
     namespace: str | None = None
+    # The router's port that it is about.
+    device: str | None = None
+    # Where it lies: on one host, or somewhere between two.
+    hosts: tuple[str, ...] = ()
 
     @classmethod
     def of_error(cls, check: str, error: Exception, remedy: str | None = None) -> Self:
@@ -112,6 +117,30 @@ class Finding(Value, frozen=True):
         if isinstance(error, L3AgentError) and error.remedy:
             return cls(check, "error", error.cause, error.remedy)
         return cls(check, "error", one_line(error), remedy)
+
+
+class SwitchQuery(Value, frozen=True):
+    """Whether this host's switch carries frames between one of its ports and a MAC address."""
+
+    # Neutron's id and the MAC of the port on this host: a router's or a VM's.
+    port_id: Uuid
+    mac: Mac
+    # Where frames from the port go. None to skip that direction.
+    to_mac: Mac | None = None
+    # The source of frames for the port, as they are on the wire. None to skip that direction.
+    from_mac: Mac | None = None
+    # The tunnel endpoint of the other host, if there is one and it is known.
+    endpoint: IP | None = None
+    mtu: Annotated[int, Meta(ge=64, le=65535)] | None = None
+
+
+class SwitchView(Value, frozen=True):
+    # Errors, the most basic first, and what could not be seen as `unproven`.
+    findings: tuple[Finding, ...] = ()
+    # The port's device in the host's namespace, if it has one there.
+    device: str | None = None
+    # The source MAC with which a frame for `to_mac` leaves the host. DVR's flows replace it.
+    leaves_as: Mac | None = None
 
 
 class KernelNeed(Value, frozen=True):
