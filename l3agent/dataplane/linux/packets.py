@@ -1,6 +1,7 @@
 """The packets that the dataplane builds itself, and asking a question until it is answered."""
 
 import contextlib
+import os
 import selectors
 import socket
 import struct
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from l3agent.dataplane.linux.netns import high_socket
+from l3agent.model.values import IP
 
 K = TypeVar("K")
 
@@ -16,6 +18,7 @@ ETH_P_IP, ETH_P_ARP, ETH_P_IPV6 = 0x0800, 0x0806, 0x86DD
 BROADCAST = b"\xff" * 6
 ARP_REQUEST, ARP_REPLY = b"\0\1\x08\0\6\4\0\1", b"\0\1\x08\0\6\4\0\2"
 _MOST_AT_ONCE = 256
+_IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE = 10, 23, 3
 
 
 def internet_checksum(data: bytes) -> int:
@@ -88,3 +91,26 @@ def arp_asker(opened: contextlib.ExitStack, device: str, sender: bytes, target: 
     mac = channel.getsockname()[4]
     frame = arp_frame(ARP_REQUEST, mac, sender, target)
     return Asker(channel, lambda: channel.send(frame), lambda heard: arp_answerer(heard, target, mac))
+
+
+def ping_asker(opened: contextlib.ExitStack, source: IP, target: IP, size: int) -> Asker:
+    """Pings from this thread's namespace, with IP packets of `size` bytes that may not be fragmented."""
+    if target.version == 4:
+        channel = opened.enter_context(high_socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP))
+        channel.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_PROBE)
+        request, reply, header = 8, 0, 20
+    else:
+        channel = opened.enter_context(high_socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6))
+        channel.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE)
+        request, reply, header = 128, 129, 40
+    channel.bind((str(source), 0))
+    token = os.urandom(4)
+    # For IPv6 the kernel replaces it.
+    checksum = internet_checksum(bytes([request, 0]) + token)
+    message = (struct.pack("!BBH", request, 0, checksum) + token).ljust(size - header, b"\0")
+
+    def hear(packet: bytes) -> str | None:
+        icmp = payload(packet) if target.version == 4 else packet
+        return target if icmp[:1] == bytes([reply]) and icmp[4:8] == token else None
+
+    return Asker(channel, lambda: channel.sendto(message, socket.MSG_DONTWAIT, (str(target), 0)), hear)
