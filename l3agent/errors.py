@@ -38,6 +38,10 @@ class ServerTimeout(ServerUnreachable):
     """A call was sent, and no answer came in time."""
 
 
+class NoListener(ServerUnreachable):
+    """The broker has no queue for a call."""
+
+
 class Unknown(L3AgentError):
     """An answer is missing, which is not the same as an empty one."""
 

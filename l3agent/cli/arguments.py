@@ -91,14 +91,27 @@ def add_move_arguments(parser: argparse.ArgumentParser) -> None:
     add_cloud_argument(parser)
 
 
+def partial_view(connection: Any) -> L3AgentError | None:
+    """The error to give if a connection's credentials may not see the whole cloud."""
+    from l3agent.segments.neutron_api import Neutron
+    from l3agent.segments.rest import Rest
+
+    if why := Neutron(Rest("Neutron", connection.network)).why_partial():
+        remedy = "use an administrator's credentials, scoped to a project"
+        return L3AgentError(f"cannot see every project's resources, because {why}", remedy)
+    return None
+
+
 @contextlib.contextmanager
-def connect(cloud: str | None) -> Iterator[Any]:
-    """Yield an openstacksdk connection, and turn its errors into ours."""
+def connect(cloud: str | None, *, may_be_partial: bool = False) -> Iterator[Any]:
+    """Yield an openstacksdk connection that sees the whole cloud, and turn its errors into ours."""
     import keystoneauth1.exceptions
     import openstack
 
     try:
         with openstack.connect(cloud=cloud, app_name="l3agent") as connection:
+            if not may_be_partial and (error := partial_view(connection)):
+                raise error
             yield connection
     except (openstack.exceptions.SDKException, keystoneauth1.exceptions.ClientException) as error:
         raise L3AgentError(f"{one_line(error)} (check --os-cloud, clouds.yaml and OS_* variables)") from error

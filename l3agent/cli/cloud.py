@@ -9,12 +9,12 @@ from typing import Any
 from l3agent import loading
 from l3agent.cli import arguments, invocation
 from l3agent.cli.schedule import Resource, l3_agents
-from l3agent.errors import L3AgentError, ServerTimeout
+from l3agent.errors import L3AgentError, NoListener, ServerTimeout
 from l3agent.model import component_protocol
 from l3agent.rpc.client import CommandRpcClient
 from l3agent.rpc.plugin_api import DIAGNOSIS_TOPIC, AgentApi
 
-_AT_ONCE = 64
+_AT_ONCE = 256
 
 
 class NoAnswer(L3AgentError):
@@ -47,7 +47,10 @@ class Cloud:
         try:
             return AgentApi(self._rpc, host, DIAGNOSIS_TOPIC).ask(command, timeout, **given)
         except ServerTimeout:
-            raise NoAnswer(f"the agent on {host} did not answer within {timeout:g} s") from None
+            state = "" if agent.is_alive else ", and Neutron has it as down"
+            raise NoAnswer(f"the agent on {host} did not answer within {timeout:g} s{state}") from None
+        except NoListener:
+            raise NoAnswer(f"the agent on {host} is not running, or is older than this command") from None
         except L3AgentError as error:
             raise NoAnswer(error.cause) from None
 
@@ -68,7 +71,7 @@ class Cloud:
 
 @contextlib.contextmanager
 def connect(given: argparse.Namespace) -> Iterator[Cloud]:
-    """Reach the cloud that a command's `--os-cloud` and config flags name."""
+    """Reach the cloud that a command's `--os-cloud` and config flags name, if all of it can be seen."""
     rpc = CommandRpcClient(loading.load(invocation.choose(given.config).config))
     rpc.reach_broker()
     with arguments.connect(given.os_cloud) as connection:

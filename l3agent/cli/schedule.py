@@ -37,7 +37,7 @@ SCHEDULED_PORTS = [*_FOLLOWING_THE_ACTIVE, constants.DEVICE_OWNER_ROUTER_INTF]
 def l3_agents(network: Any) -> list[Resource]:
     found = sorted(network.agents(agent_type="L3 agent"), key=lambda agent: agent.host)
     if not found:
-        raise L3AgentError("Neutron lists no L3 agents: this takes an administrator's credentials")
+        raise L3AgentError("Neutron lists no L3 agents")
     return found
 
 

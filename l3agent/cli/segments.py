@@ -151,9 +151,7 @@ def _explain(connection: Any, arguments: argparse.Namespace) -> int:
     else:
         _print_explanation(explanation, current, dead, names)
         if unread:
-            print(
-                output.printable(f"\nThese are Neutron's hosts. Nova and Placement were not read: {unread}")
-            )
+            print("\nThese are Neutron's hosts. Nova and Placement were not read:", output.printable(unread))
     return 0 if any(not verdict.reasons for verdict in explanation.verdicts) else 1
 
 
@@ -263,6 +261,10 @@ def _audit(connection: Any, arguments: argparse.Namespace) -> int:
         print(
             f"Segments checked: {len(snapshot.wiring.segments)}. Errors and warnings: {len(faults)}."
             + (f" `l3agent segments sync` repairs {repairable}." if repairable else "")
+        )
+    if snapshot.unread and not snapshot.unread.absent:
+        raise L3AgentError(
+            f"the audit is incomplete, as Nova or Placement cannot be read: {snapshot.unread.reason}"
         )
     return 1 if faults else 0
 

@@ -21,7 +21,7 @@ _OWN_PORTS: dict[str, AddressKind] = {
     **dict.fromkeys(constants.ROUTER_INTERFACE_OWNERS_SNAT, "interface"),
 }
 _DESCRIPTION = """Find the router, project, VM port and serving host of a floating, gateway or fixed address.
-It asks this host's agent, or with --os-cloud the whole cloud.
+It asks this host's agent, or with --cloud or --os-cloud the whole cloud.
 
 Exit status: 0 found, 1 not found, 2 trouble."""
 
@@ -114,6 +114,20 @@ def find_in_cloud(network: Any, address: str) -> dict[str, Any]:
     }
 
 
+def _ask_the_cloud(name: str | None, address: str) -> dict[str, Any]:
+    """Credentials that see a part of the cloud may find an address, and cannot show that nobody has it."""
+    with cloud.connect(name, may_be_partial=True) as connection:
+        partial = cloud.partial_view(connection)
+        try:
+            answer = find_in_cloud(connection.network, address)
+        except Exception as error:
+            raise partial or error from None
+    if partial and not answer["matches"]:
+        raise partial
+    answer["notes"] += [f"there may be more: this command {partial.cause}"] if partial else []
+    return answer
+
+
 def _row(match: dict[str, Any]) -> tuple[object, ...]:
     port = match["port"] or {}
     other = match["floating_address"] if match["kind"] == "fixed" else match["fixed_address"]
@@ -132,22 +146,22 @@ def main(argv: list[str]) -> int:
         const="",
         help="an entry of clouds.yaml; without a name, use OS_*",
     )
+    parser.add_argument("--cloud", action="store_true", help="the same as --os-cloud without a name")
     arguments = parser.parse_args(argv)
 
-    if arguments.os_cloud is None:
+    if is_local := arguments.os_cloud is None and not arguments.cloud:
         answer = ControlClient(arguments.config).ask("where", address=arguments.address)
     else:
-        with cloud.connect(arguments.os_cloud or None) as connection:
-            answer = find_in_cloud(connection.network, arguments.address)
+        answer = _ask_the_cloud(arguments.os_cloud or None, arguments.address)
     if arguments.json:
         output.print_json(answer)
     elif answer["matches"]:
         headings = ("KIND", "ROUTER", "NAME", "PROJECT", "HOST", "TRANSLATES TO", "PORT", "VM", "VM'S HOST")
         output.print_table(headings, map(_row, answer["matches"]))
         output.print_labelled("this host has a route to announce for", answer.get("announced", ()))
-    elif arguments.os_cloud is None:
-        print(f"no router on this host has {arguments.address}; --os-cloud asks the whole cloud")
+    elif is_local:
+        print(f"no router on this host has {arguments.address}; --cloud asks the whole cloud")
     else:
-        print(f"no port or floating IP that you may see has {arguments.address}")
+        print(f"no port or floating IP has {arguments.address}")
     output.print_labelled("note:", () if arguments.json else answer["notes"])
     return int(not answer["matches"])

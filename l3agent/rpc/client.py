@@ -14,7 +14,7 @@ from oslo_config.cfg import ConfigOpts
 from oslo_context import context
 from stevedore.exception import NoMatches
 
-from l3agent.errors import ConfigError, ServerError, ServerTimeout, ServerUnreachable, one_line
+from l3agent.errors import ConfigError, NoListener, ServerError, ServerTimeout, ServerUnreachable, one_line
 from l3agent.rpc.transport import Endpoint, Method, Unsupported
 
 _NOT_THERE = ("UnsupportedVersion", "NoSuchMethod")
@@ -122,7 +122,7 @@ class RpcClient:
             if isinstance(error, oslo_messaging.MessagingTimeout):
                 raise ServerTimeout(f"{method.name}: no answer within {timeout:g} s") from None
             if isinstance(error, oslo_messaging.MessageUndeliverable):
-                raise ServerUnreachable(f"{method.name}: no server listens on {method.topic}") from None
+                raise NoListener(f"{method.name}: no server listens on {method.topic}") from None
             cause = _cause(error, self._url)
             raise ServerUnreachable(f"{method.name}: cannot use the broker: {cause}") from None
 
@@ -171,7 +171,7 @@ class CommandRpcClient:
         try:
             reply, error = outcome.get(timeout=(timeout or self.timeout) + _CONNECT_SECONDS)
         except queue.Empty:
-            raise ServerTimeout(
+            raise ServerUnreachable(
                 f"{method.name}: the broker did not take the call; is transport_url's login right?"
             ) from None
         if error:

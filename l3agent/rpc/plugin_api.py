@@ -238,7 +238,7 @@ class AgentApi:
             remedy = (
                 "name a network host as `openstack network agent list` does, and see that l3agent runs there"
             )
-            raise L3AgentError(f"no l3agent answers on {self._host} ({error})", remedy) from None
+            raise type(error)(f"no l3agent answers on {self._host} ({error})", remedy) from None
         reply = parse(reply, dict[str, Any], f"the answer of {self._host}")
         if "result" not in reply:
             raise L3AgentError(f"{self._host}: {reply.get('error')}")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from l3agent.errors import ConfigError
+from l3agent.errors import ConfigError, L3AgentError
 from l3agent.segments.model import FloatingIp, InstancePort, Segment, SegmentSubnet
 from l3agent.segments.rest import ApiError, Rest
 
@@ -16,6 +16,8 @@ _MAPPINGS = ("bridge_mappings", "interface_mappings", "device_mappings")
 _OVN_MAPPINGS = "bridge-mappings"
 # More would make a URL too long.
 _IDS_IN_A_QUERY = 100
+# Too long for Neutron's database, so no project has it, and nothing could be made for it.
+_NO_PROJECT = "0" * 256
 
 
 class _Id(Struct):
@@ -91,6 +93,28 @@ class Neutron:
 
     def _collect(self, collection: str, kind: type[S], **filters: object) -> list[S]:
         return self._rest.collect(f"/{collection}", collection, kind, fields=_fields(kind), **filters)
+
+    def why_partial(self) -> str | None:
+        """Why these credentials may not see every project's resources. None if they do.
+
+        Neutron leaves things out of a list without a word, in two ways. Its queries keep to the caller's
+        project unless it counts the caller as an administrator, and then its policy drops all that the
+        token's scope does not fit.
+        """
+        try:
+            # The one read that asks for an administrator whatever the policy and the quota driver are.
+            # It then refuses the field, with status 400.
+            self._rest.request("GET", f"/auto-allocated-topology/{_NO_PROJECT}", query={"fields": "id"})
+        except ApiError as error:
+            if error.status in (403, 404):
+                return "Neutron does not take these credentials for an administrator's"
+            if error.status != 400:
+                raise L3AgentError(str(error).replace(_NO_PROJECT, "0...")) from None
+        if not self._rest.get("/agents?fields=id&limit=1", list[_Id], "agents"):
+            return (
+                "Neutron shows these credentials no agent, as for a token of the system's or a domain's scope"
+            )
+        return None
 
     def has_segments(self) -> bool:
         return self._rest.find("/extensions/segment", object) is not None

@@ -219,12 +219,7 @@ def read_wiring(neutron: Neutron, network_ids: Collection[str] | None = None) ->
             )
         elif network_ids is not None:
             networks[id] = RoutedNetwork(id, tuple(own))
-    agents = neutron.agents()
-    if segments and not agents:
-        raise L3AgentError(
-            "Neutron shows this user no agents, which tell what hosts reach: use an administrator"
-        )
-    return Wiring(networks, segments, agents)
+    return Wiring(networks, segments, neutron.agents())
 
 
 def read_floating_ips(

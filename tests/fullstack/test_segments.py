@@ -499,7 +499,7 @@ class CommandsTest(SegmentsTestCase):
         clouds = self.stack.clouds_yaml.with_name("no-nova.yaml")
         for change, status, severity in (
             ({"has_compute": False}, 0, "note"),
-            ({"compute_endpoint_override": "http://127.0.0.1:9/v2.1"}, 1, "warning"),
+            ({"compute_endpoint_override": "http://127.0.0.1:9/v2.1"}, 2, "warning"),
         ):
             clouds.write_text(json.dumps({"clouds": {"lab": settings["clouds"]["lab"] | change}}))
             found, report = commands.run_json(clouds, "audit", "--network", "other")
@@ -510,6 +510,7 @@ class CommandsTest(SegmentsTestCase):
             self.assertRegex(text, r"network other \(\w{8}\) needs segment rack. \(\w{8}\) or rack")
             self.assertRegex(text, r"\nb1 +yes")
             self.assertRegex(text, r"\na1 +no")
+            self.assertIn("\n\nThese are Neutron's hosts", text)
             self.assertEqual(2, commands.run(clouds, "sync")[0])
 
     def test_unknown_name_is_one_clear_line(self):
