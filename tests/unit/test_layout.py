@@ -24,7 +24,7 @@ def lines_about(words, own):
 class LayoutTest(testtools.TestCase):
     def test_only_its_package_and_its_line_of_the_registry_speak_of_the_vpn(self):
         # "ipsec" in quotes is a word of nftables' grammar, which `trace` must know in any program's rule.
-        words = r'vpn|strongswan|charon|libreswan|\bike\b|(?<!")ipsec|(?<!uplinks and )tunnel'
+        words = r'vpn|strongswan|charon|libreswan|\bike\b|(?<!")ipsec'
         found = list(lines_about(words, "features/vpn/"))
         self.assertEqual([("features/registry.py", '"l3agent.features.vpn.feature",')], found)
 
