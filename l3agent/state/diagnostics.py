@@ -141,6 +141,9 @@ class SwitchView(Value, frozen=True):
     device: str | None = None
     # The source MAC with which a frame for `to_mac` leaves the host. DVR's flows replace it.
     leaves_as: Mac | None = None
+    # Whether other tunnel peers answer pings: small ones after a `tunnel` error, else those of full size.
+    # None if there is none to ask.
+    reaches_others: bool | None = None
 
 
 class KernelNeed(Value, frozen=True):

@@ -8,19 +8,24 @@ import threading
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from l3agent.config.settings import OvsSettings
 from l3agent.dataplane.linux import links, netns
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
+from l3agent.dataplane.ports.diagnosis import Diagnosis
 from l3agent.dataplane.ports.driver import InterfaceDriver, PortOperation, PortStep, delete_devices, make_veth
 from l3agent.dataplane.ports.ovsdb import Bridge, OvsdbClient, Row
 from l3agent.errors import DataplaneError
+from l3agent.state.diagnostics import SwitchQuery, SwitchView
 from l3agent.state.network import DEVICE, PluggedPort, outer_name
 
 # A veth's outer name is like a VM's, so this key says that the port is ours.
 _DEVICE_KEY = "l3agent-device"
 _SIOCETHTOOL, _SET_RX_CHECKSUM, _SET_TX_CHECKSUM = 0x8946, 0x15, 0x17
 _DEVICE_WAIT = 2.0
+_LONGEST_NAME = 15
 
 
 def _external_ids(port: PluggedPort) -> dict[str, str]:
@@ -100,6 +105,20 @@ class OpenVswitch(InterfaceDriver):
     def vlan_fault(self, device: str) -> str | None:
         names = (device, outer_name(device)) if self.is_connected else ()
         return next(filter(None, map(self._bridge.vlan_fault, names)), None) if names else None
+
+    @property
+    def _remote(self) -> str:
+        connection = self._connection
+        return connection[0].remote if connection else self._settings.connection
+
+    def view(self, question: SwitchQuery) -> SwitchView:
+        """With the hybrid plug, a VM's device is its `tap`, and the switch has another."""
+        diagnosis = Diagnosis(self._settings.bridge, self._remote, question)
+        view, device = diagnosis.run(), super().view(question).device
+        if not device and diagnosis.name and len(diagnosis.name) <= _LONGEST_NAME:
+            with Netlink(netns.HOST) as host:
+                device = diagnosis.name if links.read(host, diagnosis.name) else None
+        return replace(view, device=device)
 
     def plugged(self) -> set[str]:
         rows = self._bridge.rows()

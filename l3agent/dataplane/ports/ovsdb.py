@@ -15,6 +15,7 @@ from ovs.db import idl
 from ovsdbapp.backend.ovs_idl import idlutils
 
 from l3agent.config.settings import OvsSettings
+from l3agent.dataplane.ports.queries import run_directory
 from l3agent.errors import DataplaneError
 
 # Only what is read: the statistics of thousands of ports would arrive every few seconds.
@@ -27,6 +28,15 @@ _COLUMNS = {
 }
 _DEAD_VLAN = 4095
 _STOCK_INACTIVITY_PROBE_MS = 10_000
+
+
+def vlan_fault(tags: list[int], chosen: str | None) -> str | None:
+    """The L2 agent notes in a port's `other_config` which tag it has `chosen`."""
+    if tags == [_DEAD_VLAN]:
+        return f"is on VLAN {_DEAD_VLAN}, where the switch drops everything"
+    if chosen and list(map(str, tags)) != [chosen]:
+        return f"is on VLAN {tags[0] if tags else 'none'}, and the L2 agent chose {chosen}"
+    return None
 
 
 def _manager_target(remote: str) -> str | None:
@@ -55,7 +65,7 @@ def _schema(settings: OvsSettings) -> tuple[Any, str, str | None]:
     except Exception:
         if not (target := _manager_target(settings.connection)):
             raise
-    local = f"unix:{os.environ.get('OVS_RUNDIR', '/var/run/openvswitch')}/db.sock"
+    local = f"unix:{run_directory()}/db.sock"
     return idlutils.get_schema_helper(local, "Open_vSwitch"), local, target
 
 
@@ -97,6 +107,7 @@ class OvsdbClient:
         self._settings = settings
         self.lock = threading.Condition()
         self.replica: Any = None
+        self.remote = settings.connection
         self.missing_manager: str | None = None
         self.has_given_up = self._closed = False
         self._unanswered: Any = None
@@ -107,12 +118,12 @@ class OvsdbClient:
 
     def _run(self, changed: Callable[[str | None], None]) -> None:
         try:
-            schema, remote, self.missing_manager = _schema(self._settings)
+            schema, self.remote, self.missing_manager = _schema(self._settings)
         except Exception:
             with self.lock:
                 self.has_given_up = True
                 return self.lock.notify_all()
-        replica = _Replica(remote, schema, changed)
+        replica = _Replica(self.remote, schema, changed)
         while not self._closed:
             waiter = poller.Poller()
             with self.lock:
@@ -245,7 +256,6 @@ class Bridge:
             return port is not None and port.tag == [_DEAD_VLAN]
 
     def vlan_fault(self, name: str) -> str | None:
-        """The L2 agent notes in `other_config` which tag it has chosen."""
         with self._lock:
             port = self._find("Port", name)
             if port is None:
@@ -254,11 +264,7 @@ class Bridge:
                 port.trunks if port.vlan_mode == ["trunk"] else port.tag,
                 port.other_config.get("tag"),
             )
-        if tags == [_DEAD_VLAN]:
-            return f"is on VLAN {_DEAD_VLAN}, where the switch drops everything"
-        if chosen and list(map(str, tags)) != [chosen]:
-            return f"is on VLAN {tags[0] if tags else 'none'}, and the L2 agent chose {chosen}"
-        return None
+        return vlan_fault(tags, chosen)
 
     def rows(self) -> list[Row]:
         with self._lock:

@@ -29,7 +29,7 @@ class Switch(fixtures.Fixture):
         database = self.directory / "conf.db"
         self.host.run("ovsdb-tool", "create", database, "/usr/share/openvswitch/vswitch.ovsschema")
         managers = "--remote=db:Open_vSwitch,Open_vSwitch,manager_options"
-        self._start("ovsdb-server", database, f"--remote=p{self.connection}", managers)
+        self.database = self._start("ovsdb-server", database, f"--remote=p{self.connection}", managers)
         wait_for((self.directory / "db.sock").exists, "OVSDB", 60)
         self.vsctl("--no-wait init -- set Open_vSwitch . other_config:n-revalidator-threads=1")
         self.start_daemon()
