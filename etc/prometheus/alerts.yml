@@ -91,6 +91,24 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.netns }} on {{ $labels.instance }} fails the {{ $labels.check }} check. Run `l3agent check`."
+      - alert: L3agentTunnelPeerSilent
+        expr: count by (peer) (l3agent_tunnel_peer_trouble{check="silent"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The tunnel endpoint {{ $labels.peer }} does not answer the pings of {{ $value }} hosts. Check its host and the underlay."
+      - alert: L3agentTunnelMtuTooSmall
+        expr: count by (peer) (l3agent_tunnel_peer_trouble{check="mtu"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Full-size packets from {{ $value }} hosts do not reach the tunnel endpoint {{ $labels.peer }}. Check the underlay's MTU."
+      - alert: L3agentTunnelFlowsLost
+        expr: l3agent_tunnel_flows_ok == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The tunnel bridge of {{ $labels.instance }} drops tenants' traffic. Restart its L2 agent."
       - alert: L3agentRoutesMissing
         expr: l3agent_announced_routes{state="missing"} > 0
         for: 2m

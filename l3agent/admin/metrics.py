@@ -30,15 +30,15 @@ from l3agent.features.feature import Sample, Series
 from l3agent.loop import Retries
 from l3agent.model.components import ComponentType, NamespaceId
 from l3agent.state import boundary
-from l3agent.state.diagnostics import ConntrackUse, Finding, NeighbourTable
+from l3agent.state.diagnostics import ConntrackUse, Finding, NeighbourTable, TunnelSample
 
 # A WSGI application.
 Page = Callable[[Any, Any], Iterable[bytes]]
 _UNAVAILABLE = "503 Service Unavailable"
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 T = TypeVar("T")
-# Seconds between two looks at the host, and at each router.
-_HOST_SAMPLING, _ROUTER_SAMPLING = 15, 60
+# Seconds between two looks at the host, at the tunnels, and at each router.
+_HOST_SAMPLING, _TUNNEL_SAMPLING, _ROUTER_SAMPLING = 15, 30, 60
 
 
 def text_page(status: str, *lines: str) -> Page:
@@ -120,6 +120,7 @@ class Metrics(Observer, Collector):
         self._source, self._view, self._read_status = source, source.view, read_status
         self._host = _Sampler(source.view, "conntrack", _HOST_SAMPLING, lambda: self._read_host)
         self._routers = _Sampler(source.view, "the routers", _ROUTER_SAMPLING, self._router_reader)
+        self._tunnels = _Sampler(source.view, "the tunnels", _TUNNEL_SAMPLING, self._tunnel_reader)
         registry = CollectorRegistry(auto_describe=False)
         self.page: Page = make_wsgi_app(registry)
 
@@ -162,6 +163,7 @@ class Metrics(Observer, Collector):
     def start_sampling(self) -> None:
         self._host.start()
         self._routers.start()
+        self._tunnels.start()
 
     def _read_host(self) -> tuple[ConntrackUse, list[NeighbourTable]]:
         return self._view.dataplane.conntrack_use(), self._view.dataplane.neighbour_tables()
@@ -179,8 +181,15 @@ class Metrics(Observer, Collector):
 
         return read
 
+    def _tunnel_reader(self) -> Callable[[], TunnelSample]:
+        wanted = (slot.wanted for slot in self._view.agent.tracker.slots() if slot.wanted)
+        mtus = {port.device: port.mtu for each in wanted for port in each.ports if port.mtu}
+        return lambda: self._view.dataplane.sample_tunnels(mtus)
+
     def collect(self) -> Iterator[Metric]:
-        for series in itertools.chain(self._of_agent(), self._of_routers(), self._of_host()):
+        for series in itertools.chain(
+            self._of_agent(), self._of_routers(), self._of_tunnels(), self._of_host()
+        ):
             kind = CounterMetricFamily if series.is_counter else GaugeMetricFamily
             family = kind(f"l3agent_{series.name}", series.text, labels=series.labels)
             for labels, value in series.values.items():
@@ -232,6 +241,14 @@ class Metrics(Observer, Collector):
         rows = self._view.loop.ask(lambda: agent.service_rows(agent.tracker.routers))
         for feature in agent.all_features:
             yield from feature.metrics(rows, samples)
+
+    def _of_tunnels(self) -> Iterator[Series]:
+        if sample := self._tunnels.last:
+            yield _gauge("tunnel_peers", "The hosts to which the switch has a tunnel.", sample.peers)
+            faults = dict.fromkeys(sample.faults, 1)
+            yield _gauge("tunnel_peer_trouble", "1 while pings to a peer fail.", faults, "peer", "check")
+            if sample.has_flows is not None:
+                yield _gauge("tunnel_flows_ok", "0 if the tunnel bridge has lost flows.", sample.has_flows)
 
     def _of_host(self) -> Iterator[Series]:
         use, tables = self._host.last or (None, [])

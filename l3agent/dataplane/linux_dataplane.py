@@ -38,6 +38,7 @@ from l3agent.state.diagnostics import (
     KernelNeed,
     SwitchQuery,
     SwitchView,
+    TunnelSample,
     Watchpoint,
 )
 from l3agent.state.namespace import Job, Namespace, Outcome
@@ -219,6 +220,9 @@ class LinuxDataplane:
 
     def ask_switch(self, question: SwitchQuery) -> SwitchView:
         return self.host.interfaces.view(question)
+
+    def sample_tunnels(self, mtus: dict[str, int]) -> TunnelSample:
+        return self.host.interfaces.sample_tunnels(mtus)
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
         return probes.find_symptoms(self.host.interfaces, watchpoints)

@@ -18,10 +18,11 @@ from l3agent.state.diagnostics import (
     SwitchView,
     Trace,
     TraceQuery,
+    TunnelSample,
     Watchpoint,
 )
 from l3agent.state.namespace import Job, Namespace, Outcome
-from l3agent.state.network import DeviceName
+from l3agent.state.network import DeviceName, Mtu
 from l3agent.state.usage import Connections, Count, LiveConnection, Load
 
 A = TypeVar("A")
@@ -104,6 +105,9 @@ class Dataplane(Protocol):
 
     def ask_switch(self, question: SwitchQuery) -> SwitchView:
         """Read the switch's records and flows, and ping the tunnel endpoint. It takes at most 2 s."""
+
+    def sample_tunnels(self, mtus: dict[DeviceName, Mtu]) -> TunnelSample:
+        """Ping the next few tunnel peers, and try the flows. `mtus` has those of the routers' ports."""
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
         """The faults that show without a packet being sent."""

@@ -146,6 +146,19 @@ class SwitchView(Value, frozen=True):
     reaches_others: bool | None = None
 
 
+# It answers no ping, or only small ones.
+PeerFault = Literal["silent", "mtu"]
+
+
+class TunnelSample(Value, frozen=True):
+    """The state of the switch's tunnels to other hosts."""
+
+    peers: int = 0
+    faults: tuple[tuple[IP, PeerFault], ...] = ()
+    # Whether the tunnel bridge passes frames both ways. None if that is not known.
+    has_flows: bool | None = None
+
+
 class KernelNeed(Value, frozen=True):
     """Something that a feature needs of the kernel: rules that use it, and the modules behind it."""
 

@@ -182,6 +182,8 @@ class ServiceTest(Site):
         served.add("l3agent_announced_routes")
         # test_ha_fitness.py has a standby.
         served.add("l3agent_ha_standby_fit")
+        # test_switch_view.py has tunnels.
+        served |= {"l3agent_tunnel_peer_trouble", "l3agent_tunnel_flows_ok"}
         alerts, dashboard, manual = (
             set(re.findall(r"l3agent_\w+", (ROOT / path).read_text()))
             for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")

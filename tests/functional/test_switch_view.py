@@ -1,14 +1,17 @@
 """Why a switch loses a port's frames, against a real Open vSwitch with flows like the L2 agent's."""
 
+import re
 import signal
+import urllib.request
 import uuid
 
 from l3agent.model.values import IP, Mac
-from l3agent.state.diagnostics import SwitchQuery
+from l3agent.state.diagnostics import SwitchQuery, TunnelSample
 from lab.namespaces import Netns
 from lab.waiting import wait_equal
 from tests.functional.support.cloud import CloudTestCase
 from tests.functional.support.ha import tap
+from tests.functional.support.operations import operate
 from tests.functional.support.switch import Switch
 
 HERE, PEER, WITNESS = map(IP, ("198.51.100.1", "198.51.100.2", "198.51.100.3"))
@@ -230,3 +233,46 @@ class SwitchViewTest(SwitchTestCase):
         self.expect(
             "tunnel: does not answer", f"flows: no control socket in {self.switch.directory} (unproven)"
         )
+
+
+class TunnelMetricsTest(SwitchTestCase):
+    def sample(self):
+        return self.host.call(self.host.engine.sample_tunnels, {self.port.device("qr"): 1450})
+
+    def wait_for_metrics(self, flows_ok=1, **troubles):
+        def served():
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with self.host.call(opener.open, "http://127.0.0.1:9102/metrics", timeout=30) as reply:
+                return set(re.findall(r"^l3agent_tunnel_(.*)\.0$", reply.read().decode(), re.MULTILINE))
+
+        series = {f'peer_trouble{{check="{check}",peer="{peer}"}} 1' for check, peer in troubles.items()}
+        wait_equal({"peers 2", f"flows_ok {flows_ok}", *series}, served, "the metrics", 30)
+
+    def test_a_running_agent_notices_each_fault_and_its_end(self):
+        self.host.configure({"l3agent": {"metrics_port": 9102, "drift_check_interval": 1}})
+        operate(self, self.host)
+        self.wait_for_metrics()
+        self.drop_at_peers(f"ip daddr {PEER} drop; ip length 1500")
+        self.ofctl("del-flows", "br-tun")
+        self.wait_for_metrics(0, silent=PEER, mtu=WITNESS)
+        self.drop_at_peers("ip length > 1500")
+        self.write_flows()
+        self.wait_for_metrics()
+
+    def test_one_bad_sample_and_an_underlay_without_pings_are_no_fault(self):
+        self.drop_at_peers("ip protocol icmp")
+        self.assertEqual([(), ()], [self.sample().faults for _ in range(2)])
+        self.drop_at_peers(f"ip daddr {PEER}")
+        self.ofctl("del-flows", "br-tun", "table=20")
+        self.assertEqual(TunnelSample(2, (), None), self.sample())
+        self.assertEqual(TunnelSample(2, ((PEER, "silent"),), False), self.sample())
+
+    def test_many_peers_take_turns_and_few_have_a_series(self):
+        more = [f"198.51.100.{number}" for number in range(100, 168)]
+        self.peers.ip(*(f"address add {address}/24 dev und" for address in more))
+        self.vsctl(*(self.tunnel(f"t{number}", address) for number, address in enumerate(more)))
+        self.drop_at_peers(f"ip daddr {WITNESS}")
+        # Its turn comes in the third sample.
+        self.assertEqual([(), (), (), ((WITNESS, "silent"),)], [self.sample().faults for _ in range(4)])
+        self.drop_at_peers("ip protocol icmp")
+        self.assertEqual([1, 32, 32], [len(self.sample().faults) for _ in range(3)])

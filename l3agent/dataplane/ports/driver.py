@@ -14,7 +14,7 @@ from l3agent.dataplane.linux.links import Link, Links
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import one_line
 from l3agent.loop import Loop
-from l3agent.state.diagnostics import SwitchQuery, SwitchView
+from l3agent.state.diagnostics import SwitchQuery, SwitchView, TunnelSample
 from l3agent.state.network import PluggedPort, outer_name
 
 # A transaction with the switch costs more than a port, but a huge router must not have it to itself for long.
@@ -104,6 +104,9 @@ class InterfaceDriver(abc.ABC):
         outer = f"tap{question.port_id[:11]}"
         with Netlink(netns.HOST) as host:
             return SwitchView(device=outer if links.read(host, outer) else None)
+
+    def sample_tunnels(self, mtus: dict[str, int]) -> TunnelSample:
+        return TunnelSample()
 
     def watch(self, changed: Callable[[str | None], None]) -> None:  # noqa: B027
         """`changed` gets the name of each record that changes in the switch, or None if any may have."""

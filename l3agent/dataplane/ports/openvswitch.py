@@ -17,8 +17,9 @@ from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.ports.diagnosis import Diagnosis
 from l3agent.dataplane.ports.driver import InterfaceDriver, PortOperation, PortStep, delete_devices, make_veth
 from l3agent.dataplane.ports.ovsdb import Bridge, OvsdbClient, Row
+from l3agent.dataplane.ports.tunnel_watch import TunnelWatch
 from l3agent.errors import DataplaneError
-from l3agent.state.diagnostics import SwitchQuery, SwitchView
+from l3agent.state.diagnostics import SwitchQuery, SwitchView, TunnelSample
 from l3agent.state.network import DEVICE, PluggedPort, outer_name
 
 # A veth's outer name is like a VM's, so this key says that the port is ours.
@@ -48,6 +49,7 @@ class OpenVswitch(InterfaceDriver):
         self._changed: Callable[[str | None], None] = lambda name: None
         self._connection: tuple[OvsdbClient, Bridge] | None = None
         self._connecting = threading.Lock()
+        self._tunnels = TunnelWatch(settings.bridge)
 
     @property
     def _bridge(self) -> Bridge:
@@ -119,6 +121,9 @@ class OpenVswitch(InterfaceDriver):
             with Netlink(netns.HOST) as host:
                 device = diagnosis.name if links.read(host, diagnosis.name) else None
         return replace(view, device=device)
+
+    def sample_tunnels(self, mtus: dict[str, int]) -> TunnelSample:
+        return self._tunnels.sample(self._remote, mtus)
 
     def plugged(self) -> set[str]:
         rows = self._bridge.rows()

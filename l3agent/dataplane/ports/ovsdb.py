@@ -26,14 +26,14 @@ _COLUMNS = {
     "Port": ["name", "interfaces", "tag", "trunks", "vlan_mode", "other_config"],
     "Interface": ["name", "type", "external_ids", "error"],
 }
-_DEAD_VLAN = 4095
+DEAD_VLAN = 4095
 _STOCK_INACTIVITY_PROBE_MS = 10_000
 
 
 def vlan_fault(tags: list[int], chosen: str | None) -> str | None:
     """The L2 agent notes in a port's `other_config` which tag it has `chosen`."""
-    if tags == [_DEAD_VLAN]:
-        return f"is on VLAN {_DEAD_VLAN}, where the switch drops everything"
+    if tags == [DEAD_VLAN]:
+        return f"is on VLAN {DEAD_VLAN}, where the switch drops everything"
     if chosen and list(map(str, tags)) != [chosen]:
         return f"is on VLAN {tags[0] if tags else 'none'}, and the L2 agent chose {chosen}"
     return None
@@ -253,7 +253,7 @@ class Bridge:
     def is_on_dead_vlan(self, name: str) -> bool:
         with self._lock:
             port = self._find("Port", name)
-            return port is not None and port.tag == [_DEAD_VLAN]
+            return port is not None and port.tag == [DEAD_VLAN]
 
     def vlan_fault(self, name: str) -> str | None:
         with self._lock:
@@ -348,7 +348,7 @@ class Bridge:
                 interface.name, interface.type, interface.external_ids = row.name, row.type, row.external_ids
                 port = txn.insert(self._client.replica.tables["Port"])
                 port.name, port.interfaces = row.name, [interface]
-                port.tag, port.vlan_mode, port.trunks = _DEAD_VLAN, "trunk", [_DEAD_VLAN]
+                port.tag, port.vlan_mode, port.trunks = DEAD_VLAN, "trunk", [DEAD_VLAN]
                 bridge.addvalue("ports", port)
 
         if rows:
