@@ -187,7 +187,7 @@ class SwitchViewTest(SwitchTestCase):
             (f"ip daddr {PEER} ip length 1500", "mtu: those of 1500 get no answer", True),
             ("ip length 1500", "mtu: those of 1500 get no answer", False),
             (f"ip daddr {PEER}", f"tunnel: {PEER} does not answer pings from {HERE}", True),
-            ("ip protocol icmp", "tunnel: or a firewall drops pings", False),
+            ("ip protocol icmp", "tunnel: or a packet filter drops pings", False),
         ):
             self.drop_at_peers(match)
             self.assertIs(reaches_others, self.expect(finding).reaches_others)

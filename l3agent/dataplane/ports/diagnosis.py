@@ -139,8 +139,8 @@ class Diagnosis:
             self._error(
                 "tunnel",
                 f"the tunnel endpoint {peer} does not answer pings from {tunnel.local}: "
-                "the path between them is cut, or a firewall drops pings",
-                "check the links, routes and firewalls between the two addresses",
+                "the path between them is cut, or a packet filter drops pings",
+                "check the links, routes and packet filters between the two addresses",
             )
         elif (peer, size) not in answered:
             why = "are too big for this host's own device" if (peer, size) in too_big else "get no answer"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from l3agent.dataplane.ports.queries import Channel
 
 ICMP = "icmp,nw_ttl=64,icmp_type=8"
-# The integration bridge's tables in which security groups and FWaaS decide.
-_FIREWALL_TABLES = range(64, 94)
+# The integration bridge's tables in which the L2 agent filters, as for security groups.
+_FILTER_TABLES = range(64, 94)
 _LINE = re.compile(r'^( *)(?:bridge\("(.*)"\)|(\d+)\. (.*)(\n +drop$)?)', re.MULTILINE)
 
 
@@ -52,7 +52,7 @@ class FlowTrace:
     def is_filtered(self, integration_bridge: str) -> bool:
         """Whether its fate is a security group's business."""
         last = self.last_step(integration_bridge)
-        return bool(re.search(r"\bct\(", self._actions) or (last and last.table in _FIREWALL_TABLES))
+        return bool(re.search(r"\bct\(", self._actions) or (last and last.table in _FILTER_TABLES))
 
     @property
     def outputs(self) -> set[int]:
