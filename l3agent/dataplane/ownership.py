@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 from l3agent.dataplane.linux import addresses, neighbours, routes, rules, sysctls
 from l3agent.dataplane.linux.links import Link, Links, read_index
@@ -17,6 +18,8 @@ class Ownership:
 
     netlink: Netlink
     links: Links
+    # It reads all addresses, and the routes of each table whose rules it reads.
+    sees_all: ClassVar[bool] = True
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if DEVICE.fullmatch(name))
@@ -65,10 +68,15 @@ class Ownership:
 
         # These are read only now: a device takes routes and neighbours along with its addresses.
         present_routes, present_rules = self.read_routes(), self.read_rules()
-        new_routes, old_routes = routes.plan(netlink, self.links, present_routes, layout.routes)
+        # The stock agent leaves an IPv6 route in a router without IPv6, and rules for tables that are empty.
+        ipv6 = not self.sees_all or any(address.is_routable_v6 for address in present_addresses)
+        tables = {route.table for route in present_routes} if self.sees_all else None
+        new_routes, old_routes = routes.plan(
+            netlink, self.links, present_routes, layout.routes, routes_ipv6=ipv6
+        )
         if not address_changes:
             work.run(routes.restore_connected(netlink, devices, present_routes, layout.addresses))
-        new_rules, old_rules = rules.plan(netlink, present_rules, layout.rules)
+        new_rules, old_rules = rules.plan(netlink, present_rules, layout.rules, tables)
         new_neighbours, old_neighbours = neighbours.plan(
             netlink, devices, self.read_neighbours(), layout.neighbours, layout.open_neighbours
         )
@@ -94,6 +102,8 @@ class OwnershipWithoutFipLink(Ownership):
 
 class FipBaseOwnership(Ownership):
     """The common part of a `fip-` namespace, and whatever routers that are gone have left in it."""
+
+    sees_all = False
 
     def devices(self) -> Links:
         return Links((name, link) for name, link in self.links.items() if name.startswith("fg-"))
@@ -127,6 +137,8 @@ class FipBaseOwnership(Ownership):
 @dataclasses.dataclass
 class FipShareOwnership(Ownership):
     """One router's part of a `fip-` namespace. For one pass. The kernel filters out the other routers."""
+
+    sees_all = False
 
     peer: str
     layout: Layout

@@ -30,7 +30,8 @@ _SUMMARIZED = 12
 _MINOR = ("sysctl", "nft chain", "nft set", "nft counter")
 Action = Literal["add", "change", "remove"]
 # `restart`: a running daemon ends and another starts. `replace`: ours does the work of this stock part.
-Effect = Literal["restart", "replace"]
+# `unused`: no packet can go by what is removed.
+Effect = Literal["restart", "replace", "unused"]
 ObjectType = Literal[
     "namespace",
     "port",

@@ -276,6 +276,29 @@ class TakeoverTest(StockTestCase):
         trace = ask(self.host, "trace", self.router.id, self.guests["private"].ipv4, FAR[4])
         self.assertEqual(("leaves", []), (trace["verdict"], trace["caveats"]))
 
+    def test_a_plan_takes_the_removal_of_what_no_packet_can_use_for_routine(self):
+        cloud, host = self.cloud, self.cloud.host("net1")
+        external = cloud.network("203.0.113.0/24")
+        networks = cloud.network("10.1.1.0/24"), cloud.network("10.1.2.0/24", "2001:db8:2::/64")
+        routers = [cloud.router(external, network, hosts=[host], distributed=True) for network in networks]
+        host.apply()
+
+        def verdict(router, *commands):
+            host.namespace(router.qrouter).ip(*commands)
+            host.restart()
+            found = as_review(host.converge(dry_run=True))["verdict"]
+            host.apply()
+            return found
+
+        # The stock agent adds this route to every DVR router that has a gateway.
+        ipv4_only, dual_stack = routers
+        route = "route add ::/0 via fe80::1 dev rfp-{:.10} proto static".format
+        self.assertEqual("routine", verdict(ipv4_only, route(ipv4_only.id)))
+        self.assertEqual("affects traffic", verdict(dual_stack, route(dual_stack.id)))
+        rule = "rule add from 10.1.1.9 lookup {} priority 40000".format
+        self.assertEqual("routine", verdict(ipv4_only, rule(40000)))
+        self.assertEqual("affects traffic", verdict(ipv4_only, rule(16)))
+
     def test_stock_chains_that_come_back_without_a_hand_back_go_again(self):
         self.build("legacy")
         for backend in ("legacy", "nft"):

@@ -29,6 +29,10 @@ class KernelAddress(NamedTuple):
         return bool(self.flags & _PERMANENT)
 
     @property
+    def is_routable_v6(self) -> bool:
+        return ":" in self.cidr and not self.cidr.startswith(("fe80:", "::1/"))
+
+    @property
     def is_duplicate(self) -> bool:
         return ":" in self.cidr and bool(self.flags & _DADFAILED)
 

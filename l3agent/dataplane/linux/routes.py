@@ -113,13 +113,19 @@ def _delete(netlink: Netlink, route: KernelRoute) -> None:
     )
 
 
-def removal(netlink: Netlink, names: dict[int, str], route: KernelRoute) -> Change:
+def removal(netlink: Netlink, names: dict[int, str], route: KernelRoute, *, is_used: bool = True) -> Change:
     hops = (
         f"{f'via {via} ' if via else ''}dev {names.get(index, index)}" for index, via in sorted(route.hops)
     )
     table = "" if route.table == MAIN_TABLE else f" table {route.table}"
     what = f"{route.destination} {', '.join(hops)}{table}"
-    return Change("remove", "route", what, functools.partial(_delete, netlink, route))
+    return Change(
+        "remove",
+        "route",
+        what,
+        functools.partial(_delete, netlink, route),
+        effect=None if is_used else "unused",
+    )
 
 
 def _connect(netlink: Netlink, ifindex: int, cidr: Cidr) -> None:
@@ -153,7 +159,12 @@ def restore_connected(
 
 
 def plan(
-    netlink: Netlink, links: Links, present: Iterable[KernelRoute], wanted: Iterable[Route]
+    netlink: Netlink,
+    links: Links,
+    present: Iterable[KernelRoute],
+    wanted: Iterable[Route],
+    *,
+    routes_ipv6: bool = True,
 ) -> tuple[list[Change], list[Change]]:
     """Additions, and removals. Whatever sits in a wanted route's place is replaced, whoever put it there."""
     unwanted: dict[tuple[int, str, int], KernelRoute] = {}
@@ -186,4 +197,8 @@ def plan(
                     route.destination,
                 )
             )
-    return additions, [removal(netlink, names, route) for route in unwanted.values() if route.is_ours]
+    return additions, [
+        removal(netlink, names, route, is_used=routes_ipv6 or ":" not in route.destination)
+        for route in unwanted.values()
+        if route.is_ours
+    ]

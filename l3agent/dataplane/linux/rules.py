@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from l3agent.dataplane.linux.netlink import FAMILY, VERSION, Netlink, address, attributes, number, text
@@ -107,8 +107,9 @@ def _addition(netlink: Netlink, rule: KernelRule) -> Change:
     return Change("add", "rule", str(rule), run, rule.incoming, Cidr(rule.source) if rule.source else None)
 
 
-def removal(netlink: Netlink, rule: KernelRule) -> Change:
-    return Change("remove", "rule", str(rule), functools.partial(_write, netlink, "del", rule))
+def removal(netlink: Netlink, rule: KernelRule, *, is_used: bool = True) -> Change:
+    run = functools.partial(_write, netlink, "del", rule)
+    return Change("remove", "rule", str(rule), run, effect=None if is_used else "unused")
 
 
 def restore_built_in(netlink: Netlink, present: list[KernelRule], versions: Iterable[int]) -> list[Change]:
@@ -116,9 +117,15 @@ def restore_built_in(netlink: Netlink, present: list[KernelRule], versions: Iter
 
 
 def plan(
-    netlink: Netlink, present: Iterable[KernelRule], wanted: Iterable[Rule]
+    netlink: Netlink,
+    present: Iterable[KernelRule],
+    wanted: Iterable[Rule],
+    filled_tables: Container[int] | None = None,
 ) -> tuple[list[Change], list[Change]]:
-    """Additions, and removals. A floating IP's rule keeps whatever priority it has."""
+    """Additions, and removals. A floating IP's rule keeps whatever priority it has.
+
+    `filled_tables` are those that have a route, if that is known.
+    """
     missing: set[tuple[int, int, int | None, str | None, str | None, str | None, int | None]] = {
         (r.version, r.table, r.priority, r.source, r.incoming, r.destination, r.mark) for r in wanted
     }
@@ -132,7 +139,9 @@ def plan(
         if key in missing:
             missing.discard(key)
         else:
-            removals.append(removal(netlink, rule))
+            removals.append(
+                removal(netlink, rule, is_used=filled_tables is None or rule.table in filled_tables)
+            )
     free = (priority for priority in FLOATING_PRIORITIES if priority not in taken)
     additions = [
         _addition(netlink, KernelRule(key[0], key[1], key[2] or next(free), *key[3:]))
