@@ -127,6 +127,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The NAT log of {{ $labels.instance }} is incomplete. Its `event=lost` lines name the router."
+      - alert: L3agentFirewallGroupInError
+        expr: l3agent_services{kind="firewall group", status="ERROR"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot enforce a firewall group as it is. `l3agent status --unhealthy` says why."
+      - alert: L3agentLeftOut
+        expr: l3agent_left_out > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Router {{ $labels.router_id }} on {{ $labels.instance }} does without a {{ $labels.kind }}. `l3agent status --unhealthy` says why."
       - alert: L3agentVpnConnectionDown
         expr: max without (cause) (l3agent_vpn_connection_down) == 1
         for: 5m

@@ -7,6 +7,7 @@ import itertools
 import pickle
 import socket
 import threading
+import urllib.request
 
 from l3agent.agent import saved_routers
 from l3agent.cli import handback, snapshot
@@ -491,9 +492,13 @@ class DistributedTest(EachKind, FirewallTestCase):
 
         group = self.neutron.firewall_group(self.router.interfaces, OPEN, [rule("allow", "udp", 53)])
         self.use("stock")
+        self.compute.configure({"l3agent": {"metrics_port": 9102}})
         self.start()
         wait_equal("ERROR", lambda: group["status"], "the status", PATIENT)
         self.assertIn("DVR routers are not filtered", reasons())
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        metrics = self.compute.call(opener.open, "http://127.0.0.1:9102/metrics").read().decode()
+        self.assertIn('l3agent_services{kind="firewall group",status="ERROR"} 1.0', metrics)
         for guest in (self.plain, self.web):
             self.assertIsNotNone(seen_as(guest, self.outside, FAR[4]))
 

@@ -178,6 +178,8 @@ class ServiceTest(Site):
         served.add("l3agent_trouble")
         # test_vpn_negotiation.py has a connection that is down.
         served.add("l3agent_vpn_connection_down")
+        # test_firewall.py has a group in error.
+        served.add("l3agent_services")
         # test_announcements.py has a host that announces.
         served.add("l3agent_announced_routes")
         # test_ha_fitness.py has a standby.
@@ -189,8 +191,7 @@ class ServiceTest(Site):
             for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")
         )
         self.assertLessEqual(alerts | {re.sub("_bucket$", "", name) for name in dashboard}, served)
-        # This host has no firewall group and no VPN connection.
-        self.assertEqual(manual, served | {"l3agent_services", "l3agent_boundary_dropped_packets_total"})
+        self.assertEqual(manual, served | {"l3agent_boundary_dropped_packets_total"})
 
         self.router.overrides["routes"] = 7
         host.classic.routers_updated({}, routers=[self.router.id])
