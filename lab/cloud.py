@@ -66,9 +66,14 @@ class Lab:
         """Start the whole control plane."""
         self.boot()
         if keystone:
+            self.use_keystone()
+        self.server.use(plugin, extra, venv)
+
+    def use_keystone(self) -> None:
+        """Put the API behind Keystone, from the server's next start."""
+        if not self.keystone.service.running:
             self.keystone.start()
             self._write_cloud(auth=ADMINISTRATOR)
-        self.server.use(plugin, extra, venv)
 
     def _write_cloud(self, **cloud: object) -> None:
         self.clouds_yaml.write_text(json.dumps({"clouds": {"lab": cloud}}, indent=2))

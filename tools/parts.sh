@@ -2,8 +2,8 @@
 
 gate=(pep8 py3 functional alone debian13 plugin deployer lab)
 release=(
-  seeds slow debian13-rest debian13-alone hosts fullstack segments fabric upgrade upgrade-first benchmark races
-  neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
+  seeds slow debian13-rest debian13-alone hosts fullstack keystone segments fabric upgrade upgrade-first benchmark
+  races neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
 )
 
 # Patterns of test ids. tests/tiers.py has the marks.
@@ -36,6 +36,7 @@ describe() {
 
   plugin) environment=fullstack only=$plugin_without_lab ;;
   lab) environment=fullstack only=test_lifecycle ;;
+  keystone) environment=fullstack only='\.test_keystone' ;;
   segments) environment=fullstack only='\.test_segments' ;;
   fabric) environment=fullstack only='\.test_fabric' ;;
   upgrade) from=a087d83 ;;&
@@ -45,7 +46,7 @@ describe() {
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
     ;;
   benchmark) environment=fullstack only='\.test_benchmark' prepare=tools/install-ovn ;;
-  fullstack) except="$plugin_without_lab|\.test_(lifecycle|segments|fabric|upgrade|benchmark)" ;;
+  fullstack) except="$plugin_without_lab|\.test_(lifecycle|keystone|segments|fabric|upgrade|benchmark)" ;;
   races)
     environment=fullstack only='test_routing.*(test_each_|test_migrations)|test_each_kind_turns'
     variables=(L3AGENT_REPEATS="50 20")

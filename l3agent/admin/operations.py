@@ -14,7 +14,7 @@ from oslo_config.cfg import ConfigOpts
 from oslo_reports import guru_meditation_report, opts
 
 import l3agent
-from l3agent.admin import check, inventory, show, status, tracing
+from l3agent.admin import check, inventory, show, status, summaries, tracing, who
 from l3agent.admin.check.subject import Subject, Verdict
 from l3agent.admin.control import ControlSocket, ServerThread, call_checked
 from l3agent.admin.handovers import Handovers
@@ -116,7 +116,9 @@ class Operations:
         # `--cloud` calls these. They only read and probe.
         for_diagnosis = (
             self.status,
+            self.summary,
             self.top,
+            self.who,
         )
         diagnosis = Endpoint(plugin_api.COMMANDS_VERSION, _methods(for_diagnosis), threads=_DIAGNOSIS_THREADS)
         self.endpoints = {plugin_api.DIAGNOSIS_TOPIC: [diagnosis]}
@@ -212,6 +214,21 @@ class Operations:
             answer.components = [row for row in answer.components if row.router_id == router_id]
         status.add_details(self._view, answer.components)
         return answer
+
+    def summary(self) -> dict[str, Any]:
+        """`status`, with a size that does not grow with the routers."""
+        found = self._status()
+        return summaries.of_status(vars(found), list(map(vars, found.components)))
+
+    def who(
+        self,
+        address: IP,
+        port: Annotated[int, Meta(ge=0, le=65535)] | None,
+        at: Annotated[float, Meta(ge=0, le=2.3e11)],
+        slack: Annotated[float, Meta(ge=0, le=86400)],
+        wait: Annotated[int, Meta(ge=1, le=300)],
+    ) -> object:
+        return who.search(self._inventory, address, port, at, slack, wait)
 
     def show(self, router: str) -> dict[str, Any]:
         rows = self._status().components

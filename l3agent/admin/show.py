@@ -9,6 +9,7 @@ import msgspec
 from l3agent.admin.check.wiring import ha_peers
 from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import ComponentStatus, add_details
+from l3agent.admin.summaries import first_by_any_measure
 from l3agent.errors import L3AgentError
 from l3agent.routers.component import RouterComponent
 from l3agent.state import boundary
@@ -117,15 +118,6 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
     return {"router_id": router_id, "name": name, "project_id": project_id, "components": components}
 
 
-def _first(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """The rows that are among the first `count` by any measure."""
-    measures = ("connections", *Rate.__struct_fields__)
-    chosen = {
-        id(row): row for by in measures for row in sorted(rows, key=lambda row: -row[by])[:count] if row[by]
-    }
-    return list(chosen.values())
-
-
 def top_users(inventory: Inventory, count: int, seconds: float) -> dict[str, Any]:
     places = {place.wanted.name: (place, place.info.router) for place in inventory.all_places() if place.info}
     inner = {
@@ -147,4 +139,7 @@ def top_users(inventory: Inventory, count: int, seconds: float) -> dict[str, Any
             addresses.append(
                 whose | own | msgspec.structs.asdict(load.traffic_by_address.get(address, Rate()))
             )
-    return {"routers": _first(routers, count), "addresses": _first(addresses, count)}
+    return {
+        "routers": first_by_any_measure(routers, count),
+        "addresses": first_by_any_measure(addresses, count),
+    }

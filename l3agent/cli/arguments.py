@@ -63,11 +63,17 @@ def add_cloud_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--os-cloud", metavar="NAME", help="the entry of clouds.yaml (default: $OS_CLOUD)")
 
 
+class _NamedCloud(argparse.Action):
+    def __call__(self, parser: Any, given: argparse.Namespace, name: Any, flag: str | None = None) -> None:
+        given.cloud, given.os_cloud = True, name
+
+
 def add_whole_cloud(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cloud", action="store_true", help="ask the agents of the whole cloud, as an administrator"
     )
-    add_cloud_argument(parser)
+    text = "the entry of clouds.yaml (default: $OS_CLOUD); implies --cloud"
+    parser.add_argument("--os-cloud", metavar="NAME", action=_NamedCloud, help=text)
 
 
 def _seconds(text: str) -> float:

@@ -76,3 +76,12 @@ def connect(given: argparse.Namespace) -> Iterator[Cloud]:
     rpc.reach_broker()
     with arguments.connect(given.os_cloud) as connection:
         yield Cloud(connection.network, rpc)
+
+
+def ask_all(
+    given: argparse.Namespace, command: str, timeout: float, **values: object
+) -> tuple[dict[str, Any], list[dict[str, str]]]:
+    """Ask every host that has an L3 agent. Returns the answers by host, and the JSON's `missing`."""
+    with connect(given) as cloud:
+        answers, silent = cloud.ask_each(cloud.hosts(), command, timeout, **values)
+    return answers, [{"host": host, "reason": reason} for host, reason in silent.items()]

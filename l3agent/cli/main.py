@@ -10,6 +10,8 @@ from l3agent.errors import L3AgentError, one_line
 
 STOCK_NAME = "neutron-l3-agent"
 TROUBLE = 2
+# Nothing is known to be wrong, but something could not be seen.
+UNPROVEN = 3
 
 COMMANDS = {
     "run": "run the agent",

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from prettytable import PrettyTable
 
@@ -13,7 +13,8 @@ _CODES = {"red": 31, "green": 32, "yellow": 33}
 _WORDS = {
     "green": "ok yes done up programmed active ACTIVE moved rejoined leaves local",
     "red": "error no failed down ERROR stays undone dropped unfit",
-    "yellow": "warning note drift disabled DOWN pending stale unconfirmed removing drained unwired unknown",
+    "yellow": "warning note missing drift disabled DOWN pending stale unconfirmed removing drained unwired "
+    "unknown",
 }
 _COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
 
@@ -34,6 +35,11 @@ def paint(text: str, colour: str | None = None) -> str:
 def print_labelled(label: str, texts: Iterable[object]) -> None:
     for text in texts:
         print(paint(label), printable(text))
+
+
+def print_missing(rows: Iterable[Mapping[str, str]]) -> None:
+    """The hosts that an answer for the whole cloud lacks."""
+    print_labelled("missing:", (row["reason"] for row in rows))
 
 
 def say(text: str) -> None:

@@ -11,7 +11,7 @@ from l3agent.cli import arguments as cloud
 from l3agent.cli import output
 from l3agent.cli.arguments import address, new_parser
 from l3agent.cli.invocation import ControlClient
-from l3agent.cli.schedule import Resource, l3_agents, mode
+from l3agent.cli.schedule import Resource, mode
 from l3agent.model import agent_modes
 from l3agent.model.router import AddressKind, VmPort, Whereabouts
 
@@ -42,8 +42,11 @@ class _Search:
     def __init__(self, network: Any, address: str) -> None:
         self._network, self._address = network, address
         self._router = functools.cache(network.find_router)
-        self._modes = {agent.host: mode(agent) for agent in l3_agents(network)}
         self.notes: list[str] = []
+
+    def _has_fip_namespaces(self, host: str | None) -> bool:
+        agents = self._network.agents(agent_type="L3 agent", host=host) if host else ()
+        return any(agent_modes.has_fip_namespaces(mode(agent)) for agent in agents)
 
     def _gateway_host(self, router: Resource) -> str | None:
         agents = self._network.routers_hosting_l3_agents(router)
@@ -60,9 +63,7 @@ class _Search:
         router, host = self._router(router_id) if router_id else None, None
         if router:
             is_distributed = ip and port and router.is_distributed
-            is_on_vms_host = is_distributed and agent_modes.has_fip_namespaces(
-                self._modes.get(port.binding_host_id, "")
-            )
+            is_on_vms_host = is_distributed and self._has_fip_namespaces(port.binding_host_id)
             host = port.binding_host_id if is_on_vms_host else self._gateway_host(router)
         owner = router or ip or port
         return Whereabouts(

@@ -1,27 +1,19 @@
 """`l3agent who`: who was behind a public address and port, from the NAT log."""
 
 import argparse
-import bz2
 import contextlib
 import datetime
 import email.utils
-import glob
-import gzip
-import lzma
-import os
 import re
-import sys
-import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any
-
-import msgspec
+import time
+from typing import Any
 
 from l3agent.cli import invocation, output
-from l3agent.cli.arguments import address, new_parser
+from l3agent.cli.arguments import add_whole_cloud, address, new_parser
+from l3agent.cli.main import UNPROVEN
 from l3agent.errors import L3AgentError
+from l3agent.features.nat_log import files
 from l3agent.features.nat_log.lines import timestamp
-from l3agent.features.nat_log.search import Connection, Search, Time
 from l3agent.features.network_log import NetworkLogSettings
 
 _TIME_AND_ZONE = re.compile(
@@ -32,13 +24,14 @@ _TIME_AND_ZONE = re.compile(
 )
 _UTC = ("", "Z", "UT", "UTC", "GMT")
 _ADD_AN_OFFSET = "give Z, or an offset such as +02:00"
-_OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_UNREADABLE = (".zst", ".lz4", ".zip")
 _DESCRIPTION = """Find the fixed address, port and project that were behind a public address and port at one
-time. It reads this host's NAT log (the extension snat_log), with its rotated files.
+time. It reads this host's NAT log (the extension snat_log), with its rotated files. With --cloud, every
+host's agent searches its own log, and the connections that are open now.
 
-Exit status: 0 found, 1 not found, 2 trouble."""
-_MOST_SLACK = 86400
+Exit status: 0 found, 1 not found, 2 trouble, 3 not found while a host could not say."""
+_MOST_SLACK, _LONGEST_WAIT = 86400, 300
+# For an agent to read the kernel, and for the broker.
+_MORE_SECONDS = 10
 
 
 def _without_zone(text: str) -> datetime.datetime | None:
@@ -56,8 +49,8 @@ def _without_zone(text: str) -> datetime.datetime | None:
 def parse_time(text: str) -> datetime.datetime:
     """ISO 8601, or the form of a mail's `Date` header."""
     found = _TIME_AND_ZONE.fullmatch(" ".join(text.split()))
-    time = _without_zone(found["time"]) if found else None
-    if not found or not time or time.tzinfo or not 1970 < time.year < 9000 or int(found["hours"] or 0) > 14:
+    read = _without_zone(found["time"]) if found else None
+    if not found or not read or read.tzinfo or not 1970 < read.year < 9000 or int(found["hours"] or 0) > 14:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2026-03-01T14:05:09Z")
     if (found["name"] or "").upper() not in _UTC:
         raise argparse.ArgumentTypeError(
@@ -66,30 +59,7 @@ def parse_time(text: str) -> datetime.datetime:
     if not found["name"] and not found["sign"]:
         raise argparse.ArgumentTypeError(f"{text!r} has no time zone: {_ADD_AN_OFFSET}")
     offset = datetime.timedelta(hours=int(found["hours"] or 0), minutes=int(found["minutes"] or 0))
-    return time.replace(tzinfo=datetime.timezone(-offset if found["sign"] == "-" else offset))
-
-
-def with_rotated(path: str) -> list[str]:
-    found = [name for pattern in ("", ".*", "-*") for name in glob.glob(glob.escape(path) + pattern)]
-    if not found:
-        raise L3AgentError(f"{path} does not exist, and nor does a rotated file of it")
-    return sorted(filter(os.path.isfile, found))
-
-
-def read_lines(path: str, notes: list[str]) -> Iterator[str]:
-    """What can be read of a damaged file is, and a note tells of the rest."""
-    suffix = os.path.splitext(path)[1]
-    if suffix in _UNREADABLE:
-        notes.append(f"{path} was not read: unpack it, and give it with --log")
-        return
-    try:
-        source = sys.stdin.fileno() if path == "-" else path
-        with _OPENERS.get(suffix, open)(source, "rt", encoding="utf-8", errors="replace") as file:
-            yield from file
-    except PermissionError:
-        raise L3AgentError(f"may not read {path}", "run this as root or as the agent's user") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        notes.append(f"{path} was not read to its end: {error}")
+    return read.replace(tzinfo=datetime.timezone(-offset if found["sign"] == "-" else offset))
 
 
 def _endpoint(text: str) -> tuple[str, int | None]:
@@ -102,7 +72,6 @@ def _endpoint(text: str) -> tuple[str, int | None]:
 
 
 def _configured_log(flags: list[str]) -> str:
-
     if path := invocation.choose(flags).path(
         lambda conf: NetworkLogSettings(conf).path, NetworkLogSettings.declared().values()
     ):
@@ -113,13 +82,6 @@ def _configured_log(flags: list[str]) -> str:
     )
 
 
-def _row(connection: Connection) -> dict[str, Any]:
-    row: dict[str, Any] = msgspec.to_builtins(connection)
-    for name, time in (("start", connection.start), ("end", connection.end)):
-        row[name] = time and timestamp(time.timestamp())
-    return row
-
-
 def _print(row: dict[str, Any]) -> None:
     arrow, port = "to" if row["direction"] == "outbound" else "from", row["port"]
     device = f", of {port['device_owner']} {port['device_id']}" if port and port["device_id"] else ""
@@ -127,11 +89,43 @@ def _print(row: dict[str, Any]) -> None:
         "{fixed_address}:{fixed_port} as {public_address}:{public_port}, {protocol} ".format(**row)
         + f"{arrow} {row['peer_address']}:{row['peer_port']}",
         f"  project {row['project_id'] or 'unknown'}, port {port['id'] if port else 'unknown'}{device}",
-        f"  through router {row['router_id']} of project {row['router_project_id'] or 'unknown'}",
+        f"  through router {row['router_id']} of project {row['router_project_id'] or 'unknown'}"
+        + (f", on {row['host']}" if row["host"] else ""),
         f"  from {row['start'] or 'an unlogged start'} until {row['end'] or 'an unlogged end, or now'}",
         *([f"  not proven: {row['doubt']}"] if row["doubt"] else []),
     ]
     print(*map(output.printable, lines), sep="\n")
+
+
+def _search_here(arguments: argparse.Namespace, at: float) -> dict[str, Any]:
+    logs = arguments.log or [_configured_log(arguments.config)]
+    public, port = arguments.endpoint
+    found = files.search(files.Request(public, port, at, arguments.slack, logs))
+    return {"connections": found.connections, "notes": list(dict.fromkeys(found.gaps + found.notes))}
+
+
+def _search_the_cloud(arguments: argparse.Namespace, at: float) -> dict[str, Any]:
+    from l3agent.cli import cloud
+
+    (public, port), wait = arguments.endpoint, arguments.wait
+    answers, missing = cloud.ask_all(
+        arguments,
+        "who",
+        wait + _MORE_SECONDS,
+        address=public,
+        port=port,
+        at=at,
+        slack=arguments.slack,
+        wait=wait,
+    )
+    missing += (
+        {"host": host, "reason": f"{host}: {gap}"} for host, own in answers.items() for gap in own["gaps"]
+    )
+    return {
+        "connections": [row | {"host": host} for host, own in answers.items() for row in own["connections"]],
+        "notes": [f"{host}: {note}" for host, own in answers.items() for note in own["notes"]],
+        "missing": sorted(missing, key=lambda row: row["host"]),
+    }
 
 
 def main(argv: list[str]) -> int:
@@ -147,32 +141,34 @@ def main(argv: list[str]) -> int:
         action="append",
         help="read this, with its rotated files, or - for stdin; may be repeated",
     )
+    add_whole_cloud(parser)
+    parser.add_argument(
+        "--wait",
+        metavar="SECONDS",
+        type=int,
+        default=20,
+        help="with --cloud: how long a host may search (default: 20)",
+    )
     arguments = parser.parse_args(argv)
-    if not 0 <= arguments.slack <= _MOST_SLACK:
-        parser.error(f"--slack must be from 0 to {_MOST_SLACK}")
+    if not (0 <= arguments.slack <= _MOST_SLACK and 1 <= arguments.wait <= _LONGEST_WAIT):
+        parser.error(f"--slack must be from 0 to {_MOST_SLACK}, and --wait from 1 to {_LONGEST_WAIT}")
+    if arguments.cloud and arguments.log:
+        parser.error("--log names files of this host, so it does not go with --cloud")
 
-    (public, port), at = arguments.endpoint, arguments.at or Time.now(datetime.UTC)
-    search, notes = Search(public, port, at, datetime.timedelta(seconds=arguments.slack)), list[str]()
-    given = arguments.log or [_configured_log(arguments.config)]
-    paths = (path for name in given for path in ([name] if name == "-" else with_rotated(name)))
-    search.read(read_lines(path, notes) for path in dict.fromkeys(paths))
-    rows = list(map(_row, search.connections()))
-    notes += (
-        f"{count} lines of router {router} were lost near that time" for router, count in search.lost.items()
-    )
-    notes += [f"{search.damaged} damaged lines were skipped"] * bool(search.damaged)
-    notes += [f"{search.foreign} lines of other programs were skipped"] * bool(search.foreign)
-    notes += ["the log has no NAT line at all: is snat_log in [agent] extensions?"] * (
-        not search.has_seen_the_log
-    )
+    at = arguments.at.timestamp() if arguments.at else time.time()
+    answer = (_search_the_cloud if arguments.cloud else _search_here)(arguments, at)
+    rows, missing = answer["connections"], answer.get("missing", ())
     if arguments.json:
-        output.print_json(
-            {"at": timestamp(at.timestamp()), "connections": rows, "notes": list(dict.fromkeys(notes))}
-        )
+        output.print_json({"at": timestamp(at), **answer})
     else:
         for row in rows:
             _print(row)
-        if not rows:
-            print(f"no connection in this log had it at {timestamp(at.timestamp())}")
-        output.print_labelled("note:", dict.fromkeys(notes))
-    return int(not rows)
+        if not rows and missing:
+            print(f"unproven: no connection was found at {timestamp(at)}, but not every host could say")
+        elif not rows:
+            print(
+                f"no connection in {'the cloud' if arguments.cloud else 'this log'} had it at {timestamp(at)}"
+            )
+        output.print_labelled("note:", answer["notes"])
+        output.print_missing(missing)
+    return 0 if rows else UNPROVEN if missing else 1

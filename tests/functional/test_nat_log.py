@@ -3,14 +3,16 @@
 import datetime
 import socket
 import struct
+import time
 from pathlib import Path
 
 from l3agent.errors import L3AgentError, ServerError
 from l3agent.features.nat_log import lines
+from l3agent.rpc.plugin_api import DIAGNOSIS_TOPIC, AgentApi
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR
-from tests.functional.support.operations import ask, operate, run
+from tests.functional.support.operations import Broker, ask, operate, run
 from tests.functional.support.sites import PATIENT, SiteTestCase, seen_as
 
 
@@ -69,7 +71,7 @@ class EachKind:
         ):
             # On a shared network the VM is another project's than the router.
             guest.port.project_id = f"owner of {guest.port.id}"
-            (address, port), (_, far_port), time = self.connect(guest, self.outside, FAR[4])
+            (address, port), (_, far_port), at = self.connect(guest, self.outside, FAR[4])
             wanted = {"translated": f"{address}:{port}>{FAR[4]}:{far_port}", "router_id": router.id}
             wait_for(lambda h=host, w=wanted: self.lines(h, event="start", **w), "the start", PATIENT)
             named = {"event": "port", "port_id": guest.port.id}
@@ -77,7 +79,7 @@ class EachKind:
             operate(self, host)
             host.namespace(namespace).run("conntrack", "--flush")
             wait_for(lambda h=host, w=wanted: self.lines(h, event="end", **w), "the end", PATIENT)
-            (found,) = ask(host, "who", f"{address}:{port}", "--at", time, "--slack", 0.01)["connections"]
+            (found,) = ask(host, "who", f"{address}:{port}", "--at", at, "--slack", 0.01)["connections"]
             self.assertEqual(
                 (guest.ipv4, guest.port.id, router.id, guest.port.project_id, "outbound", "tcp", True),
                 (
@@ -180,6 +182,30 @@ class LegacyTest(EachKind, NatLogTestCase):
         self.assertEqual(set(), set(ordinary) - logged)
         self.assertEqual([], self.lines(self.net, event="lost", router_id=self.other.id))
         self.assertIn("were lost near that time", run(self.net, "who", f"{self.router.gateway.ipv4}:9")[1])
+
+    def test_the_agent_finds_an_open_connection_also_without_its_log_and_bounds_its_answer(self):
+        def who(address, port):
+            agent = AgentApi(Broker(self.cloud), self.net.name, DIAGNOSIS_TOPIC)
+            answer = agent.ask("who", address=address, port=port, at=time.time(), slack=2, wait=60)
+            rows = answer["connections"]
+            return [(c["fixed_address"], c["direction"], c["end"]) for c in rows], " ".join(answer["gaps"])
+
+        (gateway, port), _, _ = self.connect(self.plain, self.outside, FAR[4])
+        _, (_, served), _ = self.connect(self.outside, self.public, self.floating)
+        wait_for(lambda: self.lines(self.net, event="start")[1:], "the lines", PATIENT)
+        outbound = [(self.plain.ipv4, "outbound", None)]
+        self.assertEqual((outbound, ""), who(gateway, port))
+
+        self.net.configure({"agent": {"extensions": ""}})
+        operate(self, self.net)
+        no_log = "it keeps no NAT log: add snat_log to [agent] extensions"
+        self.assertEqual((outbound, no_log), who(gateway, port))
+        self.assertEqual(([(self.public.ipv4, "inbound", None)], no_log), who(self.floating, served))
+        with self.plain.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+            for far_port in range(7000, 7300):
+                sender.sendto(b"", (FAR[4], far_port))
+        found, gaps = who(gateway, None)
+        self.assertEqual((200, True), (len(found), "more open connections than were read" in gaps))
 
     def test_what_is_not_translated_is_not_logged(self):
         self.assertTrue(

@@ -112,11 +112,20 @@ def everything(netlink: NetfilterSocket, family: int = socket.AF_INET) -> Iterat
     return _dump(netlink, b"", family)
 
 
-def with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[Connection]:
-    """Old kernels ignore this filter and the next, so callers check what they get."""
+def _selection(end: End, address: str) -> bytes:
     direction, field = _ENDS[end]
     value = nested(direction, nested(_ADDRESSES, attribute(field, socket.inet_aton(address))))
-    return _dump(netlink, value + nested(_FILTER, attribute(direction, struct.pack("=I", field))))
+    return value + nested(_FILTER, attribute(direction, struct.pack("=I", field)))
+
+
+def with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[Connection]:
+    """Old kernels ignore this filter and the next ones, so callers check what they get."""
+    return _dump(netlink, _selection(end, address))
+
+
+def entries_with_address(netlink: NetfilterSocket, end: End, address: str) -> Iterator[dict[int, bytes]]:
+    """The same in the form of events."""
+    return netlink.dump(_GET, socket.AF_INET, _selection(end, address))
 
 
 def without_status(netlink: NetfilterSocket, bits: int) -> Iterator[Connection]:

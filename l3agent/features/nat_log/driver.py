@@ -11,13 +11,15 @@ import struct
 import time
 
 from l3agent.dataplane.driver import Host, ReadingDriver
+from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux import packet_filter as bpf
 from l3agent.dataplane.linux.netlink import SOL_NETLINK, NetlinkSocket, attributes, notification
 from l3agent.dataplane.nftables import conntrack
-from l3agent.dataplane.nftables.session import HEADER_SIZE
-from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents
+from l3agent.dataplane.nftables.session import HEADER_SIZE, NetfilterSocket
+from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, Tracked, Translations
 from l3agent.loop import Timer
 from l3agent.model.components import NamespaceId
+from l3agent.model.values import Tagged
 
 _ADD_MEMBERSHIP, _NO_ENOBUFS, _SO_RCVBUFFORCE, _SO_MEMINFO = 1, 5, 33, 55
 _NEW, _DESTROY = 1, 3
@@ -40,6 +42,8 @@ _ROOM_PER_EVENT, _MOST_ROOM = 640, 32 << 20
 # Of one namespace at a time, so that a flood there leaves the loop to the others.
 _MOST_PER_READ = 100
 _GATHERING, _TICK, _LOSS_SPACING = 0.02, 0.1, 1.0
+# The passes share the interpreter with a `Translations` question.
+_MOST_SCANNED, _MOST_FOUND = 30_000, 200
 
 
 def _event(entry: dict[int, bytes], heard: float, *, is_end: bool) -> NatEvent:
@@ -52,6 +56,22 @@ def _event(entry: dict[int, bytes], heard: float, *, is_end: bool) -> NatEvent:
         (f"{reply.destination}:{reply.destination_port}", f"{reply.source}:{reply.source_port}"),
         start,
     )
+
+
+def _translations(asked: Translations) -> Tracked:
+    found: list[NatEvent] = []
+    wanted, now = f"{asked.address}:{'' if asked.port is None else asked.port}", time.time()
+    ends: tuple[conntrack.End, ...] = ("reply destination", "destination")
+    with netns.entered(asked.name) as inside, contextlib.closing(NetfilterSocket(inside)) as netlink:
+        entries = (e for end in ends for e in conntrack.entries_with_address(netlink, end, asked.address))
+        for count, entry in enumerate(entries):
+            if count == _MOST_SCANNED or len(found) == _MOST_FOUND:
+                return Tracked(found, is_cut_short=True)
+            event = _event(entry, now, is_end=True)
+            public = event.translated[0], event.original[1]
+            if any(end == wanted or (asked.port is None and end.startswith(wanted)) for end in public):
+                found.append(event)
+    return Tracked(found)
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,6 +116,11 @@ class NatLogDriver(ReadingDriver[LogQuota, _Reader]):
         # Those whose quota is not full, or whose drops have yet to be looked at.
         self._busy: set[_Reader] = set()
         self._news, self._timer = NatEvents(), Timer(self.loop, self._publish)
+
+    def answer(self, question: Tagged) -> object:
+        if not isinstance(question, Translations):
+            return NotImplemented
+        return _translations(question) if netns.exists(question.name) else Tracked([])
 
     def open(self, name: NamespaceId, netlink: NetlinkSocket, state: LogQuota) -> _Reader:
         reader = _Reader(name, netlink.receiver, state, state.burst, self.loop.now())

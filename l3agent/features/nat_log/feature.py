@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from l3agent.features.feature import Context, Feature, Sample, Series, ServiceRow
-from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, connection, line, quoted
+from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, connection, line, place, quoted
 from l3agent.features.network_log import Lines, NetworkLog, NetworkLogSettings, line_counts
 from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.components import NamespaceId
@@ -130,9 +130,6 @@ class NatLogFeature(Feature[None]):
         # By namespace, the lost lines that the log has yet to tell of.
         self._untold: collections.Counter[NamespaceId] = collections.Counter()
 
-    def _where(self, name: NamespaceId) -> str:
-        return quoted(host=self.host.name, router_id=name.owner_id, netns=name.partition("-")[0])
-
     def _note(
         self, event: str, subjects: Iterable[tuple[NamespaceId, str]], first: str | None = None
     ) -> None:
@@ -140,7 +137,7 @@ class NatLogFeature(Feature[None]):
 
         now = self._context.loop.wall_time()
         texts = [line(first, now, quoted(host=self.host.name))] if first else []
-        texts += (line(event, now, self._where(name) + more) for name, more in subjects)
+        texts += (line(event, now, place(self.host.name, name) + more) for name, more in subjects)
         assert self.log
         self.log.add([(text, now) for text in texts])
 
@@ -191,7 +188,7 @@ class NatLogFeature(Feature[None]):
     def _lines(
         self, name: NamespaceId, router: Router | None, events: list[NatEvent]
     ) -> Iterable[tuple[str, float]]:
-        whose = self._where(name) + quoted(router_project_id=router and router.project_id)
+        whose = place(self.host.name, name) + quoted(router_project_id=router and router.project_id)
         floating = (*router.floating_ips, *router.forwarding_ips) if router else ()
         by_address = {str(ip.floating_ip_address): ip for ip in floating}
         for event in (event for event in events if event.original[1] != self._metadata):

@@ -8,7 +8,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from l3agent.model.components import NamespaceId
-from l3agent.model.values import FeatureValue, Value
+from l3agent.model.values import IP, FeatureValue, Value
+from l3agent.state.dataplane import Question
 from l3agent.state.usage import protocol_name
 
 FORMAT = 2
@@ -55,6 +56,21 @@ class NatEvents(FeatureValue, frozen=True):
     lost: dict[NamespaceId, int] = {}  # noqa: RUF012
 
 
+class Tracked(Value, frozen=True):
+    events: list[NatEvent]
+    is_cut_short: bool = False
+
+
+class Translations(Question[Tracked], frozen=True):
+    """The connections that a namespace tracks with a public address and port, each as if it ended now."""
+
+    answer_type = Tracked
+
+    name: NamespaceId
+    address: IP
+    port: int | None
+
+
 def timestamp(time: float) -> str:
     return datetime.datetime.fromtimestamp(time, datetime.UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
@@ -66,6 +82,10 @@ def quoted(**values: object) -> str:
         for name, value in values.items()
         if value is not None
     )
+
+
+def place(host: str, name: NamespaceId) -> str:
+    return quoted(host=host, router_id=name.owner_id, netns=name.partition("-")[0])
 
 
 def line(event: str, time: float, more: str) -> str:

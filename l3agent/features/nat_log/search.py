@@ -22,6 +22,8 @@ _READ_DELAY = datetime.timedelta(seconds=1)
 # The agent asks for a connection's port within half a minute. A much later answer proves nothing.
 _LOOKUP_DELAY = datetime.timedelta(minutes=2)
 _EPOCH = Time.fromtimestamp(0, datetime.UTC)
+# The end of a connection that the kernel still tracks.
+STILL_OPEN = Time(9500, 1, 1, tzinfo=datetime.UTC)
 # A line this much older than one before it is out of order.
 _DISORDER = datetime.timedelta(minutes=1)
 _GAPS = {
@@ -97,7 +99,8 @@ class Search:
     foreign: int = 0
     # By router id, near that time.
     lost: dict[str, int] = dataclasses.field(default_factory=dict)
-    has_seen_the_log: bool = False
+    # The time of the log's first line.
+    _began: Time = STILL_OPEN
     _latest: Time = _EPOCH
     _open: dict[tuple[object, ...], Connection] = dataclasses.field(default_factory=dict)
     # By all that tells them apart, as files may overlap while they are being rotated.
@@ -107,11 +110,11 @@ class Search:
     # By router id and fixed address.
     _tenures: dict[tuple[str, str], list[_Tenure]] = dataclasses.field(default_factory=dict)
 
-    def read(self, files: Iterable[Iterable[str]]) -> None:
+    def read(self, files: Iterable[Iterable[str]], live: Iterable[str] = ()) -> None:
         def order(line: _Line) -> Time:
             return line.time + _READ_DELAY * (line.event == "end")
 
-        for line in heapq.merge(*map(self._lines, files), key=order):
+        for line in heapq.merge(*map(self._lines, (*files, live)), key=order):
             self._latest = max(self._latest, line.time)
             try:
                 self._take(line)
@@ -120,9 +123,9 @@ class Search:
 
     def _lines(self, texts: Iterable[str]) -> Iterator[_Line]:
         wanted = f"{self.address}:{'' if self.port is None else self.port}"
+        is_dated = False
         for text in (text for text in texts if lines.MARKER in text):
-            self.has_seen_the_log = True
-            if wanted not in text and ", original=" in text:
+            if is_dated and wanted not in text and ", original=" in text:
                 continue
             try:
                 if (fields := lines.fields(text)) is None:
@@ -132,7 +135,9 @@ class Search:
                     raise L3AgentError(
                         f"the log has lines of format {fields['nat_log']}", "use a later l3agent"
                     )
-                yield _Line(_time(fields["time"]), fields["event"], fields)
+                line = _Line(_time(fields["time"]), fields["event"], fields)
+                self._began, is_dated = min(self._began, line.time), True
+                yield line
             except (KeyError, ValueError):
                 self.damaged += 1
 
@@ -240,15 +245,37 @@ class Search:
 
     def connections(self) -> list[Connection]:
         """The connections that were open at the time. Those that have an end line come first."""
-        found = [*self._ended.values(), *self._open.values()]
+        # One may have ended after the kernel was read.
+        over = {(c.key, c.owner, c.start) for c in self._ended.values() if c.end != STILL_OPEN}
+        ended = (
+            c for c in self._ended.values() if c.end != STILL_OPEN or (c.key, c.owner, c.start) not in over
+        )
+        found = [*ended, *self._open.values()]
         for each in found:
             if each.start is None:
                 each.doubt = "the log does not say when it began"
-                continue
-            self._name_port(each, each.start)
-            if each.end is None:
-                self._follow(each, each.start)
+            else:
+                self._name_port(each, each.start)
+                if each.end is None:
+                    self._follow(each, each.start)
+            each.end = None if each.end == STILL_OPEN else each.end
         return [each for each in found if each.end is None or each.end >= self.at - self.slack]
+
+    def gaps(self) -> Iterator[str]:
+        """Why the log may lack a connection of that time."""
+        if self._began == STILL_OPEN:
+            yield "the log has no NAT line at all: is snat_log in [agent] extensions?"
+            return
+        if self._began > self.at:
+            yield f"the log reaches back only to {lines.timestamp(self._began.timestamp())}"
+            return
+        before = [line.event for line in self._events[None] if line.time <= self.at]
+        after = [line.event for line in self._events[None] if line.time > self.at]
+        # A start without a stop follows a crash, at a time that the log does not tell.
+        if before[-1:] == ["agent_stop"] or after[:1] == ["agent_start"]:
+            yield "the agent may not have been running at that time"
+        for router, count in self.lost.items():
+            yield f"{count} lines of router {router} were lost near that time"
 
 
 def _time(text: str) -> Time:

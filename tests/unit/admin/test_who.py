@@ -191,6 +191,22 @@ class WhoTest(testtools.TestCase):
         )
         self.assertEqual([], self.found(YEAR))
 
+    def test_it_tells_where_the_log_may_lack_a_connection(self):
+        def notes(*texts):
+            self.write(*texts)
+            return " ".join(json.loads(self.who(PUBLIC, "--json", "--at", "2026-03-01T12:00Z")[1])["notes"])
+
+        earlier, later = (lines("10.0.0.1", start, start + 1, "203.0.113.9:1") for start in (-900, 900))
+        self.assertEqual("", notes(*earlier, *later))
+        self.assertEqual(
+            "", notes(of_host("agent_start", -9), of_host("agent_stop", 9), of_host("agent_start", 20))
+        )
+        self.assertIn("no NAT line at all", notes())
+        self.assertIn("reaches back only to 2026-03-01T12:15:00", notes(*later))
+        self.assertIn("may not have been running", notes(*earlier, of_host("agent_stop", -9)))
+        self.assertIn("may not have been running", notes(*earlier, of_host("agent_start", 9)))
+        self.assertIn("3 lines of router router were lost", notes(*earlier, note("lost", 9, lines=3)))
+
     def test_only_our_own_lines_count(self):
         _, end = lines("10.0.0.1", 0, 10)
         for header in (
