@@ -99,10 +99,10 @@ def describe(inventory: Inventory, router_id: str, rows: list[ComponentStatus]) 
             key: []
             for key in ("ports", "nat", "drift", "routes", "announcements", "limits", "traffic", "peers")
         }
-        details |= {"refused_connections": None, "boundary_drops": {}}
+        details |= {"policies": [], "refused_connections": None, "boundary_drops": {}}
         if place := places.get(row.namespace or ""):
             wanted, outcome = place.wanted, outcomes[place.wanted.name]
-            counted = counters.get(wanted.name, {})
+            counted = counters.get(wanted.name, {}) | dataplane.rule_hits(wanted.name)
             details |= {
                 "ports": _ports(wanted),
                 "nat": _nat(wanted),

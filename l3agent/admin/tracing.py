@@ -1,13 +1,15 @@
-"""Where a traced packet enters this host. The dataplane follows it from there."""
+"""Starts a trace where its packet enters this host, and puts the answer in the tenant's words."""
 
 from typing import NamedTuple
 
-from l3agent.admin.inventory import INNER_DEVICES, Inventory
+from msgspec.structs import replace
+
+from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import AgentView
 from l3agent.errors import L3AgentError
 from l3agent.features.feature import DropReport
 from l3agent.model.values import IP
-from l3agent.state.diagnostics import Interface, LocalNextHop, Protocol, Trace, TraceQuery
+from l3agent.state.diagnostics import Interface, LocalNextHop, Protocol, Trace, TraceQuery, TraceStep
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import MAIN_TABLE
 
@@ -54,7 +56,28 @@ def _entrance(namespaces: list[Namespace], source: IP, destination: IP, device: 
 
 
 def drop_reports(view: AgentView) -> dict[str, DropReport]:
-    return {f.drop_report.table: f.drop_report for f in view.agent.all_features if f.drop_report}
+    return {report.table: report for feature in view.agent.all_features for report in feature.drop_reports}
+
+
+def _explained(found: Trace, view: AgentView, places: list[Place]) -> Trace:
+    """Have the features say what their counted rules stand for."""
+    features = {feature.name: feature for feature in view.agent.features}
+    by_name = {str(place.wanted.name): place for place in places}
+    steps, decisions = [], []
+    for number, step in enumerate(found.steps, 1):
+        hit, place, decision = step.hit, by_name.get(step.namespace), None
+        if hit and place and (info := place.info) and (feature := features.get(hit.table)):
+            ends_it = found.dropped_by == hit.table and number == len(found.steps) - 1
+            data = info.features.get(feature.name)
+            decision = feature.explain(place.wanted, info.router, data, hit, ends_it=ends_it)
+            if decision:
+                decisions.append({"namespace": step.namespace} | decision.fields)
+            if decision and decision.dropped_by and ends_it:
+                steps.append(TraceStep(step.namespace, "drop", decision.text))
+                found = replace(found, reason=decision.text, dropped_by=decision.dropped_by)
+                break
+        steps.append(TraceStep(step.namespace, step.kind, decision.text if decision else step.text))
+    return replace(found, steps=tuple(steps), decisions=tuple(decisions))
 
 
 def trace(inventory: Inventory, router_id: str, asked: TraceQuestion) -> Trace:
@@ -92,4 +115,4 @@ def trace(inventory: Inventory, router_id: str, asked: TraceQuestion) -> Trace:
         is_reply,
         without_table,
     )
-    return view.dataplane.trace(question)
+    return _explained(view.dataplane.trace(question), view, places)

@@ -13,6 +13,7 @@ _DESCRIPTION = """Show a router's components on this host: ports, routes, NAT, l
 Exit status: 0 as wanted, 1 drift or an error, 2 no agent is running or other trouble."""
 _FAR_SIDES = {"qr": "tenant network", "sg": "tenant network", "ha": "HA network"}
 _NAT_IN_A_BOX = 6
+_RULES_IN_A_TABLE = 20
 
 
 def _title(component: dict[str, Any]) -> str:
@@ -25,6 +26,26 @@ def _print_services(component: dict[str, Any]) -> None:
         keys = ("kind", "id", "name", "status", "detail")
         rows = ((*(row[key] for key in keys), row["condition"]) for row in services)
         output.print_table(("SERVICE", "ID", "NAME", "STATUS", "DETAIL", "CONDITION"), rows)
+
+
+def _print_policy(policy: dict[str, Any]) -> None:
+    """Of a long policy, the rules with the most hits."""
+    rules = policy["rules"]
+    busiest = sorted(rules, key=lambda rule: -(rule["packets"] or 0))[:_RULES_IN_A_TABLE]
+    keys = ("position", "action", "match", "packets", "id", "name")
+    rows = [[rule[key] for key in keys] for rule in rules if rule in busiest]
+    print(output.printable(policy["title"]))
+    last = [
+        None,
+        "deny",
+        "everything" if policy["closed"] else "anything else",
+        policy["packets"],
+        None,
+        None,
+    ]
+    output.print_table(("RULE", "ACTION", "MATCH", "HITS", "ID", "NAME"), [*rows, last])
+    if more := len(rules) - len(rows):
+        print(f"and {more} rules with no more hits than these, which --json lists")
 
 
 def _print_troubles(component: dict[str, Any]) -> None:
@@ -72,6 +93,9 @@ def _print_tables(component: dict[str, Any]) -> None:
     elif peers is None:
         print("the server did not name its peers")
     _print_services(component)
+    # An agent that has not been restarted since an upgrade sends none.
+    for policy in component.get("policies", ()):
+        _print_policy(policy)
     _print_troubles(component)
 
 

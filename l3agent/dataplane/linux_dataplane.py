@@ -215,6 +215,7 @@ class LinuxDataplane:
     connections = staticmethod(usage.connections)
     live_connections = staticmethod(usage.live_connections)
     counters = staticmethod(usage.counters)
+    rule_hits = staticmethod(usage.rule_hits)
     measure_load = staticmethod(usage.measure)
     neighbour_tables = staticmethod(neighbours.read_tables)
 

@@ -19,7 +19,7 @@ from l3agent.rpc.saved import SnapshotPart
 from l3agent.rpc.transport import Topic
 from l3agent.state.boundary import Crossing, Explanation
 from l3agent.state.dataplane import Dataplane
-from l3agent.state.diagnostics import Finding, KernelNeed
+from l3agent.state.diagnostics import Finding, KernelNeed, RuleHit
 from l3agent.state.namespace import Job, Namespace, Outcome
 from l3agent.state.usage import Count
 
@@ -65,6 +65,7 @@ class Limit(Value, frozen=True):
 class DropReport(NamedTuple):
     """How `trace` and `check` tell that a feature's table has dropped a packet."""
 
+    # The trace's `dropped_by`. That is the table's name, unless a `Decision` gives another.
     table: str
     check: str
     # With {what} for the packet, and {reason} for the rule.
@@ -72,6 +73,16 @@ class DropReport(NamedTuple):
     remedy: str
     # The tenant may have meant it, so `check` only warns, and traces again without the table.
     is_tenants_choice: bool = False
+
+
+class Decision(NamedTuple):
+    """What a tenant's rule does with a traced packet, in the tenant's words."""
+
+    text: str
+    # For the JSON.
+    fields: dict[str, Any]
+    # The name of the `DropReport`, if it drops the packet.
+    dropped_by: str | None = None
 
 
 class Series(NamedTuple):
@@ -125,7 +136,7 @@ class Feature(Generic[Data]):
     # `Router.feature_fields`.
     router_fields: ClassVar[Mapping[str, Any]] = {}
     snapshot: ClassVar[SnapshotPart | None] = None
-    drop_report: ClassVar[DropReport | None] = None
+    drop_reports: ClassVar[tuple[DropReport, ...]] = ()
     # What it adds to the `configurations` of the agent's heartbeat.
     reported: Mapping[str, object] = {}
     # The type of `Data`, which is then saved for a restart during an outage.
@@ -246,6 +257,12 @@ class Feature(Generic[Data]):
     ) -> Iterable[Finding]:
         """For `check`: how its resources in one namespace fare. `peer` is an outside address that matters."""
         return ()
+
+    def explain(
+        self, wanted: Namespace, router: Router, data: Data | None, hit: RuleHit, *, ends_it: bool
+    ) -> Decision | None:
+        """For `trace`: what a `counted` rule of its table stands for. `ends_it` if only the drop follows."""
+        return None
 
     def encrypts(self, wanted: Namespace, one: IP, other: IP) -> tuple[str, str] | None:
         """If it takes the traffic between two addresses past NAT: the resource that does, and how."""

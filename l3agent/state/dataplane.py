@@ -122,6 +122,9 @@ class Dataplane(Protocol):
 
     def counters(self, names: list[NamespaceId]) -> dict[NamespaceId, dict[str, Count]]: ...
 
+    def rule_hits(self, name: NamespaceId) -> dict[str, Count]:
+        """The `counted` rules, by `hits_key`. It takes longer with each rule, so it is only for commands."""
+
     def measure_load(
         self, inner: dict[NamespaceId, tuple[Cidr, ...]], busiest: int, seconds: float
     ) -> list[Load]:

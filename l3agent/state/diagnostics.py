@@ -1,6 +1,6 @@
 """The operators' questions to the dataplane, and its answers."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
@@ -12,7 +12,7 @@ from l3agent.state.network import DeviceName, Hop
 
 Protocol = Literal["icmp", "tcp", "udp"]
 Verdict = Literal["leaves", "local", "dropped", "unknown"]
-# "boundary", "another program", or the name of a feature's table.
+# "boundary", "another program", or the name of a feature's `DropReport`.
 Dropper = str
 # `unproven`: `check` could not test it.
 Level = Literal["ok", "warning", "unproven", "error"]
@@ -55,10 +55,23 @@ class TraceQuery(Value, frozen=True):
             raise ValueError("the source and the destination are not of one family")
 
 
-class TraceStep(Value, frozen=True):
+class RuleHit(Value, frozen=True):
+    """A `counted` rule of a feature's table that a traced packet matches."""
+
+    table: str
+    chain: str
+    label: str
+    packets: int
+    incoming: str
+    outgoing: str
+
+
+class TraceStep(Value, frozen=True, omit_defaults=True):
     namespace: str
-    kind: Literal["arrive", "dnat", "rule", "route", "limit", "snat", "drop", "leave"]
+    kind: Literal["arrive", "dnat", "rule", "route", "limit", "filter", "snat", "drop", "leave"]
     text: str
+    # The service turns it into the step's text.
+    hit: RuleHit | None = None
 
 
 class Trace(Value, frozen=True):
@@ -78,6 +91,8 @@ class Trace(Value, frozen=True):
     dropped_by: Dropper | None = None
     # Those of the caveats that only fill in what the question leaves open, such as the source port.
     assumptions: tuple[str, ...] = ()
+    # What tenants' rules do with it, in the order in which it meets them.
+    decisions: tuple[dict[str, Any], ...] = ()
 
 
 class Probe(Value, frozen=True):

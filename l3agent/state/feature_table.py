@@ -30,6 +30,16 @@ RuleText = Annotated[str, Meta(pattern=rf"^([A-Za-z0-9_ .,:/@!=&|-]|{_QUOTED}|\{
 Element = Annotated[str, Meta(pattern=rf"^([0-9a-f.:/ -]*|{_QUOTED})\Z")]
 
 
+def counted(match: str, verdict: str, label: str) -> str:
+    """A rule that `trace` and `show` tell of by its label. It counts until its chain is written again."""
+    return f'{match} counter {verdict} comment "{label}"'.lstrip()
+
+
+def hits_key(chain: str, label: str) -> str:
+    """The name of a `counted` rule among a namespace's counters."""
+    return f"rule {chain} {label}"
+
+
 class FilterChain(Value, frozen=True):
     name: Name
     rules: tuple[RuleText, ...]

@@ -36,7 +36,7 @@ class ServicesTestCase(base.ScenarioTestCase):
         """On both interfaces. It allows TCP to these ports. Returns it and its two rules."""
         api, rules, policies = self.api, [], []
         for port in (ingress, egress):
-            fields = {"protocol": "tcp", "action": "allow", "destination_port": str(port)}
+            fields = {"protocol": "tcp", "action": "allow", "destination_port": str(port), "name": "open"}
             rules.append(api.create("fwaas/firewall_rules", **fields))
             more = [api.create("fwaas/firewall_rules", protocol="icmp", action="allow")] if ping else []
             ids = [each["id"] for each in (rules[-1], *more)]

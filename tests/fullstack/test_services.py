@@ -50,6 +50,20 @@ class EachKind:
                 paths[each.name, name, port] = probe, seen if port in open_ports else None
         wait_paths(paths, "the firewall groups to take effect")
 
+    def assert_named(self, tenant, group, rule, refused):
+        """`trace` has Neutron's words for a rule that connections have passed, and for the default."""
+        policy = (
+            f'"{group["name"]}" \\({group["id"]}\\), ingress policy {group["ingress_firewall_policy_id"]}'
+        )
+        for port, text in (
+            (rule["destination_port"], f'rule 1 "open" \\({rule["id"]}\\) allows it'),
+            (str(refused), "no rule matches, so the default denies it"),
+        ):
+            words = ("trace", tenant.id, OUTSIDE_IPV4, tenant.address, "--tcp", port)
+            self.assertRegex(
+                self.lab.host("net1").l3agent(*words, check=False), f"{policy}: {text}; hits: [1-9]"
+            )
+
     def test_firewall(self):
         made = [
             self.firewall_group(each, 8000 + 10 * each.number, 8001 + 10 * each.number)
@@ -58,6 +72,7 @@ class EachKind:
         groups = [group for group, _, _ in made]
         self.wait_status("ACTIVE", GROUPS, *groups)
         self.wait_open([8000], [8001])
+        self.assert_named(self.tenants[0], *made[0][:2], refused=8011)
         findings = json.loads(self.lab.host("net1").l3agent("doctor", "--json", check=False))["findings"]
         self.assertEqual([], [finding for finding in findings if finding["level"] == "error"])
         self.assertEqual([], [each.name for each in self.tenants if each.id not in str(findings)])
@@ -97,6 +112,8 @@ class EachKind:
         together(*(functools.partial(self.lab.restart_agent, self.lab.host(name)) for name in self.hosts))
         together(*(self.lab.host(name).wait_ready for name in self.hosts))
         self.wait_open([8001], [])
+        moved = self.api.show("fwaas/firewall_rules", made[0][1]["id"])
+        self.assert_named(self.tenants[0], groups[0], moved, refused=8010)
         for group in groups:
             self.api.update(GROUPS, group["id"], ports=[])
         self.wait_status("INACTIVE", GROUPS, *groups)

@@ -4,7 +4,9 @@ import contextlib
 import errno
 import io
 import itertools
+import json
 import pickle
+import re
 import socket
 import threading
 import urllib.request
@@ -46,6 +48,7 @@ class FirewallTestCase(SiteTestCase):
             cloud.vm(n, self.compute) for n in (self.red, self.red, self.blue)
         )
         self.floating = router.add_floating_ip(self.web).address
+        self.spare_ports = itertools.count(20000)
         self.outside.ip(f"route add 2001:db8::/46 via {router.gateway.ipv6}")
 
     def use(self, verdicts=None, extensions="fwaas_v2", **more):
@@ -70,8 +73,76 @@ class FirewallTestCase(SiteTestCase):
         for host in hosts:
             host.settle()
 
+    def send(self, port, count=1):
+        """Datagrams from outside to `web`, each of a new connection."""
+        for _ in range(count):
+            Flow(self, self.outside, self.web, self.floating, port, next(self.spare_ports)).send()
+
+    def trace_in(self, port):
+        return ask(self.compute, "trace", "router", FAR[4], self.floating, "--udp", port)
+
+    def policies(self):
+        """Those of the namespace that has `web`'s floating IP."""
+        components = ask(self.compute, "show", "router")["components"]
+        return next(each["policies"] for each in components if each["namespace"] == self.router.qrouter)
+
+    def hits(self):
+        """Of the first ingress policy's rules, and last of its default."""
+        ingress = self.policies()[0]
+        return [each["packets"] for each in (*ingress["rules"], ingress)]
+
 
 class EachKind:
+    def test_the_commands_name_the_rule_that_decides_with_its_hits(self):
+        name = 'no" accept; {what} \x1b[2J\n'
+        ingress = [
+            rule("allow", "udp", 53, enabled=False),
+            rule("deny", "udp", 53, name=name),
+            rule("deny", "udp", 53, name="shadowed"),
+            rule("reject", "udp", 54),
+            rule("allow", "udp", "50:60", name="dns"),
+        ]
+        group = self.neutron.firewall_group([self.red_port], ingress)
+        self.start()
+        Flow(self, self.outside, self.web, self.floating, 55).open().open()
+        for port, count in ((53, 2), (54, 3), (61, 4)):
+            self.send(port, count)
+        wait_equal([2, 0, 3, 1, 4], self.hits, "the hits", PATIENT)
+
+        wall = f'firewall group "wall" ({group["id"]})'
+        policy = f"{wall}, ingress policy {group['ingress_firewall_policy_id']}"
+        denied = f'{policy}: rule 2 "{name}" ({ingress[1]["id"]}) denies it; hits: 2'
+        for port, text in (
+            (53, denied),
+            (54, f"{policy}: rule 4 ({ingress[3]['id']}) rejects it; hits: 3"),
+            (61, f"{policy}: no rule matches, so the default denies it; hits: 4"),
+        ):
+            trace = self.trace_in(port)
+            self.assertEqual(
+                (text, text, "firewall"), (trace["reason"], trace["steps"][-1]["text"], trace["dropped_by"])
+            )
+        allowed = self.trace_in(55)
+        self.assertEqual(
+            ("leaves", [f'{policy}: rule 5 "dns" ({ingress[4]["id"]}) allows it; hits: 1']),
+            (allowed["verdict"], [step["text"] for step in allowed["steps"] if step["kind"] == "filter"]),
+        )
+        fields = {"namespace": self.router.qrouter, "group_id": group["id"], "group_name": "wall"}
+        fields |= {"direction": "ingress", "policy_id": group["ingress_firewall_policy_id"], "cause": "rule"}
+        fields |= {"rule_id": ingress[4]["id"], "rule_name": "dns", "position": 5, "action": "allow"}
+        self.assertEqual([fields | {"packets": 1}], allowed["decisions"])
+        out = ask(self.compute, "trace", "router", self.web.ipv4, FAR[4])
+        self.assertIn(f"{wall}, no egress policy: no rule matches, so the default denies it", out["reason"])
+
+        checked = ask(self.compute, "check", self.floating, "--udp", 53)
+        self.assertIn(json.dumps(denied)[1:-1], json.dumps(checked))
+        shown = run(self.compute, "show", "router")[1]
+        self.assertRegex(shown, rf"\n5 +allow +IPv4 udp to port 50-60 +1 +{ingress[4]['id']} +dns\n")
+        traced = run(self.compute, "trace", "router", FAR[4], self.floating, "--udp", 53)[1]
+        self.assertNotIn("\x1b", shown + traced)
+        self.assertNotIn(
+            "shadowed", self.compute.namespace(self.router.qrouter).run("nft", "list", "ruleset")
+        )
+
     def test_the_first_matching_rule_decides_and_sees_fixed_ips(self):
         web, plain, outside = self.web, self.plain, self.outside
         ingress = [
@@ -169,6 +240,101 @@ class LegacyTest(EachKind, FirewallTestCase):
         self.router.add_floating_ip(self.plain)
         self.cloud.apply()
         self.assertEqual([True, True], [flow.answer(BRIEF) for flow in flows])
+
+    def test_hits_are_no_drift_and_last_until_their_policy_changes(self):
+        denial = rule("deny", "udp", 53)
+        group = self.neutron.firewall_group([self.red_port], [denial])
+        self.start()
+        self.send(53, 2)
+        self.send(54)
+        wait_equal([2, 1], self.hits, "the hits", PATIENT)
+        self.net.restart()
+        self.assertEqual([], self.net.apply())
+        self.start()
+        renamed = [rule(enabled=False), denial | {"name": "new"}]
+        self.update(
+            group,
+            ingress_rule_list=renamed,
+            egress_rule_list=OPEN,
+            ports=[self.blue_port.id, self.red_port.id],
+        )
+        self.assertEqual([2, 1], self.hits())
+        self.assertIn('rule 2 "new"', self.trace_in(53)["reason"])
+        self.update(group, ingress_rule_list=[denial, rule()])
+        self.assertEqual([0, 0, 0], self.hits())
+
+    def test_a_closed_port_is_told_from_a_rule(self):
+        def assert_closed(cause, text):
+            self.send(53, 2)
+            wait_equal([2], lambda: [d["packets"] for d in self.trace_in(53)["decisions"]], "hits", PATIENT)
+            trace = self.trace_in(53)
+            self.assertEqual(("closed_port", cause), (trace["dropped_by"], trace["decisions"][0]["cause"]))
+            self.assertRegex(trace["reason"], f"^{text}, so {self.red_port.device('qr')} is closed; hits: 2$")
+            # It is the cause whatever the packet's port is.
+            self.assertEqual(1, run(self.net, "check", self.floating)[0])
+
+        group = self.neutron.firewall_group([self.red_port], OPEN, OPEN, admin_state_up=False)
+        wall = rf'firewall group "wall" \({group["id"]}\)'
+        self.start()
+        assert_closed("disabled", f"{wall} is disabled")
+        self.assertEqual([None, None, 2], self.hits())
+        self.update(group, admin_state_up=True)
+        self.update(group, ingress_rule_list=[rule("log")])
+        assert_closed("not_enforced", rf"{wall} cannot be enforced \(ingress rules.*\)")
+        self.net.restart()
+        saved_routers.discard(self.net.state_path)
+        self.edge.run("nft", "delete table inet l3agent-feature-firewall")
+        self.neutron.before_call = firewall_is_down
+        operate(self, self.net, wait=False)
+        wait_for(lambda: "close_unusable" in self.edge.run("nft", "list", "ruleset"), "the table", PATIENT)
+        assert_closed("unknown", "its firewall group is unknown")
+
+    def test_under_the_stock_verdicts_a_default_denies_only_if_nothing_allows(self):
+        self.use("stock")
+        self.neutron.firewall_group([self.red_port], egress=[rule("allow", "udp", 53)])
+        self.neutron.firewall_group([self.blue_port])
+        self.start()
+        for port, expected in ((53, ("leaves", [None, "allow"])), (54, ("dropped", [None, "deny"]))):
+            trace = ask(self.net, "trace", "router", self.plain.ipv4, self.other.ipv4, "--udp", port)
+            self.assertEqual(expected, (trace["verdict"], [each["action"] for each in trace["decisions"]]))
+
+    def test_show_cuts_a_long_policy_down_to_its_busiest_rules(self):
+        self.neutron.firewall_group([self.red_port], [rule("deny", "udp", n + 1) for n in range(300)])
+        self.start()
+        self.send(250)
+        wait_equal([0] * 249 + [1] + [0] * 51, self.hits, "the hits", PATIENT)
+        shown = run(self.net, "show", "router")[1]
+        self.assertEqual([*range(1, 20), 250], list(map(int, re.findall(r"\n(\d+) +deny", shown))))
+        self.assertIn("and 280 rules", shown)
+
+    def test_rules_and_saved_routers_from_before_the_hit_counts_are_taken_over(self):
+        denial = rule("deny", "udp", 53, name="no-dns")
+        self.neutron.firewall_group([self.red_port], [denial, *OPEN])
+        self.start()
+        flow = Flow(self, self.outside, self.web, self.floating, 5000).open()
+        self.net.restart()
+        name, old = "table inet l3agent-feature-firewall", self.cloud.directory / "old.nft"
+        old.write_text(
+            f"delete {name}\n"
+            + re.sub(r'counter packets \d+ bytes \d+|comment ".*"', "", self.edge.run("nft", f"list {name}"))
+        )
+        self.edge.run("nft", "-f", old)
+        path = self.net.state_path / saved_routers.DIRECTORY / f"{self.router.qrouter}.json"
+        saved = json.loads(path.read_text())
+        (group,) = saved["info"]["features"]["firewall"]["groups"]
+        del group["ingress_policy_id"], group["egress_policy_id"]
+        for each in group["ingress"]:
+            del each["id"], each["name"], each["position"]
+        path.write_text(json.dumps(saved | {"format": 1}))
+
+        self.neutron.before_call = server_down
+        operate(self, self.net, wait=False)
+        wait_for(lambda: "counter" in self.edge.run("nft", f"list {name}"), "the saved router", PATIENT)
+        self.assertIn("ingress policy: a rule denies it", self.trace_in(53)["reason"])
+        self.neutron.before_call = self.neutron.after_call
+        wait_for(lambda: '"no-dns"' in self.trace_in(53)["reason"], "the server's answer", PATIENT)
+        self.assertTrue(flow.answer())
+        self.assertFalse(arrives(self.outside, self.web, self.floating, 53))
 
     def test_reject_answers_at_once(self):
         self.neutron.firewall_group([self.red_port], egress=both_families("reject"))
@@ -413,7 +579,6 @@ class LegacyTest(EachKind, FirewallTestCase):
             ask(self.net, "trace", "router", FAR[4], self.floating, "--udp", port) for port in (52, 53, 61)
         ]
         self.assertEqual(["leaves", "dropped", "dropped"], [trace["verdict"] for trace in traces], traces)
-        self.assertRegex(traces[1]["reason"], f"ingress_{group['id']}.* 53 ")
         plan = self.plan_from_snapshot()
         self.assertEqual(([], [], []), (plan["changes"], plan["errors"], plan["unknown"]))
         self.assertEqual([self.router.id], [item["router_id"] for item in plan["advice"]])

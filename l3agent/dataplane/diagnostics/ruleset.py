@@ -6,16 +6,16 @@ import json
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+from l3agent.dataplane.nftables.listing import own_count
 from l3agent.dataplane.nftables.rules import NEIGHBOUR_CHAIN
 from l3agent.dataplane.nftables.session import Session
 from l3agent.model.values import IP, Cidr
 from l3agent.state.boundary import EXPLANATIONS, counter_name
-from l3agent.state.diagnostics import Dropper
+from l3agent.state.diagnostics import Dropper, RuleHit
 
 PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "dccp": 33, "icmpv6": 58, "sctp": 132, "udplite": 136}
-Note = Callable[[Literal["dnat", "snat", "limit"], str], None]
 _SNAT, _DNAT, _NEW, _ESTABLISHED, _SYN = 16, 32, 8, 2, 2
 # A client's, as the question names none.
 _SOURCE_PORT = 49152
@@ -30,6 +30,12 @@ _BOUNDARY_CAUSES = {counter_name(reason): text.cause for reason, text in EXPLANA
 # Statements of other programs' rules. Of the rest, none can stop or change a packet.
 _PASSING = frozenset({"accept", "return", "goto"})
 _HARMLESS = frozenset({"match", "limit", "quota", "set", "accept", "return", *_NO_EFFECT})
+
+
+class Note(Protocol):
+    def __call__(
+        self, kind: Literal["dnat", "snat", "limit", "filter"], text: str, hit: RuleHit | None = None
+    ) -> None: ...
 
 
 class Dropped(Exception):
@@ -179,6 +185,7 @@ class NftTable:
             except (NotUnderstood, LookupError, TypeError, ValueError, AttributeError):
                 self._doubt(rule, where)
                 continue
+            self._note_hit(rule, packet, where)
             match verdict:
                 case {"drop": _} if cause := self._boundary_cause(rule):
                     raise Dropped(f"the router's boundary drops it, because {cause}", "boundary")
@@ -195,6 +202,12 @@ class NftTable:
                     if self._chain(target, packet, depth + 1):
                         return True
         return False
+
+    def _note_hit(self, rule: dict[str, Any], packet: Packet, where: str) -> None:
+        if self._dropper and not self._is_foreign and (label := rule.get("comment")):
+            for count in (count for count in map(own_count, rule["expr"]) if count is not None):
+                hit = RuleHit(self._dropper, rule["chain"], label, count, packet.incoming, packet.outgoing)
+                self._note("filter", where, hit)
 
     def _go_to(self, target: str, packet: Packet, depth: int, where: str) -> bool:
         try:

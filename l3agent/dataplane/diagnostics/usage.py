@@ -76,6 +76,12 @@ def counters(names: Iterable[NamespaceId]) -> dict[NamespaceId, dict[str, Count]
     return found
 
 
+def rule_hits(name: NamespaceId) -> dict[str, Count]:
+    with failure_means_no(), _netfilter_in(name) as netlink:
+        return netlink.rule_hits()
+    return {}
+
+
 def _totals(names: Iterable[NamespaceId]) -> dict[NamespaceId, tuple[float, int, Count]]:
     """The time, the connections, and what the ports on tenant networks have carried."""
     found = {}

@@ -14,7 +14,7 @@ from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import Session
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import IP, Cidr
-from l3agent.state.diagnostics import Dropper, Interface, Trace, TraceQuery, TraceStep, Verdict
+from l3agent.state.diagnostics import Dropper, Interface, RuleHit, Trace, TraceQuery, TraceStep, Verdict
 from l3agent.state.network import device_name, selectors_of
 
 _RTM_GETROUTE = 26
@@ -123,8 +123,8 @@ class _Walk:
         )
         self._packet = Packet(question.source, question.destination, protocol, question.port, "")
 
-    def _note(self, kind: Any, text: str) -> None:
-        self._steps.append(TraceStep(self._place.namespace, kind, text))
+    def _note(self, kind: Any, text: str, hit: RuleHit | None = None) -> None:
+        self._steps.append(TraceStep(self._place.namespace, kind, text, hit))
 
     def _end(
         self, verdict: Verdict, reason: str, next_hop: IP | None = None, by: Dropper | None = None

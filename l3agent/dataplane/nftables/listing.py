@@ -82,6 +82,14 @@ def _object(kind: str, body: Json) -> Object:
     return Object(kind, _OTHER)
 
 
+def own_count(statement: Any) -> int | None:
+    """The packets of a statement that is a counter without a name."""
+    match statement:
+        case {"counter": {"packets": int(packets)}}:
+            return packets
+    return None
+
+
 def _parse(table_name: str, document: bytes) -> Listing:
     listing = Listing(table=Table(table_name))
     table = listing.table
@@ -92,6 +100,8 @@ def _parse(table_name: str, document: bytes) -> Listing:
         name = listed.get("name", "")
         body = {key: value for key, value in listed.items() if key not in _PLACE}
         if kind == "rule":
+            # What a rule has counted is no part of it.
+            body["expr"] = [each if own_count(each) is None else "counter" for each in body["expr"]]
             earlier = listing.rules.get(listed["chain"], b"")
             listing.rules[listed["chain"]] = hashlib.sha256(earlier + msgspec.json.encode(body)).digest()
             continue

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
-from l3agent.dataplane.linux.netlink import NetlinkSocket, attributes, text
+from l3agent.dataplane.linux.netlink import NetlinkSocket, attribute, attributes, text
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables.library import Context
 from l3agent.dataplane.nftables.table import is_ours
 from l3agent.errors import DataplaneError
+from l3agent.state.feature_table import hits_key
 from l3agent.state.usage import Count
 from l3agent.threads import WatchedThreads
 
@@ -23,7 +24,9 @@ HEADER_SIZE = 4
 _NFTABLES = 10 << 8
 NEW_GENERATION = _NFTABLES | 15
 _GET_TABLE, _GET_CHAIN, _GET_GENERATION = _NFTABLES | 1, _NFTABLES | 4, _NFTABLES | 16
-_GET_OBJECT = _NFTABLES | 19
+_GET_RULE, _GET_OBJECT = _NFTABLES | 7, _NFTABLES | 19
+_RULE_TABLE, _RULE_CHAIN, _RULE_EXPRESSIONS, _RULE_NOTES = 1, 2, 4, 7
+_COUNTER_EXPRESSION, _EXPRESSION_DATA = attribute(1, b"counter\0"), 2
 _OBJECT_TABLE, _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA = 1, 2, 3, 4
 _COUNTER, _BYTES, _PACKETS = 1, 1, 2
 INET, NETDEV = 1, 5
@@ -40,6 +43,11 @@ _MANY_RULES = 400
 
 def _header(family: int) -> bytes:
     return bytes([family]).ljust(HEADER_SIZE, b"\0")
+
+
+def _count(data: bytes) -> Count:
+    values = attributes(data)
+    return Count(int.from_bytes(values[_BYTES]), int.from_bytes(values[_PACKETS]))
 
 
 class NetfilterSocket:
@@ -91,10 +99,19 @@ class NetfilterSocket:
         found = {}
         for item in self.dump(_GET_OBJECT, INET):
             if int.from_bytes(item[_OBJECT_TYPE]) == _COUNTER and is_ours(text(item[_OBJECT_TABLE])):
-                values = attributes(item[_OBJECT_DATA])
-                found[text(item[_OBJECT_NAME])] = Count(
-                    int.from_bytes(values[_BYTES]), int.from_bytes(values[_PACKETS])
-                )
+                found[text(item[_OBJECT_NAME])] = _count(item[_OBJECT_DATA])
+        return found
+
+    def rule_hits(self) -> dict[str, Count]:
+        """The counts of our tables' `counted` rules. libnftables would hold up others while it lists them."""
+        found = {}
+        for rule in self.dump(_GET_RULE, INET):
+            # The last one: an address that the rule matches could spell the word too.
+            _, counts, rest = rule.get(_RULE_EXPRESSIONS, b"").rpartition(_COUNTER_EXPRESSION)
+            if counts and _RULE_NOTES in rule and is_ours(text(rule[_RULE_TABLE])):
+                # A comment follows its type and its length.
+                key = hits_key(text(rule[_RULE_CHAIN]), text(rule[_RULE_NOTES][2:]))
+                found[key] = _count(attributes(rest)[_EXPRESSION_DATA])
         return found
 
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 from neutron_lib import constants
 
 from l3agent.errors import ConfigError, L3AgentError, MalformedInput, ServerTimeout, one_line
-from l3agent.features.feature import DropReport, Feature, ServiceRow
-from l3agent.features.firewall import log, server, table
+from l3agent.features.feature import Decision, Feature, ServiceRow
+from l3agent.features.firewall import hits, log, server, table
 from l3agent.features.firewall.groups import NAME, Direction, Firewalls, FirewallSettings, Group, Verdicts
 from l3agent.features.network_log import NetworkLogSettings
 from l3agent.model import agent_modes
@@ -19,10 +20,10 @@ from l3agent.routers import distributed
 from l3agent.routers.component import RouterComponent
 from l3agent.rpc.plugin_api import BatchCalls, PluginApi
 from l3agent.state.boundary import Crossing, Explanation
-from l3agent.state.diagnostics import Finding, KernelNeed, Level
+from l3agent.state.diagnostics import Finding, KernelNeed, Level, RuleHit
 from l3agent.state.namespace import Namespace, Outcome
 from l3agent.state.network import device_name
-from l3agent.state.usage import LiveConnection
+from l3agent.state.usage import Count, LiveConnection
 
 _NOT_ENFORCED = "with [l3agent] firewall_verdicts = stock, DVR routers are not filtered"
 _NO_GATEWAY = Explanation(
@@ -86,13 +87,7 @@ class FirewallFeature(Feature[Firewalls]):
     settings_classes = (FirewallSettings,)
     settings: FirewallSettings
     snapshot = server.SavedGroups()
-    drop_report = DropReport(
-        NAME,
-        "firewall",
-        "the tenant's firewall drops {what} ({reason})",
-        "name the port with --tcp or --udp; only the tenant can change the rules",
-        is_tenants_choice=True,
-    )
+    drop_reports = (hits.BY_A_RULE, hits.AT_A_CLOSED_PORT)
     topics = (server.CASTS, server.PLUGIN_CASTS)
     # Enabling or disabling a group sends no cast, and nor does a change to one that has no policy.
     poll_interval = 10.0
@@ -242,6 +237,24 @@ class FirewallFeature(Feature[Firewalls]):
             yield ServiceRow(
                 group.resource.kind, group.id, str(group.name or ""), _status(group, outcome), detail
             )
+
+    def show(
+        self,
+        wanted: Namespace,
+        component: RouterComponent,
+        data: Firewalls | None,
+        counters: Mapping[str, Count],
+    ) -> Mapping[str, Any]:
+        router = component.info.router
+        if data is None or (router.distributed and self.settings.verdicts == "stock"):
+            return {}
+        here = filter(_place(wanted, router).devices_of, data.groups)
+        return {"policies": [policy for group in here for policy in hits.policies(group, counters)]}
+
+    def explain(
+        self, wanted: Namespace, router: Router, data: Firewalls | None, hit: RuleHit, *, ends_it: bool
+    ) -> Decision | None:
+        return hits.decision(_place(wanted, router), data or Firewalls(), hit, ends_it=ends_it)
 
     def advice(self, router: Router, data: Firewalls) -> Iterable[str]:
         difference = where_verdicts_differ(router, {port for group in data.groups for port in group.ports})

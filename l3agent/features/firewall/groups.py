@@ -22,6 +22,7 @@ Direction = Literal["ingress", "egress"]
 PortRange = tuple[int, int]
 
 _RANGE = re.compile(r"([0-9]{1,5})(?::([0-9]{1,5}))?")
+_ID = re.compile(r"[0-9a-f-]{36}")
 _WITH_PORTS = (constants.PROTO_NUM_TCP, constants.PROTO_NUM_UDP)
 
 
@@ -53,6 +54,10 @@ class Rule(Value, frozen=True):
     destination: Cidr | None = None
     source_ports: PortRange | None = None
     destination_ports: PortRange | None = None
+    # The files of earlier releases lack these. The position counts from 1, and counts disabled rules too.
+    id: Text | None = None
+    name: Label | None = None
+    position: int | None = None
 
     def matches(self, connection: LiveConnection) -> bool:
         ends = (self.source, connection.source), (self.destination, connection.destination)
@@ -82,6 +87,9 @@ class Group(Value, frozen=True):
     egress: tuple[Rule, ...] = ()
     # Why its rules cannot be installed.
     why_invalid: str | None = field(default=None, name="objection")
+    # None if it has no such policy, and "" if that is not known. No reply has a policy's name.
+    ingress_policy_id: Text | None = ""
+    egress_policy_id: Text | None = ""
 
     @property
     def resource(self) -> Resource:
@@ -91,12 +99,17 @@ class Group(Value, frozen=True):
     def is_closed(self) -> bool:
         return not self.admin_state_up or self.why_invalid is not None
 
+    def rules(self, direction: Direction) -> tuple[Rule, ...]:
+        return self.ingress if direction == "ingress" else self.egress
+
+    def policy_id(self, direction: Direction) -> str | None:
+        return self.ingress_policy_id if direction == "ingress" else self.egress_policy_id
+
     def action(self, direction: Direction, connection: LiveConnection) -> Action | None:
         """The action of the first rule that matches a connection, if one does."""
         if self.is_closed:
             return "deny"
-        rules = self.ingress if direction == "ingress" else self.egress
-        return next((rule.action for rule in rules if rule.matches(connection)), None)
+        return next((rule.action for rule in self.rules(direction) if rule.matches(connection)), None)
 
 
 class Firewalls(Value, frozen=True):
@@ -127,6 +140,7 @@ class _RawRule(Value, frozen=True):
     action: Action
     ip_version: Version
     id: Text = ""
+    name: Label | None = None
     enabled: bool = True
     protocol: Text | int | None = None
     source_ip_address: Text | None = None
@@ -162,7 +176,7 @@ class _RawRule(Value, frozen=True):
             raise self._bad("it has ports, and is neither for TCP nor for UDP")
         return first, last
 
-    def checked(self) -> Rule:
+    def checked(self, position: int) -> Rule:
         return Rule(
             self.action,
             self.ip_version,
@@ -171,6 +185,10 @@ class _RawRule(Value, frozen=True):
             self._prefix(self.destination_ip_address),
             self._ports(self.source_port),
             self._ports(self.destination_port),
+            # It becomes part of a rule.
+            self.id if _ID.fullmatch(self.id) else None,
+            self.name,
+            position,
         )
 
 
@@ -184,11 +202,13 @@ class _RawGroup(Value, frozen=True):
     admin_state_up: bool = True
     ingress_rule_list: Any = None
     egress_rule_list: Any = None
+    ingress_firewall_policy_id: Text | None = ""
+    egress_firewall_policy_id: Text | None = ""
 
 
 def _rules(raw: object, what: str) -> tuple[Rule, ...]:
     rules = parse(parse_list(raw, what, MAX_RULES), list[_RawRule], what)
-    return tuple(rule.checked() for rule in rules if rule.enabled)
+    return tuple(rule.checked(position) for position, rule in enumerate(rules, 1) if rule.enabled)
 
 
 def parse_group(raw: object, *, with_rules: bool = True) -> Group:
@@ -196,7 +216,9 @@ def parse_group(raw: object, *, with_rules: bool = True) -> Group:
     found = parse(raw, _RawGroup, "firewall group")
     project = found.project_id or found.tenant_id
     group = Group(
-        found.id, found.name, project, found.admin_state_up, found.status, found.ports, bool(found.ports)
+        *(found.id, found.name, project, found.admin_state_up, found.status, found.ports, bool(found.ports)),
+        ingress_policy_id=found.ingress_firewall_policy_id,
+        egress_policy_id=found.egress_firewall_policy_id,
     )
     if not with_rules:
         return group

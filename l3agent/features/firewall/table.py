@@ -25,15 +25,18 @@ from l3agent.state.feature_table import (
     FilterChain,
     NamedSet,
     TablePart,
+    counted,
 )
 from l3agent.state.namespace import Namespace
 from l3agent.state.network import TO_SNAT_MARK
 
 # The chains in which packets can be logged.
 LOG_ACCEPTED, LOG_DROPPED = "accepted_log", {"ingress": "ingress_log", "egress": "egress_log"}
+ENTRANCE = "filter_forwarded"
+# A counted rule's label is `ACTION_ID`, `default` or `closed_DIRECTION`.
+NO_RULE, CLOSED = "default", "closed"
 # A chain must have a rule to be there.
 _NOTHING = ("continue",)
-_REFUSALS = {"deny": "denied", "reject": "rejected"}
 # For the filter: what is on its way to `snat-` is judged there.
 LEFT_TO_SNAT = tuple(
     f'iifname "qr-*" rt {ip} nexthop @snat_ipv{version} accept' for version, ip in IP_HEADERS.items()
@@ -71,7 +74,7 @@ def _from(devices: str, verdict: str) -> tuple[str, str]:
     )
 
 
-def _range(ports: PortRange) -> str:
+def port_range(ports: PortRange) -> str:
     return str(ports[0]) if ports[0] == ports[1] else f"{ports[0]}-{ports[1]}"
 
 
@@ -84,15 +87,19 @@ def _match(rule: Rule) -> str:
     for end, prefix in (("original", rule.source), ("reply", rule.destination)):
         words += [f"ct {end} {ip} saddr {prefix}"] if prefix else []
     for end, ports in (("original", rule.source_ports), ("reply", rule.destination_ports)):
-        words += [f"ct {end} proto-src {_range(ports)}"] if ports else []
+        words += [f"ct {end} proto-src {port_range(ports)}"] if ports else []
     return " ".join(words)
+
+
+def label(rule: Rule) -> str:
+    return f"{rule.action}_{rule.id or ''}"
 
 
 def _unless_usable(place: Place, outgoing: str, incoming: str) -> list[str]:
     inner = f'"{place.prefix}-*"'
     return [
-        f"iifname {inner} iifname != @usable_ports {incoming}",
-        f"oifname {inner} oifname != @usable_ports {outgoing}",
+        counted(f"iifname {inner} iifname != @usable_ports", incoming, f"{CLOSED}_egress"),
+        counted(f"oifname {inner} oifname != @usable_ports", outgoing, f"{CLOSED}_ingress"),
     ]
 
 
@@ -110,7 +117,7 @@ def _entrance(place: Place, left_to_snat: Iterable[str]) -> FilterChain:
         "oifname @filtered_ports goto judge_connection",
         "iifname @filtered_ports goto judge_connection",
     )
-    return FilterChain("filter_forwarded", rules, "forward")
+    return FilterChain(ENTRANCE, rules, "forward")
 
 
 def _judging(verdicts: Verdicts) -> Iterator[FilterChain]:
@@ -145,12 +152,11 @@ def _judging(verdicts: Verdicts) -> Iterator[FilterChain]:
 def _group_chains(group: Group, ports: str, verdicts: Verdicts) -> Iterator[FilterChain]:
     for direction, rules, select in (("ingress", group.ingress, _towards), ("egress", group.egress, _from)):
         name = f"{direction}_{group.id}"
-        texts = [
-            f"{_match(rule)} "
-            + ("return" if rule.action == "allow" else f"goto {direction}_{_REFUSALS[rule.action]}")
-            for rule in rules
-        ]
-        yield FilterChain(name, (*texts, f"goto {direction}_denied" if verdicts == "full" else "return"))
+        ends = {"allow": "return", "deny": f"goto {direction}_denied", "reject": f"goto {direction}_rejected"}
+        texts = [counted(_match(rule), ends[rule.action], label(rule)) for rule in rules]
+        yield FilterChain(
+            name, (*texts, counted("", ends["deny" if verdicts == "full" else "allow"], NO_RULE))
+        )
         yield FilterChain(f"to_{direction}", select(ports, f"jump {name}"))
         allows = tuple(f"{_match(rule)} goto connection_allowed" for rule in rules if rule.action == "allow")
         if verdicts == "stock" and allows:

@@ -50,11 +50,13 @@ class VpnGuardFeature(Feature[Guarded]):
 
     router_fields = {prefixes.KEY: tuple[VpnPrefixes, ...]}  # noqa: RUF012
     snapshot = prefixes.SavedServices()
-    drop_report = DropReport(
-        GUARD_TABLE,
-        "VPN",
-        "{what} is dropped, because it may pass only through a VPN tunnel, and none carries it",
-        "see the VPN connections in `l3agent show`",
+    drop_reports = (
+        DropReport(
+            GUARD_TABLE,
+            "VPN",
+            "{what} is dropped, because it may pass only through a VPN tunnel, and none carries it",
+            "see the VPN connections in `l3agent show`",
+        ),
     )
 
     def __init__(self, host: HostSettings, conf: ConfigOpts) -> None:

@@ -46,6 +46,8 @@ class Services:
             "admin_state_up": True,
             "status": "PENDING_CREATE",
             "ports": [port.id for port in ports],
+            "ingress_firewall_policy_id": new_id() if ingress else None,
+            "egress_firewall_policy_id": new_id() if egress else None,
             "ingress_rule_list": list(ingress),
             "egress_rule_list": list(egress),
         }

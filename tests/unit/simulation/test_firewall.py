@@ -32,7 +32,7 @@ class FirewallTest(SimulationTestCase):
     def allowed(self, wanted=None):
         (table,) = (wanted or self.host.namespaces[self.one.qrouter]).tables
         rules = (text for part in table.parts for chain in part.chains for text in chain.rules)
-        return [int(text.split()[-2]) for text in rules if "proto-src" in text]
+        return [int(port) for text in rules for port in re.findall(r"proto-src (\d+)", text)]
 
     def cast(self, port, **options):
         rules = [rule("allow", "tcp", port)]
@@ -197,7 +197,7 @@ class FirewallTest(SimulationTestCase):
         """Linux 6.1 follows each one as it loads the table."""
 
         def visited(chains, name):
-            targets = (re.search(r"(?:jump|goto) (\S+)$", text) for text in chains[name].rules)
+            targets = (re.search(r"(?:jump|goto) (\S+)", text) for text in chains[name].rules)
             return sum(1 + (visited(chains, target[1]) if target else 0) for target in targets)
 
         for verdicts in ("full", "stock"):
