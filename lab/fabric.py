@@ -50,11 +50,14 @@ def unwire(machine: str) -> None:
 
 
 @contextlib.contextmanager
-def silenced(netns: Netns, name: str, devices: Iterable[str]) -> Iterator[None]:
-    """Have these devices lose every frame, from the same moment on. They keep their carrier."""
+def silenced(netns: Netns, name: str, devices: Iterable[str], only: str = "") -> Iterator[None]:
+    """Have these devices lose every frame, from the same moment on. They keep their carrier.
+
+    With `only`, they lose just the frames that match this nftables expression.
+    """
     table = f"table netdev silence-{name}"
     chains = "".join(
-        f'chain {hook}{number} {{\ntype filter hook {hook} device "{device}" priority 0; policy drop;\n}}\n'
+        f'chain {hook}{number} {{\ntype filter hook {hook} device "{device}" priority 0\n{only} drop\n}}\n'
         for number, device in enumerate(devices)
         for hook in ("ingress", "egress")
     )

@@ -41,6 +41,7 @@ class Host(Machine):
             raise LabError(f"no host is called {name}: choose from {', '.join(HOSTS)}")
         super().__init__(directory, name)
         self._octet, self.mode = HOSTS[name]
+        self.tunnel_address = f"10.251.0.{self._octet}"
         self.config_file = directory / "etc" / f"{name}.conf"
         self.l3_config_file = directory / "etc" / f"{name}-l3.conf"
         self.ovs_agent = self.service("ovs-agent")
@@ -59,7 +60,7 @@ class Host(Machine):
         self.silence("und")
         self.silence("ext")
         self._start_switch()
-        self.netns.ip(f"address add 10.251.0.{self._octet}/24 dev br-phy", "link set br-phy up")
+        self.netns.ip(f"address add {self.tunnel_address}/24 dev br-phy", "link set br-phy up")
 
     def discard(self) -> None:
         """End it with all that runs on it, so that another can be built under its name."""
@@ -104,7 +105,7 @@ class Host(Machine):
         return self.run("ovs-vsctl", "--timeout=120", *arguments.split())
 
     def start_ovs_agent(self, extra: Config | None = None) -> None:
-        config.write(self.config_file, config.host(self.name, f"10.251.0.{self._octet}"), extra)
+        config.write(self.config_file, config.host(self.name, self.tunnel_address), extra)
         self.resume_ovs_agent()
 
     def resume_ovs_agent(self) -> None:
@@ -200,10 +201,13 @@ class Host(Machine):
         if handback.wait(timeout=600):
             handback.check()
 
-    def l3agent(self, subcommand: str, *arguments: Word, check: bool = True) -> str:
-        """Run an l3agent subcommand with this host's configuration."""
+    def l3agent_command(self, subcommand: str, *arguments: Word) -> list[Word]:
+        """An l3agent subcommand with this host's configuration."""
         command = [L3AGENT_VENV / "bin/l3agent", subcommand, *self.config_flags, *arguments]
-        return self.run("env", f"PATH={_ENVIRONMENT['PATH']}", *command, check=check)
+        return ["env", f"PATH={_ENVIRONMENT['PATH']}", *command]
+
+    def l3agent(self, subcommand: str, *arguments: Word, check: bool = True) -> str:
+        return self.run(*self.l3agent_command(subcommand, *arguments), check=check)
 
     def namespaces(self) -> set[str]:
         return {path.name for path in self.path("/run/netns").iterdir()}
@@ -231,7 +235,7 @@ class Debian13Host(Host):
             "hostname": self.name,
             "ovn-remote": f"tcp:{config.CONTROL_ADDRESS}:{config.OVN_SOUTHBOUND_PORT}",
             "ovn-encap-type": "geneve",
-            "ovn-encap-ip": f"10.251.0.{self._octet}",
+            "ovn-encap-ip": self.tunnel_address,
             "ovn-bridge-datapath-type": "netdev",
             "ovn-bridge-mappings": "public:br-ex",
         }

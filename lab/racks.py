@@ -293,3 +293,18 @@ class Racks:
     def silenced(self, host: str, *uplinks: int) -> contextlib.AbstractContextManager[None]:
         """Have these uplinks, counted from 1, lose every frame. They keep their carrier: BFD must notice."""
         return fabric.silenced(self.leaf(host).netns, host, (f"{host}-{number}" for number in uplinks))
+
+    @contextlib.contextmanager
+    def sessions_down(self, host: str) -> Iterator[None]:
+        """Have its leaf shut down the BGP sessions with this host."""
+        peers = [address for address, name in self._peers().items() if name == host]
+
+        def configure(prefix: str) -> None:
+            lines = ["configure", "router bgp", *(f"{prefix}neighbor {peer} shutdown" for peer in peers)]
+            self.leaf(host).run("vtysh", *(f"--command={line}" for line in lines))
+
+        configure("")
+        try:
+            yield
+        finally:
+            configure("no ")

@@ -59,13 +59,13 @@ class Vm(Netns):
                 self.ip(f"address add {fixed['ip_address']}/{subnet['cidr'].split('/')[1]} dev {device}")
                 if subnet["gateway_ip"] and port["id"] == self.id:
                     self.ip(f"route replace default via {subnet['gateway_ip']}")
-        self._plug(port)
+        self.plug(port)
 
     def detach(self, port: Resource) -> None:
         self.host.vsctl(f"--if-exists del-port {_tap(port)}")
         self.host.netns.ip(f"link delete {_tap(port)}")
 
-    def _plug(self, port: Resource) -> None:
+    def plug(self, port: Resource) -> None:
         tap = _tap(port)
         self.host.silence(tap)
         self.host.netns.ip(f"link set {tap} up")
@@ -85,7 +85,7 @@ class Vm(Netns):
         self.host.vsctl(f"del-port {self.tap}")
         self.host.netns.ip(f"link set {self.tap} netns {destination.pid}")
         self.host = destination
-        self._plug(self.port)
+        self.plug(self.port)
         self.api.update("ports", self.id, **{"binding:host_id": destination.name, "binding:profile": {}})
 
     def power_off(self) -> None:

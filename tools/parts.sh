@@ -2,7 +2,7 @@
 
 gate=(pep8 py3 functional alone debian13 plugin deployer lab)
 release=(
-  seeds slow debian13-rest debian13-alone hosts fullstack keystone segments fabric upgrade upgrade-first benchmark
+  seeds slow debian13-rest debian13-alone hosts fullstack keystone segments fabric outages upgrade upgrade-first benchmark
   races neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
 )
 
@@ -39,6 +39,7 @@ describe() {
   keystone) environment=fullstack only='\.test_keystone' ;;
   segments) environment=fullstack only='\.test_segments' ;;
   fabric) environment=fullstack only='\.test_fabric' ;;
+  outages) environment=fullstack only='\.test_outages' ;;
   upgrade) from=a087d83 ;;&
   upgrade-first) from=d57a81a except=VpnUpgradeTest ;;&
   upgrade*)
@@ -46,7 +47,7 @@ describe() {
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
     ;;
   benchmark) environment=fullstack only='\.test_benchmark' prepare=tools/install-ovn ;;
-  fullstack) except="$plugin_without_lab|\.test_(lifecycle|keystone|segments|fabric|upgrade|benchmark)" ;;
+  fullstack) except="$plugin_without_lab|\.test_(lifecycle|keystone|segments|fabric|outages|upgrade|benchmark)" ;;
   races)
     environment=fullstack only='test_routing.*(test_each_|test_migrations)|test_each_kind_turns'
     variables=(L3AGENT_REPEATS="50 20")

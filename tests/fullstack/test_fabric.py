@@ -16,6 +16,7 @@ from tests.fullstack import base, racks
 from tests.fullstack.base import together
 from tests.fullstack.racks import RackTenant, floating_streams, tcp
 from tests.fullstack.tenants import observe, wait_paths, wait_working
+from tests.fullstack.verdicts import BROKEN, WORKS, Expected, Question, echoing
 
 
 def check(streams):
@@ -149,6 +150,24 @@ class FabricCases:
         self.assertEqual({name: [] for name in changes}, withdrawn)
         self.wait_exact_announcements()
 
+    def assert_verdict(self, vm, address, verdict, *cause):
+        """Of `check --cloud`, for a floating IP. A probe from the world must agree."""
+        question = Question((address, "--tcp", "80"), WORLD, address, 80)
+        with echoing(vm, 80):
+            wait_equal(verdict == WORKS, question.passes, f"the probe of {address}")
+            self.assertIsNone(Expected(verdict, *cause).mismatch(question.ask()))
+            self.assertEqual(verdict == WORKS, question.passes())
+
+    def test_check_names_the_host_whose_route_the_leaf_has_not_learnt(self):
+        self.lab.wait_settled()
+        for each in self.tenants:
+            host = each.announcements(gateways=False)[each.address]
+            self.assert_verdict(each.public, each.address, WORKS)
+            with self.racks.sessions_down(host):
+                self.assert_verdict(each.public, each.address, BROKEN, ("announcement", "upstream"), (host,))
+            self.racks.wait_converged()
+            wait_working(*self.tenants)
+
     def test_doctor_is_content_with_each_host(self):
         reports = together(
             *(functools.partial(host.l3agent, "doctor", "--json", check=False) for host in self.lab.hosts)
@@ -239,5 +258,38 @@ class RackSegmentsTest(FabricCases, base.ScenarioTestCase):
                 for name, seat in cls.racks.seats.items()
             )
         )
-        network, subnets = racks.segmented_network(lab.api, pools)
-        return network, subnets[1]
+        network, cls.subnets = racks.segmented_network(lab.api, pools)
+        return network, cls.subnets[1]
+
+    def test_check_names_a_floating_ip_of_another_segment(self):
+        self.addCleanup(racks.announce, self.external)
+        together(*(host.wait_ready for host in base.use_hosts(*self.hosts)))
+        for subnet, _ in self.subnets.values():
+            types = self.api.show("subnets", subnet)["service_types"]
+            self.api.update("subnets", subnet, service_types=[*types, "network:floatingip"])
+            self.addCleanup(self.api.update, "subnets", subnet, service_types=types)
+        for each, rack in itertools.product(self.tenants, self.subnets):
+            host = each.inner.host.name if each.router["distributed"] else each.holders()[0]
+            floating = self.api.floating_ip(self.external, each.inner.id, subnet_id=self.subnets[rack][0])
+            at_home = rack == self.racks.seats[host].rack
+            try:
+                wait_equal(
+                    "ACTIVE" if at_home else "ERROR",
+                    lambda id=floating["id"]: self.api.show("floatingips", id)["status"],
+                    "the floating IP's status",
+                )
+                expected = (WORKS,) if at_home else (BROKEN, ("upstream", "state"), (host,))
+                self.assert_verdict(each.inner, floating["floating_ip_address"], *expected)
+            finally:
+                self.api.delete("floatingips", floating["id"])
+
+    def test_check_names_a_router_on_the_wrong_rack(self):
+        tenant = self.legacy
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.api.schedule, tenant.router, "net1")
+            undo.callback(racks.map_bridge, self.lab, "net2", "rack1")
+            racks.map_bridge(self.lab, "net2", "rack2")
+            self.api.schedule(tenant.router, "net2")
+            self.lab.wait_settled()
+            self.assert_verdict(tenant.public, tenant.address, BROKEN, ("binding", "state"), ("net2",))
+        wait_working(*self.tenants)
