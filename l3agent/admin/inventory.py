@@ -15,9 +15,9 @@ from l3agent.agent.tracker import RouterSlot, Slot
 from l3agent.errors import L3AgentError, one_line
 from l3agent.model.router import AddressKind, CloudPort, FloatingIP, Router, RouterInfo, VmPort, Whereabouts
 from l3agent.model.values import IP, Cidr
-from l3agent.state.diagnostics import Watchpoint
+from l3agent.state.diagnostics import Interface, Probe, Watchpoint
 from l3agent.state.namespace import Namespace
-from l3agent.state.network import MAIN_TABLE, Hop
+from l3agent.state.network import MAIN_TABLE, Hop, PluggedPort
 
 _SERVER_TIMEOUT, _SERVER_REST = 5.0, 15.0
 INNER_DEVICES, EXTERNAL_DEVICES = ("qr-", "sg-"), ("qg-", "fg-")
@@ -55,6 +55,15 @@ class Place:
     def device_towards(self, address: IP) -> str | None:
         """The port on the tenant subnet that has the address."""
         return next((device for device, own in self.own_addresses(INNER_DEVICES) if own.holds(address)), None)
+
+    def probe(self, device: str, target: IP) -> Probe | None:
+        """ARP or NDP for a neighbour, if the router has an address of its family on that device."""
+        own = [a.cidr for a in self.wanted.addresses if a.device == device and a.cidr.version == target.version]
+        own.sort(key=lambda cidr: (not cidr.holds(target), cidr.ip.is_link_local_v6, not cidr.host_bits))
+        return Probe(Interface(self.wanted.name, device), "neighbour", own[0].ip, target) if own else None
+
+    def port(self, device: str) -> PluggedPort | None:
+        return next((port for port in self.wanted.ports if port.device == device), None)
 
     def next_hops(self) -> list[Hop]:
         """The external network's gateways. In `fip-`, the routers' shares have the routes."""
@@ -198,13 +207,13 @@ def _subnets(router: Router) -> set[str]:
     return {fixed.subnet_id for port in router.all_interfaces for fixed in port.fixed_ips}
 
 
-def find(inventory: Inventory, address: IP) -> tuple[list[Whereabouts], list[str]]:
-    """The matches, and what they leave out.
+def find(inventory: Inventory, address: IP, router_id: str | None = None) -> tuple[list[Whereabouts], list[str]]:
+    """The matches in one router or in all, and what they leave out.
 
     A subnet that holds the address is a match only if none has a port with it. It may be an address pair.
     """
-    places, here = inventory.all_places(), inventory.view.settings.host.name
-    routers = routers_in(places)
+    places = inventory.places(router_id) if router_id else inventory.all_places()
+    routers, here = routers_in(places), inventory.view.settings.host.name
     matches = [match for router, own in routers.values() for match in _matches(address, router, own, here)]
     if any(
         own.ip == address

@@ -19,15 +19,8 @@ from l3agent.state.handover import Fitness
 _WITNESSES = 3
 
 
-def _probes(place: Place, device: str, target: IP) -> Iterator[Probe]:
-    own = [a.cidr for a in place.wanted.addresses if a.device == device and a.cidr.version == target.version]
-    if own:
-        source = next((cidr for cidr in own if cidr.holds(target)), own[0]).ip
-        yield Probe(Interface(place.wanted.name, device), "neighbour", source, target)
-
-
 def _gateway_probes(place: Place) -> list[Probe]:
-    return [probe for hop in place.next_hops() if hop.via for probe in _probes(place, hop.device, hop.via)]
+    return [probe for hop in place.next_hops() if hop.via and (probe := place.probe(hop.device, hop.via))]
 
 
 def _is_scheduled(place: Place) -> bool:
@@ -86,7 +79,7 @@ class Reach:
                     routers.append(router_id)
                     probes += ((router_id, True, probe) for probe in _gateway_probes(place))
                     for address in addresses:
-                        for probe in _probes(place, place.device_towards(address) or "", address):
+                        if probe := place.probe(place.device_towards(address) or "", address):
                             probes += (
                                 (router_id, False, probe),
                                 (router_id, False, replace(probe, kind="ping")),

@@ -141,18 +141,21 @@ def _row(slot: Slot, fetch_error: str | None, drained: Container[str]) -> Compon
     return row
 
 
-def components(agent: Agent, drained: Container[str]) -> list[ComponentStatus]:
+def components(agent: Agent, drained: Container[str], only: str | None = None) -> list[ComponentStatus]:
+    """The rows of all routers, or of the one with this id and of its `fip-` namespace."""
     tracker = agent.tracker
+    own = tracker.slots_of(only) if only else ()
+    slots = [*own, *filter(None, (slot.fip for slot in own))] if only else tracker.slots()
     fetch_errors: dict[str, str] = {}
     never_fetched: dict[str, str] = {}
     for key, error in tracker.fetch_errors.items():
         if slot := tracker.slot_of(key):
             fetch_errors[slot.name] = error
-        else:
+        elif only in (None, key.router_id):
             never_fetched[key.router_id] = error
     rows = [
         _row(slot, fetch_errors.get(slot.name), drained)
-        for slot in tracker.slots()
+        for slot in slots
         if not isinstance(slot, FipSlot) or slot.members or slot.errors
     ]
     for row in rows:

@@ -11,7 +11,7 @@ from l3agent import ending, runtime_tuning
 from l3agent.config.settings import DataplaneSettings, OvsSettings
 from l3agent.dataplane import fip_link, handback, lo_alias, requirements
 from l3agent.dataplane.daemons.runtime import Runtime
-from l3agent.dataplane.diagnostics import host_checks, probes, usage, walk
+from l3agent.dataplane.diagnostics import host_checks, probes, symptoms, usage, walk
 from l3agent.dataplane.drift import DriftDetector
 from l3agent.dataplane.driver import Driver, Host
 from l3agent.dataplane.engine import Engine, Task
@@ -89,6 +89,8 @@ class LinuxDataplane:
             runtime, interfaces, plugger, netfilter, NatTakeover(netfilter), garp, self._listen_in
         )
         self.host.drivers += (driver(self.host) for driver in drivers)
+        self._listeners = probes.Listeners()
+        self.listen, self.heard = self._listeners.listen, self._listeners.heard
         self._maintenance = Retries(loop, "Looking after the daemons", self._keep_maintaining)
         self._is_maintained, self._changes_since_trim = False, 0
         # It guards these two, which a dry run does without.
@@ -195,6 +197,7 @@ class LinuxDataplane:
         if self._changes_since_trim >= _CHANGES_PER_TRIM:
             self._changes_since_trim = 0
             runtime_tuning.return_free_memory()
+        self._listeners.expire()
         has_new_keeper = self.host.runtime.has_new_keeper()
         for driver in self.host.drivers:
             driver.maintain()
@@ -226,10 +229,10 @@ class LinuxDataplane:
         return self.host.interfaces.sample_tunnels(mtus)
 
     def symptoms(self, watchpoints: list[Watchpoint]) -> list[Finding]:
-        return probes.find_symptoms(self.host.interfaces, watchpoints)
+        return symptoms.find_symptoms(self.host.interfaces, watchpoints)
 
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
-        return probes.stopped_among(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
+        return symptoms.stopped_among(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
 
     def examine(self, needs: list[KernelNeed]) -> list[Finding]:
         return list(host_checks.examine(self.host, needs))

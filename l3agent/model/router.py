@@ -269,6 +269,7 @@ class _FixedIP(Value, frozen=True):
 class CloudPort(Value, frozen=True):
     id: Text
     fixed_ips: Annotated[tuple[_FixedIP, ...], Meta(max_length=MAX_PER_PORT)] = ()
+    mac_address: Mac | None = None
     name: Label | None = None
     project_id: Text | None = None
     device_id: Label | None = None

@@ -7,13 +7,15 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from l3agent.model.components import NamespaceId
 from l3agent.model.parsing import parse
-from l3agent.model.values import Cidr, FeatureValue, Tagged, Value
+from l3agent.model.values import Cidr, FeatureValue, Mac, Tagged, Value
 from l3agent.state.diagnostics import (
     ConntrackUse,
     Finding,
     KernelNeed,
     NeighbourTable,
+    Heard,
     Probe,
+    ProbeMark,
     SwitchQuery,
     SwitchView,
     Trace,
@@ -101,7 +103,12 @@ class Dataplane(Protocol):
     def trace(self, question: TraceQuery) -> Trace: ...
 
     def probe(self, wanted: list[Probe]) -> list[str | None]:
-        """Send them together. For each, who answered: a MAC, or for a ping the target."""
+        """Send them together. Returns each one's answer."""
+
+    def listen(self, namespace: NamespaceId | None, device: str, mac: Mac, mark: ProbeMark) -> None:
+        """Collect the probes with this mark at a port, for a few seconds. A VM's is in no namespace."""
+
+    def heard(self, mark: ProbeMark) -> Heard: ...
 
     def ask_switch(self, question: SwitchQuery) -> SwitchView:
         """Read the switch's records and flows, and ping the tunnel endpoint. It takes at most 2 s."""

@@ -95,14 +95,45 @@ class Trace(Value, frozen=True):
     decisions: tuple[dict[str, Any], ...] = ()
 
 
+# The lowest bit is set in a probe of full size.
+ProbeMark = Annotated[int, Meta(ge=2**16, lt=2**32)]
+
+
 class Probe(Value, frozen=True):
+    """A question from one of a router's ports.
+
+    | Kind | Sends | Its answer is |
+    |---|---|---|
+    | `neighbour` | ARP or NDP | The target's MAC |
+    | `rival` | ARP from no address, which changes nobody's cache | The same |
+    | `ping` | An echo request | The MAC that the reply was sent to. Without `mac`, the target |
+    | `connect` | A TCP SYN | `open` or `closed` |
+    """
+
     place: Interface
-    # `neighbour` is ARP or NDP. `rival` asks by ARP who else has an address of ours.
-    kind: Literal["neighbour", "rival", "ping"]
+    kind: Literal["neighbour", "rival", "ping", "connect"]
     source: IP
     target: IP
-    # Of a ping's IP packet, which may not be fragmented.
+    # Without the Ethernet header. It may not be fragmented.
     size: Annotated[int, Meta(ge=64, le=65535)] = 64
+    # Where the frame goes. Without it, a ping takes the router's routes, and the switch may answer ARP itself.
+    mac: Mac | None = None
+    port: PortNumber | None = None
+    # "Time exceeded" is an answer to a ping too.
+    hops: Annotated[int, Meta(ge=1, le=255)] = 64
+    # By which a listener on another host knows it. Nothing waits for its answer.
+    mark: ProbeMark | None = None
+
+
+class Heard(Value, frozen=True):
+    """Which marked probes have reached a port."""
+
+    # ARP or NDP, which no security group drops.
+    small: bool = False
+    full: bool = False
+    ping: bool = False
+    # The port has sent an answer.
+    answered: bool = False
 
 
 class Watchpoint(Value, frozen=True):
