@@ -58,7 +58,9 @@ class Place:
 
     def probe(self, device: str, target: IP) -> Probe | None:
         """ARP or NDP for a neighbour, if the router has an address of its family on that device."""
-        own = [a.cidr for a in self.wanted.addresses if a.device == device and a.cidr.version == target.version]
+        own = [
+            a.cidr for a in self.wanted.addresses if a.device == device and a.cidr.version == target.version
+        ]
         own.sort(key=lambda cidr: (not cidr.holds(target), cidr.ip.is_link_local_v6, not cidr.host_bits))
         return Probe(Interface(self.wanted.name, device), "neighbour", own[0].ip, target) if own else None
 
@@ -207,7 +209,9 @@ def _subnets(router: Router) -> set[str]:
     return {fixed.subnet_id for port in router.all_interfaces for fixed in port.fixed_ips}
 
 
-def find(inventory: Inventory, address: IP, router_id: str | None = None) -> tuple[list[Whereabouts], list[str]]:
+def find(
+    inventory: Inventory, address: IP, router_id: str | None = None
+) -> tuple[list[Whereabouts], list[str]]:
     """The matches in one router or in all, and what they leave out.
 
     A subnet that holds the address is a match only if none has a port with it. It may be an address pair.
@@ -251,14 +255,18 @@ def announced(inventory: Inventory, matches: list[Whereabouts]) -> list[str]:
     return sorted(set(filter(None, found)))
 
 
-def resolve(inventory: Inventory, rows: list[ComponentStatus], text: str) -> tuple[str, Whereabouts | None]:
-    """The one router that has this name, id or address. For an address, also its match."""
+def resolve(
+    inventory: Inventory, rows: list[ComponentStatus], text: str, router: str | None = None
+) -> tuple[str, Whereabouts | None]:
+    """The one router that has this name, id or address, and for an address its match. `router` narrows it."""
     try:
         address = IP(text)
     except ValueError:
         return find_router(rows, text), None
     found: dict[str, Whereabouts | None] = {
-        m.router_id: m for m in reversed(find(inventory, address)[0]) if m.router_id
+        m.router_id: m
+        for m in reversed(find(inventory, address, router and find_router(rows, router))[0])
+        if m.router_id
     }
     # Tenants choose names, so a name must not hide an address.
     with contextlib.suppress(L3AgentError):
@@ -269,6 +277,6 @@ def resolve(inventory: Inventory, rows: list[ComponentStatus], text: str) -> tup
         )
     if len(found) > 1:
         raise L3AgentError(
-            f"{address} fits {len(found)} routers", f"give an id from `l3agent where {address}`"
+            f"{address} fits {len(found)} routers", f"name one that `l3agent where {address}` lists"
         )
     return next(iter(found.items()))

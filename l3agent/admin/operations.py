@@ -14,8 +14,8 @@ from oslo_config.cfg import ConfigOpts
 from oslo_reports import guru_meditation_report, opts
 
 import l3agent
-from l3agent.admin import check, inventory, show, status, summaries, tracing, who
-from l3agent.admin.check.subject import Subject, Verdict
+from l3agent.admin import inventory, show, status, summaries, tracing, who
+from l3agent.admin.check.commands import Checks
 from l3agent.admin.control import ControlSocket, ServerThread, call_checked
 from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
@@ -102,6 +102,7 @@ class Operations:
         self._handovers = Handovers(view)
         self._inventory = Inventory(view, self._handovers.drained)
         self._standing, reach = Standing(view, self._handovers.drained), Reach(self._inventory)
+        checks = Checks(self._inventory, self._handovers.drained)
         # `drain --host` and the moves call these through the broker.
         for_draining = (
             self.status,
@@ -114,11 +115,12 @@ class Operations:
             reach.reached,
         )
         # `--cloud` calls these. They only read and probe.
-        for_diagnosis = (
+        for_diagnosis: tuple[Callable[..., object], ...] = (
             self.status,
             self.summary,
             self.top,
             self.who,
+            *checks.for_other_hosts,
         )
         diagnosis = Endpoint(plugin_api.COMMANDS_VERSION, _methods(for_diagnosis), threads=_DIAGNOSIS_THREADS)
         self.endpoints = {plugin_api.DIAGNOSIS_TOPIC: [diagnosis]}
@@ -133,7 +135,7 @@ class Operations:
         ]
         if view.settings.metrics_port:
             self._open_web(view.settings.metrics_address, view.settings.metrics_port)
-        commands = (self.show, self.trace, self.where, self.check, self.top, *for_draining)
+        commands = (self.show, self.trace, self.where, checks.check, self.top, *for_draining)
         self._servers["The control socket"] = ControlSocket(
             view.settings.state_path, {c.__name__: c for c in commands}
         )
@@ -255,14 +257,6 @@ class Operations:
             "notes": notes,
             "announced": inventory.announced(self._inventory, matches),
         }
-
-    def check(self, target: str, peer: IP | None, protocol: Protocol, port: PortNumber | None) -> Verdict:
-        rows = self._status().components
-        router_id, match = inventory.resolve(self._inventory, rows, target)
-        shared = {place.wanted.name for place in self._inventory.places(router_id)}
-        own = [row for row in rows if row.router_id == router_id or row.namespace in shared]
-        status.add_details(self._view, own)
-        return check.run(Subject(self._inventory, router_id, own, match, peer, protocol, port))
 
     def top(
         self, count: Annotated[int, Meta(ge=1, le=100)], seconds: Annotated[float, Meta(ge=0.1, le=30)]

@@ -1,7 +1,6 @@
 """What this host's routers reach, as asked before and after the move of a router that is not HA."""
 
 import collections
-from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import Meta
@@ -12,7 +11,7 @@ from l3agent.admin.inventory import Inventory, Place
 from l3agent.model.components import ComponentType
 from l3agent.model.values import IP, Uuid
 from l3agent.rpc.plugin_api import Reached
-from l3agent.state.diagnostics import Interface, Probe
+from l3agent.state.diagnostics import Probe
 from l3agent.state.handover import Fitness
 
 # Of the routers on one external network, so many ask its gateway.

@@ -80,11 +80,14 @@ def _explained(found: Trace, view: AgentView, places: list[Place]) -> Trace:
     return replace(found, steps=tuple(steps), decisions=tuple(decisions))
 
 
-def trace(inventory: Inventory, router_id: str, asked: TraceQuestion) -> Trace:
+def trace(
+    inventory: Inventory, router_id: str, asked: TraceQuestion, places: list[Place] | None = None
+) -> Trace:
+    """With `places`, it ends where the packet leaves those namespaces."""
     source, destination, protocol, port, device, is_reply, without_table = asked
     if source.version != destination.version:
         raise L3AgentError(f"{source} and {destination} are not of one address family")
-    view, places = inventory.view, inventory.places(router_id)
+    view, places = inventory.view, places or inventory.places(router_id)
     namespaces = [place.wanted for place in places]
     standby = {place.wanted.name for place in places if not place.is_serving}
     rows = view.loop.ask(lambda: view.agent.service_rows(wanted.name for wanted in namespaces))

@@ -92,13 +92,13 @@ class _Search:
         for router_id in sorted(routers) or [None]:
             yield self._match("fixed", router_id, port, floating.get(router_id))
 
-    def matches(self) -> Iterator[Whereabouts]:
+    def matches(self, **port_filters: object) -> Iterator[Whereabouts]:
         for ip in self._network.ips(floating_ip_address=self._address) if ":" not in self._address else ():
             port = self._network.find_port(ip.port_id) if ip.port_id else None
             yield self._match(
                 "forwarding" if ip.router_id and not port else "floating", ip.router_id, port, ip
             )
-        for port in self._network.ports(fixed_ips=f"ip_address={self._address}"):
+        for port in self._network.ports(fixed_ips=f"ip_address={self._address}", **port_filters):
             if port.device_owner in _OWN_PORTS:
                 yield self._match(_OWN_PORTS[port.device_owner], port.device_id)
             elif port.device_owner == constants.DEVICE_OWNER_AGENT_GW:
@@ -107,10 +107,10 @@ class _Search:
                 yield from self._of_vm(port)
 
 
-def find_in_cloud(network: Any, address: str) -> dict[str, Any]:
+def find_in_cloud(network: Any, address: str, **port_filters: object) -> dict[str, Any]:
     search = _Search(network, address)
     return {
-        "matches": msgspec.to_builtins(list(search.matches())),
+        "matches": msgspec.to_builtins(list(search.matches(**port_filters))),
         "notes": list(dict.fromkeys(search.notes)),
     }
 

@@ -232,7 +232,9 @@ class LinuxDataplane:
         return symptoms.find_symptoms(self.host.interfaces, watchpoints)
 
     def stopped_daemons(self, wanted: Namespace) -> list[str]:
-        return symptoms.stopped_among(pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid)
+        return symptoms.stopped_among(
+            pid for driver in self.host.drivers for pid in driver.pids(wanted) if pid
+        )
 
     def examine(self, needs: list[KernelNeed]) -> list[Finding]:
         return list(host_checks.examine(self.host, needs))

@@ -11,9 +11,9 @@ from l3agent.model.values import Cidr, FeatureValue, Mac, Tagged, Value
 from l3agent.state.diagnostics import (
     ConntrackUse,
     Finding,
+    Heard,
     KernelNeed,
     NeighbourTable,
-    Heard,
     Probe,
     ProbeMark,
     SwitchQuery,

@@ -1,27 +1,20 @@
-"""Checks that the gateway and the VMs answer, and traces a packet's way out and its answer's way back."""
+"""Traces a packet's way out and its answer's way back, and notes the neighbours and hosts on those ways."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from l3agent.admin import tracing
-from l3agent.admin.check.subject import MOST_FOLLOWED, Guest, Subject
-from l3agent.admin.inventory import EXTERNAL_DEVICES, INNER_DEVICES, Place, fip_next_hops
+from l3agent.admin.check.report import End, Leg
+from l3agent.admin.check.subject import MOST_FOLLOWED, Guest, Link, Subject
+from l3agent.admin.inventory import EXTERNAL_DEVICES, INNER_DEVICES, fip_next_hops
 from l3agent.admin.tracing import TraceQuestion
+from l3agent.errors import L3AgentError
 from l3agent.features.feature import DropReport
-from l3agent.model.components import ComponentType
-from l3agent.model.router import Router
 from l3agent.model.values import IP
 from l3agent.state import boundary
-from l3agent.state.diagnostics import Finding, Interface, Level, Probe, Trace
+from l3agent.state.diagnostics import Finding, Level, Trace
+from l3agent.state.network import MAIN_TABLE
 
-_REMEDIES = {
-    "gateway": "look at the external bridge, its uplink and VLAN, and the upstream router",
-    "vm": "see that the VM runs and has this address, and that its port is wired",
-    "duplicate": "find that host, and take the address from it",
-    "mtu": "raise the MTU of the bridges, uplinks and tunnels between, or lower the network's",
-}
 # No packet is sent to them. Of each family, the first that the router has no route of its own for is taken.
 _FAR = tuple(
     map(IP, ("198.51.100.1", "192.0.2.1", "203.0.113.1", "198.18.0.1", "2001:db8:ffff::1", "3fff::1"))
@@ -33,128 +26,13 @@ _RULES = "delete that rule, and stop whatever writes it"
 _FATES = {"dropped": "is dropped:", "local": "goes nowhere:"}
 
 
-class _Neighbour(NamedTuple):
-    check: str
-    severity: Level
-    probe: Probe
-    mtu: int | None
-
-    def __str__(self) -> str:
-        return f"the {'VM' if self.check == 'vm' else 'gateway'} {self.probe.target}"
-
-
-def _on(place: Place, check: str, severity: Level, device: str, target: IP) -> Iterator[_Neighbour]:
-    own = [a.cidr for a in place.wanted.addresses if a.device == device and a.cidr.version == target.version]
-    source = next((cidr.ip for cidr in own if cidr.holds(target)), own[0].ip if own else None)
-    mtu = next((port.mtu for port in place.wanted.ports if port.device == device), None)
-    if source:
-        yield _Neighbour(
-            check, severity, Probe(Interface(place.wanted.name, device), "neighbour", source, target), mtu
-        )
-
-
-def _gateways(subject: Subject) -> Iterator[_Neighbour]:
-    by_name = {place.wanted.name: place for place in subject.places}
-    version = subject.match and IP(subject.match.address).version
-    for place in subject.serving:
-        link, guests = place.wanted.fip_link, subject.guests(place)
-        # An address that goes by `snat-` does not depend on `fip-`.
-        uses_fip = not subject.match or any(g.floating or g.address.version == 6 for g in guests)
-        outer = by_name.get(link.namespace) if link else place
-        hops = (fip_next_hops(place.wanted) if uses_fip else []) if link else place.next_hops()
-        for hop in hops if guests or not subject.match else ():
-            if outer and hop.via and version in (None, hop.via.version):
-                yield from _on(outer, "gateway", "error", hop.device, hop.via)
-
-
-def _vms(subject: Subject) -> Iterator[_Neighbour]:
-    """The VMs to probe. The switch keeps a distributed interface's requests from other hosts."""
-    for place in subject.serving:
-        for guest in subject.guests(place):
-            is_near = place.wanted.component is not ComponentType.DISTRIBUTED or guest.host == subject.here
-            device = place.device_towards(guest.address)
-            if guest.is_real and is_near and device:
-                yield from _on(place, "vm", subject.severity, device, guest.address)
-
-
-def _rivals(subject: Subject) -> list[Probe]:
-    """Probes for another holder of our public addresses, the gateway's among them."""
-    held = [
-        (place.wanted.name, address)
-        for place in subject.serving
-        for address in place.wanted.addresses
-        if address.device.startswith(EXTERNAL_DEVICES) and address.cidr.version == 4
-    ]
-    if match := subject.match:
-        named = [item for item in held if item[1].cidr.ip in (match.address, match.floating_address)]
-        held = named or [item for item in held if item[1].cidr.host_bits and not match.floating_address]
-    return [
-        Probe(Interface(name, a.device), "rival", a.cidr.ip, a.cidr.ip) for name, a in held[:MOST_FOLLOWED]
-    ]
-
-
-def answers(subject: Subject) -> Iterator[Finding]:
-    neighbours, rivals = [*_gateways(subject), *_vms(subject)], _rivals(subject)
-    heard = subject.dataplane.probe([*(each.probe for each in neighbours), *rivals])
-    for each, mac in zip(neighbours, heard, strict=False):
-        place, how = each.probe.place, "ARP" if each.probe.target.version == 4 else "NDP"
-        if mac:
-            yield Finding(each.check, "ok", f"{each} answers {how}, as {mac}", None, place.namespace)
-        else:
-            text = f"{each} does not answer {how} on {place.device}"
-            yield Finding(each.check, each.severity, text, _REMEDIES[each.check], place.namespace)
-    for probe, mac in zip(rivals, heard[len(neighbours) :], strict=True):
-        if mac:
-            text = f"{mac} answers for {probe.target} too"
-            yield Finding("duplicate", "error", text, _REMEDIES["duplicate"], probe.place.namespace)
-
-
-def _routed_sources(subject: Subject, gateway: _Neighbour) -> Iterator[tuple[str, Probe]]:
-    """Pings from the router's address on each subnet that is not translated, and so needs a route back."""
-    probe, version = gateway.probe, gateway.probe.target.version
-    for place in subject.serving:
-        nat = place.wanted.nat.gateway
-        if place.wanted.name != probe.place.namespace or not nat or (version == 4 and nat.snat):
-            continue
-        guests = [guest for guest in subject.guests(place) if not guest.floating]
-        for _, own in place.own_addresses(INNER_DEVICES):
-            if own.version == version and any(own.holds(guest.address) for guest in guests):
-                yield own.network, replace(probe, kind="ping", source=own.ip)
-
-
-def pings(subject: Subject) -> Iterator[Finding]:
-    """Check the MTU and the routes back. Anyone may ignore pings, so only a difference counts."""
-    neighbours = [*_gateways(subject), *_vms(subject)]
-    small = [replace(each.probe, kind="ping") for each in neighbours]
-    willing = [each for each, heard in zip(neighbours, subject.dataplane.probe(small), strict=True) if heard]
-    sized = [each for each in willing if each.mtu]
-    routed = [(g, *found) for g in willing if g.check == "gateway" for found in _routed_sources(subject, g)]
-    large = [replace(each.probe, kind="ping", size=max(each.mtu or 0, 64)) for each in sized]
-    heard = subject.dataplane.probe([*large, *(probe for _, _, probe in routed)])
-    for each, answer in zip(sized, heard, strict=False):
-        namespace = each.probe.place.namespace
-        if answer:
-            yield Finding("mtu", "ok", f"{each} answers a ping of {each.mtu} bytes", None, namespace)
-        else:
-            text = f"{each} answers a small ping, and none of {each.mtu} bytes, the network's MTU"
-            yield Finding("mtu", each.severity, text, _REMEDIES["mtu"], namespace)
-    for (gateway, subnet, probe), answer in zip(routed, heard[len(sized) :], strict=True):
-        if not answer:
-            text = f"{gateway} answers {gateway.probe.source}, but has no route back to {subnet}"
-            remedy = f"route {subnet} to {gateway.probe.source} upstream"
-            yield Finding("reply", subject.severity, text, remedy, probe.place.namespace)
-
-
 def _far(subject: Subject, version: int) -> IP:
-    if subject.peer and subject.peer.version == version:
-        return subject.peer
-    near = [address.cidr for place in subject.places for address in place.wanted.addresses]
-    near += [
-        route.destination
-        for place in subject.places
-        for route in place.wanted.routes
-        if route.destination.length
-    ]
+    if (peer := subject.question.peer) and peer.version == version:
+        return peer
+    wanted = [place.wanted for place in subject.places]
+    near = [address.cidr for each in wanted for address in each.addresses]
+    near += [route.destination for each in wanted for route in each.routes if route.destination.length]
+    near += subject.router.gw_port.addresses if subject.router.gw_port else ()
     candidates = [address for address in _FAR if address.version == version]
     return next(
         (address for address in candidates if not any(cidr.holds(address) for cidr in near)), candidates[0]
@@ -169,8 +47,8 @@ class _Way(NamedTuple):
     # How the names of the devices begin by which it may leave.
     exits: tuple[str, ...]
     severity: Level = "error"
-    # The operator has named its port, so a rule of the tenant's counts as a cause.
-    is_asked: bool = False
+    # The level of a drop by a rule of the tenant's.
+    by_choice: Level = "warning"
 
 
 def _judge(way: _Way, trace: Trace, report: DropReport | None) -> Finding:
@@ -178,90 +56,279 @@ def _judge(way: _Way, trace: Trace, report: DropReport | None) -> Finding:
         return Finding(check, level, text, remedy, trace.namespace)
 
     if report:
-        tenants: Level = "error" if way.is_asked else "warning"
         text = report.text.format(what=way.what, reason=trace.reason)
-        return found(report.check, tenants if report.is_tenants_choice else way.severity, text, report.remedy)
+        level = way.by_choice if report.is_tenants_choice else way.severity
+        is_open = report.is_tenants_choice and level == "unproven"
+        return found(
+            report.check, level, text, "name the port, with --tcp or --udp" if is_open else report.remedy
+        )
     if trace.dropped_by == "boundary":
         return found("boundary", way.severity, f"{way.what}: {trace.reason}", _ROUTES)
-    if trace.dropped_by or trace.verdict == "unknown":
-        verb = "drops" if trace.dropped_by else "may drop"
-        return found("rules", "error", f"another program's rule {verb} {way.what}: {trace.reason}", _RULES)
-    if trace.verdict != "leaves" or not (trace.device or "").startswith(way.exits):
+    if trace.dropped_by:
+        return found("rules", "error", f"another program's rule drops {way.what}: {trace.reason}", _RULES)
+    if trace.verdict == "unknown":
+        return found(
+            "rules", "unproven", f"another program's rule may drop {way.what}: {trace.reason}", _RULES
+        )
+    # A packet for one of the router's own public addresses turns back.
+    exits = way.exits if trace.destination == way.question.destination else (*way.exits, *INNER_DEVICES)
+    if trace.verdict != "leaves" or not (trace.device or "").startswith(exits):
         fate = _FATES.get(trace.verdict, "goes the wrong way,")
         return found(way.check, way.severity, f"{way.what} {fate} {trace.reason}", _ROUTES)
     return found(way.check, "ok", f"{way.what} leaves {trace.reason}")
 
 
-def _follow(subject: Subject, way: _Way) -> Iterator[Finding]:
-    """Trace one way. If the tenant's rule drops the packet, trace again to see what lies behind it."""
-    trace = tracing.trace(subject.inventory, subject.router_id, way.question)
+def _follow(subject: Subject, way: _Way, findings: list[Finding]) -> Trace | None:
+    """Trace one way, and return the trace if the packet leaves. What the tenant drops is traced further."""
+    trace = tracing.trace(subject.inventory, subject.question.router, way.question, subject.places)
     report = tracing.drop_reports(subject.inventory.view).get(trace.dropped_by or "")
-    yield from (Finding("rules", "warning", text) for text in trace.caveats if text not in trace.assumptions)
-    yield _judge(way, trace, report)
-    if report and report.is_tenants_choice and not way.question.without_table:
-        yield from _follow(subject, way._replace(question=way.question._replace(without_table=report.table)))
-
-
-def _ways(subject: Subject, router: Router, place: Place, guest: Guest, inner: str) -> Iterator[_Way]:
-    """The traces to make for a guest. `inner` is the device of its subnet."""
-    wanted, far = place.wanted, _far(subject, guest.address.version)
-    who = guest.address if guest.is_real else f"a host such as {guest.address}"
-    is_east_west = place.is_behind(far)
-    exits = INNER_DEVICES if is_east_west else (*EXTERNAL_DEVICES, *wanted.nat.more_external_devices)
-    # A distributed component sends the rest to the SNAT host.
-    via_snat = (inner,) if wanted.component is ComponentType.DISTRIBUTED and not guest.floating else ()
-    # A subnet that is routed, and not translated, may be kept from the outside on purpose.
-    is_translated = guest.address.version == 4 and (guest.floating or router.enable_snat)
-    yield _Way(
-        "path",
-        f"a packet from {who} to {far}",
-        TraceQuestion(guest.address, far, subject.protocol, subject.port, inner),
-        (*exits, *via_snat),
-        "error" if is_translated else subject.severity,
-        bool(subject.port) and not subject.is_about_inbound,
+    findings += (
+        Finding("rules", "unproven", text, _RULES) for text in trace.caveats if text not in trace.assumptions
     )
-    if is_east_west:
+    findings.append(_judge(way, trace, report))
+    if report and report.is_tenants_choice and not way.question.without_table:
+        behind = way._replace(question=way.question._replace(without_table=report.table))
+        return _follow(subject, behind, findings)
+    return trace if findings[-1].level == "ok" else None
+
+
+def _ways(subject: Subject, guest: Guest, inner: str, far: IP) -> Iterator[_Way]:
+    """The traces to make for a guest, the way out first. `inner` is the device of its subnet."""
+    asked, wanted = subject.question, subject.place.wanted
+    who = guest.address if guest.is_real else f"a host such as {guest.address}"
+    # Without a port, a ping that the tenant drops says nothing of the tenant's own traffic.
+    unnamed: Level = "unproven" if subject.match and not asked.port else "warning"
+    outer = (*EXTERNAL_DEVICES, *wanted.nat.more_external_devices)
+    # A subnet that is routed, and not translated, may be kept from the outside on purpose.
+    is_translated = guest.address.version == 4 and (guest.floating or subject.router.enable_snat)
+    yield _Way(
+        "reply" if asked.is_reply else "path",
+        f"the reply from {who} to {far}" if asked.is_reply else f"a packet from {who} to {far}",
+        TraceQuestion(guest.address, far, asked.protocol, asked.port, inner, is_reply=asked.is_reply),
+        INNER_DEVICES if subject.place.is_behind(far) else (*outer, inner) if asked.distributed else outer,
+        "error" if is_translated else subject.severity,
+        "error" if asked.port and not subject.is_about_inbound else unnamed,
+    )
+    if subject.place.is_behind(far):
+        if not asked.distributed:
+            reply = TraceQuestion(far, guest.address, asked.protocol, is_reply=True)
+            yield _Way("reply", f"the reply to {who}", reply, (inner,))
         return
-    inbound = guest.floating and TraceQuestion(far, guest.floating, subject.protocol, subject.port)
+    inbound = guest.floating and TraceQuestion(far, guest.floating, asked.protocol, asked.port)
     if (rule := guest.forwarding) and rule.protocol in ("tcp", "udp"):
         inbound = TraceQuestion(
-            far, rule.address, "tcp" if rule.protocol == "tcp" else "udp", subject.port or rule.first
+            far, rule.address, "tcp" if rule.protocol == "tcp" else "udp", asked.port or rule.first
         )
     if inbound:
-        is_asked = bool(subject.port) and subject.is_about_inbound
-        yield _Way(
-            "path", f"a packet from {far} to {inbound.destination}", inbound, (inner,), "error", is_asked
-        )
+        level: Level = "error" if asked.port else unnamed
+        what = f"a packet from {far} to {inbound.destination}"
+        yield _Way("path", what, inbound, (inner,), "error", level if subject.is_about_inbound else "warning")
     entrances = [port.device for port in wanted.ports if port.device.startswith("qg-")]
     for entrance in [wanted.fip_link.device] if wanted.fip_link and guest.floating else entrances:
-        reply = TraceQuestion(far, guest.address, subject.protocol, None, entrance, is_reply=True)
+        reply = TraceQuestion(far, guest.address, asked.protocol, None, entrance, is_reply=True)
         yield _Way("reply", f"the reply to {who}", reply, (inner,))
 
 
-def both_ways(subject: Subject) -> Iterator[Finding]:
-    router, match = subject.router, subject.match
-    if router is None:
-        return
-    if not router.gw_port:
-        yield Finding(
-            "path", subject.severity, "the router has no gateway", "openstack router set --external-gateway"
+def _reach(subject: Subject, link: Link) -> None:
+    """Have a neighbour on a tenant network probed. From another host, its answer never reaches `qr-`."""
+    own, port = subject.place.port(link.device), subject.port_of(link.target)
+    host = subject.host_of(link.target)
+    if not subject.question.distributed or host == subject.here:
+        subject.links.append(link)
+    elif own and port and port.mac_address and host:
+        ends = End(own.id, own.mac, subject.here), End(port.id, port.mac_address, host)
+        name = f"the {'VM' if link.check == 'vm' else link.check} {link.target}{link.note}"
+        subject.legs.append(Leg(link.device, *ends, link.target, name, link.check, link.level, own.mtu))
+    elif port or any(entry.ip == link.target for entry in subject.place.wanted.layout.neighbours):
+        subject.links.append(link._replace(level="unproven", note=f"{link.note}, whose host is not known,"))
+    else:
+        subject.links.append(link)
+
+
+def _to_snat(subject: Subject, device: str, next_hop: IP) -> bool:
+    """If the next hop is the router's own `sg-`, have the path go on there."""
+    port = next(
+        (p for p in subject.router.snat_interfaces for own in p.addresses if own.ip == next_hop), None
+    )
+    if not (port and (own := subject.place.port(device))):
+        return False
+    ends = End(own.id, own.mac, subject.here), End(port.id, port.mac_address, None)
+    subject.legs.append(
+        Leg(device, *ends, next_hop, f"the router's SNAT port {next_hop}", "link", "error", own.mtu)
+    )
+    if not subject.question.is_last:
+        subject.go_on(None)
+    return True
+
+
+def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) -> None:
+    """Note what a packet meets after the router."""
+    asked, wanted = subject.question, subject.place.wanted
+    device, next_hop, source = trace.device or "", IP(trace.next_hop or ""), IP(trace.source)
+    if device.startswith(INNER_DEVICES):
+        if asked.distributed and _to_snat(subject, device, next_hop):
+            return
+        is_vm = next_hop == trace.destination
+        port = trace.port if is_vm and asked.protocol == "tcp" and not subject.is_about_inbound else None
+        speaks_as = next(
+            (own.ip for d, own in subject.place.own_addresses((inner,)) if own.holds(source)), None
         )
+        is_seen_from_afar = is_vm and not device.startswith("sg-")
+        link = Link(trace.namespace, device, next_hop, "vm" if is_vm else "next hop", port=port)
+        _reach(subject, link._replace(speaks_as=speaks_as if is_seen_from_afar else None))
+        host = subject.host_of(next_hop) if is_vm and subject.router.distributed else None
+        if host and not asked.is_reply:
+            subject.go_on(host, address=next_hop, peer=source, port=port, is_reply=True)
         return
-    versions = {own.version for own in router.gw_port.addresses}
-    for place in subject.serving:
-        guests = subject.guests(place)
-        if match and match.kind == "forwarding" and place.wanted.nat.gateway and not guests:
-            yield Finding("path", "error", f"{match.address} has no such forwarding", "see `l3agent show`")
-        for guest in (g for g in guests if g.address.version in versions or (match and match.fixed_address)):
-            if inner := place.device_towards(guest.address):
-                for way in _ways(subject, router, place, guest, inner):
-                    yield from _follow(subject, way)
+    is_translated = source != guest.address
+    if wanted.fip_link:
+        other_end = wanted.fip_link.layout.addresses[0].cidr.ip
+        subject.links.append(Link(wanted.name, wanted.fip_link.device, other_end, "link"))
+    features = subject.inventory.view.agent.features
+    if any(feature.encrypts(wanted, guest.address, far) for feature in features):
+        subject.links.append(Link(wanted.name, inner, far, "peer", "unproven"))
+    elif is_translated:
+        subject.links.append(Link(trace.namespace, device, next_hop, "gateway", speaks_as=source))
+        return
+    elif not asked.distributed or any(feature.route_to(wanted.name, source) for feature in features):
+        own = subject.place.probe(inner, source)
+        speaks_as = source if guest.is_real or not own else own.source
+        subject.links.append(Link(trace.namespace, device, next_hop, "gateway", subject.severity, speaks_as))
+    elif not asked.is_last:
+        # It leaves by `fip-` as it is, and the outside routes the answer to the gateway port.
+        subject.go_on(None)
+    subject.links.append(Link(trace.namespace, device, next_hop, "gateway"))
+
+
+def _come_in(subject: Subject, guest: Guest, inner: str) -> Iterator[Finding]:
+    """Have the guest itself probed, with a source that makes it use its default route."""
+    asked, router, rule = subject.question, subject.router, guest.forwarding
+    public = [own.ip for own in (router.gw_port.addresses if router.gw_port else ())]
+    public[:0] = (
+        own.ip
+        for _, own in subject.place.own_addresses(INNER_DEVICES)
+        if asked.peer and own.holds(asked.peer)
+    )
+    outside = next((ip for ip in public if ip.version == guest.address.version), None)
+    port = asked.port if asked.protocol == "tcp" and (subject.is_about_inbound or asked.is_reply) else None
+    if rule:
+        port = rule.port_for(asked.port or rule.first) if rule.protocol == "tcp" else None
+    level: Level = "error" if subject.is_one_vm else "unproven"
+    # From `sg-`, such an answer would go through the VM's own host, whose part that is.
+    speaks_as = None if inner.startswith("sg-") else outside
+    _reach(subject, Link(subject.place.wanted.name, inner, guest.address, "vm", level, speaks_as, port))
+    host = subject.host_of(guest.address)
+    if router.distributed and not asked.distributed and not asked.is_last:
+        if not host:
+            text = f"it is not known which host has {guest.address}, and routes its packets first"
+            yield Finding("path", "unproven", text)
+        elif subject.is_about_inbound:
+            subject.go_on(host, address=guest.address, protocol="icmp", port=None)
+        else:
+            subject.go_on(host)
+
+
+def _not_translated(subject: Subject) -> str | None:
+    """Why the public address that was asked about leads to no guest here, though it should."""
+    match, asked = subject.match, subject.question
+    if not (match and subject.is_about_inbound and subject.place.is_serving):
+        return None
+    if match.kind == "forwarding":
+        return None if subject.guests else f"{match.address} has no such forwarding"
+    if subject.guests[0].floating or asked.is_last or (asked.distributed and match.host != subject.here):
+        return None
+    ids = {ip.id for ip in subject.router.floating_ips if ip.floating_ip_address == match.address}
+    reasons = (item["reason"] for row in subject.rows for item in row.left_out if item["id"] in ids)
+    return ": ".join([f"{match.address} is not translated here", *reasons])
+
+
+def both_ways(subject: Subject) -> Iterator[Finding]:
+    router, place = subject.router, subject.place
+    if text := _not_translated(subject):
+        yield Finding("path", "error", text, "see `l3agent show`")
+        return
+    versions = {own.version for own in router.gw_port.addresses} if router.gw_port else set()
+    for guest in subject.guests:
+        if not (inner := place.device_towards(guest.address)):
+            text = f"the router has no port on the subnet of {guest.address}"
+            yield Finding("path", subject.severity, text, "see that its interface is there, and enabled")
+            continue
+        if subject.match:
+            yield from _come_in(subject, guest, inner)
+        far = _far(subject, guest.address.version)
+        if not (guest.address.version in versions or place.is_behind(far)):
+            if subject.match or not router.gw_port:
+                lacks = f"no IPv{guest.address.version} gateway" if router.gw_port else "no gateway"
+                yield Finding(
+                    "path",
+                    subject.severity,
+                    f"the router has {lacks}",
+                    "openstack router set --external-gateway",
+                )
+            continue
+        findings: list[Finding] = []
+        trace, *_ = [_follow(subject, way, findings) for way in _ways(subject, guest, inner, far)]
+        yield from findings
+        if trace:
+            _leave(subject, guest, inner, trace, far)
+
+
+def next_hops(subject: Subject) -> None:
+    """Unless a peer is named, have the other gateways probed, and the next hops of the router's routes."""
+    place, asked = subject.place, subject.question
+    if not place.is_serving or asked.peer:
+        return
+    version = asked.address.version if subject.match and asked.address else None
+    link = place.wanted.fip_link
+    outer = link.namespace if link else place.wanted.name
+    if not subject.match or any(each.check == "gateway" for each in subject.links):
+        for hop in fip_next_hops(place.wanted) if link else place.next_hops():
+            if hop.via and version in (None, hop.via.version):
+                subject.links.append(Link(outer, hop.device, hop.via, "gateway"))
+    routes = [(place.wanted.name, route) for route in place.wanted.routes if route.table == MAIN_TABLE]
+    routes += [(outer, route) for route in (link.layout.routes if link else ())]
+    hops = {
+        (name, hop.device, hop.via): route.destination
+        for name, route in reversed(routes)
+        for hop in route.hops
+        if hop.via and route.destination.length and version in (None, hop.via.version)
+        if hop.device.startswith((*INNER_DEVICES, *EXTERNAL_DEVICES))
+    }
+    for (name, device, via), prefix in list(hops.items())[:MOST_FOLLOWED]:
+        each = Link(name, device, via, "next hop", "unproven", note=f" of the route to {prefix}")
+        if device.startswith(INNER_DEVICES):
+            _reach(subject, each)
+        else:
+            subject.links.append(each)
+
+
+def witnesses(subject: Subject) -> Iterator[Finding]:
+    """For a whole router: have a few VMs probed on each host, and lead on to those hosts."""
+    asked, place = subject.question, subject.place
+    if subject.match or not place.is_serving:
+        return
+    try:
+        groups = list(subject.witnesses.items())
+    except L3AgentError as error:
+        yield Finding("vm", "unproven", f"the VMs are unknown: {error.cause}")
+        return
+    # With one network, nothing is routed from one VM's host to another's.
+    if asked.distributed and len(subject.router.interfaces) < 2:
+        groups = [group for group in groups if group[0][1] == subject.here]
+    if more := groups[MOST_FOLLOWED:]:
+        text = f"the VMs on {len({host for (_, host), _ in more})} more hosts were not asked"
+        yield Finding("vm", "unproven", text, "name one VM's address")
+    for (device, host), addresses in groups[:MOST_FOLLOWED]:
+        for address in addresses[: 1 if asked.distributed and host != subject.here else None]:
+            _reach(subject, Link(place.wanted.name, device, address, "vm", "unproven"))
+        if subject.router.distributed and not asked.distributed:
+            subject.go_on(host)
 
 
 def boundary_drops(subject: Subject) -> Iterator[Finding]:
     """What the router's boundary has dropped since the router came to this host."""
-    counters = subject.dataplane.counters([place.wanted.name for place in subject.serving])
-    for name, counted in counters.items():
+    names = [subject.place.wanted.name] if subject.place.is_serving else []
+    for name, counted in subject.dataplane.counters(names).items():
         for reason, packets in boundary.drops(counted).items():
             cause, remedy = boundary.EXPLANATIONS[reason]
             text = f"the boundary has dropped {packets} packets, each because {cause}"

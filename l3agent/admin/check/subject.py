@@ -1,31 +1,28 @@
-"""What one check is about, and what it finds."""
+"""What one component's part of a check is about, and what it leaves to probes and to other hosts."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+from neutron_lib import constants
+
+from l3agent.admin.check.report import Leg, Question, Stop
 from l3agent.admin.inventory import INNER_DEVICES, Inventory, Place
 from l3agent.admin.status import ComponentStatus
-from l3agent.model.components import ComponentType
-from l3agent.model.router import Router, Whereabouts
-from l3agent.model.values import IP, Cidr, Value
+from l3agent.errors import L3AgentError
+from l3agent.model.router import CloudPort, Router, Whereabouts
+from l3agent.model.values import IP, Cidr
 from l3agent.state.dataplane import Dataplane
-from l3agent.state.diagnostics import Finding, Level, Protocol
+from l3agent.state.diagnostics import Level
 from l3agent.state.nat import Forwarding
 
-# Of a router's floating IPs and subnets, so many are followed. Drift shows a fault in the others.
+# Of a router's floating IPs, subnets and next hops, so many are followed. Drift shows a fault in the others.
 MOST_FOLLOWED = 16
-
-
-class Verdict(Value, frozen=True):
-    router_id: str
-    name: str | None
-    address: str | None
-    works: bool
-    # The first error.
-    cause: Finding | None
-    findings: tuple[Finding, ...]
+# Of the VMs that one host has on one subnet, so many are asked.
+_WITNESSES = 2
 
 
 class Guest(NamedTuple):
@@ -33,9 +30,26 @@ class Guest(NamedTuple):
     floating: IP | None = None
     # Otherwise any host of a subnet is meant.
     is_real: bool = True
-    host: str | None = None
     # If the address that was asked about leads to it this way.
     forwarding: Forwarding | None = None
+
+
+class Link(NamedTuple):
+    """A neighbour of the router's that is to be probed."""
+
+    namespace: str
+    device: str
+    target: IP
+    # `vm`, `next hop`, `gateway`, or `link` for the router's own other end.
+    check: str
+    # Of a failure.
+    level: Level = "error"
+    # The source of the pings, if not the device's address.
+    speaks_as: IP | None = None
+    # A TCP port that must be open.
+    port: int | None = None
+    # For people: what goes this way.
+    note: str = ""
 
 
 def _any_host(own: Cidr, taken: set[IP]) -> IP | None:
@@ -47,14 +61,17 @@ def _any_host(own: Cidr, taken: set[IP]) -> IP | None:
 @dataclasses.dataclass
 class Subject:
     inventory: Inventory
-    router_id: str
+    question: Question
+    # The component's namespace, and then any `fip-`.
+    places: list[Place]
     rows: list[ComponentStatus]
     # None if the whole router is meant.
     match: Whereabouts | None
-    # The connection that the ticket is about, as far as the operator has said.
-    peer: IP | None = None
-    protocol: Protocol = "icmp"
-    port: int | None = None
+    # The steps fill these.
+    links: list[Link] = dataclasses.field(default_factory=list)
+    legs: list[Leg] = dataclasses.field(default_factory=list)
+    onward: list[Stop] = dataclasses.field(default_factory=list)
+    _ports: dict[IP, CloudPort | None] = dataclasses.field(default_factory=dict)
 
     @property
     def dataplane(self) -> Dataplane:
@@ -64,67 +81,89 @@ class Subject:
     def here(self) -> str:
         return self.inventory.view.settings.host.name
 
-    @functools.cached_property
-    def places(self) -> list[Place]:
-        return self.inventory.places(self.router_id)
+    @property
+    def place(self) -> Place:
+        return self.places[0]
 
     @property
-    def serving(self) -> list[Place]:
-        """The namespaces that carry traffic: not `fip-`, nor a standby, which must stay silent."""
-        return [place for place in self.places if place.info and place.is_serving]
+    def router(self) -> Router:
+        assert self.place.info
+        return self.place.info.router
 
     @property
-    def router(self) -> Router | None:
-        return next((place.info.router for place in self.places if place.info), None)
+    def is_one_vm(self) -> bool:
+        match = self.match
+        return bool(match and (match.fixed_address or (match.kind == "forwarding" and self.question.port)))
 
     @property
     def severity(self) -> Level:
         """The level of a fault that breaks one VM or subnet, and may be the tenant's wish."""
-        is_one_vm = self.match and (
-            self.match.fixed_address or (self.match.kind == "forwarding" and self.port)
-        )
-        return "error" if is_one_vm else "warning"
+        return "error" if self.is_one_vm else "warning"
 
     @property
     def is_about_inbound(self) -> bool:
         """Whether the port that the operator has named is on a public address."""
         return self.match is not None and self.match.kind in ("floating", "forwarding")
 
-    def guests(self, place: Place) -> list[Guest]:
-        """The guests whose traffic is to be followed from this namespace."""
-        assert place.info
-        hosts = {ip.fixed_ip_address: ip.host for ip in place.info.router.floating_ips}
-        if self.match and self.match.fixed_address:
-            return self._named_guest(place, self.match, hosts)
-        if self.match and self.match.kind == "forwarding":
-            return self._forwarded_guests(place, self.match)[:MOST_FOLLOWED]
-        ports = (*place.info.router.all_interfaces, *place.info.router.snat_interfaces)
-        taken = {*filter(None, hosts), *(own.ip for port in ports for own in port.addresses)}
-        anyone = (_any_host(own, taken) for _, own in place.own_addresses(INNER_DEVICES))
+    def go_on(self, host: str | None, **changed: object) -> None:
+        """Have the path go on to a VM's host, or with None to the gateway's."""
+        question = replace(self.question, distributed=host is not None, is_last=True, **changed)
+        self.onward.append(Stop(host, question))
+
+    def _read_ports(self, **fixed_ips: list[str]) -> list[CloudPort]:
+        subnets = [fixed.subnet_id for port in self.router.all_interfaces for fixed in port.fixed_ips]
+        ports = self.inventory.ports(fixed_ips={"subnet_id": subnets, **fixed_ips}) if subnets else []
+        self._ports.update((f.ip_address, p) for p in ports for f in p.fixed_ips if f.subnet_id in subnets)
+        return ports
+
+    def port_of(self, address: IP) -> CloudPort | None:
+        """The port that has an address on the router's subnets, if the server says so."""
+        if address not in self._ports:
+            with contextlib.suppress(L3AgentError):
+                self._read_ports(ip_address=[address])
+        return self._ports.setdefault(address, None)
+
+    def host_of(self, address: IP) -> str | None:
+        port = self.port_of(address)
+        known = (ip.host for ip in self.router.floating_ips if ip.fixed_ip_address == address)
+        return (port.host if port else next(known, None)) or None
+
+    @functools.cached_property
+    def witnesses(self) -> dict[tuple[str, str], list[IP]]:
+        """By device and host, a few VMs that run. It raises if the server is away."""
+        found: dict[tuple[str, str], list[IP]] = collections.defaultdict(list)
+        for port in self._read_ports():
+            is_vm = not (port.device_owner or "").startswith(constants.DEVICE_OWNER_NETWORK_PREFIX)
+            address = min((fixed.ip_address for fixed in port.fixed_ips), key=lambda ip: ip.version)
+            if (
+                is_vm
+                and port.host
+                and port.status == "ACTIVE"
+                and (device := self.place.device_towards(address))
+            ):
+                found[device, port.host].append(address)
+        return {key: sorted(addresses)[:_WITNESSES] for key, addresses in sorted(found.items())}
+
+    @functools.cached_property
+    def guests(self) -> list[Guest]:
+        """The guests whose traffic is to be followed. A standby has none, as it must stay silent."""
+        match, nat = self.match, self.place.wanted.nat
+        if not self.place.is_serving:
+            return []
+        if match and match.fixed_address:
+            floating = next((ip.address for ip in nat.floating if ip.address == match.floating_address), None)
+            return [Guest(IP(match.fixed_address), floating)]
+        if match:
+            port, protocol = self.question.port, self.question.protocol
+            return [
+                Guest(item.target, forwarding=item)
+                for item in nat.forwardings or ()
+                if item.address == match.address
+                if not port or (item.protocol == protocol and item.first <= port <= item.last)
+            ][:MOST_FOLLOWED]
+        ports = (*self.router.all_interfaces, *self.router.snat_interfaces)
+        taken = {ip.fixed_ip_address for ip in self.router.floating_ips if ip.fixed_ip_address}
+        taken.update(own.ip for port in ports for own in port.addresses)
+        anyone = (_any_host(own, taken) for _, own in self.place.own_addresses(INNER_DEVICES))
         subnets = [Guest(address, is_real=False) for address in anyone if address]
-        floating = () if self.match else place.wanted.nat.floating[:MOST_FOLLOWED]
-        return subnets[:MOST_FOLLOWED] + [
-            Guest(ip.fixed, ip.address, host=hosts.get(ip.fixed)) for ip in floating
-        ]
-
-    def _named_guest(
-        self, place: Place, match: Whereabouts, hosts: Mapping[IP | None, str | None]
-    ) -> list[Guest]:
-        fixed = IP(match.fixed_address or "")
-        host = (match.port.host if match.port else None) or hosts.get(fixed)
-        floating = next(
-            (ip.address for ip in place.wanted.nat.floating if ip.address == match.floating_address), None
-        )
-        if place.wanted.component is ComponentType.DISTRIBUTED:
-            is_on_the_way = floating is not None or host in (None, self.here)
-        else:
-            is_on_the_way = floating == match.floating_address
-        return [Guest(fixed, floating, host=host)] if is_on_the_way else []
-
-    def _forwarded_guests(self, place: Place, match: Whereabouts) -> list[Guest]:
-        return [
-            Guest(item.target, forwarding=item)
-            for item in place.wanted.nat.forwardings or ()
-            if item.address == match.address
-            if not self.port or (item.protocol == self.protocol and item.first <= self.port <= item.last)
-        ]
+        return subnets[:MOST_FOLLOWED] + [Guest(ip.fixed, ip.address) for ip in nat.floating[:MOST_FOLLOWED]]

@@ -8,6 +8,7 @@ from neutron_lib import constants
 
 from l3agent.admin import inventory
 from l3agent.admin.check.subject import Subject
+from l3agent.admin.status import ComponentStatus
 from l3agent.errors import L3AgentError
 from l3agent.features.connection_limits import ConnectionLimitSettings
 from l3agent.features.ha.feature import VrrpMember, WithLivePeer
@@ -29,8 +30,8 @@ _NEARLY_FULL, _FULL = 0.8, 0.95
 _LIMITS = "set [l3agent] max_connections_per_address"
 
 
-def state(subject: Subject) -> Iterator[Finding]:
-    for row in subject.rows:
+def state(rows: list[ComponentStatus]) -> Iterator[Finding]:
+    for row in rows:
         if row.state in ("failed", "pending", "removing"):
             text = f"it is {row.state}" + (f": {row.error}" if row.error else "")
             yield Finding("state", "error", text, "read the agent's log", row.namespace)
@@ -41,14 +42,6 @@ def state(subject: Subject) -> Iterator[Finding]:
             yield Finding(
                 "state", "warning", "{kind} {id} is left out: {reason}".format(**item), None, row.namespace
             )
-    match = subject.match
-    if match and match.kind == "floating" and match.host == subject.here and subject.serving:
-        translated = {ip.address for place in subject.serving for ip in place.wanted.nat.floating}
-        if match.address not in translated:
-            yield Finding("state", "error", f"{match.address} is not translated here", "see `l3agent show`")
-    if match and match.host != subject.here:
-        text = f"{match.host or 'another host'} serves {match.address}; only this host's part is checked"
-        yield Finding("state", "warning", text, "run this there too")
 
 
 def _binding_fault(port: CloudPort, host: str | None) -> tuple[str, str] | None:
@@ -90,7 +83,12 @@ def bindings(subject: Subject) -> Iterator[Finding]:
         is_local = port.id in own and port.device_owner != constants.DEVICE_OWNER_DVR_INTERFACE
         if fault := _binding_fault(port, subject.here if is_local else None):
             is_fine = False
-            yield Finding("binding", "error", f"{device} ({port.id}) {fault[0]}", fault[1], namespace)
+            found = Finding("binding", "error", f"{device} ({port.id}) {fault[0]}", fault[1], namespace)
+            yield (
+                replace(found, device=device)
+                if port.id in own
+                else replace(found, hosts=(port.host or subject.here,))
+            )
     if is_fine:
         yield Finding("binding", "ok", "the server has its ports bound here")
 
@@ -146,7 +144,7 @@ def _peer_state(subject: Subject, host: str) -> str | None:
         )
     except L3AgentError:
         return None
-    return next((member.ha_state for member in members if member.router_id == subject.router_id), None)
+    return next((member.ha_state for member in members if member.router_id == subject.question.router), None)
 
 
 def ha_peers(source: inventory.Inventory, router_id: str, own_address: IP) -> list[tuple[str | None, IP]]:
@@ -167,13 +165,13 @@ def vrrp(subject: Subject) -> Iterator[Finding]:
         elif not place.is_serving:
             yield Finding(
                 "vrrp",
-                "warning",
+                "unproven",
                 f"this member is {place.ha_state}, and carries nothing",
-                "run this on the active one's host",
+                "run it with --cloud",
                 name,
             )
         try:
-            peers = ha_peers(subject.inventory, subject.router_id, group.own_address)
+            peers = ha_peers(subject.inventory, subject.question.router, group.own_address)
         except L3AgentError as error:
             yield Finding("vrrp", "warning", f"the peers are unknown: {error.cause}", None, name)
             continue
@@ -197,12 +195,12 @@ def vrrp(subject: Subject) -> Iterator[Finding]:
 
 
 def features(subject: Subject) -> Iterator[Finding]:
-    rows = {row.namespace: row.services for row in subject.rows}
+    rows, peer = {row.namespace: row.services for row in subject.rows}, subject.question.peer
     for place, feature in itertools.product(subject.places, subject.inventory.view.agent.features):
-        is_outside = place.is_serving and subject.peer and not place.is_behind(subject.peer)
-        yield from feature.check(
-            place.wanted, rows.get(place.wanted.name, ()), subject.peer if is_outside else None
-        )
+        outside = peer if place.is_serving and peer and not place.is_behind(peer) else None
+        for finding in feature.check(place.wanted, rows.get(place.wanted.name, ()), outside):
+            # What fails for some peers may be the ticket's cause, unless another peer is named.
+            yield replace(finding, level="warning") if finding.level == "unproven" and peer else finding
 
 
 def _level(used: int, room: int) -> Level:
@@ -217,7 +215,7 @@ def _largest_user(use: Connections) -> str:
 def connections(subject: Subject) -> Iterator[Finding]:
     most = ConnectionLimitSettings(subject.inventory.view.settings.conf).most
     fixed = subject.match and subject.match.fixed_address
-    for name in (place.wanted.name for place in subject.serving):
+    for name in [subject.place.wanted.name] if subject.place.is_serving else []:
         use = subject.dataplane.connections(name, False)
         # Listing them takes time, so it is done only if something can be short.
         if use.count > _NEARLY_FULL * min(use.limit, _SNAT_PORTS) or (fixed and 0 < most <= use.count):

@@ -58,7 +58,9 @@ class _Wire:
 
     def __init__(self, probe: Probe, opened: contextlib.ExitStack) -> None:
         self._probe = probe
-        self.channel = opened.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK))
+        self.channel = opened.enter_context(
+            high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
+        )
 
     def receive(self, ethertype: int, *conditions: tuple[int, int, int]) -> None:
         """Take only frames that meet each condition: a way to load, an offset and a value."""
@@ -75,7 +77,9 @@ class _Wire:
         pseudo_header = b"" if protocol == 1 else ends + struct.pack("!HH", protocol, len(body))
         body = _summed(body, 16 if protocol == _TCP else 2, pseudo_header)
         if target.version == 4:
-            header = _summed(struct.pack("!BxHxxHBBxx", 0x45, 20 + len(body), 0x4000, hops, protocol) + ends, 10)
+            header = _summed(
+                struct.pack("!BxHxxHBBxx", 0x45, 20 + len(body), 0x4000, hops, protocol) + ends, 10
+            )
         else:
             header = struct.pack("!BxxxHBB", 0x60, len(body), protocol, hops) + ends
         return to + self.mac + _LAYOUT[target.version][0].to_bytes(2) + header + body
@@ -186,7 +190,10 @@ class Listeners:
         self._open: dict[int, tuple[float, socket.socket, Mac]] = {}
 
     def listen(self, namespace: str | None, device: str, mac: Mac, mark: int) -> None:
-        steps: list[packet_filter.Step] = [(LOAD_WORD, 0, 0, 8), (IF_EQUAL, 0, 6, int.from_bytes(mac.packed[2:]))]
+        steps: list[packet_filter.Step] = [
+            (LOAD_WORD, 0, 0, 8),
+            (IF_EQUAL, 0, 6, int.from_bytes(mac.packed[2:])),
+        ]
         steps += (LOAD_HALF, 0, 0, 12), (IF_EQUAL, 0, 1, ETH_P_ARP), KEEP
         steps += (LOAD_BYTE, 0, 0, 54), (IF_EQUAL, 0, 1, _ADVERTISEMENT), KEEP
         for offset in _MARK_OFFSETS:
@@ -212,9 +219,13 @@ class Listeners:
         incoming = [frame for frame in frames if frame[:6] == mac.packed]
 
         def has(offset: int, token: int, kind_at: int, kind: bytes) -> bool:
-            return any(f[offset : offset + 4] == token.to_bytes(4) and f.startswith(kind, kind_at) for f in incoming)
+            return any(
+                f[offset : offset + 4] == token.to_bytes(4) and f.startswith(kind, kind_at) for f in incoming
+            )
 
-        small, full = (has(42, n, 14, ARP_REQUEST) or has(58, n, 54, bytes([_SOLICITATION])) for n in (mark, mark + 1))
+        small, full = (
+            has(42, n, 14, ARP_REQUEST) or has(58, n, 54, bytes([_SOLICITATION])) for n in (mark, mark + 1)
+        )
         own = (frame for frame in frames if frame[6:12] == mac.packed)
         answered = any(f[14:22] == ARP_REPLY or f[12:14] != ETH_P_ARP.to_bytes(2) for f in own)
         return Heard(small, full, has(38, mark, 34, b"\x08") or has(58, mark, 54, b"\x80"), answered)

@@ -37,7 +37,7 @@ def find_symptoms(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) ->
     for point in watchpoints:
         faults = ((device, switch.vlan_fault(device)) for device in point.ports)
         found += [
-            Finding("vlan", "error", f"{device} {fault}", None, point.name)
+            Finding("vlan", "error", f"{device} {fault}", None, point.name, device)
             for device, fault in faults
             if fault
         ]

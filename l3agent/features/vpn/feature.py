@@ -198,7 +198,9 @@ class VpnFeature(Feature[Services]):
         for row in (row for row in rows if row["kind"] == services.CONNECTION):
             text = f"connection {row['id']} is {row['status']}: {row['condition'] or ''}"
             if row["cause"]:
-                yield Finding("VPN", "error" if row["id"] in asked else "warning", text, _REMEDY, wanted.name)
+                yield Finding(
+                    "VPN", "error" if row["id"] in asked else "unproven", text, _REMEDY, wanted.name
+                )
             elif row["status"] == "ACTIVE":
                 yield Finding("VPN", "ok", text, None, wanted.name)
 

@@ -233,8 +233,8 @@ class Neutron(Services):
             | ({"device_owner": "network:router_interface_distributed"} if port in distributed else {})
             for port, device, host in held
         ]
-        if addresses := filters.pop("fixed_ips", {}).get("ip_address"):
-            found = [port for port in found if any(ip["ip_address"] in addresses for ip in port["fixed_ips"])]
+        for key, values in filters.pop("fixed_ips", {}).items():
+            found = [port for port in found if any(ip[key] in values for ip in port["fixed_ips"])]
         return [port for port in found if all(port[key] in values for key, values in filters.items())]
 
     def rpc_get_agent_gateway_port(self, host, network_id):
