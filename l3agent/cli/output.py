@@ -13,8 +13,8 @@ _CODES = {"red": 31, "green": 32, "yellow": 33}
 _WORDS = {
     "green": "ok yes done up programmed active ACTIVE moved rejoined leaves local",
     "red": "error no failed down ERROR stays undone dropped unfit",
-    "yellow": "warning unproven note missing drift disabled DOWN pending stale unconfirmed removing drained unwired "
-    "unknown",
+    "yellow": "warning unproven note missing drift disabled DOWN pending stale unconfirmed removing "
+    "drained unwired unknown",
 }
 _COLOURS = {word: colour for colour, words in _WORDS.items() for word in words.split()}
 

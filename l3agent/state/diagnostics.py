@@ -116,7 +116,7 @@ class Probe(Value, frozen=True):
     target: IP
     # Without the Ethernet header. It may not be fragmented.
     size: Annotated[int, Meta(ge=64, le=65535)] = 64
-    # Where the frame goes. Without it, a ping takes the router's routes, and the switch may answer ARP itself.
+    # Where the frame goes. Without it, a ping takes the router's routes, and the switch may answer ARP.
     mac: Mac | None = None
     port: PortNumber | None = None
     # "Time exceeded" is an answer to a ping too.

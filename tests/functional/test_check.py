@@ -5,12 +5,18 @@ import os
 import signal
 import socket
 import struct
+from types import SimpleNamespace
 
 import fixtures
 
+from l3agent.admin.check.report import Question, Stop, judge
+from l3agent.admin.check.walk import walk
+from l3agent.cli.check.agents import CloudHosts
+from l3agent.cli.cloud import NoAnswer
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.ports.driver import bridge_name
-from l3agent.errors import ServerError
+from l3agent.errors import L3AgentError, ServerError
+from l3agent.rpc.plugin_api import DIAGNOSIS_TOPIC, AgentApi
 from lab import probes
 from lab.waiting import wait_equal, wait_for
 from tests.functional.support.cloud import FAR, CloudTestCase, Guest
@@ -27,8 +33,27 @@ def verdict(host, *arguments):
 
 
 def cause(host, *arguments):
+    """What is wrong or unproven, but for the part of the path that is on other hosts."""
     found = verdict(host, *arguments)["cause"]
-    return found and f"{found['check']}: {found['text']}"
+    return f"{found['check']}: {found['text']}" if found and found["check"] != "agent" else None
+
+
+def across(test, address, peer=None):
+    """The walk of `--cloud` through the agents' endpoints. The scripted router stands in for the REST API."""
+    router = test.router
+
+    def ask_agent(host, command, timeout, **given):
+        try:
+            return AgentApi(Broker(test.cloud), host, DIAGNOSIS_TOPIC).ask(command, timeout, **given)
+        except L3AgentError as error:
+            raise NoAnswer(error.cause) from None
+
+    members = [SimpleNamespace(host=host) for host in router.hosts]
+    network = SimpleNamespace(routers_hosting_l3_agents=lambda _: members, agents=lambda **_: [])
+    hosts = CloudHosts(SimpleNamespace(ask=ask_agent, network=network), router)
+    question = Question(router.id, address, peer, distributed=bool(address) and test.distributed)
+    first = Stop(test.compute.name if question.distributed else None, question)
+    return judge(walk(hosts, router.id, [first]), router.id, None, address, address is None)
 
 
 def warnings(host, *arguments):
@@ -63,6 +88,12 @@ class CheckTestCase(SiteTestCase):
         self.route_from_outside(self.network, self.router.gateway)
         self.outside.ip("route delete 10.1.1.0/24")
 
+    def listen(self, guest, *ports):
+        for port in ports:
+            server = self.enterContext(guest.socket(socket.AF_INET, socket.SOCK_STREAM))
+            server.bind(("", port))
+            server.listen()
+
     def start(self):
         self.build()
         for host in self.cloud.hosts.values():
@@ -92,12 +123,41 @@ class EachKind:
         for host, address, guest, _ in self.sides():
             found = verdict(host, address)
             passed = {finding["check"] for finding in found["findings"] if finding["level"] == "ok"}
-            everything = {"binding", "vlan", "drift", "gateway", "vm", "path", "reply", "mtu", "conntrack"}
-            self.assertEqual((True, everything), (found["works"], passed), found)
+            everything = {"binding", "vlan", "drift", "gateway", "upstream", "vm", "path", "reply", "mtu"}
+            self.assertEqual(set(), everything - passed, found)
+            # A host cannot vouch for another's part.
+            is_shared = self.distributed and guest is self.plain
+            self.assertEqual("unproven" if is_shared else "works", found["verdict"], found)
             self.assertTrue(probes.ping(guest, FAR[4], PATIENT))
             for target in ([], ["web"], [self.router.gateway.ipv4], [self.plain.ipv6]):
                 status, text = run(host, "check", *target)
-                self.assertEqual(0, status, text)
+                self.assertEqual(3 if self.distributed else 0, status, text)
+        for address in (self.floating, self.plain.ipv4, self.plain.ipv6, None):
+            found = across(self, address)
+            self.assertEqual("works", found.verdict, found.cause)
+
+    def test_what_upstream_does_with_the_address(self):
+        self.start()
+        outside, rival = self.outside, Guest(self.cloud, self.external.port("outside")).boot()
+        for (host, address, guest, _), public in zip(self.sides(), (self.floating, self.router.gateway.ipv4), strict=True):
+            stale = f"ip neighbour replace {public} dev eth0 lladdr"
+            forget = f"ip neighbour del {public} dev eth0"
+            with undone_by(outside, f"{stale} 02:00:00:00:00:01", forget):
+                self.assertRegex(cause(host, address), f"^upstream: .* for {public} to 02:00:00:00:00:01")
+                self.assertFalse(probes.ping(guest, FAR[4], BRIEF))
+            self.assertIsNone(cause(host, address))
+            with undone_by(
+                rival, f"ip address add {public} dev eth0", f"ip address del {public}/32 dev eth0"
+            ):
+                # The gateway still has our MAC, so traffic passes for now.
+                found = verdict(host, address)
+                self.assertEqual("unproven", found["verdict"])
+                self.assertIn(f"{rival.port.mac} answers for {public} too", str(found["path"]))
+                with undone_by(outside, f"{stale} {rival.port.mac}", forget):
+                    found = verdict(host, address)
+                    self.assertEqual(
+                        ("does not work", "duplicate"), (found["verdict"], found["cause"]["check"])
+                    )
 
     def test_rules_and_routes(self):
         self.start()
@@ -166,19 +226,13 @@ class EachKind:
                 self.cloud.fabric, f"ip link set {trunk} mtu 1400", f"ip link set {trunk} mtu 9000"
             )
             self.assert_named(host, address, guest, narrow, "^mtu: .*none of 1500 bytes", stops_pings=False)
-        rival = Guest(self.cloud, self.external.port("outside")).boot()
-        taken = self.router.gateway.ipv4
-        damage = undone_by(rival, f"ip address add {taken} dev eth0", f"ip address del {taken}/32 dev eth0")
-        self.assert_named(
-            self.net, self.plain.ipv4, self.plain, damage, f"^duplicate: {rival.port.mac}", False
-        )
         damage = undone_by(
             outside,
             "ip -6 route del 2001:db8:1::/64",
             f"ip route add 2001:db8:1::/64 via {self.router.gateway.ipv6}",
         )
         self.assert_named(
-            self.net, self.plain.ipv6, self.plain, damage, "^reply: .*no route back to 2001:db8:1::/64", False
+            self.net, self.plain.ipv6, self.plain, damage, f"^upstream: .*none from {self.plain.ipv6}", False
         )
 
     def test_bindings_and_conntrack(self):
@@ -250,6 +304,7 @@ class LegacyTest(EachKind, CheckTestCase):
 
         self.neutron.before_call = refuse
         self.assertIsNone(cause(self.net, self.floating))
+        self.assertRegex(cause(self.net, "web"), "^vm: the VMs are unknown")
         self.assertIn("it is away", warnings(self.net, self.floating)[0])
 
     def test_the_tenants_firewall_is_a_cause_only_for_a_named_port_and_hides_no_other(self):
@@ -257,7 +312,11 @@ class LegacyTest(EachKind, CheckTestCase):
         allowed = both_families("allow", "tcp", 443)
         self.neutron.firewall_group(self.router.interfaces, allowed, [])
         self.start()
-        self.assertEqual([None, None], [cause(self.net, self.floating, *way) for way in ([], ["--tcp", 443])])
+        self.listen(self.public, 443, 22)
+        found = [
+            verdict(self.net, self.floating, *way)["verdict"] for way in ([], ["--tcp", 443], ["--tcp", 22])
+        ]
+        self.assertEqual(["unproven", "works", "does not work"], found)
         self.assertRegex(cause(self.net, self.floating, "--tcp", 22), "^firewall: ")
         self.assertRegex(cause(self.net, self.public.ipv4, "--tcp", 443), "^firewall: ")
         self.edge.run("iptables-nft", "-t", "mangle", "-A", "POSTROUTING", "-j", "DROP")
@@ -269,6 +328,8 @@ class LegacyTest(EachKind, CheckTestCase):
         self.neutron.forward(shared, "tcp", 2222, self.plain.ipv4, 22)
         self.start()
         self.assertIsNone(cause(self.net, self.plain.ipv4, "--peer", other.ipv4))
+        self.assertRegex(cause(self.net, shared.address, "--tcp", 2222), "^vm: .*refuses TCP port 22$")
+        self.listen(self.plain, 22)
         self.assertEqual(
             [None, None], [cause(self.net, shared.address, *way) for way in ([], ["--tcp", 2222])]
         )
@@ -276,20 +337,41 @@ class LegacyTest(EachKind, CheckTestCase):
         self.edge.run("iptables-nft", "-A", "FORWARD", "-p", "tcp", "--dport", "22", "-j", "DROP")
         self.assertRegex(cause(self.net, shared.address), f"^rules: .* to {shared.address}")
 
+    def test_a_vm_that_answers_only_arp_or_only_its_subnet_is_unproven(self):
+        self.start()
+        deaf = "sysctl -w net.ipv4.icmp_echo_ignore_all="
+        for damage, pattern in (
+            (undone_by(self.public, f"{deaf}1", f"{deaf}0"), "answers ARP, and no ping"),
+            (undone_by(self.public, "ip route del default", "true"), "its own subnet, and none from"),
+        ):
+            with damage:
+                found = verdict(self.net, self.floating)
+                self.assertEqual("unproven", found["verdict"])
+                self.assertIn(pattern, found["cause"]["text"])
+
+    def test_a_route_to_a_dead_next_hop(self):
+        self.router.routes = [("192.0.2.0/24", "10.1.1.99")]
+        self.start()
+        asked = ([], ["--peer", "192.0.2.7"], ["--peer", "198.51.100.7"])
+        found = [verdict(self.net, self.plain.ipv4, *way) for way in asked]
+        self.assertEqual(["unproven", "does not work", "works"], [each["verdict"] for each in found])
+        self.assertIn("next hop 10.1.1.99 of the route to 192.0.2.0/24", found[0]["cause"]["text"])
+
     def test_all_routers_and_a_vm_that_is_off(self):
         self.cloud.router(None, hosts=[self.net], name="idle")
         self.start()
         self.public.ip("link set eth0 down")
         status, text = run(self.net, "check")
-        self.assertEqual(0, status)
+        self.assertEqual(3, status)
         self.assertRegex(
-            text, rf"(?s)warning +vm +the VM {self.public.ipv4} does not answer.*2 of 2 routers work"
+            text,
+            rf"(?s)warning +vm +the VM {self.public.ipv4} does not answer.*1 of 2 routers work, and 1 are",
         )
         self.outside.ip("link set eth0 down")
         status, text = run(self.net, "check")
         self.assertEqual(1, status)
         self.assertRegex(
-            text, r"(?s)\(web\): does not work\ncause: +the gateway.*\nremedy: .*1 of 2 routers work"
+            text, r"(?s)\(web\): does not work\ncause: +the gateway.*\nremedy: .*0 of 2 routers work"
         )
 
 
@@ -306,8 +388,8 @@ class HaTest(EachKind, CheckTestCase):
         self.assertEqual("net2", ask(self.net, "show", "web")["components"][0]["peers"][0]["host"])
         found = verdict(other, "web")
         self.assertEqual(
-            (True, set()),
-            (found["works"], {f["check"] for f in found["findings"]} & {"gateway", "vm", "mtu"}),
+            ("unproven", set()),
+            (found["verdict"], {f["check"] for f in found["findings"]} & {"gateway", "vm", "mtu"}),
         )
 
         broker, call = Broker(self.cloud), self.neutron.call
@@ -325,6 +407,56 @@ class HaTest(EachKind, CheckTestCase):
 
 class DistributedTest(EachKind, CheckTestCase):
     distributed = True
+
+    def test_the_way_between_two_hosts(self):
+        second, other_host = self.cloud.network("10.1.2.0/24"), self.cloud.host("cmp2", "dvr", **OPTIONS)
+        self.router.add_interface(second)
+        other = self.cloud.vm(second, other_host)
+        self.start()
+        self.assertTrue(probes.ping(self.plain, other.ipv4, PATIENT))
+        found = across(self, self.plain.ipv4, other.ipv4)
+        self.assertEqual("works", found.verdict, found.cause)
+        self.assertEqual({"cmp1", "cmp2"}, {host for each in found.path for host in each.hosts})
+        for host, network, peer, change, undo, check in (
+            (self.net, self.network, None, "down", "up", "tunnel"),
+            (self.compute, self.network, None, "mtu 1400", "mtu 9000", "mtu"),
+            (other_host, second, other.ipv4, "down", "up", "tunnel"),
+        ):
+            link = f"ip link set {self.cloud.trunk(host, network)}"
+            with undone_by(self.cloud.fabric, f"{link} {change}", f"{link} {undo}"):
+                found = across(self, self.plain.ipv4, peer)
+                self.assertEqual(("does not work", check), (found.verdict, found.cause.check), found.cause)
+                self.assertIn(host.name, found.cause.hosts)
+                self.assertNotEqual("works", verdict(self.compute, self.plain.ipv4)["verdict"])
+        self.net.restart()
+        found = across(self, self.plain.ipv4)
+        self.assertEqual(
+            ("unproven", "agent", ("net1",)), (found.verdict, found.cause.check, found.cause.hosts)
+        )
+        self.assertEqual("works", across(self, self.floating).verdict)
+
+    def test_an_agent_sends_only_into_its_routers_subnets(self):
+        self.start()
+        port = self.router.interfaces[0]
+        end = {"port_id": port.id, "mac": port.mac, "host": "cmp1"}
+        leg = {
+            "device": f"qr-{port.id[:11]}",
+            "own": end,
+            "other": end,
+            "name": "",
+            "check": "",
+            "level": "ok",
+        }
+        agent = AgentApi(Broker(self.cloud), "cmp1", DIAGNOSIS_TOPIC)
+
+        def send(target, router=self.router.id):
+            return agent.ask(
+                "send_marked", router=router, leg=leg | {"target": target, "mtu": None}, mark=1 << 20
+            )
+
+        self.assertTrue(send(self.plain.ipv4))
+        self.assertRaises(L3AgentError, send, FAR[4])
+        self.assertRaises(L3AgentError, send, self.plain.ipv4, port.id)
 
 
 @release

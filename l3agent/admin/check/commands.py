@@ -161,14 +161,13 @@ def _first_stops(question: Question, match: Whereabouts | None, places: list[Pla
     if not (match and places[0].info and places[0].info.router.distributed):
         return [Stop(here, replace(question, distributed=distributed)) for distributed in own]
     # Without its port, the VM may be here.
-    first = walk.first_stop(
-        question, match, (match.port and match.port.host) or (here if True in own else None)
-    )
+    vms_host = (match.port and match.port.host) or (here if True in own else None)
+    stops = walk.first_stops(question, match, vms_host)
     central = own.get(False)
-    is_translated_there = first.host and match.floating_address and match.host == first.host
-    if central and not is_translated_there and not (question.peer and central.is_behind(question.peer)):
-        return [first, Stop(here, question)]
-    return [first]
+    # A standby has something to say too, and a peer outside is reached by the gateway.
+    if central and (stops[-1].host is None or (question.peer and not (match.floating_address or central.is_behind(question.peer)))):
+        stops.append(Stop(here, question))
+    return stops
 
 
 def _on_one_subnet(places: list[Place], match: Whereabouts, peer: IP) -> Finding | None:

@@ -174,6 +174,8 @@ def test(hosts: Hosts, router: str, leg: Leg) -> list[Finding]:
         ]
     if heard and not symptom:
         return own
+    if symptom and not heard:
+        own = [replace(each, level="warning") for each in own]
     # What no lost frame confirms is only a suspicion.
     level = leg.level if symptom else "unproven"
     ends = leg.own, replace(leg.other, host=there)

@@ -141,7 +141,9 @@ def judge(
             each.level == "unproven" or (each.level == "ok" and each.check in _PROBES) for each in findings
         ):
             findings.append(Finding("path", "unproven", "it has no gateway and no VM to send a packet to"))
-        cause = next((finding for finding in findings if finding.level == "unproven"), None)
+        unproven = (finding for finding in findings if finding.level == "unproven")
+        # What was seen tells more than a host that was not asked.
+        cause = min(unproven, key=lambda finding: finding.check == "agent", default=None)
     path = tuple(finding for finding in findings if finding.check not in _BESIDE_THE_PATH)
     if cause is None:
         return Verdict(router_id, name, address, "works", True, None, path, tuple(findings))

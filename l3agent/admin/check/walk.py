@@ -9,18 +9,23 @@ from l3agent.admin.check import legs
 from l3agent.admin.check.legs import Hosts, Unasked
 from l3agent.admin.check.report import Leg, Part, Question, Stop
 from l3agent.model.router import Whereabouts
+from l3agent.model.values import IP
 from l3agent.state.diagnostics import Finding
 
 _AT_ONCE, _MOST_LEGS = 4, 32
 
 
-def first_stop(question: Question, match: Whereabouts, distributed_on: str | None) -> Stop:
-    """Where a VM's path begins. `distributed_on` is its host, if the router is distributed."""
-    if distributed_on and (
-        match.kind == "fixed" or (match.kind == "floating" and match.host == distributed_on)
-    ):
-        return Stop(distributed_on, replace(question, distributed=True))
-    return Stop(None, question)
+def first_stops(question: Question, match: Whereabouts | None, distributed_on: str | None) -> list[Stop]:
+    """The components that are surely on the path. `distributed_on` is the VM's host, with DVR."""
+    gateway = Stop(None, question)
+    if not (match and distributed_on and match.fixed_address):
+        return [gateway]
+    is_translated_there = match.floating_address and match.host == distributed_on
+    if match.kind == "floating" and not is_translated_there:
+        return [gateway]
+    # Only the VM's host knows whether a packet for a peer passes the gateway.
+    first = Stop(distributed_on, replace(question, distributed=True))
+    return [first] if is_translated_there or question.peer else [first, gateway]
 
 
 def _visit(hosts: Hosts, host: str, question: Question) -> Part:
@@ -39,7 +44,7 @@ def _visit(hosts: Hosts, host: str, question: Question) -> Part:
 
 def walk(hosts: Hosts, router: str, stops: Iterable[Stop]) -> list[Finding]:
     """The findings from the VM outward. Each host is asked as soon as another has led there."""
-    parts: dict[tuple[str, bool, str | None, bool], Part] = {}
+    parts: dict[tuple[str, bool, IP | None, bool], Part] = {}
     tested: dict[Leg, concurrent.futures.Future[list[Finding]]] = {}
     notes: list[Finding] = []
     with concurrent.futures.ThreadPoolExecutor(2 * _AT_ONCE) as pool:

@@ -115,7 +115,6 @@ class CloudHosts:
                 f"Neutron has the L2 agent on {host} as dead",
             )
             dead = Finding("L2 agent", "warning", text, "start it, and read its log", hosts=(host,))
-            return parse(
-                endpoint or None, IP | None, f"the tunnel address of {host}"
-            ), [] if agent.is_alive else [dead]
+            address = parse(endpoint, IP, f"the tunnel address of {host}") if endpoint else None
+            return address, [] if agent.is_alive else [dead]
         return None, []

@@ -98,7 +98,7 @@ def _of_the_server(router: Resource) -> Iterator[Finding]:
 
 
 def _check(cloud: Cloud, router: Resource | None, found: Whereabouts | None, **asked: Any) -> Verdict:
-    address, match = found and found.address, of_one_vm(filter(None, [found]))
+    address, match = found.address if found else None, of_one_vm(filter(None, [found]))
     hosts, peer = CloudHosts(cloud, router), asked["peer"]
     findings = list(_on_one_network(hosts, cloud.network, match, peer)) if match and peer else []
     if router is None:
@@ -107,8 +107,8 @@ def _check(cloud: Cloud, router: Resource | None, found: Whereabouts | None, **a
     if not findings:
         question = Question(router.id, IP(match.address) if match else None, **asked)
         vms_host = match.port.host if match and match.port and router.is_distributed else None
-        first = walk.first_stop(question, match, vms_host) if match else Stop(None, question)
-        findings = [*_of_the_server(router), *walk.walk(hosts, router.id, [first])]
+        stops = walk.first_stops(question, match, vms_host)
+        findings = [*_of_the_server(router), *walk.walk(hosts, router.id, stops)]
     return judge(findings, router.id, router.name or None, address, match is None)
 
 

@@ -37,7 +37,7 @@ class Guest(Netns):
         self._file = cloud.exit_stack.enter_context(_new_namespace())
         super().__init__(Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}"))
         self.cloud, self.port = cloud, port
-        self.tap = f"vm{port.id[:11]}"
+        self.tap = f"tap{port.id[:11]}"
 
     ipv4 = property(lambda self: self.port.ipv4)
     ipv6 = property(lambda self: self.port.ipv6)
