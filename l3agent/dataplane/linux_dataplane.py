@@ -215,6 +215,7 @@ class LinuxDataplane:
     # These only read the kernel, and need nothing of the engine.
     trace = staticmethod(walk.follow)
     probe = staticmethod(probes.send)
+    filters_on = staticmethod(symptoms.filters_on)
     connections = staticmethod(usage.connections)
     live_connections = staticmethod(usage.live_connections)
     counters = staticmethod(usage.counters)

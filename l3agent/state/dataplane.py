@@ -12,6 +12,7 @@ from l3agent.state.diagnostics import (
     ConntrackUse,
     Finding,
     Heard,
+    Interface,
     KernelNeed,
     NeighbourTable,
     Probe,
@@ -109,6 +110,9 @@ class Dataplane(Protocol):
         """Collect the probes with this mark at a port, for a few seconds. A VM's is in no namespace."""
 
     def heard(self, mark: ProbeMark) -> Heard: ...
+
+    def filters_on(self, place: Interface) -> list[str]:
+        """Other programs' qdiscs and netdev tables on one of a router's devices."""
 
     def ask_switch(self, question: SwitchQuery) -> SwitchView:
         """Read the switch's records and flows, and ping the tunnel endpoint. It takes at most 2 s."""

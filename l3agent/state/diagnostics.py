@@ -132,7 +132,7 @@ class Heard(Value, frozen=True):
     small: bool = False
     full: bool = False
     ping: bool = False
-    # The port has sent an answer.
+    # The port has answered ARP or NDP.
     answered: bool = False
 
 

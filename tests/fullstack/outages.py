@@ -444,7 +444,7 @@ def disable_router(undo, case):
     update(undo, case, "routers", case.tenant.id, admin_state_up=False)
 
 
-@fault("floating IP disassociated", "state, binding", edge, forms=("floating",), blames="anyone")
+@fault("floating IP disassociated", "association", edge, forms=("floating",), blames="anyone")
 def disassociate(undo, case):
     update(undo, case, "floatingips", case.tenant.floating_ip["id"], port_id=None)
 
@@ -522,13 +522,22 @@ def mistype_vpn_key(undo, case):
 # Hosts that cannot be asked.
 
 
-@harmless("silent L3 agent", "agent", EITHER, verdict=UNPROVEN)
+@harmless("silent L3 agent at the gateway", "agent", edge, verdict=UNPROVEN)
+@harmless("silent L3 agent at the VM", "agent", vm_host, verdict=UNPROVEN, kinds=DVR_KINDS)
 @harmless("silent L3 agent off the path", "", standby, kinds=())
 def pause_agent(undo, host):
     undo.enter_context(base.paused(host.name))
 
 
-@harmless("stock agent", "agent", vm_host, verdict=UNPROVEN, forms=("SNAT", "forwarded"), rewires=True)
+@harmless(
+    "stock agent",
+    "agent",
+    vm_host,
+    verdict=UNPROVEN,
+    kinds=DVR_KINDS,
+    forms=("SNAT", "forwarded"),
+    rewires=True,
+)
 def hand_back(undo, host):
     undo.callback(host.wait_ready)
     undo.callback(base.shared_lab().restart_agent, host)

@@ -139,7 +139,9 @@ class EachKind:
     def test_what_upstream_does_with_the_address(self):
         self.start()
         outside, rival = self.outside, Guest(self.cloud, self.external.port("outside")).boot()
-        for (host, address, guest, _), public in zip(self.sides(), (self.floating, self.router.gateway.ipv4), strict=True):
+        for (host, address, guest, _), public in zip(
+            self.sides(), (self.floating, self.router.gateway.ipv4), strict=True
+        ):
             stale = f"ip neighbour replace {public} dev eth0 lladdr"
             forget = f"ip neighbour del {public} dev eth0"
             with undone_by(outside, f"{stale} 02:00:00:00:00:01", forget):
@@ -216,7 +218,7 @@ class EachKind:
                     guest,
                     "ip link set eth0 arp off",
                     "ip link set eth0 arp on",
-                    f"^vm: .*{guest.ipv4} does not answer ARP",
+                    f"^vm: .*{guest.ipv4} gets the router's requests at its port, and does not answer",
                 ),
             ):
                 self.assert_named(

@@ -165,7 +165,10 @@ def _first_stops(question: Question, match: Whereabouts | None, places: list[Pla
     stops = walk.first_stops(question, match, vms_host)
     central = own.get(False)
     # A standby has something to say too, and a peer outside is reached by the gateway.
-    if central and (stops[-1].host is None or (question.peer and not (match.floating_address or central.is_behind(question.peer)))):
+    if central and (
+        stops[-1].host is None
+        or (question.peer and not (match.floating_address or central.is_behind(question.peer)))
+    ):
         stops.append(Stop(here, question))
     return stops
 

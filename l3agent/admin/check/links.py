@@ -12,7 +12,7 @@ from l3agent.admin.check.report import End, Leg, Symptom
 from l3agent.admin.check.subject import Link, Subject
 from l3agent.admin.inventory import EXTERNAL_DEVICES
 from l3agent.model.values import Mac
-from l3agent.state.diagnostics import Finding, Level, Probe, SwitchQuery
+from l3agent.state.diagnostics import Finding, Interface, Level, Probe, SwitchQuery
 
 _Steps = Generator[list[Probe | None], list[Any], None]
 REMEDIES = {
@@ -165,17 +165,28 @@ class _Test:
             self._note("upstream", "unproven", text, remedy or f"{REMEDIES['upstream']}; let it answer pings")
 
     def look_further(self) -> None:
-        """After a loss: ask the switch about the way out, or leave the way to a VM to both its hosts."""
+        """After a loss: look at the device, and then ask the switch, or for a VM both hosts' switches."""
         subject, link, own = self._subject, self.link, self._port
+        ends, veth = [Interface(self._place.wanted.name, link.device)], self._place.wanted.fip_link
+        ends += [Interface(veth.namespace, veth.peer)] if veth and not own else []
+        for end in ends:
+            for name in subject.dataplane.filters_on(end):
+                text = f"probes are lost at {end.device}, which has another program's {name}"
+                # A neighbour may ignore pings.
+                level = link.level if self.symptom != "ping" or link.check == "link" else "unproven"
+                self.findings.insert(
+                    0, Finding("rules", level, text, "remove that", end.namespace, link.device)
+                )
+                return
         if not (self.symptom and own):
             return
         is_outer = link.device.startswith(EXTERNAL_DEVICES)
         port = None if is_outer else subject.port_of(link.target)
         if port and port.host and (mac := self.mac or port.mac_address):
-            ends = End(own.id, own.mac, subject.here), End(port.id, mac, port.host)
+            pair = End(own.id, own.mac, subject.here), End(port.id, mac, port.host)
             subject.legs.append(
                 Leg(
-                    link.device, *ends, link.target, self._name, link.check, link.level, own.mtu, self.symptom
+                    link.device, *pair, link.target, self._name, link.check, link.level, own.mtu, self.symptom
                 )
             )
             hosts = tuple(dict.fromkeys((subject.here, port.host)))

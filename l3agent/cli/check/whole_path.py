@@ -9,7 +9,7 @@ import msgspec
 from neutron_lib import constants
 
 from l3agent.admin.check import legs, walk
-from l3agent.admin.check.report import End, Question, Stop, Verdict, judge, of_one_vm
+from l3agent.admin.check.report import End, Question, Verdict, judge, of_one_vm
 from l3agent.cli import cloud as clouds
 from l3agent.cli import where
 from l3agent.cli.arguments import protocol
@@ -56,7 +56,9 @@ def _the_match(network: Any, address: str, router: Resource | None) -> Whereabou
 
 def _without_router(match: Whereabouts) -> Finding:
     if match.kind == "floating":
-        return Finding("path", "error", "it is associated with no port", "openstack floating ip set --port")
+        return Finding(
+            "association", "error", "it is associated with no port", "openstack floating ip set --port"
+        )
     if match.kind == "agent gateway":
         return Finding(
             "path", "unproven", f"it is the `fg-` port of {match.host}", "name a floating IP there"

@@ -227,7 +227,7 @@ class Listeners:
             has(42, n, 14, ARP_REQUEST) or has(58, n, 54, bytes([_SOLICITATION])) for n in (mark, mark + 1)
         )
         own = (frame for frame in frames if frame[6:12] == mac.packed)
-        answered = any(f[14:22] == ARP_REPLY or f[12:14] != ETH_P_ARP.to_bytes(2) for f in own)
+        answered = any(f[14:22] == ARP_REPLY or f[54:55] == bytes([_ADVERTISEMENT]) for f in own)
         return Heard(small, full, has(38, mark, 34, b"\x08") or has(58, mark, 54, b"\x80"), answered)
 
     def expire(self) -> None:

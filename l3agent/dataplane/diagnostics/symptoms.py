@@ -1,5 +1,6 @@
 """Reads the signs of faults that need no packet."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
@@ -8,9 +9,10 @@ from l3agent.dataplane.daemons.programs import is_stopped
 from l3agent.dataplane.linux import links, neighbours, netns
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.nftables import conntrack
+from l3agent.dataplane.nftables.session import Session
 from l3agent.dataplane.ports.driver import InterfaceDriver
 from l3agent.errors import failure_means_no
-from l3agent.state.diagnostics import Finding, Watchpoint
+from l3agent.state.diagnostics import Finding, Interface, Watchpoint
 
 _NEARLY_FULL = 0.8
 
@@ -45,6 +47,21 @@ def find_symptoms(switch: InterfaceDriver, watchpoints: Iterable[Watchpoint]) ->
         with failure_means_no():
             found += _inside(point)
     return found
+
+
+def filters_on(place: Interface) -> list[str]:
+    with netns.entered(place.namespace) as inside, Netlink(inside) as netlink:
+        link = links.read(netlink, place.device)
+        found = [
+            f"{kind} qdisc"
+            for index, kind, *_ in links.added_qdiscs(netlink)
+            if link and index == link.ifindex
+        ]
+        with contextlib.closing(Session(inside)) as session:
+            return [
+                *found,
+                *(f"nftables table netdev {name}" for name in session.socket.tables_on(place.device)),
+            ]
 
 
 def stopped_among(pids: Iterable[int]) -> list[str]:

@@ -2,13 +2,15 @@
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from l3agent.dataplane.linux.netlink import Netlink, attribute, attributes, number, text
 from l3agent.errors import DataplaneError
 from l3agent.state.namespace import Change
 
+_GET_QDISC, _QDISC_KIND = 38, 1
+_QDISC = struct.Struct("=4xiIII")
 _RTM_GETLINK = 18
 _IFINFOMSG = struct.Struct("=BxHiII")
 _ADDRESS, _IFNAME, _MTU, _LINK, _MASTER, _LINKINFO, _IFALIAS, _EXT_MASK = 1, 3, 4, 5, 10, 18, 20, 29
@@ -106,3 +108,11 @@ def delete(netlink: Netlink, doomed: list[Link]) -> None:
         for link in doomed:
             update(netlink, link, group=_DOOMED_GROUP)
         netlink.write.link("del", group=_DOOMED_GROUP)
+
+
+def added_qdiscs(netlink: Netlink) -> Iterator[tuple[int, str, int, int]]:
+    """The qdiscs that a program has added, each with its device's index, its kind, handle and parent."""
+    for message in netlink.dump(_GET_QDISC, bytes(_QDISC.size)):
+        index, handle, parent, _ = _QDISC.unpack_from(message)
+        if handle:
+            yield index, attributes(message, _QDISC.size)[_QDISC_KIND].rstrip(b"\0").decode(), handle, parent

@@ -31,7 +31,7 @@ _OBJECT_TABLE, _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA = 1, 2, 3, 4
 _COUNTER, _BYTES, _PACKETS = 1, 1, 2
 INET, NETDEV = 1, 5
 _TABLE_NAME, _TABLE_FLAGS = 1, 2
-_CHAIN_TABLE, _CHAIN_NAME, _CHAIN_USE = 1, 3, 6
+_CHAIN_TABLE, _CHAIN_NAME, _CHAIN_HOOK, _CHAIN_USE = 1, 3, 4, 6
 GENERATION_ID, GENERATION_PROGRAM = 1, 3
 # After a transaction the kernel frees its leftovers an RCU grace period later. Until then, closing any
 # netfilter socket of that namespace blocks, and holds up the next transaction.
@@ -86,6 +86,13 @@ class NetfilterSocket:
 
     def chain_names(self, family: int) -> list[bytes]:
         return [chain[_CHAIN_NAME] for chain in self.dump(_GET_CHAIN, family)]
+
+    def tables_on(self, device: str) -> set[str]:
+        """The netdev tables that have a chain on this device."""
+        chains = self.dump(_GET_CHAIN, NETDEV)
+        return {
+            text(chain[_CHAIN_TABLE]) for chain in chains if device.encode() in chain.get(_CHAIN_HOOK, b"")
+        }
 
     def rule_count(self, table: str) -> int:
         """About how many rules an `inet` table has. Each jump counts twice."""

@@ -3,12 +3,12 @@
 import functools
 import logging
 import socket
-import struct
 from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
-from l3agent.dataplane.linux.netlink import Netlink, attributes
+from l3agent.dataplane.linux.links import added_qdiscs
+from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.netns import Entered
 from l3agent.dataplane.nftables import conntrack, stale
 from l3agent.dataplane.nftables.driver import Goal, Netfilter, WantedTables
@@ -19,11 +19,8 @@ from l3agent.dataplane.stock.iptables import PREFIX, Backend, Saved
 from l3agent.errors import DataplaneError
 from l3agent.state.namespace import Change, nothing
 
-_GET_QDISC = 38
-_QDISC = struct.Struct("=4xiIII")
-_KIND = 1
 _ROOT, _INGRESS = 0xFFFFFFFF, 0xFFFFFFF1
-_STOCK_QDISCS = {(b"htb\0", _ROOT): "htb", (b"ingress\0", _INGRESS): "ingress"}
+_STOCK_QDISCS = (("htb", _ROOT), ("ingress", _INGRESS))
 _STOCK_PRIORITY = 1
 _IPV4 = 0x0800
 LOG = logging.getLogger(__name__)
@@ -44,9 +41,8 @@ def find_policers(inside: Entered, netlink: Netlink) -> list[Policers]:
     """Find the stock agent's rate limits. `IPRoute` is slow to open, so only a qdisc has it opened."""
     inside.verify()
     found = []
-    for message in netlink.dump(_GET_QDISC, bytes(_QDISC.size)):
-        index, handle, parent, _ = _QDISC.unpack_from(message)
-        if not (qdisc := _STOCK_QDISCS.get((attributes(message, _QDISC.size)[_KIND], parent))):
+    for index, qdisc, handle, parent in added_qdiscs(netlink):
+        if (qdisc, parent) not in _STOCK_QDISCS:
             continue
         device = socket.if_indextoname(index)
         if not device.startswith(("qg-", "rfp-")):

@@ -66,7 +66,7 @@ class Guest(Netns):
 
     def _plug(self):
         self.cloud.wire(self.port.network)
-        self._place().ip(f"link set {self.tap} master {bridge_name(self.port.network.id)} up")
+        self._place().ip(f"link set {self.tap} alias guest master {bridge_name(self.port.network.id)} up")
 
     def move(self, host):
         """Bind the port to a host, or to none, and carry its cable over."""

@@ -123,7 +123,9 @@ def host_state(host):
         netns = host.namespace(name)
         state[name] = without_free_numbers(read_layout(netns)) | {"nftables": _rules_and_elements(netns)}
     state["taps"] = sorted(
-        link["ifname"] for link in host.netns.show("link") if link["ifname"].startswith("tap")
+        link["ifname"]
+        for link in host.netns.show("link")
+        if link["ifname"].startswith("tap") and link.get("ifalias") != "guest"
     )
     return state
 
