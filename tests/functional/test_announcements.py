@@ -89,7 +89,13 @@ class LegacyTest(RackTestCase):
         shown = ask(self.host, "show", self.router.id)["components"][0]["announcements"]
         self.assertEqual(self.all, {r["prefix"].partition("/")[0]: r["via"] for r in shown if r["has_route"]})
         self.assertIn("TO ANNOUNCE", run(self.host, "show", self.router.id)[1])
-        self.assertEqual(0, run(self.host, "check", self.floating.address)[0])
+        self.leaf.ip("link add spine up type veth", "route add default dev spine")
+        # Only an answer from the leaf shows that it has learnt the route.
+        status, text = run(self.host, "check", self.floating.address)
+        self.assertEqual(3, status, text)
+        self.assertIn("what its leaf has learnt", text)
+        self.learn()
+        self.assertEqual(0, *run(self.host, "check", self.floating.address))
 
     def test_drift_is_repaired_and_a_restart_touches_nothing(self):
         self.build()

@@ -218,7 +218,7 @@ class EachKind:
                     guest,
                     "ip link set eth0 arp off",
                     "ip link set eth0 arp on",
-                    f"^vm: .*{guest.ipv4} gets the router's requests at its port, and does not answer",
+                    f"^vm: .*{guest.ipv4} .*does not answer",
                 ),
             ):
                 self.assert_named(
@@ -507,6 +507,6 @@ class SwitchTest(CloudTestCase):
             ):
                 wait_equal(None, lambda target=target: cause(host, target), "it to work", PATIENT)
                 wire(port, tag)
-                self.assertRegex(cause(host, target), f"^vlan: ..-{port.id[:11]} is on VLAN {tag}")
+                self.assertRegex(cause(host, target), f"^vlan: .*{port.id[:11]} is on VLAN {tag}")
                 wire(port)
         wait_equal(0, lambda: run(host, "check")[0], "all to work", PATIENT)

@@ -18,6 +18,7 @@ from l3agent.features.vpn.state import VpnSettings
 from l3agent.features.vpn.strongswan import CHARON
 from lab import probes
 from lab.waiting import wait_equal, wait_for
+from tests.functional.support.cloud import FAR
 from tests.functional.support.operations import ask, operate, run
 from tests.functional.support.services import KEY
 from tests.functional.support.sites import PATIENT
@@ -260,7 +261,8 @@ class TroubleTest(NegotiationTestCase):
         (verdict,) = ask(self.net, "check", self.public.ipv4, "--peer", self.remote.ipv4)["routers"]
         self.assertEqual((False, "VPN"), (verdict["works"], verdict["cause"]["check"]))
         self.assertIn(words, verdict["cause"]["text"])
-        self.assertTrue(ask(self.net, "check", self.public.ipv4)["works"])
+        found = [ask(self.net, "check", self.public.ipv4, *way) for way in ([], ["--peer", FAR[4]])]
+        self.assertEqual(["unproven", "works"], [each["verdict"] for each in found])
         metrics = self.net.call(opener.open, "http://127.0.0.1:9102/metrics").read().decode()
         self.assertIn(
             f'l3agent_vpn_connection_down{{cause="authentication",connection_id="{near["id"]}"', metrics

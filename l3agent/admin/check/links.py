@@ -53,7 +53,12 @@ class _Test:
     def steps(self) -> _Steps:
         link = self.link
         if not (probe := self._place.probe(link.device, link.target)):
-            self._note(link.check, "unproven", f"{link.device} has no address to ask {self._name} from", "-")
+            self._note(
+                link.check,
+                "unproven",
+                f"{link.device} has no address to ask {self._name} from",
+                "see `l3agent show`",
+            )
         elif link.check == "peer":
             yield from self._through_the_router(probe)
         elif link.check == "gateway":
@@ -153,7 +158,8 @@ class _Test:
             self._note(
                 "upstream", link.level, f"{self._name} sends what is for {source} to {sent_to}", remedy
             )
-        elif other and to_other:
+        # A leaf limits the rate of its errors, so its silence proves nothing.
+        elif other and to_other and not is_announced:
             text = f"{self._name} answers a ping from {other.source}, and none from {source}"
             if self._subject.place.is_behind(source):
                 remedy = remedy or f"route that subnet to {probe.source} upstream"

@@ -1,5 +1,6 @@
 """Traces a packet's way out and its answer's way back, and notes the neighbours and hosts on those ways."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -186,8 +187,12 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
         subject.links.append(Link(wanted.name, wanted.fip_link.device, other_end, "link"))
     features = subject.inventory.view.agent.features
     if any(feature.encrypts(wanted, guest.address, far) for feature in features):
-        subject.links.append(Link(wanted.name, inner, far, "peer", "unproven"))
-    elif is_translated:
+        hops = (
+            Link(wanted.name, hop.device, hop.via, "gateway") for hop in subject.place.next_hops() if hop.via
+        )
+        subject.links += Link(wanted.name, inner, far, "peer", "unproven"), *itertools.islice(hops, 1)
+        return
+    if is_translated:
         subject.links.append(Link(trace.namespace, device, next_hop, "gateway", speaks_as=source))
         return
     elif not asked.distributed or any(feature.route_to(wanted.name, source) for feature in features):
