@@ -34,8 +34,7 @@ class _Test:
         self._place = next(place for place in subject.places if place.wanted.name == link.namespace)
         self._port, veth = self._place.port(link.device), self._place.wanted.fip_link
         self._mtu = self._port.mtu if self._port else veth.mtu if veth else None
-        kind = {"vm": "VM", "link": "router's other namespace at"}.get(link.check, link.check)
-        self._name = f"the {kind} {link.target}{link.note}"
+        self._name = link.name
         self._how = "ARP" if link.target.version == 4 else "NDP"
         self.findings: list[Finding] = []
         self.symptom: Symptom | None = None

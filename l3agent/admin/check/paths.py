@@ -138,15 +138,14 @@ def _reach(subject: Subject, link: Link) -> None:
         subject.links.append(link)
     elif own and port and port.mac_address and host:
         ends = End(own.id, own.mac, subject.here), End(port.id, port.mac_address, host)
-        name = f"the {'VM' if link.check == 'vm' else link.check} {link.target}{link.note}"
-        subject.legs.append(Leg(link.device, *ends, link.target, name, link.check, link.level, own.mtu))
+        subject.legs.append(Leg(link.device, *ends, link.target, link.name, link.check, link.level, own.mtu))
     elif port or any(entry.ip == link.target for entry in subject.place.wanted.layout.neighbours):
         subject.links.append(link._replace(level="unproven", note=f"{link.note}, whose host is not known,"))
     else:
         subject.links.append(link)
 
 
-def _to_snat(subject: Subject, device: str, next_hop: IP) -> bool:
+def _to_snat(subject: Subject, guest: Guest, device: str, next_hop: IP) -> bool:
     """If the next hop is the router's own `sg-`, have the path go on there."""
     port = next(
         (p for p in subject.router.snat_interfaces for own in p.addresses if own.ip == next_hop), None
@@ -158,7 +157,7 @@ def _to_snat(subject: Subject, device: str, next_hop: IP) -> bool:
         Leg(device, *ends, next_hop, f"the router's SNAT port {next_hop}", "link", "error", own.mtu)
     )
     if not subject.question.is_last:
-        subject.go_on(None)
+        subject.go_on(None, guest.address)
     return True
 
 
@@ -167,7 +166,7 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
     asked, wanted = subject.question, subject.place.wanted
     device, next_hop, source = trace.device or "", IP(trace.next_hop or ""), IP(trace.source)
     if device.startswith(INNER_DEVICES):
-        if asked.distributed and _to_snat(subject, device, next_hop):
+        if asked.distributed and _to_snat(subject, guest, device, next_hop):
             return
         is_vm = next_hop == trace.destination
         port = trace.port if is_vm and asked.protocol == "tcp" and not subject.is_about_inbound else None
@@ -177,9 +176,9 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
         is_seen_from_afar = is_vm and not device.startswith("sg-")
         link = Link(trace.namespace, device, next_hop, "vm" if is_vm else "next hop", port=port)
         _reach(subject, link._replace(speaks_as=speaks_as if is_seen_from_afar else None))
-        host = subject.host_of(next_hop) if is_vm and subject.router.distributed else None
+        host = subject.host_of(next_hop) if is_vm and subject.match and subject.router.distributed else None
         if host and not asked.is_reply:
-            subject.go_on(host, address=next_hop, peer=source, port=port, is_reply=True)
+            subject.go_on(host, next_hop, peer=source, port=port, is_reply=True)
         return
     is_translated = source != guest.address
     if wanted.fip_link:
@@ -201,7 +200,7 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
         subject.links.append(Link(trace.namespace, device, next_hop, "gateway", subject.severity, speaks_as))
     elif not asked.is_last:
         # It leaves by `fip-` as it is, and the outside routes the answer to the gateway port.
-        subject.go_on(None)
+        subject.go_on(None, guest.address)
     subject.links.append(Link(trace.namespace, device, next_hop, "gateway"))
 
 
@@ -227,10 +226,8 @@ def _come_in(subject: Subject, guest: Guest, inner: str) -> Iterator[Finding]:
         if not host:
             text = f"it is not known which host has {guest.address}, and routes its packets first"
             yield Finding("path", "unproven", text)
-        elif subject.is_about_inbound:
-            subject.go_on(host, address=guest.address, protocol="icmp", port=None)
         else:
-            subject.go_on(host)
+            subject.go_on(host, guest.address)
 
 
 def _not_translated(subject: Subject) -> str | None:
@@ -327,7 +324,7 @@ def witnesses(subject: Subject) -> Iterator[Finding]:
         for address in addresses[: 1 if asked.distributed and host != subject.here else None]:
             _reach(subject, Link(place.wanted.name, device, address, "vm", "unproven"))
         if subject.router.distributed and not asked.distributed:
-            subject.go_on(host)
+            subject.go_on(host, None)
 
 
 def boundary_drops(subject: Subject) -> Iterator[Finding]:

@@ -51,6 +51,13 @@ class Link(NamedTuple):
     # For people: what goes this way.
     note: str = ""
 
+    @property
+    def name(self) -> str:
+        kind = {"vm": "VM", "link": "router's other namespace at", "peer": "far end"}.get(
+            self.check, self.check
+        )
+        return f"the {kind} {self.target}{self.note}"
+
 
 def _any_host(own: Cidr, taken: set[IP]) -> IP | None:
     first, size = own.network.ip.number, len(own.ip.packed)
@@ -105,10 +112,13 @@ class Subject:
         """Whether the port that the operator has named is on a public address."""
         return self.match is not None and self.match.kind in ("floating", "forwarding")
 
-    def go_on(self, host: str | None, **changed: object) -> None:
-        """Have the path go on to a VM's host, or with None to the gateway's."""
-        question = replace(self.question, distributed=host is not None, is_last=True, **changed)
-        self.onward.append(Stop(host, question))
+    def go_on(self, host: str | None, guest: IP | None, **changed: object) -> None:
+        """Have a guest's path go on to its host, or with None to the gateway's."""
+        question = replace(self.question, address=guest if self.match else None, is_last=True)
+        if self.is_about_inbound:
+            # That host may not know the public address, whose port this is.
+            question = replace(question, protocol="icmp", port=None)
+        self.onward.append(Stop(host, replace(question, distributed=host is not None, **changed)))
 
     def _read_ports(self, **fixed_ips: list[str]) -> list[CloudPort]:
         subnets = [fixed.subnet_id for port in self.router.all_interfaces for fixed in port.fixed_ips]

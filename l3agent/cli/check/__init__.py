@@ -3,6 +3,8 @@
 import argparse
 import collections
 import concurrent.futures
+import contextlib
+import ipaddress
 from typing import Any
 
 from l3agent.cli import output
@@ -85,6 +87,9 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     if arguments.target is None and (arguments.cloud or arguments.router):
         parser.error("name an address; `l3agent status --cloud` surveys the whole cloud")
     arguments.peer = arguments.peer or arguments.other
+    with contextlib.suppress(ValueError):
+        if len({ipaddress.ip_address(each).version for each in (arguments.target, arguments.peer)}) > 1:
+            parser.error(f"{arguments.target} and {arguments.peer} are not of one address family")
     return arguments
 
 
