@@ -79,7 +79,7 @@ class _Test:
             (answer,) = yield [replace(small, size=self._mtu)]
             what = "ping" if small.kind == "ping" else f"{self._how} request"
             if answer:
-                self._note("mtu", "ok", f"{self._name} answers a {what} of {self._mtu} bytes")
+                self._note("mtu", "ok", f"{self._name} answers a full-size {what}, of {self._mtu} bytes")
             else:
                 self.symptom = "size"
                 text = (

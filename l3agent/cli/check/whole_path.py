@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from neutron_lib import constants
 
 from l3agent.admin.check import legs, walk
 from l3agent.admin.check.report import End, Question, Verdict, judge, of_one_vm
@@ -40,7 +39,9 @@ def _matches(network: Any, address: str, router: Resource | None) -> list[Wherea
     ports = network.ports(fixed_ips=f"ip_address={address}", limit=_MOST_PORTS + 1, **filters)
     if len(list(itertools.islice(ports, _MOST_PORTS + 1))) > _MOST_PORTS:
         raise L3AgentError(f"more than {_MOST_PORTS} ports have the address {address}", _WHICH)
-    found = msgspec.convert(where.find_in_cloud(network, address, **filters)["matches"], list[Whereabouts])
+    found = msgspec.convert(
+        where.find_in_cloud(network, str(address), **filters)["matches"], list[Whereabouts]
+    )
     return [match for match in found if not router or match.router_id == router.id]
 
 
@@ -136,8 +137,7 @@ def check(arguments: argparse.Namespace) -> list[Any]:
             ]
         match = _the_match(network, address, _router(network, arguments.router) if arguments.router else None)
         verdicts = [check_match(match, peer)]
-        ports = network.ports(fixed_ips=f"ip_address={peer}", device_owner=constants.DEVICE_OWNER_FLOATINGIP)
-        if peer and next(iter(ports), None):
+        if peer and peer.version == 4 and any(network.ips(floating_ip_address=peer)):
             verdicts += (
                 check_match(other, None) for other in _matches(network, peer, None) if other.kind != "fixed"
             )
