@@ -408,7 +408,7 @@ def add_iptables_rule(undo, case, flag):
 def add_netdev_rule(undo, case):
     namespace = case.floating_namespace if case.is_distributed else case.namespace
     device = f"fpr-{case.tenant.id[:10]}" if case.is_distributed else case.external_port
-    undo.enter_context(fabric.silenced(namespace, case.tenant.name, [device], "meta protocol ip"))
+    undo.enter_context(fabric.silenced(namespace, case.tenant.name, [device]))
 
 
 @fault("tc queue that drops all", "rules, path, reply", edge)

@@ -107,7 +107,9 @@ class OutagesTest(ServicesTestCase):
         def steady_answer():
             answer = question.ask()
             results.append(question.passes())
-            return results[-1] == results[-2] and answer
+            # A standby tests itself every few seconds.
+            is_late = expected.checks == ("standby",) and expected.mismatch(answer)
+            return results[-1] == results[-2] and not is_late and answer
 
         try:
             if splits:

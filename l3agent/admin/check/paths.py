@@ -180,6 +180,7 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
         if host and not asked.is_reply:
             subject.go_on(host, next_hop, peer=source, port=port, is_reply=True)
         return
+    source = guest.forwarding.address if guest.forwarding else source
     is_translated = source != guest.address
     if wanted.fip_link:
         other_end = wanted.fip_link.layout.addresses[0].cidr.ip

@@ -11,7 +11,7 @@ from l3agent.state.diagnostics import Finding, Level, Protocol
 
 # What a lost packet shows: `lost` is even ARP, `size` only frames of the network's MTU, and `ping` only IP.
 Symptom = Literal["lost", "size", "ping"]
-# The checks that send and trace no packet. Their errors explain a loss, and do not show one.
+# The checks that send and trace no packet. Their errors can explain a loss, the first most deeply.
 _INDIRECT = (
     "state",
     "binding",
@@ -130,11 +130,12 @@ def judge(
     """An address fails only by a packet that is lost. A whole router fails by any error."""
     findings = list(dict.fromkeys(found))
     errors = [finding for finding in findings if finding.level == "error"]
+    suspects = [error for check in _INDIRECT for error in errors if error.check == check]
     loss = next((error for error in errors if error.check not in _INDIRECT), None)
     if loss:
-        cause: Finding | None = next((e for e in errors if e.check in _INDIRECT and _explains(e, loss)), loss)
-    elif errors and is_whole:
-        cause = errors[0]
+        cause: Finding | None = next((suspect for suspect in suspects if _explains(suspect, loss)), loss)
+    elif suspects and is_whole:
+        cause = suspects[0]
     else:
         findings = [_unconfirmed(each) if each.level == "error" else each for each in findings]
         if not any(
