@@ -18,7 +18,7 @@ from tests.fullstack.base import together
 from tests.fullstack.outages import ACTIVE, FAR_PORT, FAULTS, FORMS, Case, ListeningTenant
 from tests.fullstack.services import ServicesTestCase
 from tests.fullstack.tenants import EXTERNAL_IPV4, KINDS, NETWORK_HOSTS, observe
-from tests.fullstack.verdicts import BROKEN, WORKS, Expected, echoing
+from tests.fullstack.verdicts import UNPROVEN, WORKS, Expected, echoing
 
 SEED = os.environ.get("LAB_SEED", "1")
 CHOSEN_FAULTS = os.environ.get("LAB_FAULTS", "")
@@ -122,11 +122,11 @@ class OutagesTest(ServicesTestCase):
             self.mismatches.append(f"{fault.name}, {case.kind}, {case.form}: {error}")
             return
         passed = results[-1]
-        if splits and passed:
-            wrong = answer.verdict in (BROKEN, "trouble") and f"the probe passes: {answer.cause}"
-        elif splits:
-            checks, far_ends = (*expected.checks, "vrrp"), (*expected.far_ends, *NETWORK_HOSTS)
-            wrong = Expected(BROKEN, checks, expected.hosts, far_ends).mismatch(answer)
+        if splits:
+            # Either member may have the traffic.
+            wrong = Expected(UNPROVEN, ("vrrp",), NETWORK_HOSTS).mismatch(answer)
+            if not any(each["level"] != "ok" and each["check"] in fault.checks for each in answer.findings):
+                wrong = f"{wrong or ''} No finding has the cause of the split."
         elif passed == breaks:
             wrong = f"the probe {'passes' if passed else 'fails'} again"
         else:

@@ -343,7 +343,7 @@ class LegacyTest(EachKind, CheckTestCase):
         self.start()
         deaf = "sysctl -w net.ipv4.icmp_echo_ignore_all="
         for damage, pattern in (
-            (undone_by(self.public, f"{deaf}1", f"{deaf}0"), "answers ARP, and no ping"),
+            (undone_by(self.public, f"{deaf}1", f"{deaf}0"), "gets the router's pings at its port"),
             (undone_by(self.public, "ip route del default", "true"), "its own subnet, and none from"),
         ):
             with damage:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from l3agent.admin.check.report import End, Leg, Symptom
+from l3agent.admin.check.report import GUEST, End, Leg, Symptom
 from l3agent.errors import L3AgentError
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Finding, Heard, Level, SwitchQuery, SwitchView
@@ -151,7 +151,10 @@ def _outcome(leg: Leg, heard: Heard, here: str, there: str) -> tuple[Symptom | N
         is_ours = leg.check == "link"
         text = f"frames {way} arrive, and no IP packet"
         return found("ping", check if is_ours else leg.check, leg.level if is_ours else "unproven", text)
-    return leg.symptom, Finding("tunnel", "ok", f"packets {way} arrive, at {leg.mtu} bytes too", hosts=both)
+    if leg.symptom == "ping":
+        text = f"{leg.name} gets the router's pings at its port, and no answer comes back"
+        return "ping", Finding(leg.check, "unproven", text, GUEST, hosts=(there,))
+    return None, Finding("tunnel", "ok", f"packets {way} arrive, at {leg.mtu} bytes too", hosts=both)
 
 
 def test(hosts: Hosts, router: str, leg: Leg) -> list[Finding]:

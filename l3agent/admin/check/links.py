@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from l3agent.admin.check.report import End, Leg, Symptom
+from l3agent.admin.check.report import GUEST, End, Leg, Symptom
 from l3agent.admin.check.subject import Link, Subject
 from l3agent.admin.inventory import EXTERNAL_DEVICES
 from l3agent.model.values import Mac
 from l3agent.state.diagnostics import Finding, Interface, Level, Probe, SwitchQuery
 
 _Steps = Generator[list[Probe | None], list[Any], None]
-REMEDIES = {
+_REMEDIES = {
     "gateway": "look at the external bridge, its uplink and VLAN, and the upstream router",
     "upstream": "on the upstream router, look at the ARP entry and the route of that address",
     "vm": "see that the VM runs and has this address, and that its port is wired",
@@ -24,7 +24,6 @@ REMEDIES = {
     "duplicate": "find that host, and take the address from it",
     "mtu": "raise the MTU of the bridges, uplinks and tunnels between, or lower the network's",
 }
-_GUEST = "look at its security groups and its own packet filter; --tcp PORT on its floating IP tries a port"
 _BROADCAST = Mac("ff:ff:ff:ff:ff:ff")
 
 
@@ -40,8 +39,14 @@ class _Test:
         self.symptom: Symptom | None = None
         self.mac: Mac | None = None
 
+    def _note_of_guest(self, level: Level, text: str, remedy: str) -> None:
+        """A fault of the VM itself, which IP packets reach."""
+        self._note("vm", level, text, remedy)
+        if host := self._subject.host_of(self.link.target):
+            self.findings[-1] = replace(self.findings[-1], hosts=(host,))
+
     def _note(self, check: str, level: Level, text: str, remedy: str | None = None) -> None:
-        remedy = None if level == "ok" else remedy or REMEDIES[check]
+        remedy = None if level == "ok" else remedy or _REMEDIES[check]
         self.findings.append(Finding(check, level, text, remedy, self.link.namespace, self.link.device))
 
     def _lost(self) -> None:
@@ -107,18 +112,21 @@ class _Test:
             return self._lost()
         self._note(link.check, "ok", f"{self._name} answers {self._how}, as {mac}")
         if state == "closed":
-            self._note("vm", link.level, f"{self._name} refuses TCP port {link.port}", "start its service")
+            self._note_of_guest(link.level, f"{self._name} refuses TCP port {link.port}", "start its service")
         elif state or (not syn and (from_afar if afar else from_near)):
             what = f"accepts TCP port {link.port}" if syn else "answers a ping"
             self._note(link.check, "ok", f"{self._name} {what} from {(afar or direct).source}")
         elif afar and from_near and not from_afar:
-            self.symptom = "ping"
             text = f"{self._name} answers a ping from its own subnet, and none from {afar.source}"
-            self._note("vm", "unproven", text, "look at its default route, and at its security groups")
+            self._note_of_guest("unproven", text, "look at its default route, and at its security groups")
+        elif from_near or from_afar:
+            self._note_of_guest(
+                "unproven", f"{self._name} answers a ping, and no SYN to port {link.port}", GUEST
+            )
         elif needs_ip:
             self.symptom, is_ours = "ping", link.check == "link"
-            text = f"{self._name} answers {self._how}, and no {f'SYN to port {link.port}' if syn else 'ping'}"
-            self._note(link.check, "error" if is_ours else "unproven", text, None if is_ours else _GUEST)
+            text = f"{self._name} answers {self._how}, and no ping{f' and no SYN to port {link.port}' if syn else ''}"
+            self._note(link.check, "error" if is_ours else "unproven", text, None if is_ours else GUEST)
         yield from self._size(near if from_near else direct)
 
     def _outer(self, probe: Probe) -> _Steps:
@@ -167,7 +175,9 @@ class _Test:
         elif link.speaks_as or not self._place.wanted.name.is_fip:
             self.symptom = "ping"
             text = f"{self._name} answers no ping, so it is not known that it sends what is for {source} here"
-            self._note("upstream", "unproven", text, remedy or f"{REMEDIES['upstream']}; let it answer pings")
+            self._note(
+                "upstream", "unproven", text, remedy or f"{_REMEDIES['upstream']}; let it answer pings"
+            )
 
     def look_further(self) -> None:
         """After a loss: look at the device, and then ask the switch, or for a VM both hosts' switches."""

@@ -25,6 +25,7 @@ _INDIRECT = (
 )
 _BESIDE_THE_PATH = (*_INDIRECT, "standby", "L2 agent")
 _PROBES = ("vm", "gateway", "next hop", "upstream", "tunnel")
+GUEST = "look at its security groups and its own packet filter; --tcp PORT on its floating IP tries a port"
 
 
 class Question(Value, frozen=True):
@@ -132,7 +133,9 @@ def judge(
     errors = [finding for finding in findings if finding.level == "error"]
     suspects = [error for check in _INDIRECT for error in errors if error.check == check]
     loss = next((error for error in errors if error.check not in _INDIRECT), None)
-    if loss:
+    # Of two active members, the one that loses packets may not be the one that gets them.
+    split = next((error for error in errors if error.check == "vrrp" and len(error.hosts) > 1), None)
+    if loss and not split:
         cause: Finding | None = next((suspect for suspect in suspects if _explains(suspect, loss)), loss)
     elif suspects and is_whole:
         cause = suspects[0]
@@ -144,7 +147,9 @@ def judge(
             findings.append(Finding("path", "unproven", "it has no gateway and no VM to send a packet to"))
         unproven = (finding for finding in findings if finding.level == "unproven")
         # What was seen tells more than a host that was not asked.
-        cause = min(unproven, key=lambda finding: finding.check == "agent", default=None)
+        cause = min(
+            unproven, key=lambda finding: (finding.check != "vrrp", finding.check == "agent"), default=None
+        )
     path = tuple(finding for finding in findings if finding.check not in _BESIDE_THE_PATH)
     if cause is None:
         return Verdict(router_id, name, address, "works", True, None, path, tuple(findings))

@@ -188,7 +188,8 @@ def vrrp(subject: Subject) -> Iterator[Finding]:
             )
         elif rivals := [host for host, _ in peers if host and _peer_state(subject, host) == "active"]:
             text = f"the member on {rivals[0]} is active too, and the two do not hear each other"
-            yield Finding("vrrp", "error", text, "mend the HA network between the hosts, or drain one", name)
+            remedy = "mend the HA network between the hosts, or drain one"
+            yield Finding("vrrp", "error", text, remedy, name, hosts=(subject.here, rivals[0]))
         else:
             text = "no other member answers on the HA network, so nothing can take over"
             yield Finding("vrrp", "warning", text, "see `l3agent bindings`", name)
