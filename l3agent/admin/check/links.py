@@ -125,7 +125,8 @@ class _Test:
             )
         elif needs_ip:
             self.symptom, is_ours = "ping", link.check == "link"
-            text = f"{self._name} answers {self._how}, and no ping{f' and no SYN to port {link.port}' if syn else ''}"
+            sent = f"ping, and no SYN to port {link.port}" if syn else "ping"
+            text = f"{self._name} answers {self._how}, and no {sent}"
             self._note(link.check, "error" if is_ours else "unproven", text, None if is_ours else GUEST)
         yield from self._size(near if from_near else direct)
 
