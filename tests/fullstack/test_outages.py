@@ -14,7 +14,7 @@ import sys
 import time
 
 from lab.waiting import LabError, wait_equal, wait_for
-from tests.fullstack.base import together
+from tests.fullstack.base import shared_lab, together
 from tests.fullstack.outages import ACTIVE, FAR_PORT, FAULTS, FORMS, Case, ListeningTenant
 from tests.fullstack.services import ServicesTestCase
 from tests.fullstack.tenants import EXTERNAL_IPV4, KINDS, NETWORK_HOSTS, observe
@@ -50,6 +50,15 @@ class OutagesTest(ServicesTestCase):
     def build(cls, lab):
         external = lab.api.external_network(EXTERNAL_IPV4)
         cls.tenants = [ListeningTenant(lab, external, number, kind) for number, kind in enumerate(KINDS, 1)]
+        # No host enforces it here, and a silent VM must not be put down to it.
+        (group,) = cls.tenants[0].inner.port["security_groups"]
+        cls.rule = lab.api.create("security-group-rules", security_group_id=group, direction="ingress")
+
+    @classmethod
+    def tearDownClass(cls):
+        if cls._built:
+            shared_lab().api.delete("security-group-rules", cls.rule["id"])
+        super().tearDownClass()
 
     def setUp(self):
         super().setUp()

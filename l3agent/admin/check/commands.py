@@ -8,7 +8,18 @@ from msgspec.structs import replace
 from l3agent.admin import inventory, status
 from l3agent.admin.check import links, paths, walk, wiring
 from l3agent.admin.check.legs import Unasked
-from l3agent.admin.check.report import End, Leg, Part, Question, Role, Stop, Verdict, judge, of_one_vm
+from l3agent.admin.check.report import (
+    ONE_SUBNET,
+    End,
+    Leg,
+    Part,
+    Question,
+    Role,
+    Stop,
+    Verdict,
+    judge,
+    of_one_vm,
+)
 from l3agent.admin.check.subject import Subject
 from l3agent.admin.inventory import Inventory, Place
 from l3agent.admin.status import ComponentStatus
@@ -176,9 +187,7 @@ def _first_stops(question: Question, match: Whereabouts | None, places: list[Pla
 def _on_one_subnet(places: list[Place], match: Whereabouts, peer: IP) -> Finding | None:
     own = (cidr for place in places for _, cidr in place.own_addresses(inventory.INNER_DEVICES))
     if match.fixed_address and any(cidr.holds(peer) and cidr.holds(IP(match.fixed_address)) for cidr in own):
-        return Finding(
-            "path", "unproven", "the two are on one subnet, so no router is between them", _ELSEWHERE
-        )
+        return Finding("path", "unproven", ONE_SUBNET, _ELSEWHERE)
     return None
 
 

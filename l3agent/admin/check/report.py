@@ -25,6 +25,7 @@ _INDIRECT = (
 )
 _BESIDE_THE_PATH = (*_INDIRECT, "standby", "L2 agent")
 _PROBES = ("vm", "gateway", "next hop", "upstream", "tunnel")
+ONE_SUBNET = "the two are on one subnet, so no router is between them that could send a probe"
 GUEST = "look at its security groups and its own packet filter; --tcp PORT on its floating IP tries a port"
 
 

@@ -1,17 +1,21 @@
 """`check --cloud`: finds an address in Neutron, and has the agents on its path test it."""
 
 import argparse
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
+from neutron_lib import constants
 
 from l3agent.admin.check import legs, walk
-from l3agent.admin.check.report import End, Question, Verdict, judge, of_one_vm
+from l3agent.admin.check.report import ONE_SUBNET, End, Question, Verdict, judge, of_one_vm
 from l3agent.cli import cloud as clouds
 from l3agent.cli import where
 from l3agent.cli.arguments import protocol
+from l3agent.cli.check import security_groups
 from l3agent.cli.check.agents import CloudHosts
 from l3agent.cli.cloud import Cloud
 from l3agent.cli.schedule import Resource
@@ -69,50 +73,63 @@ def _without_router(match: Whereabouts) -> Finding:
     )
 
 
-def _on_one_network(hosts: CloudHosts, network: Any, match: Whereabouts, peer: str) -> Iterator[Finding]:
-    """If the peer is on the VM's own subnet: what the two switches say, as no router is between them."""
-    own = network.get_port(match.port.id) if match.port else None
-    for other in network.ports(network_id=own.network_id, fixed_ips=f"ip_address={peer}") if own else ():
-        assert own
-        subnets = [
-            {f["subnet_id"] for f in port.fixed_ips if f["ip_address"] in (peer, match.fixed_address)}
-            for port in (own, other)
-        ]
-        if subnets[0] != subnets[1]:
-            return
-        if own.binding_host_id and other.binding_host_id:
-            ends = (End(port.id, Mac(port.mac_address), port.binding_host_id) for port in (own, other))
-            mtu = network.get_network(own.network_id).mtu
-            for finding in legs.ask_both_switches(hosts, next(ends), next(ends), mtu, legs.SWITCH_CHECKS):
-                yield (
-                    msgspec.structs.replace(finding, level="unproven")
-                    if finding.level == "error"
-                    else finding
-                )
-        text = "the two are on one subnet, so no router is between them, and only they can send this way"
-        yield Finding("path", "unproven", text, "look at their security groups")
+def _peers_port(network: Any, router: Resource | None, own: Resource, peer: IP) -> Resource | None:
+    """The port that has the peer's address, on the VM's network or another of the router's."""
+    inner = (
+        network.ports(device_id=router.id, device_owner=list(constants.ROUTER_INTERFACE_OWNERS))
+        if router
+        else ()
+    )
+    networks = sorted({own.network_id, *(port.network_id for port in inner)})
+    return next(iter(network.ports(network_id=networks, fixed_ips=f"ip_address={peer}")), None)
 
 
-def _of_the_server(router: Resource) -> Iterator[Finding]:
+def _subnet_of(port: Resource, address: str | None) -> str | None:
+    return next((fixed["subnet_id"] for fixed in port.fixed_ips if fixed["ip_address"] == address), None)
+
+
+def _on_one_subnet(hosts: CloudHosts, network: Any, own: Resource, other: Resource) -> Iterator[Finding]:
+    """What the two switches say. No probe confirms it, as only the VMs can send this way."""
+    if own.binding_host_id and other.binding_host_id:
+        one, two = (End(port.id, Mac(port.mac_address), port.binding_host_id) for port in (own, other))
+        mtu = network.get_network(own.network_id).mtu
+        for finding in legs.ask_both_switches(hosts, one, two, mtu, legs.SWITCH_CHECKS):
+            yield replace(finding, level="unproven") if finding.level == "error" else finding
+    yield Finding("path", "unproven", ONE_SUBNET, "look at the VMs themselves")
+
+
+def _along_the_router(
+    hosts: CloudHosts, router: Resource, asked: Question, match: Whereabouts | None
+) -> Iterator[Finding]:
     if not router.is_admin_state_up:
         yield Finding(
             "state", "error", "the router is disabled", f"openstack router set --enable {router.id}"
         )
+    vms_host = match.port.host if match and match.port and router.is_distributed else None
+    yield from walk.walk(hosts, router.id, walk.first_stops(asked, match, vms_host))
 
 
-def _check(cloud: Cloud, router: Resource | None, found: Whereabouts | None, **asked: Any) -> Verdict:
-    address, match = found.address if found else None, of_one_vm(filter(None, [found]))
-    hosts, peer = CloudHosts(cloud, router), asked["peer"]
-    findings = list(_on_one_network(hosts, cloud.network, match, peer)) if match and peer else []
-    if router is None:
-        assert found
-        return judge(findings or [_without_router(found)], None, None, address, False)
-    if not findings:
-        question = Question(router.id, IP(match.address) if match else None, **asked)
-        vms_host = match.port.host if match and match.port and router.is_distributed else None
-        stops = walk.first_stops(question, match, vms_host)
-        findings = [*_of_the_server(router), *walk.walk(hosts, router.id, stops)]
-    return judge(findings, router.id, router.name or None, address, match is None)
+def _check(cloud: Cloud, router: Resource | None, found: Whereabouts | None, **given: Any) -> Verdict:
+    network, hosts, match = cloud.network, CloudHosts(cloud, router), of_one_vm(filter(None, [found]))
+    # Without a router, nobody is asked by its id.
+    asked = Question(router and router.id, IP(match.address) if match else None, **given)
+    own = network.get_port(match.port.id) if match and match.port else None
+    other = _peers_port(network, router, own, asked.peer) if own and asked.peer else None
+    if match and own and other and _subnet_of(own, match.fixed_address) == _subnet_of(other, asked.peer):
+        findings = list(_on_one_subnet(hosts, network, own, other))
+    elif router:
+        findings = list(_along_the_router(hosts, router, asked, match))
+    else:
+        findings = [_without_router(each) for each in filter(None, [found])]
+    if match and own and not any(finding.level == "error" for finding in findings):
+        silent = {host for f in findings if (f.check, f.level) == ("vm", "unproven") for host in f.hosts}
+        examine = functools.partial(security_groups.examine, network, asked, silent)
+        findings[:0] = (
+            *examine(own, "ingress" if match.kind == "floating" else "egress", asked.peer, other),
+            *(examine(other, "ingress", IP(match.fixed_address or ""), own) if other else ()),
+        )
+    name, address = (router.name or None) if router else None, found.address if found else None
+    return judge(findings, router.id if router else None, name, address, match is None)
 
 
 def check(arguments: argparse.Namespace) -> list[Any]:
@@ -130,11 +147,8 @@ def check(arguments: argparse.Namespace) -> list[Any]:
             return _check(cloud, router, match, peer=peer, **protocol(arguments))
 
         if address is None:
-            return [
-                plain(
-                    _check(cloud, _router(network, arguments.target), None, peer=peer, **protocol(arguments))
-                )
-            ]
+            whole = _check(cloud, _router(network, arguments.target), None, peer=peer, **protocol(arguments))
+            return [plain(whole)]
         match = _the_match(network, address, _router(network, arguments.router) if arguments.router else None)
         verdicts = [check_match(match, peer)]
         if peer and peer.version == 4 and any(network.ips(floating_ip_address=peer)):
