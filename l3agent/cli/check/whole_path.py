@@ -112,7 +112,7 @@ def _along_the_router(
 def _check(cloud: Cloud, router: Resource | None, found: Whereabouts | None, **given: Any) -> Verdict:
     network, hosts, match = cloud.network, CloudHosts(cloud, router), of_one_vm(filter(None, [found]))
     # Without a router, nobody is asked by its id.
-    asked = Question(router and router.id, IP(match.address) if match else None, **given)
+    asked = Question(router.id if router else "", IP(match.address) if match else None, **given)
     own = network.get_port(match.port.id) if match and match.port else None
     other = _peers_port(network, router, own, asked.peer) if own and asked.peer else None
     if match and own and other and _subnet_of(own, match.fixed_address) == _subnet_of(other, asked.peer):
