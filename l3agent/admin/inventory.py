@@ -13,6 +13,7 @@ from l3agent.admin import status
 from l3agent.admin.status import AgentView, ComponentStatus, find_router
 from l3agent.agent.tracker import RouterSlot, Slot
 from l3agent.errors import L3AgentError, one_line
+from l3agent.model.components import ComponentType
 from l3agent.model.router import AddressKind, CloudPort, FloatingIP, Router, RouterInfo, VmPort, Whereabouts
 from l3agent.model.values import IP, Cidr
 from l3agent.state.diagnostics import Interface, Probe, Watchpoint
@@ -36,6 +37,11 @@ class Place:
     @property
     def is_serving(self) -> bool:
         return self.ha_state in (None, "active")
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it is a distributed component's, as `fip-` is too."""
+        return self.wanted.component in (ComponentType.DISTRIBUTED, None)
 
     def own_addresses(self, devices: tuple[str, ...]) -> Iterator[tuple[str, Cidr]]:
         """The router's addresses on these devices, without floating IPs and link-local ones."""

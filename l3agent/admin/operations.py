@@ -16,6 +16,7 @@ from oslo_reports import guru_meditation_report, opts
 import l3agent
 from l3agent.admin import inventory, show, status, summaries, tracing, who
 from l3agent.admin.check.commands import Checks
+from l3agent.admin.check.local import LocalCheck
 from l3agent.admin.control import ControlSocket, ServerThread, call_checked
 from l3agent.admin.handovers import Handovers
 from l3agent.admin.inventory import Inventory
@@ -135,7 +136,14 @@ class Operations:
         ]
         if view.settings.metrics_port:
             self._open_web(view.settings.metrics_address, view.settings.metrics_port)
-        commands = (self.show, self.trace, self.where, checks.check, self.top, *for_draining)
+        commands = (
+            self.show,
+            self.trace,
+            self.where,
+            LocalCheck(checks, self._inventory).check,
+            self.top,
+            *for_draining,
+        )
         self._servers["The control socket"] = ControlSocket(
             view.settings.state_path, {c.__name__: c for c in commands}
         )

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from l3agent.admin import status
 from l3agent.admin.inventory import Inventory, Place
-from l3agent.model.components import ComponentType
 from l3agent.model.values import IP, Uuid
 from l3agent.rpc.plugin_api import Reached
 from l3agent.state.diagnostics import Probe
@@ -23,7 +22,7 @@ def _gateway_probes(place: Place) -> list[Probe]:
 
 
 def _is_scheduled(place: Place) -> bool:
-    return place.info is not None and place.wanted.component is not ComponentType.DISTRIBUTED
+    return place.info is not None and not place.is_distributed
 
 
 class Reach:

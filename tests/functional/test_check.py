@@ -437,6 +437,26 @@ class DistributedTest(EachKind, CheckTestCase):
         )
         self.assertEqual("works", across(self, self.floating).verdict)
 
+    def test_a_peer_on_the_external_network_or_behind_another_floating_ip(self):
+        network = self.cloud.network("10.2.1.0/24")
+        theirs = self.cloud.router(self.external, network, hosts=[self.net], distributed=True)
+        floating = theirs.add_floating_ip(self.cloud.vm(network, self.compute)).address
+        neighbour = Guest(self.cloud, self.external.port("outside")).boot()
+        self.start()
+        for guest, peer in (
+            (self.public, floating),
+            (self.plain, floating),
+            (self.plain, self.floating),
+            (self.public, neighbour.ipv4),
+        ):
+            self.assertTrue(probes.ping(guest, peer, PATIENT))
+            found = across(self, guest.ipv4, peer)
+            self.assertEqual("works", found.verdict, found.cause)
+            self.assertNotIn(theirs.interfaces[0].id[:11], {(each.device or "")[3:] for each in found.path})
+        self.assertRegex(
+            cause(self.compute, self.floating, "--peer", "203.0.113.250"), "the peer .* does not answer"
+        )
+
     def test_an_agent_sends_only_into_its_routers_subnets(self):
         self.start()
         port = self.router.interfaces[0]

@@ -33,7 +33,9 @@ class _Test:
         self._place = next(place for place in subject.places if place.wanted.name == link.namespace)
         self._port, veth = self._place.port(link.device), self._place.wanted.fip_link
         self._mtu = self._port.mtu if self._port else veth.mtu if veth else None
-        self._name = link.name
+        self._name = (
+            link.name.replace("gateway", "peer") if link.target == subject.question.peer else link.name
+        )
         self._how = "ARP" if link.target.version == 4 else "NDP"
         self.findings: list[Finding] = []
         self.symptom: Symptom | None = None

@@ -165,6 +165,12 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
     """Note what a packet meets after the router."""
     asked, wanted = subject.question, subject.place.wanted
     device, next_hop, source = trace.device or "", IP(trace.next_hop or ""), IP(trace.source)
+    if wanted.fip_link and trace.namespace != wanted.name:
+        other_end = wanted.fip_link.layout.addresses[0].cidr.ip
+        subject.links.append(Link(wanted.name, wanted.fip_link.device, other_end, "link"))
+    if all(trace.namespace != place.wanted.name for place in subject.places):
+        # It has gone through `fip-` to another router, whose ports are not this check's to use.
+        return
     if device.startswith(INNER_DEVICES):
         if asked.distributed and _to_snat(subject, guest, device, next_hop):
             return
@@ -182,9 +188,6 @@ def _leave(subject: Subject, guest: Guest, inner: str, trace: Trace, far: IP) ->
         return
     source = guest.forwarding.address if guest.forwarding else source
     is_translated = source != guest.address
-    if wanted.fip_link:
-        other_end = wanted.fip_link.layout.addresses[0].cidr.ip
-        subject.links.append(Link(wanted.name, wanted.fip_link.device, other_end, "link"))
     features = subject.inventory.view.agent.features
     if any(feature.encrypts(wanted, guest.address, far) for feature in features):
         hops = (
