@@ -107,6 +107,7 @@ class KeystoneTest(base.ScenarioTestCase):
             ("drain", "--host", "net1", "--move"),
             ("rebalance", "--move", "--apply"),
             ("where", UNUSED, "--cloud"),
+            ("check", address, "--cloud"),
             ("who", address, "--cloud"),
             ("top", "--cloud"),
             ("status", "--cloud"),
@@ -122,6 +123,7 @@ class KeystoneTest(base.ScenarioTestCase):
             (("bindings", "--audit"), 0, "every router is bound rightly"),
             (("drain", "--host", "net1", "--move", "--dry-run"), 0, "net2"),
             (("rebalance", "--move"), 0, "nothing to move"),
+            (("check", address, "--cloud"), 0, "): works\n"),
             (("where", address, "--cloud"), 0, "cmp1"),
             (("where", UNUSED, "--cloud"), 1, "no port or floating IP has"),
         ):
