@@ -119,8 +119,8 @@ class Probe(Value, frozen=True):
     # Where the frame goes. Without it, a ping takes the router's routes, and the switch may answer ARP.
     mac: Mac | None = None
     port: PortNumber | None = None
-    # "Time exceeded" is an answer to a ping too.
-    hops: Annotated[int, Meta(ge=1, le=255)] = 64
+    # With a limit, "time exceeded" is an answer to a ping too.
+    hops: Annotated[int, Meta(ge=1, le=255)] | None = None
     # By which a listener on another host knows it. Nothing waits for its answer.
     mark: ProbeMark | None = None
 

@@ -164,7 +164,7 @@ class FabricCases:
             host = each.announcements(gateways=False)[each.address]
             self.assert_verdict(each.public, each.address, WORKS)
             with self.racks.sessions_down(host):
-                self.assert_verdict(each.public, each.address, BROKEN, ("announcement", "upstream"), (host,))
+                self.assert_verdict(each.public, each.address, BROKEN, ("gateway", "upstream"), (host,))
             self.racks.wait_converged()
             wait_working(*self.tenants)
 

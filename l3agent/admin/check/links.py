@@ -24,6 +24,7 @@ _REMEDIES = {
     "duplicate": "find that host, and take the address from it",
     "mtu": "raise the MTU of the bridges, uplinks and tunnels between, or lower the network's",
 }
+_BGP = "see that the BGP daemon on this host has its sessions, and what its leaf has learnt"
 _BROADCAST = Mac("ff:ff:ff:ff:ff:ff")
 
 
@@ -54,7 +55,10 @@ class _Test:
     def _lost(self) -> None:
         self.symptom = "lost"
         text = f"{self._name} does not answer {self._how} on {self.link.device}"
-        self._note(self.link.check, self.link.level, text)
+        # A routed host answers for the gateway only while BGP gives it a default route.
+        announced = dict(self._subject.inventory.view.settings.host.announced_networks)
+        is_on_fabric = self.link.check == "gateway" and self._port and self._port.network_id in announced
+        self._note(self.link.check, self.link.level, text, _BGP if is_on_fabric else None)
 
     def steps(self) -> _Steps:
         link = self.link
@@ -144,32 +148,27 @@ class _Test:
             return self._lost()
         self.mac = Mac(mac)
         self._note("gateway", "ok", f"{self._name} answers {self._how}, as {mac}")
-        # On a routed host nobody has the gateway's address, and the leaf answers as the ping expires there.
-        ping = replace(probe, kind="ping", source=source, mac=self.mac, hops=2)
+        features = self._subject.inventory.view.agent.features
+        is_announced = any(feature.route_to(wanted.name, source) for feature in features)
+        echo = replace(probe, kind="ping", source=source, mac=self.mac)
         ours = (probe.source, *(ip.address for ip in wanted.nat.floating[:2] if source.version == 4))
-        other = next((replace(ping, source=ip) for ip in ours if ip != source), None)
-        is_announced = any(
-            f.route_to(wanted.name, source) for f in self._subject.inventory.view.agent.features
-        )
+        other = next((replace(echo, source=ip) for ip in ours if ip != source), None)
+        # On a routed host nobody has the gateway's address, and the leaf answers as the ping expires there.
+        ping = replace(echo, hops=2) if is_announced else echo
         sent_to, to_other = yield [ping, other]
         arrives = self._port is not None and sent_to == self._port.mac
         # A gateway that does proxy ARP answers for anyone.
         if rival and rival != mac:
             self._note("duplicate", "unproven" if arrives else "error", f"{rival} answers for {source} too")
-        remedy = (
-            "see that the BGP daemon on this host runs, and what its leaf has learnt"
-            if is_announced
-            else None
-        )
+        remedy = _BGP if is_announced else None
         if arrives:
             self._note("upstream", "ok", f"{self._name} sends what is for {source} here")
-            yield from self._size(None if is_announced else ping)
+            yield from self._size(echo if to_other or not is_announced else None)
         elif sent_to:
             self._note(
                 "upstream", link.level, f"{self._name} sends what is for {source} to {sent_to}", remedy
             )
-        # A leaf limits the rate of its errors, so its silence proves nothing.
-        elif other and to_other and not is_announced:
+        elif other and to_other:
             text = f"{self._name} answers a ping from {other.source}, and none from {source}"
             if self._subject.place.is_behind(source):
                 remedy = remedy or f"route that subnet to {probe.source} upstream"

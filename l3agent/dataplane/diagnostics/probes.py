@@ -71,7 +71,7 @@ class _Wire:
         self.channel.bind((self._probe.place.device, ethertype))
         self.mac: bytes = self.channel.getsockname()[4]
 
-    def frame(self, to: bytes, target: IP, protocol: int, body: bytes, hops: int) -> bytes:
+    def frame(self, to: bytes, target: IP, protocol: int, body: bytes, hops: int = 64) -> bytes:
         """An IP packet that may not be fragmented. The body's checksum is filled in."""
         ends = self._probe.source.packed + target.packed
         pseudo_header = b"" if protocol == 1 else ends + struct.pack("!HH", protocol, len(body))
@@ -124,13 +124,13 @@ def _ping(probe: Probe, wire: _Wire, token: bytes) -> Asker:
     wire.receive(ethertype, _to_source(probe), (LOAD_BYTE, protocol_at, icmp))
     body = (bytes([request, 0, 0, 0]) + token).ljust(probe.size + 14 - start, b"\0")
     # An error quotes the request, after its own eight bytes.
-    token_at = {bytes([reply]): start + 4, bytes([expired]): 2 * start - 2}
+    token_at = {bytes([reply]): start + 4, bytes([expired]): probe.hops and 2 * start - 2}
 
     def hear(frame: bytes) -> str | None:
         at = token_at.get(frame[start : start + 1])
         return frame[:6].hex(":") if at and frame[at : at + 4] == token else None
 
-    return wire.asker(wire.frame(probe.mac.packed, probe.target, icmp, body, probe.hops), hear)
+    return wire.asker(wire.frame(probe.mac.packed, probe.target, icmp, body, probe.hops or 64), hear)
 
 
 def _syn(probe: Probe, wire: _Wire, token: bytes) -> Asker:
@@ -142,7 +142,7 @@ def _syn(probe: Probe, wire: _Wire, token: bytes) -> Asker:
 
     def segment(number: int, flags: int) -> bytes:
         header = struct.pack("!HHIIBBHxxxx", own_port, probe.port, number, 0, 0x50, flags, 1024)
-        return wire.frame(to, probe.target, _TCP, header, probe.hops)
+        return wire.frame(to, probe.target, _TCP, header)
 
     def hear(frame: bytes) -> str | None:
         if frame[start + 8 : start + 12] != (first + 1).to_bytes(4) or len(frame) < start + 20:
