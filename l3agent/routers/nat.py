@@ -87,6 +87,9 @@ def boundary_refusal(wanted: Namespace, crossing: Crossing, *, is_encrypted: boo
     if comes_in and outgoing not in nat.routed_devices:
         is_trusted = any(prefix.holds(connection.source) for prefix in boundary.trusted_sources)
         return None if is_trusted else "unsolicited"
+    if nat.fip_link and all(ip.fixed != connection.source for ip in nat.floating):
+        # It is sent on to `snat-`, which translates it.
+        return None
     return "untranslated" if goes_out and incoming not in nat.routed_devices else None
 
 

@@ -258,6 +258,11 @@ class TakeoverTest(StockTestCase):
 
         self.build("dvr")
         self.become_stock("nft")
+        # It leaves `qrouter-` untranslated, on its way to `snat-`.
+        Flow(self, self.guests["plain"], self.outside, FAR[4]).open()
+        # The stock agent can write a floating IP's rule twice.
+        fixed = self.guests["plain-floating"].ipv4
+        self.host.namespace(self.router.qrouter).ip(f"rule add from {fixed} lookup 16 priority 65298")
         self.assertEqual(("routine", []), reviewed())
         rules = [
             "-t nat -A neutron-l3-agent-PREROUTING -d 203.0.113.99/32 -j DNAT --to-destination 10.1.1.9",

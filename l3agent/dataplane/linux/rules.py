@@ -129,7 +129,7 @@ def plan(
     missing: set[tuple[int, int, int | None, str | None, str | None, str | None, int | None]] = {
         (r.version, r.table, r.priority, r.source, r.incoming, r.destination, r.mark) for r in wanted
     }
-    taken, removals = set(), []
+    taken, removals, all_wanted = set(), [], frozenset(missing)
     for rule in present:
         if not rule.is_ours:
             continue
@@ -139,9 +139,9 @@ def plan(
         if key in missing:
             missing.discard(key)
         else:
-            removals.append(
-                removal(netlink, rule, is_used=filled_tables is None or rule.table in filled_tables)
-            )
+            leads_somewhere = filled_tables is None or rule.table in filled_tables
+            # A wanted one is removed only as the twin of one that stays.
+            removals.append(removal(netlink, rule, is_used=leads_somewhere and key not in all_wanted))
     free = (priority for priority in FLOATING_PRIORITIES if priority not in taken)
     additions = [
         _addition(netlink, KernelRule(key[0], key[1], key[2] or next(free), *key[3:]))
