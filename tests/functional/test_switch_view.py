@@ -158,7 +158,8 @@ class SwitchViewTest(SwitchTestCase):
         self.expect("flows: table 4 has no flow")
         self.ofctl("del-flows", "br-tun")
         self.expect(
-            f"flows: br-tun drops frames from {self.name}", f"flows: br-tun drops frames from {FAR_MAC}"
+            f"flows: br-tun drops frames from {self.name} for {FAR_MAC}: table 0 has no flow",
+            f"flows: br-tun drops frames from {FAR_MAC}",
         )
 
     def test_a_security_group_is_not_the_switchs_fault(self):

@@ -19,7 +19,11 @@ class Step(NamedTuple):
 
     @property
     def lacks_flow(self) -> bool:
-        return self.flow.startswith("No match")
+        """Behind a patch, the trace shows the switch's own rule for a miss."""
+        return self.flow.startswith("No match") or self.flow in (
+            "reg0=0x1, priority 0",
+            "reg0=0x2, priority 0",
+        )
 
 
 class FlowTrace:
