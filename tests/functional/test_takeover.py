@@ -300,6 +300,9 @@ class TakeoverTest(StockTestCase):
         route = "route add ::/0 via fe80::1 dev rfp-{:.10} proto static".format
         self.assertEqual("routine", verdict(ipv4_only, route(ipv4_only.id)))
         self.assertEqual("affects traffic", verdict(dual_stack, route(dual_stack.id)))
+        for router, wanted in ((ipv4_only, "routine"), (dual_stack, "affects traffic")):
+            host.namespace(router.edge).ip(f"address add fe80::9/64 dev {router.gateway.device('qg')} nodad")
+            self.assertEqual(wanted, verdict(router))
         rule = "rule add from 10.1.1.9 lookup {} priority 40000".format
         self.assertEqual("routine", verdict(ipv4_only, rule(40000)))
         self.assertEqual("affects traffic", verdict(ipv4_only, rule(16)))

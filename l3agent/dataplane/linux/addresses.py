@@ -4,7 +4,7 @@ import errno
 import functools
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from l3agent.dataplane.linux.links import Links
@@ -67,7 +67,7 @@ def _delete(netlink: Netlink, present: KernelAddress) -> None:
 def plan(
     netlink: Netlink,
     links: Links,
-    present: Iterable[KernelAddress],
+    present: Collection[KernelAddress],
     wanted: Iterable[Address],
     leave: Address | None = None,
 ) -> list[Change]:
@@ -86,7 +86,14 @@ def plan(
             run = functools.partial(_delete, netlink, item)
             # IPv6 refuses a second prefix length for one address. IPv4 drops a device's routes with its last.
             group = early if ":" in item.cidr else late
-            group.append(Change("remove", "address", f"{item.cidr} dev {device}", run))
+            # A gateway's link-local address serves only a router that has IPv6.
+            is_unused = (
+                device.startswith("qg-")
+                and item.cidr.startswith("fe80:")
+                and not any(each.is_routable_v6 for each in present)
+            )
+            what = f"{item.cidr} dev {device}"
+            group.append(Change("remove", "address", what, run, effect="unused" if is_unused else None))
     additions = []
     for new in missing.values():
         # keepalived may add a virtual address before we do, and gives it no broadcast address.
