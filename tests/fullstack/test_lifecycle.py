@@ -10,7 +10,7 @@ from lab.fabric import OUTSIDE_IPV4
 from lab.racks import WORLD
 from lab.traffic import Pinger, Poller
 from lab.waiting import wait_equal, wait_for
-from tests.fullstack import base, racks
+from tests.fullstack import base, maintenance, racks
 from tests.fullstack.base import together
 from tests.fullstack.services import CONNECTIONS, GROUPS, ServicesTestCase
 from tests.fullstack.tenants import (
@@ -19,10 +19,12 @@ from tests.fullstack.tenants import (
     UPSTREAM,
     Tenant,
     fail_over_under_streams,
+    observe,
     undisturbed,
     wait_paths,
     wait_working,
 )
+from tests.fullstack.verdicts import BROKEN, WORKS, Answer
 
 ANY_PORT = "1:65535"
 
@@ -58,6 +60,7 @@ class LifecycleTest(ServicesTestCase):
         for step in (
             self.stock_builds,
             self.take_over,
+            self.check_from_the_controller,
             self.change,
             self.outage_that_ends_with_the_plugin,
             self.router_that_no_host_needs,
@@ -136,6 +139,20 @@ class LifecycleTest(ServicesTestCase):
             self.assertIsNone(probes.udp_exchange(each.inner, each.public, each.public.ipv4, timeout=0.3)[0])
         self.wait_status("ACTIVE", GROUPS, *self.groups.values())
         self.wait_status("ACTIVE", CONNECTIONS, *self.connections)
+
+    def check_from_the_controller(self):
+        expected = {
+            (self.dvr_ha.inner.ipv4,): (WORKS, None),
+            (self.dvr.inner.ipv4, "--peer", self.legacy.inner.ipv4): (WORKS, None),
+            (self.ha.address, "--udp", "53"): (BROKEN, "firewall"),
+        }
+
+        def verdict(words):
+            answer = Answer.of(self.lab.control, maintenance.command("check", *words, "--cloud"))
+            return answer.verdict, answer.cause.get("check")
+
+        asking = {words: functools.partial(verdict, words) for words in expected}
+        wait_equal(expected, lambda: observe(asking), "the verdicts")
 
     def change(self):
         outside, paths = self.lab.outside, {}

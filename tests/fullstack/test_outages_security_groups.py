@@ -12,7 +12,8 @@ ENFORCING = {"securitygroup": {"firewall_driver": "openvswitch", "enable_securit
 
 def restart_ovs_agents(lab, config):
     def restart(host):
-        host.ovs_agent.stop()
+        host.freeze_resting_ovs_agent()
+        host.ovs_agent.kill()
         host.start_ovs_agent(config)
         wait_for(host.ovs_agent_rests, f"the OVS agent of {host.name}")
 
