@@ -136,6 +136,13 @@ class EachKind:
             found = across(self, address)
             self.assertEqual("works", found.verdict, found.cause)
 
+    def test_a_tenant_network_with_a_smaller_mtu_is_no_fault_however_often_it_is_checked(self):
+        self.network.mtu = 1400
+        self.start()
+        for address in (self.plain.ipv6, self.floating) * 2:
+            found = across(self, address)
+            self.assertEqual("works", found.verdict, found.cause)
+
     def test_what_upstream_does_with_the_address(self):
         self.start()
         outside, rival = self.outside, Guest(self.cloud, self.external.port("outside")).boot()
@@ -438,7 +445,7 @@ class DistributedTest(EachKind, CheckTestCase):
         self.assertEqual("works", across(self, self.floating).verdict)
 
     def test_a_peer_on_the_external_network_or_behind_another_floating_ip(self):
-        network = self.cloud.network("10.2.1.0/24")
+        network = self.cloud.network("10.2.1.0/24", mtu=1400)
         theirs = self.cloud.router(self.external, network, hosts=[self.net], distributed=True)
         floating = theirs.add_floating_ip(self.cloud.vm(network, self.compute)).address
         neighbour = Guest(self.cloud, self.external.port("outside")).boot()

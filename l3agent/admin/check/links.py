@@ -163,7 +163,12 @@ class _Test:
         remedy = _BGP if is_announced else None
         if arrives:
             self._note("upstream", "ok", f"{self._name} sends what is for {source} here")
-            yield from self._size(echo if to_other or not is_announced else None)
+            # The router would refuse to pass a full-size answer on to a VM, and so teach the gateway less.
+            sized = (
+                other if to_other else None if is_announced or self._subject.place.is_behind(source) else echo
+            )
+            # A peer has an MTU of its own.
+            yield from self._size(None if link.target == self._subject.question.peer else sized)
         elif sent_to:
             self._note(
                 "upstream", link.level, f"{self._name} sends what is for {source} to {sent_to}", remedy

@@ -23,7 +23,6 @@ _INDIRECT = (
     "conntrack",
     "snat ports",
 )
-_BESIDE_THE_PATH = (*_INDIRECT, "standby", "L2 agent")
 _PROBES = ("vm", "gateway", "next hop", "upstream", "tunnel")
 ONE_SUBNET = "the two are on one subnet, so no router is between them that could send a probe"
 GUEST = "look at its security groups and its own packet filter; --tcp PORT on its floating IP tries a port"
@@ -114,6 +113,12 @@ def of_one_vm(matches: Iterable[Whereabouts]) -> Whereabouts | None:
     return next((match for match in matches if match.kind in ("floating", "forwarding", "fixed")), None)
 
 
+def _is_on_the_path(finding: Finding) -> bool:
+    """The boundary's counts are of other packets."""
+    is_count = finding.check == "boundary" and finding.level in ("ok", "warning")
+    return not is_count and finding.check not in (*_INDIRECT, "standby", "L2 agent")
+
+
 def _explains(suspect: Finding, loss: Finding) -> bool:
     is_near = not suspect.hosts or not set(suspect.hosts).isdisjoint(loss.hosts)
     return (
@@ -130,7 +135,10 @@ def judge(
     found: Sequence[Finding], router_id: str | None, name: str | None, address: str | None, is_whole: bool
 ) -> Verdict:
     """An address fails only by a packet that is lost. A whole router fails by any error."""
-    findings = list(dict.fromkeys(found))
+    unique: dict[tuple[str, str, str | None], Finding] = {}
+    for finding in found:
+        unique.setdefault((finding.level, finding.text, finding.namespace), finding)
+    findings = list(unique.values())
     errors = [finding for finding in findings if finding.level == "error"]
     suspects = [error for check in _INDIRECT for error in errors if error.check == check]
     loss = next((error for error in errors if error.check not in _INDIRECT), None)
@@ -151,7 +159,7 @@ def judge(
         cause = min(
             unproven, key=lambda finding: (finding.check != "vrrp", finding.check == "agent"), default=None
         )
-    path = tuple(finding for finding in findings if finding.check not in _BESIDE_THE_PATH)
+    path = tuple(finding for finding in findings if _is_on_the_path(finding))
     if cause is None:
         return Verdict(router_id, name, address, "works", True, None, path, tuple(findings))
     verdict: Literal["does not work", "unproven"] = "does not work" if cause.level == "error" else "unproven"

@@ -37,7 +37,9 @@ def _print(verdict: dict[str, Any], shown: list[dict[str, Any]], *, with_hosts: 
     for finding, host in zip(shown, hosts, strict=True):
         level = output.paint(f"{finding['level']:<8}")
         print(f"  {level} {host:<{width}}{finding['check']:<11} {output.printable(finding['text'])}")
-        if finding["remedy"] and finding["remedy"] != (cause or {}).get("remedy"):
+        # Further losses on the path mostly follow from the cause.
+        follows = cause and finding["level"] == "error" and finding in verdict["path"]
+        if finding["remedy"] and finding != cause and not follows:
             print(f"{'':{23 + width}}remedy: {output.printable(finding['remedy'])}")
 
 
