@@ -105,13 +105,14 @@ class Probe(Value, frozen=True):
     | Kind | Sends | Its answer is |
     |---|---|---|
     | `neighbour` | ARP or NDP | The target's MAC |
-    | `rival` | ARP from no address, which changes nobody's cache | The same |
+    | `rival` | ARP that need not be answered | The same |
     | `ping` | An echo request | The MAC that the reply was sent to. Without `mac`, the target |
     | `connect` | A TCP SYN | `open` or `closed` |
     """
 
     place: Interface
     kind: Literal["neighbour", "rival", "ping", "connect"]
+    # If it is the target, ARP is sent from no address. That changes nobody's cache, and no proxy answers.
     source: IP
     target: IP
     # Without the Ethernet header. It may not be fragmented.

@@ -464,6 +464,16 @@ class DistributedTest(EachKind, CheckTestCase):
             cause(self.compute, self.floating, "--peer", "203.0.113.250"), "the peer .* does not answer"
         )
 
+    def test_another_hosts_fip_namespace_that_still_has_the_address(self):
+        self.start()
+        rival = Guest(self.cloud, self.external.port("outside")).boot()
+        self.assertEqual("works", verdict(self.compute, self.floating)["verdict"])
+        # It answers by proxy ARP, and so not to a request from no address.
+        settings = {"ip_forward": 1, "conf/eth0/proxy_arp": 1, "neigh/eth0/proxy_delay": 0}
+        rival.sysctl({f"net/ipv4/{name}": value for name, value in settings.items()})
+        rival.ip("link add fpr up type veth", f"route add {self.floating} dev fpr")
+        self.assertRegex(str(cause(self.compute, self.floating)), f"^duplicate: {rival.port.mac}")
+
     def test_an_agent_sends_only_into_its_routers_subnets(self):
         self.start()
         port = self.router.interfaces[0]

@@ -90,7 +90,7 @@ class _Wire:
 
 
 def _arp(probe: Probe, wire: _Wire, token: bytes) -> Asker:
-    sender, target = bytes(4) if probe.kind == "rival" else probe.source.packed, probe.target.packed
+    sender, target = bytes(4) if probe.source == probe.target else probe.source.packed, probe.target.packed
     wire.receive(ETH_P_ARP, (LOAD_WORD, 28, probe.target.number))
     request = arp_frame(ARP_REQUEST, wire.mac, sender, target)[6:] + token
 
