@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable
 from msgspec.structs import replace
 
 from l3agent.admin import inventory, status
-from l3agent.admin.check import links, paths, wiring
+from l3agent.admin.check import links, neighbours, paths, wiring
 from l3agent.admin.check.report import (
     End,
     Leg,
@@ -52,7 +52,7 @@ def _examine(subject: Subject) -> Part:
         return [finding for step in steps for finding in _attempt(step, subject)]
 
     before = each(wiring.bindings, wiring.vlans, wiring.daemons_and_drift, wiring.vrrp)
-    traced = each(wiring.features, paths.both_ways, paths.next_hops, paths.witnesses)
+    traced = each(wiring.features, paths.both_ways, neighbours.next_hops, neighbours.witnesses)
     findings = [
         *before,
         *each(lambda subject: _probes(subject, traced), paths.boundary_drops, wiring.connections),

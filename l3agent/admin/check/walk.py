@@ -12,7 +12,7 @@ from l3agent.model.router import Whereabouts
 from l3agent.model.values import IP
 from l3agent.state.diagnostics import Finding
 
-_AT_ONCE, _MOST_LEGS = 4, 32
+_AT_ONCE, _MOST_LEGS = 8, 32
 
 
 def first_stops(question: Question, match: Whereabouts | None, distributed_on: str | None) -> list[Stop]:
@@ -32,13 +32,8 @@ def _visit(hosts: Hosts, host: str, question: Question) -> Part:
     try:
         part = hosts.ask(host, "check_part", Part, question=question)
     except Unasked as error:
-        return Part(
-            (
-                legs.unasked(
-                    host, error, "the router's distributed part" if question.distributed else "the router"
-                ),
-            )
-        )
+        what = "the router's distributed part" if question.distributed else "the router"
+        return Part((legs.unasked(host, error, what),))
     return replace(part, findings=tuple(replace(f, hosts=f.hosts or (host,)) for f in part.findings))
 
 
@@ -47,7 +42,7 @@ def walk(hosts: Hosts, router: str, stops: Iterable[Stop]) -> list[Finding]:
     parts: dict[tuple[str, bool, IP | None, bool], Part] = {}
     tested: dict[Leg, concurrent.futures.Future[list[Finding]]] = {}
     notes: list[Finding] = []
-    with concurrent.futures.ThreadPoolExecutor(2 * _AT_ONCE) as pool:
+    with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
         while stops := list(stops):
             visits = {}
             for stop in stops:
