@@ -68,11 +68,11 @@ def bindings(subject: Subject) -> Iterator[Finding]:
         for port in place.wanted.ports
         if place.is_serving or port.device.startswith("ha-")
     }
-    vm = subject.match and subject.match.port
+    vms = filter(None, (subject.port_of(guest.address) for guest in subject.guests if subject.match))
     if not own:
         return
     try:
-        ports = subject.inventory.ports(id=[*own, *([vm.id] if vm else [])])
+        ports = subject.inventory.ports(id=[*own, *(vm.id for vm in vms)])
     except L3AgentError as error:
         yield Finding("binding", "warning", f"the bindings are unknown: {error.cause}")
         return
