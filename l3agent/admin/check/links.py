@@ -3,7 +3,6 @@
 Each test is a generator, which yields probes and gets their answers. All tests take their steps together.
 """
 
-import itertools
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -152,8 +151,9 @@ class _Test:
         features = self._subject.inventory.view.agent.features
         is_announced = any(feature.route_to(wanted.name, source) for feature in features)
         echo = replace(probe, kind="ping", source=source, mac=self.mac)
-        public = (each.address for each in (*wanted.nat.floating, *(wanted.nat.forwardings or ())))
-        ours = itertools.chain([probe.source], public if source.version == 4 else ())
+        public = [ip.address for ip in wanted.nat.floating[:2]]
+        public += (rule.address for rule in (wanted.nat.forwardings or ())[:1])
+        ours = (probe.source, *(public if source.version == 4 else ()))
         other = next((replace(echo, source=ip) for ip in ours if ip != source), None)
         # On a routed host nobody has the gateway's address, and the leaf answers as the ping expires there.
         ping = replace(echo, hops=2) if is_announced else echo
