@@ -1,4 +1,4 @@
-"""/metrics, /live and /ready over HTTP. docs/monitoring.md lists the metrics."""
+"""/metrics, /live and /ready over HTTP."""
 
 import collections
 import itertools
@@ -90,8 +90,10 @@ class WebServer(ServerThread, WSGIServer):
             return text_page(_UNAVAILABLE, str(error))(environ, start_response)
 
 
-def _gauge(name: str, text: str, values: float | Mapping[Any, float], *labels: str) -> Series:
-    return Series(name, text, labels, values if isinstance(values, Mapping) else {(): values})
+def _gauge(name: str, text: str, values: float | Mapping[Any, float] | None, *labels: str) -> Series:
+    if not isinstance(values, Mapping):
+        values = {} if values is None else {(): values}
+    return Series(name, text, labels, values)
 
 
 class _Sampler(Generic[T]):
@@ -114,14 +116,14 @@ class _Sampler(Generic[T]):
 
 
 class Metrics(Observer, Collector):
-    """Prometheus metrics. docs/monitoring.md lists them."""
+    """Prometheus metrics. One with no value yet is still declared, as the manual is made from this list."""
 
     def __init__(self, source: Inventory, read_status: Callable[[], status.Status]) -> None:
         self._source, self._view, self._read_status = source, source.view, read_status
         self._host = _Sampler(source.view, "conntrack", _HOST_SAMPLING, lambda: self._read_host)
         self._routers = _Sampler(source.view, "the routers", _ROUTER_SAMPLING, self._router_reader)
         self._tunnels = _Sampler(source.view, "the tunnels", _TUNNEL_SAMPLING, self._tunnel_reader)
-        registry = CollectorRegistry(auto_describe=False)
+        self.registry = registry = CollectorRegistry(auto_describe=False)
         self.page: Page = make_wsgi_app(registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -130,9 +132,9 @@ class Metrics(Observer, Collector):
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"l3agent_{name}", text, buckets=_BUCKETS, registry=registry)
 
-        self._fetch_seconds = histogram("fetch_seconds", "Time to fetch a batch of routers.")
+        self._fetch_seconds = histogram("fetch_seconds", "Time to fetch a batch of routers from the server.")
         self._apply_seconds = histogram("apply_seconds", "Time to program a namespace, without drift checks.")
-        failures = counter("failures", "Failed attempts at a component.", "stage")
+        failures = counter("failures", "Failed attempts to fetch or to apply a component.", "stage")
         self._fetch_failures, self._apply_failures = failures.labels("fetch"), failures.labels("apply")
         self._repairs = counter("drift_repairs", "Checks that found and repaired a difference.")
         transitions = counter("ha_transitions", "HA state changes, by the new state.", "state")
@@ -200,72 +202,116 @@ class Metrics(Observer, Collector):
         now = self._read_status()
         identity = (now.version, now.host, now.mode, now.protocol or "unknown")
         yield _gauge("info", "Always 1.", {identity: 1}, "version", "host", "mode", "protocol")
-        yield _gauge("ready", "1 if every router is programmed.", now.ready)
-        yield _gauge("live", "0 if a worker is stuck.", now.live)
-        yield _gauge("heartbeat_timestamp_seconds", "The last accepted state report.", now.reported_at or 0)
+        yield _gauge("ready", "1 if the first sync is done and every router is programmed.", now.ready)
+        yield _gauge("live", "0 if the agent is stuck, and needs a restart.", now.live)
+        yield _gauge(
+            "heartbeat_timestamp_seconds", "When the server last accepted a heartbeat.", now.reported_at or 0
+        )
         counts = dict.fromkeys(
             itertools.product((*ComponentType, "floating"), typing.get_args(status.State)), 0
         )
         counts |= collections.Counter((row.kind or "unknown", row.state) for row in now.components)
-        yield _gauge("components", "Components on this host.", counts, "kind", "state")
+        yield _gauge("components", "The components on this host, by state.", counts, "kind", "state")
         left_out = {(r.router_id or "", i["kind"], i["id"]) for r in now.components for i in r.left_out}
         by_router = collections.Counter(item[:2] for item in left_out)
-        yield _gauge("left_out", "Resources that a router does without.", by_router, "router_id", "kind")
+        yield _gauge("left_out", "What a tenant asked for, and cannot work.", by_router, "router_id", "kind")
         services = {
             (r.router_id, i["id"]): (i["kind"], i["status"]) for r in now.components for i in r.services
         }
         by_status = collections.Counter(services.values())
-        yield _gauge("services", "The features' resources, by their status.", by_status, "kind", "status")
+        yield _gauge("services", "The services that `status` lists, by status.", by_status, "kind", "status")
         depths = {("fetch",): now.fetch_queue, ("apply",): now.apply_queue}
-        yield _gauge("queue_depth", "Components that wait.", depths, "queue")
+        yield _gauge("queue_depth", "Components that wait to be fetched or applied.", depths, "queue")
         members = [row for row in now.components if row.ha_state and row.router_id]
         active = {(str(r.router_id),): r.ha_state == "active" for r in members}
         yield _gauge("ha_active", "1 if this host's member of an HA router is active.", active, "router_id")
         tested = {(str(r.router_id),): r.fitness == "fit" for r in members if r.fitness in ("fit", "unfit")}
-        yield _gauge("ha_standby_fit", "0 if this standby could not carry the traffic.", tested, "router_id")
-        yield _gauge("drained", "1 while the host takes no new routers.", now.drained)
-        yield _gauge("ha_drained", "Drained HA members.", sum(row.ha_state == "drained" for row in members))
+        yield _gauge(
+            "ha_standby_fit",
+            "1 if this standby could carry the traffic, 0 if not, and absent if that is unknown.",
+            tested,
+            "router_id",
+        )
+        yield _gauge("drained", "1 while the host is drained.", now.drained)
+        yield _gauge(
+            "ha_drained",
+            "The number of drained HA members.",
+            sum(row.ha_state == "drained" for row in members),
+        )
 
     def _of_routers(self) -> Iterator[Series]:
         agent, (symptoms, samples) = self._view.agent, self._routers.last or ([], [])
         faults = ((NamespaceId(symptom.namespace or ""), symptom.check) for symptom in symptoms)
         trouble = {("" if name.is_fip else name.owner_id, name, check): 1 for name, check in faults}
-        yield _gauge("trouble", "1 while a check fails.", trouble, "router_id", "netns", "check")
+        yield _gauge(
+            "trouble",
+            "1 while a port is off its vlan, the gateway is silent, or conntrack is 80 % full.",
+            trouble,
+            "router_id",
+            "netns",
+            "check",
+        )
         drops = {
             (s.name.owner_id, s.name, why): n
             for s in samples
             for why, n in boundary.drops(s.counters).items()
         }
         labels = ["router_id", "netns", "reason"]
-        yield Series("boundary_dropped_packets", "At a router's boundary.", labels, drops, is_counter=True)
+        yield Series(
+            "boundary_dropped_packets",
+            "Packets that a router's boundary has dropped.",
+            labels,
+            drops,
+            is_counter=True,
+        )
         rows = self._view.loop.ask(lambda: agent.service_rows(agent.tracker.routers))
         for feature in agent.all_features:
             yield from feature.metrics(rows, samples)
 
     def _of_tunnels(self) -> Iterator[Series]:
-        if sample := self._tunnels.last:
-            yield _gauge("tunnel_peers", "The hosts to which the switch has a tunnel.", sample.peers)
-            faults = dict.fromkeys(sample.faults, 1)
-            yield _gauge("tunnel_peer_trouble", "1 while pings to a peer fail.", faults, "peer", "check")
-            if sample.has_flows is not None:
-                yield _gauge("tunnel_flows_ok", "0 if the tunnel bridge has lost flows.", sample.has_flows)
+        sample = self._tunnels.last
+        yield _gauge(
+            "tunnel_peers",
+            "The number of hosts to which the switch has a tunnel.",
+            sample.peers if sample else None,
+        )
+        text = "1 while a tunnel endpoint is silent, or answers only pings below the mtu."
+        yield _gauge(
+            "tunnel_peer_trouble", text, dict.fromkeys(sample.faults, 1) if sample else None, "peer", "check"
+        )
+        text = "1 if the tunnel bridge passes frames, 0 if it has lost flows, and absent if that is unknown."
+        yield _gauge("tunnel_flows_ok", text, sample.has_flows if sample else None)
 
     def _of_host(self) -> Iterator[Series]:
         use, tables = self._host.last or (None, [])
-        if use:
-            yield _gauge("conntrack_entries", "Tracked connections in all routers.", use.total)
-            yield _gauge("conntrack_fullest_entries", "Those of the namespace that has most.", use.fullest)
-            yield _gauge("conntrack_limit", "nf_conntrack_max, which holds for each namespace.", use.limit)
+        yield _gauge("conntrack_entries", "Tracked connections in all routers.", use.total if use else None)
+        text = "Tracked connections in the namespace that has most."
+        yield _gauge("conntrack_fullest_entries", text, use.fullest if use else None)
+        yield _gauge(
+            "conntrack_limit", "nf_conntrack_max, which holds for each namespace.", use.limit if use else None
+        )
         wanted = self._view.loop.ask(lambda: [s.wanted for s in self._view.agent.tracker.slots() if s.wanted])
         layouts = [*(w.layout for w in wanted), *(w.fip_link.layout for w in wanted if w.fip_link)]
         permanent = collections.Counter[int](n.ip.version for layout in layouts for n in layout.neighbours)
         by_family = {(f"ipv{table.version}",): table for table in tables}
         entries = {key: max(table.entries - permanent[table.version], 0) for key, table in by_family.items()}
-        yield _gauge("neighbour_entries", "The host's, without our permanent ones.", entries, "family")
         yield _gauge(
-            "neighbour_limit", "gc_thresh3.", {key: t.limit for key, t in by_family.items()}, "family"
+            "neighbour_entries",
+            "The host's ARP or NDP entries that count towards the limit.",
+            entries,
+            "family",
+        )
+        yield _gauge(
+            "neighbour_limit",
+            "gc_thresh3, which all namespaces share.",
+            {key: t.limit for key, t in by_family.items()},
+            "family",
         )
         overflows = {key: table.overflows for key, table in by_family.items()}
         yield Series(
-            "neighbour_overflows", "Entries refused for lack of room.", ["family"], overflows, is_counter=True
+            "neighbour_overflows",
+            "ARP or NDP entries that the kernel refused for lack of room.",
+            ["family"],
+            overflows,
+            is_counter=True,
         )

@@ -138,7 +138,8 @@ def main(argv: list[str]) -> int:
     parser = new_parser(
         "bindings",
         "Show which hosts have a router's components, and why; or check all stored bindings.\n"
-        "--audit and --repair exit with status 1 while a fault remains.",
+        "It uses the REST API, as an administrator, and works with or without the server plugin.\n"
+        "Exit status: 0, 1 while --audit or --repair leaves a fault, 2 trouble.",
         "l3agent bindings router1\n  l3agent bindings --audit",
         config=False,
     )

@@ -302,6 +302,9 @@ class Audit:
     def _serve(self, trouble: Trouble) -> tuple[bool, str]:
         if trouble.kind == "disabled agent":
             return False, "left: enable the agent, or schedule the router elsewhere"
+        if trouble.kind == "dead agent":
+            # Its routers may still be forwarding, and a second copy would use the same addresses.
+            return False, "left: start the agent, or power its host off and remove the router from the agent"
         if trouble.kind == "no standby" and self._schedule.bound[trouble.router.id][1:]:
             return False, "left: bring another of its members back"
         if trouble.kind not in ("unscheduled", "no standby"):

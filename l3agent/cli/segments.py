@@ -52,12 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, example: str, run: Any) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, statuses: str, example: str, run: Any) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name,
             help=summary,
             allow_abbrev=False,
-            description=f"{summary[0].upper()}{summary[1:]}.",
+            description=f"{summary[0].upper()}{summary[1:]}.\nExit status: {statuses}.",
             epilog=f"example:\n  l3agent segments {name} {example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
@@ -67,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     summary = "show which hosts can take something, and why each other cannot"
-    explain = command("explain", summary, "--network racks --fixed-ip 10.1.2.30", _explain)
+    statuses = "0 some host will do, 1 none will, 2 trouble"
+    explain = command("explain", summary, statuses, "--network racks --fixed-ip 10.1.2.30", _explain)
     explain.add_argument("--network", action="append", default=[], help="boot on this network; repeatable")
     explain.add_argument("--port", action="append", default=[], help="boot with this port; repeatable")
     explain.add_argument("--server", help="move this server")
@@ -77,7 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--availability-zone", help="the boot's zone, for subnets with service types")
 
-    check = command("audit", "compare Neutron, Nova and Placement", "--network racks", _audit)
+    statuses = "0 nothing or only notes, 1 errors or warnings, 2 trouble, or Nova or Placement is unreadable"
+    check = command("audit", "compare Neutron, Nova and Placement", statuses, "--network racks", _audit)
     check.add_argument(
         "--nearly-full",
         type=_percent,
@@ -85,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PERCENT",
         help="warn of a segment with this much of its addresses in use (default: %(default)s)",
     )
-    sync = command("sync", "make Nova and Placement follow Neutron", "--apply", _sync)
+    statuses = "0 nothing to do or all done, 1 a dry run with changes to make, 2 trouble or a failed change"
+    sync = command("sync", "make Nova and Placement follow Neutron", statuses, "--apply", _sync)
     sync.add_argument("--apply", action="store_true", help="make the changes (default: only show them)")
     for sub in (check, sync):
         sub.add_argument("--network", action="append", help="only this network; repeatable")

@@ -36,7 +36,8 @@ _BATCH = 64
 _SECRET = re.compile(r"password|secret|token|_key$|^psk$|profile$|vif_details$|^description$", re.IGNORECASE)
 _DESCRIPTION = """Save what the server says of this host's routers, for `l3agent plan` and `l3agent apply`.
 
-It works beside either agent or none. It schedules no router, creates no port and saves no secret."""
+It works beside either agent or none. It schedules no router, creates no port and saves no secret.
+Only its owner can read the directory, because that holds names and addresses."""
 
 
 def scrubbed(value: Any) -> Any:

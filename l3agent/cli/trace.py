@@ -13,8 +13,8 @@ Exit status: 0 it gets through, 1 it is dropped or its fate is unknown, 2 troubl
 def main(argv: list[str]) -> int:
     parser = new_parser("trace", _DESCRIPTION, "l3agent trace web 10.0.0.5 198.51.100.7 --tcp 443")
     parser.add_argument("router", metavar="ROUTER", help=ROUTER_HELP)
-    parser.add_argument("source", metavar="SRC", type=address)
-    parser.add_argument("destination", metavar="DST", type=address)
+    parser.add_argument("source", metavar="SRC", type=address, help="the packet's source address")
+    parser.add_argument("destination", metavar="DST", type=address, help="its destination address")
     add_protocol(parser)
     parser.add_argument(
         "--in", dest="device", metavar="DEVICE", help="the port that it arrives on (default: by SRC and DST)"

@@ -139,7 +139,7 @@ def _row(match: dict[str, Any]) -> tuple[object, ...]:
 
 def main(argv: list[str]) -> int:
     parser = new_parser("where", _DESCRIPTION, "l3agent where 203.0.113.11 --os-cloud admin")
-    parser.add_argument("address", metavar="ADDRESS", type=address)
+    parser.add_argument("address", metavar="ADDRESS", type=address, help="an IPv4 or IPv6 address")
     parser.add_argument(
         "--os-cloud",
         metavar="NAME",

@@ -130,7 +130,12 @@ def _search_the_cloud(arguments: argparse.Namespace, at: float) -> dict[str, Any
 
 def main(argv: list[str]) -> int:
     parser = new_parser("who", _DESCRIPTION, "l3agent who 203.0.113.10:41822 --at 2026-03-01T14:05:09Z")
-    parser.add_argument("endpoint", metavar="ADDRESS[:PORT]", type=_endpoint)
+    parser.add_argument(
+        "endpoint",
+        metavar="ADDRESS[:PORT]",
+        type=_endpoint,
+        help="the public end; without a port, all of the address's connections",
+    )
     parser.add_argument("--at", metavar="TIME", type=parse_time, help="with its time zone (default: now)")
     parser.add_argument(
         "--slack", metavar="SECONDS", type=float, default=2, help="how far clocks may differ (default: 2)"

@@ -58,7 +58,9 @@ _AGENT = [
     cfg.BoolOpt(
         "use_random_fully", default=True, help="Choose the source ports of the default SNAT at random."
     ),
-    cfg.StrOpt("root_helper", default="sudo", help="The command that starts the dataplane as root."),
+    cfg.StrOpt(
+        "root_helper", default="sudo", help="The command that starts the agent's one privileged process."
+    ),
 ]
 
 
@@ -84,7 +86,12 @@ _OURS = [
     cfg.IPOpt(
         "metadata_ipv4_address", default="169.254.169.254", version=4, help="Where guests ask for metadata."
     ),
-    cfg.IPOpt("metadata_ipv6_address", default="fe80::a9fe:a9fe", version=6, help="The same for IPv6."),
+    cfg.IPOpt(
+        "metadata_ipv6_address",
+        default="fe80::a9fe:a9fe",
+        version=6,
+        help="Where guests ask for metadata over IPv6.",
+    ),
 ]
 
 GROUPS: dict[str, Sequence[cfg.Opt]] = {"DEFAULT": _DEFAULT, "agent": _AGENT, "l3agent": _OURS}

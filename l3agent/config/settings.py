@@ -209,7 +209,12 @@ class DataplaneSettings(Settings):
     external_pids: str = option(
         "DEFAULT", "$state_path/external/pids", "Where daemons' pid files are.", daemons_path
     )
-    interface_driver: str = option("DEFAULT", "openvswitch", "openvswitch or linuxbridge.", _interface_driver)
+    interface_driver: str = option(
+        "DEFAULT",
+        "openvswitch",
+        "openvswitch, or linuxbridge for a single host without it. Any other stops start-up.",
+        _interface_driver,
+    )
     kill_scripts_path: str | None = option(
         "agent",
         "/etc/neutron/kill_scripts/",
@@ -300,7 +305,9 @@ class AgentSettings(Settings):
         kind=cfg.PortOpt,
         min=1,
     )
-    metrics_address: str = option("l3agent", "127.0.0.1", "The address that they listen on.", kind=cfg.IPOpt)
+    metrics_address: str = option(
+        "l3agent", "127.0.0.1", "The address for metrics_port. There is no authentication.", kind=cfg.IPOpt
+    )
 
     @property
     def state_path(self) -> str:

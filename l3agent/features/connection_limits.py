@@ -97,7 +97,11 @@ class ConnectionLimitsFeature(Feature[None]):
             (s.name.owner_id, s.name): n for s in samples if (n := s.counters.get(REFUSED, Count()).packets)
         }
         yield Series(
-            "refused_connections", "By the limits.", ["router_id", "netns"], refused, is_counter=True
+            "refused_connections",
+            "Connections that the limits have refused.",
+            ["router_id", "netns"],
+            refused,
+            is_counter=True,
         )
 
     def kernel_needs(self) -> Iterator[KernelNeed]:

@@ -32,7 +32,8 @@ class NetworkLogSettings(Settings):
     path: str | None = option(
         "network_log",
         None,
-        "The file for both logs. If unset, the journal or syslog.",
+        "The file for the log of filtered packets and the NAT log. If unset, they go to the journal under "
+        "use_journal, and otherwise to syslog.",
         name="local_output_log_base",
     )
     _rate: int = option(
@@ -42,7 +43,9 @@ class NetworkLogSettings(Settings):
         "least 100.",
         name="rate_limit",
     )
-    _burst: int = option("network_log", 25, "Most of those at once. At least 25.", name="burst_limit")
+    _burst: int = option(
+        "network_log", 25, "Most packets that a logging rule logs at once. At least 25.", name="burst_limit"
+    )
 
     @property
     def rate(self) -> int:
@@ -154,4 +157,10 @@ class NetworkLog:
 
 def line_counts(name: str, log: NetworkLog | None) -> Series:
     values = {("written",): log.written if log else 0, ("lost",): log.lost if log else 0}
-    return Series(f"{name}_lines", "Lines of that log.", ["fate"], values, is_counter=True)
+    return Series(
+        f"{name}_lines",
+        f"Lines of the {name.replace('_', ' ')} that were written or lost.",
+        ["fate"],
+        values,
+        is_counter=True,
+    )

@@ -23,7 +23,7 @@ class CounterSettings(Settings):
     metrics: bool = option(
         "l3agent",
         False,
-        "Count them, and serve four series for each address at /metrics.",
+        "Turn traffic_counters on, and serve four series for each address at /metrics.",
         name="traffic_metrics",
     )
 
@@ -100,4 +100,10 @@ class TrafficCountersFeature(Feature[None]):
         labels = ["router_id", "project_id", "address", "direction"]
         for unit in ("bytes", "packets"):
             values = {key: getattr(count, unit) for key, count in counts.items()}
-            yield Series(f"address_{unit}", "Of a floating IP or gateway.", labels, values, is_counter=True)
+            yield Series(
+                f"address_{unit}",
+                f"The {unit} of a floating IP or gateway address, with traffic_metrics.",
+                labels,
+                values,
+                is_counter=True,
+            )

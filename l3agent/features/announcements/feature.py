@@ -175,7 +175,10 @@ class AnnouncementFeature(Feature[LocalPorts]):
             counts[found.network_id, "present"] += len(found.routes)
             counts[found.network_id, "missing"] += 0 if found.cause == "standby" else len(found.missing)
         yield Series(
-            "announced_routes", "The routes that BGP is to announce.", ["network_id", "state"], counts
+            "announced_routes",
+            "The routes for BGP that are present or missing. A standby counts for neither.",
+            ["network_id", "state"],
+            counts,
         )
 
     def check(

@@ -31,7 +31,7 @@ Verdicts = Literal["stock", "full"]
 
 class FirewallSettings(Settings):
     enabled: bool = option("fwaas", True, "If this is set to false, the extension fwaas_v2 does nothing.")
-    driver: str = option("fwaas", "", "iptables_v2, whose work we do. Any other is refused.")
+    driver: str = option("fwaas", "", "The stock driver. Any other than iptables_v2 stops start-up.")
     verdicts: Verdicts = option(
         "l3agent",
         "full",

@@ -38,12 +38,18 @@ class VrrpSettings(Settings):
     auth_password: str | None = option(
         "DEFAULT",
         None,
-        "The VRRP password. If unset, there is none.",
+        "The VRRP password, on which all members must agree. keepalived uses the first 8 characters, and "
+        "none from a ! or a # on. If unset, there is none.",
         name="ha_vrrp_auth_password",
         secret=True,
     )
     advert_int: int = option(
-        "DEFAULT", 2, "Seconds between VRRP advertisements.", name="ha_vrrp_advert_int", min=1, max=255
+        "DEFAULT",
+        2,
+        "Seconds between VRRP advertisements. All members must agree.",
+        name="ha_vrrp_advert_int",
+        min=1,
+        max=255,
     )
     fast_advert_int: float | None = option(
         "l3agent",
@@ -85,7 +91,8 @@ class ConntrackdSettings(Settings):
     ipv4_mcast_addr: str = option(
         "DEFAULT",
         "225.0.0.50",
-        "conntrackd's multicast address.",
+        "conntrackd's multicast address. Under [ovs] igmp_snooping_enable, give all hosts one in "
+        "224.0.0.0/24, which the switch always floods.",
         name="ha_conntrackd_ipv4_mcast_addr",
         kind=cfg.IPOpt,
         version=4,
@@ -96,7 +103,7 @@ class ConntrackdSettings(Settings):
     unix_backlog: int = _number("unix_backlog", 20, "Backlog of conntrackd's control socket.")
     socketbuffersize: int = _number("socketbuffersize", 262142, "Bytes of conntrackd's netlink buffer.")
     socketbuffersize_max_grown: int = _number(
-        "socketbuffersize_max_grown", 655355, "Bytes that this buffer may grow to."
+        "socketbuffersize_max_grown", 655355, "Bytes that conntrackd's netlink buffer may grow to."
     )
     sndsocketbuffer: int = _number("sndsocketbuffer", 24985600, "Bytes of conntrackd's send buffer.")
     rcvsocketbuffer: int = _number("rcvsocketbuffer", 24985600, "Bytes of conntrackd's receive buffer.")
