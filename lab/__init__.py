@@ -1,1 +1,1 @@
-"""A real Neutron cloud in namespaces, for tests, benchmarks and people. See docs/lab.md."""
+"""A real Neutron cloud in namespaces, for tests, benchmarks and people. See docs/design/lab.md."""

@@ -1,9 +1,9 @@
-# The parts of tools/test. docs/contributing.md says what each is for.
+# The parts of tools/test. docs/design/contributing.md says what each is for.
 
-gate=(pep8 py3 functional alone debian13 plugin deployer lab)
+gate=(pep8 docs py3 functional alone debian13 plugin deployer lab)
 release=(
-  seeds slow debian13-rest debian13-alone hosts fullstack keystone segments fabric outages upgrade upgrade-first benchmark
-  races neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
+  seeds slow debian13-rest debian13-alone hosts fullstack keystone segments fabric outages guide upgrade upgrade-first
+  benchmark races neutron24 neutron26 neutron28 tempest-api tempest-scenario tempest-legacy guest
 )
 
 # Patterns of test ids. tests/tiers.py has the marks.
@@ -40,6 +40,7 @@ describe() {
   segments) environment=fullstack only='\.test_segments' ;;
   fabric) environment=fullstack only='\.test_fabric' ;;
   outages) environment=fullstack only='\.test_outages' ;;
+  guide) environment=fullstack only='\.test_guide' ;;
   upgrade) from=a087d83 ;;&
   upgrade-first) from=d57a81a except=VpnUpgradeTest ;;&
   upgrade*)
@@ -47,7 +48,7 @@ describe() {
     variables=(L3AGENT_RELEASE="$from") prepare="tools/install-released $from"
     ;;
   benchmark) environment=fullstack only='\.test_benchmark' prepare=tools/install-ovn ;;
-  fullstack) except="$plugin_without_lab|\.test_(lifecycle|keystone|segments|fabric|outages|upgrade|benchmark)" ;;
+  fullstack) except="$plugin_without_lab|\.test_(lifecycle|keystone|segments|fabric|outages|guide|upgrade|benchmark)" ;;
   races)
     environment=fullstack only='test_routing.*(test_each_|test_migrations)|test_each_kind_turns'
     variables=(L3AGENT_REPEATS="50 20")

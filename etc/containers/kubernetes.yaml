@@ -1,5 +1,5 @@
 # The agent and its keeper, on each node with the label openstack-l3-agent=enabled.
-# The secret neutron-etc has neutron.conf. See docs/install.md.
+# The secret neutron-etc has neutron.conf. See docs/reference/containers.md.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: l3agent}

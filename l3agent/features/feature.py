@@ -1,4 +1,4 @@
-"""All that the agent knows of a feature. docs/architecture.md shows how to add one."""
+"""All that the agent knows of a feature. docs/design/features.md shows how to add one."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar

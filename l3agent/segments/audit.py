@@ -18,7 +18,7 @@ _FOUNDATIONS = ("missing-provider", "missing-aggregate")
 
 
 class SegmentFinding(Struct, frozen=True):
-    # docs/routed-networks.md lists them.
+    # docs/reference/routed-networks.md lists them.
     kind: str
     severity: Severity
     segment_id: str | None

@@ -1,4 +1,4 @@
-"""A feature's own nftables table. docs/netfilter.md tells how it is compared and written."""
+"""A feature's own nftables table. docs/design/nftables.md tells how it is compared and written."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self

@@ -1,1 +1,1 @@
-"""Tempest's and neutron-tempest-plugin's tests of routers, in a lab behind Keystone. See docs/lab.md."""
+"""Tempest's and neutron-tempest-plugin's tests of routers, in a lab behind Keystone."""

@@ -34,7 +34,7 @@ class BenchmarkTest(testtools.TestCase):
 
     def test_a_tiny_run_merges_and_publishes(self):
         page = self.directory / "performance.md"
-        page.write_text((ROOT / "docs/performance.md").read_text())
+        page.write_text((ROOT / "docs/reference/performance.md").read_text())
         ours = (
             "distributed",
             "floating-ips",
@@ -79,7 +79,7 @@ class BenchmarkTest(testtools.TestCase):
         self.assertIn("| Beside OVN | Routers | Stock | OVN | l3agent |", printed)
 
     def test_the_published_tables_are_those_of_the_published_results(self):
-        self.results = ROOT / "docs/performance.json"
+        self.results = ROOT / "docs/reference/performance.json"
         tables = self.benchmark("--report")
         self.assertIn("| Restart per router, legacy |", tables)
-        self.assertIn(tables.strip(), (ROOT / "docs/performance.md").read_text())
+        self.assertIn(tables.strip(), (ROOT / "docs/reference/performance.md").read_text())

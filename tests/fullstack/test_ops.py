@@ -1,4 +1,4 @@
-"""The agent as docs/install.md sets it up: unprivileged, with the shipped unit's command and sudoers line."""
+"""The agent as it is installed: unprivileged, with the shipped unit's command and sudoers line."""
 
 import contextlib
 import datetime

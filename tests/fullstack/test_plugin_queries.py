@@ -105,7 +105,7 @@ def stock_neighbours(ports, subnet):
 
 
 class DifferentialTest(testtools.TestCase):
-    """The differences that are allowed for here are listed in docs/server-plugin.md."""
+    """The differences that are allowed for here are listed in docs/design/protocol.md."""
 
     @in_server
     def test_random_clouds(self, server):

@@ -24,7 +24,7 @@ AGENTS_FAULTS, OTHER_FAULTS = (
     ("kill", "stop", "restart", "drain"),
     ("cut", "split", "stall", "lose", "unplug"),
 )
-# docs/high-availability.md states these, in seconds. The second is for the server's view.
+# docs/design/high-availability.md states these, in seconds. The second is for the server's view.
 TRAFFIC_BOUND, REPORT_BOUND = 10, 15
 
 

@@ -188,7 +188,7 @@ class ServiceTest(Site):
         served |= {"l3agent_tunnel_peer_trouble", "l3agent_tunnel_flows_ok"}
         alerts, dashboard, manual = (
             set(re.findall(r"l3agent_\w+", (ROOT / path).read_text()))
-            for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/monitoring.md")
+            for path in ("etc/prometheus/alerts.yml", "etc/grafana/l3agent.json", "docs/reference/metrics.md")
         )
         self.assertLessEqual(alerts | {re.sub("_bucket$", "", name) for name in dashboard}, served)
         self.assertEqual(manual, served | {"l3agent_boundary_dropped_packets_total"})

@@ -1,4 +1,4 @@
-"""Runs in the virtual machine. Its first boot follows docs/install.md, restarts the unit, and reboots.
+"""Runs in the virtual machine. Its first boot follows docs/guide/install.md, restarts the unit, and reboots.
 
 It stands in for Neutron's server and L2 agent. systemd, sudo, RabbitMQ and Open vSwitch are Debian's.
 """
@@ -29,6 +29,7 @@ BROKER = "rabbit://guest:guest@127.0.0.1:5672/"
 KINDS = {"legacy": {}, "HA": {"ha": True}, "DVR": {"distributed": True}}
 TIMEOUT = 900
 
+# First what the package of the L2 agent would have made.
 INSTALL = f"""
 useradd --system --user-group --home-dir /var/lib/neutron --create-home neutron
 install -d -g neutron -m 750 /etc/neutron

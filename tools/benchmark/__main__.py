@@ -1,4 +1,4 @@
-"""Measure l3agent beside the stock agent and OVN, on the same work. See docs/performance.md."""
+"""Measure l3agent beside the stock agent and OVN, on the same work. See docs/reference/performance.md."""
 
 import argparse
 import os
@@ -84,7 +84,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--report", action="store_true", help="run nothing: print the tables of --results")
     parser.add_argument(
-        "--publish", type=Path, metavar="DOCS", help="write the tables and the chart into this docs directory"
+        "--publish", type=Path, metavar="DIR", help="write the tables and the chart into performance.md there"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - SCENARIOS.keys():

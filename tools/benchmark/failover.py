@@ -47,7 +47,7 @@ def failover(bench: Bench, agent: Agent, *, fast: bool) -> None:
         hosts, inner, vm = [first, second], router.interfaces[0], script.vms[router][0]
         for host in hosts:
             if fast:
-                # Or cached flows lead to the old member for up to 0.5 s. See docs/high-availability.md.
+                # Or cached flows lead to the old member for up to 0.5 s.
                 host.vsctl("set Open_vSwitch . other_config:max-revalidator=100")
             host.start()
         for host in hosts:

@@ -1,4 +1,4 @@
-"""The results as Markdown tables, and their place in docs/performance.md."""
+"""The results as Markdown tables, and their place in docs/reference/performance.md."""
 
 import itertools
 import re

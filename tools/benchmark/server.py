@@ -1,4 +1,4 @@
-"""Time the plugin's queries beside the stock ones, on one MariaDB. See docs/server-plugin.md.
+"""Time the plugin's queries beside the stock ones, on one MariaDB. See docs/reference/performance.md.
 
 Run from the repository's root, as root, in an environment that has Neutron:
 

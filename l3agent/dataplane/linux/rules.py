@@ -1,4 +1,4 @@
-"""Policy rules. docs/architecture.md tells which are ours."""
+"""Policy rules. docs/design/architecture.md tells which are ours."""
 
 import functools
 import struct

@@ -1,4 +1,4 @@
-"""Our main table: NAT, port forwardings, address scopes and the boundary. docs/netfilter.md has the order."""
+"""Our main table: NAT, port forwardings, address scopes and the boundary. See docs/design/nftables.md."""
 
 import contextlib
 import re

@@ -1,1 +1,1 @@
-"""`fwaas_v2` and its log. docs/firewall.md tells what they do."""
+"""`fwaas_v2` and its log. docs/reference/firewall.md tells what they do."""

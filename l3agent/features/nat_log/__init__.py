@@ -1,1 +1,1 @@
-"""`snat_log`. docs/traffic.md tells what it does."""
+"""`snat_log`. docs/reference/nat-log.md tells what it does."""

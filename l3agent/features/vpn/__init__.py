@@ -1,1 +1,1 @@
-"""`vpnaas`. docs/vpn.md tells what it does."""
+"""`vpnaas`. docs/reference/vpn.md tells what it does."""

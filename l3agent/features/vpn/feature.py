@@ -32,7 +32,9 @@ from l3agent.state.diagnostics import Finding, KernelNeed
 from l3agent.state.namespace import Namespace, Outcome
 
 _PASSING = ("negotiating", "waiting")
-_REMEDY = "compare the connection with the peer's settings; docs/vpn.md tells how to watch a negotiation"
+_REMEDY = (
+    "compare the connection with the peer's settings; docs/reference/vpn.md tells how to watch a negotiation"
+)
 
 
 class ServiceStatus(Value, frozen=True):

@@ -40,7 +40,7 @@ def _has_exit(router: Router, component: ComponentType, host: HostSettings) -> b
 
 
 class VpnGuardFeature(Feature[Guarded]):
-    """docs/vpn.md lists the sources of a router's prefixes, in the order in which `fetch` tries them."""
+    """docs/design/protocol.md lists the sources of a router's prefixes, in the order that `fetch` tries."""
 
     name = "vpn_guard"
     reported = {prefixes.SHARES_KEY: True}  # noqa: RUF012

@@ -8,7 +8,6 @@ from pathlib import Path
 import fixtures
 import testtools
 
-from l3agent import loading
 from l3agent.cli import host_files
 
 ROOT = Path(__file__).parents[3]
@@ -23,12 +22,6 @@ class ShippedTest(testtools.TestCase):
             made.read_text().split(),
             (ROOT / "etc/l3agent.conf.sample").read_text().split(),
             "run oslo-config-generator --config-file etc/config-generator.conf",
-        )
-
-    def test_our_options_are_in_the_manual(self):
-        manual = (ROOT / "docs/configuration.md").read_text()
-        self.assertEqual(
-            [], [opt.name for opt in dict(loading.list_opts())["l3agent"] if f"`{opt.name}`" not in manual]
         )
 
     def test_the_sudoers_line_and_the_filter_are_for_the_unit(self):
