@@ -91,6 +91,7 @@ class GuideTest(base.LabTestCase):
 
     def replace_a_dead_node(self):
         self.lab.host("net2").discard()
+        wait_for(lambda: not self.api.agent("net2")["alive"], "Neutron to call the agent down")
         self.follow("dead-node", until="Add the new host")
         self.cloud.wait_working()
         self.cloud.add_host("net3")
