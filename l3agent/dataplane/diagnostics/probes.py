@@ -36,7 +36,7 @@ from l3agent.state.diagnostics import Heard, Probe
 
 _SPACING, _TIMEOUT = 0.25, 1.5
 _ETH_P_ALL, _TCP = 3, 6
-_SYN, _RST, _ACK = 0x02, 0x04, 0x10
+_SYN, _RST = 0x02, 0x04
 _SOLICITATION, _ADVERTISEMENT = 135, 136
 _SOLICITED_NODE = IP("ff02::1:ff00:0").packed[:13]
 # By family: the ethertype, ICMP's number, and where in a frame the protocol's number and its header are.

@@ -84,15 +84,6 @@ def ask(
                 return answers
 
 
-def arp_asker(opened: contextlib.ExitStack, device: str, sender: bytes, target: bytes) -> Asker:
-    """Asks from the namespace that this thread has entered."""
-    channel = opened.enter_context(high_socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK))
-    channel.bind((device, ETH_P_ARP))
-    mac = channel.getsockname()[4]
-    frame = arp_frame(ARP_REQUEST, mac, sender, target)
-    return Asker(channel, lambda: channel.send(frame), lambda heard: arp_answerer(heard, target, mac))
-
-
 def ping_asker(opened: contextlib.ExitStack, source: IP, target: IP, size: int) -> Asker:
     """Pings from this thread's namespace, with IP packets of `size` bytes that may not be fragmented."""
     if target.version == 4:
