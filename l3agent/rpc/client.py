@@ -15,9 +15,13 @@ from oslo_context import context
 from stevedore.exception import NoMatches
 
 from l3agent.errors import ConfigError, NoListener, ServerError, ServerTimeout, ServerUnreachable, one_line
-from l3agent.rpc.transport import Endpoint, Method, Unsupported
+from l3agent.rpc.transport import Endpoint, Method, UnknownHost, Unsupported
 
-_NOT_THERE = ("UnsupportedVersion", "NoSuchMethod")
+_ERRORS = {
+    "UnsupportedVersion": Unsupported,
+    "NoSuchMethod": Unsupported,
+    "AgentNotFoundByTypeHost": UnknownHost,
+}
 _URL_FORM = "write it as rabbit://USER:PASSWORD@HOST:PORT/"
 _CONNECT_SECONDS = 5
 
@@ -113,7 +117,7 @@ class RpcClient:
         try:
             return (prepared.cast if method.fanout else prepared.call)(caller, method.name, **arguments)
         except oslo_messaging.RemoteError as error:
-            kind = Unsupported if error.exc_type in _NOT_THERE else ServerError
+            kind = _ERRORS.get(error.exc_type, ServerError)
             cause = str(error.value).strip().partition("\n")[0][:300]
             raise kind(f"{method.name}: the server raised {error.exc_type}: {cause}") from None
         except Exception as error:

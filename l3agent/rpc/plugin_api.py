@@ -20,7 +20,7 @@ from l3agent.model.parsing import (
 )
 from l3agent.model.router import CloudPort, Neighbour, Port, parse_subnet_ports
 from l3agent.model.values import IP, Label, Text, Uuid, Value
-from l3agent.rpc.transport import Method, Transport, Unsupported
+from l3agent.rpc.transport import Method, Transport, UnknownHost, Unsupported
 from l3agent.state.handover import Fitness, Peer, Rejection
 
 V = TypeVar("V", bound=VersionedObject)
@@ -88,6 +88,13 @@ class PluginApi:
         """Describe routers, or with None all. The reply may hold more than were asked for."""
         reply = self.call(Method("sync_routers"), timeout, host=self.host, router_ids=ids)
         return SyncReply(parse_list(reply, "sync_routers", MAX_ROUTERS), from_plugin=False)
+
+    def routers_for_preflight(self) -> list[Any]:
+        """All of the host's routers. A new host, whose agent has never run, has none."""
+        try:
+            return self.sync_classic(None).routers
+        except UnknownHost:
+            return []
 
     def sync_components(
         self, queried: ComponentType, ids: list[str], timeout: float | None = None

@@ -47,6 +47,10 @@ class Unsupported(ServerError):
     """The server does not have this method."""
 
 
+class UnknownHost(ServerError):
+    """No L3 agent has registered under this host's name."""
+
+
 class NotSaved(Unknown):
     """The saved replies do not say."""
 

@@ -317,7 +317,7 @@ def _control_plane(conf: ConfigOpts) -> Iterator[Finding]:
     try:
         protocol = "per-component" if server.has_plugin() else "classic"
         # A host of that L2 agent has this driver. No other host is worth the costly call.
-        routers = server.sync_classic(None).routers if "bridge" in conf.interface_driver.lower() else []
+        routers = server.routers_for_preflight() if "bridge" in conf.interface_driver.lower() else []
     except L3AgentError as error:
         remedy = "start Neutron's RPC workers with a router plugin, and check transport_url"
         yield Finding("server", "error", one_line(error), remedy)

@@ -275,7 +275,7 @@ class FirewallFeature(Feature[Firewalls]):
     def _doctor_with(self, api: PluginApi) -> Iterator[Finding]:
         try:
             filtered = {port for group in server.all_groups(api) for port in group.ports}
-            routers = api.sync_classic(None).routers if filtered else []
+            routers = api.routers_for_preflight() if filtered else []
         except L3AgentError as error:
             # A large cloud may take longer over these calls than `doctor` waits.
             level: Level = "warning" if isinstance(error, ServerTimeout) else "error"
