@@ -90,7 +90,7 @@ def _print(row: dict[str, Any]) -> None:
         + f"{arrow} {row['peer_address']}:{row['peer_port']}",
         f"  project {row['project_id'] or 'unknown'}, port {port['id'] if port else 'unknown'}{device}",
         f"  through router {row['router_id']} of project {row['router_project_id'] or 'unknown'}"
-        + (f", on {row['host']}" if row["host"] else ""),
+        + (f", seen on {row['host']}" if row["host"] else ""),
         f"  from {row['start'] or 'an unlogged start'} until {row['end'] or 'an unlogged end, or now'}",
         *([f"  not proven: {row['doubt']}"] if row["doubt"] else []),
     ]

@@ -101,7 +101,8 @@ class GuideTest(base.LabTestCase):
 
     def answer_tickets(self):
         cloud = self.cloud
-        with probes.listener(cloud.vms["shop", 1], OUTSIDE_IPV4, 443):
+        vm = cloud.vms["shop", 1]
+        with probes.listener(vm, vm.ipv4, 443), probes.listener(vm, vm.ipv4, 22):
             self.follow("ticket", until="Read the cause")
             with cut_between("net1", "cmp1"):
                 self.follow("ticket", until="A firewall blocks a port")
@@ -129,10 +130,14 @@ class GuideTest(base.LabTestCase):
             accepted, (_, port) = server.accept()
             stack.enter_context(accepted)
             now = datetime.datetime.now(datetime.UTC).strftime("%FT%TZ")
-            for step in self.take("abuse"):
+            for step in self.take("abuse", until="Find a noisy VM"):
                 # The report names this run's port and time.
                 command, output = (text.replace(":41822", f":{port}") for text in (step.command, step.output))
                 self.run_step(step._replace(command=re.sub(r"(?<=--at )\S+", now, command), output=output))
+        with vm.socket(socket.AF_INET, socket.SOCK_DGRAM) as noisy:
+            for port in range(7000, 7500):
+                noisy.sendto(b"?", (OUTSIDE_IPV4, port))
+        self.follow("abuse")
         self.use_extensions(EXTENSIONS)
 
     def hand_back(self):

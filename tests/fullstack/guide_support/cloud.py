@@ -73,6 +73,7 @@ class Cloud:
 
     def build(self):
         lab, extra = self.lab, services.server("router")
+        lab.use_keystone()
         lab.server.use("router", {**extra, "DEFAULT": extra["DEFAULT"] | SERVER})
         self._own_files(lab.control)
         lab.control.path("/etc/neutron/neutron.conf").write_text(lab.server.config_file.read_text())
@@ -87,8 +88,11 @@ class Cloud:
         self._add_router("shop", 3)
         self._add_firewall("shop")
         self.wait_working()
-        for name in ("web", "mail"):
-            self.api.schedule(self.routers[name], "net1", "net2")
+        for router in (self.routers["web"], self.routers["mail"]):
+            if self.api.hosting(router).get("net1") != "active":
+                self.api.schedule(router, "net1")
+                wait_for(lambda r=router: self.api.hosting(r)["net1"] == "active", "net1 to take over")
+            self.api.schedule(router, "net1", "net2")
         self.wait_standbys()
 
     def _own_files(self, machine):
@@ -145,12 +149,13 @@ class Cloud:
         for index in (1, 2):
             fixed = [{"ip_address": f"10.{number}.0.1{index}"}]
             self.vms[name, index] = self.lab.vm(f"{name}-{index}", network, "cmp1", fixed_ips=fixed)
-        router = api.router(name, None, [network], host="net1", admin_state_up=False, **kind)
+        router = api.router(
+            name, None, [network], host=None if kind else "net1", admin_state_up=False, **kind
+        )
         fixed = [{"ip_address": f"203.0.113.{number}0"}]
         gateway = {"network_id": self.external["id"], "external_fixed_ips": fixed}
         api.update("routers", router["id"], external_gateway_info=gateway)
         api.floating_ip(self.external, self.vms[name, 1].id, floating_ip_address=f"203.0.113.{number}1")
-        api.schedule(router, "net1")
         self.routers[name] = api.update("routers", router["id"], admin_state_up=True)
 
     def _add_firewall(self, name):

@@ -12,12 +12,16 @@ _PROMPT = re.compile(r"(?m)^ *root@(\w+)# (.*)\n")
 # What differs from run to run, and what stands for it. Neutron's own choices are in the upper half of a /24.
 _CHANCE = {
     r"\b[0-9a-f]{8}(-[0-9a-f]+)*\b|\b[0-9a-f]{32}\b": "ID",
-    r"\bfa:16:3e(:[0-9a-f]{2}){3}": "MAC",
+    r"\b[0-9a-f]{2}(:[0-9a-f]{2}){5}\b": "MAC",
     r"\d{4}-\d\d-\d\dT[\d:.]+Z": "TIME",
     r"\b\d+(\.\d+)? (ms|s|min)\b": "DURATION",
     r"(?<=\d)\.(12[89]|1[3-9]\d|2\d\d)\b(?!\.)": ".N",
     r"(process|hits:) \d+": r"\1 N",
+    r"\(\d+ now\)": "(N now)",
     r"\s+": " ",
+    # The measures of `top`, and the router that `rebalance` picks.
+    r" \d+ \d+\.\d\d \d+ ": " MEASURES ",
+    r"(web|mail)(?= net2 net1 moved)": "NAME",
 }
 
 
