@@ -17,6 +17,7 @@ _CHANCE = {
     r"\b\d+(\.\d+)? (ms|s|min)\b": "DURATION",
     r"(?<=\d)\.(12[89]|1[3-9]\d|2\d\d)\b(?!\.)": ".N",
     r"(process|hits:) \d+": r"\1 N",
+    r"(?<![\d.])\d+\.\d+\.\d+(?![\d.])": "VERSION",
     r"\(\d+ now\)": "(N now)",
     r"\s+": " ",
     # The measures of `top`, and the router that `rebalance` picks.
