@@ -14,7 +14,7 @@ BY_A_RULE = DropReport(
     NAME,
     "firewall",
     "the tenant's firewall drops {what}: {reason}",
-    "name the port with --tcp or --udp; only the tenant can change the rules",
+    "only the tenant can change the rules",
     is_tenants_choice=True,
 )
 AT_A_CLOSED_PORT = DropReport(
