@@ -21,6 +21,7 @@ highlight_language = "none"
 
 html_theme = "furo"
 html_title = "l3agent"
+html_static_path = html_css_files = ["site.css"]
 html_show_copyright = False
 html_copy_source = False
 

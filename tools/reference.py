@@ -93,7 +93,7 @@ def commands() -> Iterator[str]:
         yield from _command(name)
 
 
-def _option(opt: cfg.Opt) -> Sequence[str]:
+def _option(opt: cfg.Opt) -> str:
     default = opt.default if opt.sample_default is None else opt.sample_default
     if isinstance(default, list):
         shown = ", ".join(map(_code, default))
@@ -108,7 +108,8 @@ def _option(opt: cfg.Opt) -> Sequence[str]:
         sentences.append(f"`{choice}`: {meaning}" if meaning else f"It can be `{choice}`.")
     if (most := getattr(opt.type, "max", None)) is not None:
         sentences.append(f"From {opt.type.min} to {most}.")
-    return _code(opt.name), shown or "unset", _text(" ".join(sentences).replace("`. It can be", "` or"))
+    meaning = _text(" ".join(sentences).replace("`. It can be", "` or"))
+    return f"- **`{opt.name}`** ({f'default {shown}' if shown else 'unset by default'}). {meaning}"
 
 
 def options() -> Iterator[str]:
@@ -121,7 +122,7 @@ def options() -> Iterator[str]:
     )
     for group, opts in sorted(loading.list_opts(), key=lambda each: (each[0] != "l3agent", each[0])):
         yield f"## [{group}]"
-        yield _table(("Option", "Default", "Meaning"), map(_option, opts))
+        yield "\n".join(sorted(map(_option, opts)))
     yield "## Options that doctor warns of"
     idle = (each for kind in loading.settings_classes() for each in kind.without_effect.items())
     rows = ((_code(f"[{group}] {name}"), _text(why)) for (group, name), (_, why) in idle)
