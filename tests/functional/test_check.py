@@ -337,7 +337,10 @@ class LegacyTest(EachKind, CheckTestCase):
         self.neutron.forward(shared, "tcp", 2222, self.plain.ipv4, 22)
         self.start()
         self.assertIsNone(cause(self.net, self.plain.ipv4, "--peer", other.ipv4))
-        self.assertRegex(cause(self.net, shared.address, "--tcp", 2222), "^vm: .*refuses TCP port 22$")
+        self.assertRegex(cause(self.net, shared.address, "--tcp", 2222), "^service: .*refuses TCP port 22$")
+        # The VM's own answer comes first on the path, and must not hide an outage.
+        with undone_by(self.outside, "ip link set eth0 arp off", "ip link set eth0 arp on"):
+            self.assertRegex(cause(self.net, shared.address, "--tcp", 2222), "^gateway: ")
         self.listen(self.plain, 22)
         self.assertEqual(
             [None, None], [cause(self.net, shared.address, *way) for way in ([], ["--tcp", 2222])]

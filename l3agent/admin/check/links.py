@@ -42,9 +42,9 @@ class _Test:
         self.symptom: Symptom | None = None
         self.mac: Mac | None = None
 
-    def _note_of_guest(self, level: Level, text: str, remedy: str) -> None:
+    def _note_of_guest(self, level: Level, text: str, remedy: str, check: str = "vm") -> None:
         """A fault of the VM itself, which IP packets reach."""
-        self._note("vm", level, text, remedy)
+        self._note(check, level, text, remedy)
         if host := self._subject.host_of(self.link.target):
             self.findings[-1] = replace(self.findings[-1], hosts=(host,))
 
@@ -118,7 +118,8 @@ class _Test:
             return self._lost()
         self._note(link.check, "ok", f"{self._name} answers {self._how}, as {mac}")
         if state == "closed":
-            self._note_of_guest(link.level, f"{self._name} refuses TCP port {link.port}", "start its service")
+            text = f"{self._name} refuses TCP port {link.port}"
+            self._note_of_guest(link.level, text, "start its service", "service")
         elif state or (not syn and (from_afar if afar else from_near)):
             what = f"accepts TCP port {link.port}" if syn else "answers a ping"
             self._note(link.check, "ok", f"{self._name} {what} from {(afar or direct).source}")

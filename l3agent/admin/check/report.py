@@ -141,7 +141,9 @@ def judge(
     findings = list(unique.values())
     errors = [finding for finding in findings if finding.level == "error"]
     suspects = [error for check in _INDIRECT for error in errors if error.check == check]
-    loss = next((error for error in errors if error.check not in _INDIRECT), None)
+    losses = (error for error in errors if error.check not in _INDIRECT)
+    # A VM that refuses a port comes first on the path, and must not hide an outage.
+    loss = min(losses, key=lambda error: error.check == "service", default=None)
     # Of two active members, the one that loses packets may not be the one that gets them.
     split = next((error for error in errors if error.check == "vrrp" and len(error.hosts) > 1), None)
     if loss and not split:
