@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
         contextlib.nullcontext() if arguments.dry_run else running.claim(conf.state_path, beside_stock=True)
     )
     with claim, client.for_command(conf, flags) as dataplane:
-        for line in dataplane.hand_back_consequences():
+        for line in dataplane.hand_back_consequences() or ["nothing is known that tenants would lose here"]:
             output.say(line)
         if arguments.dry_run:
             return 0

@@ -252,6 +252,12 @@ class HaDriver(Driver):
     def clear_trial(self, name: NamespaceId) -> None:
         self.member(name).discard()
 
+    def consequences(self) -> list[str]:
+        if not any(self.member(name).loses_conntrackd() for name in self.leftovers()):
+            return []
+        option = "[DEFAULT] ha_conntrackd_enabled"
+        return [f"SNAT connections will no longer survive a failover, unless you set {option}"]
+
     def release(self) -> list[str]:
         lines = []
         for name in self.leftovers():

@@ -241,6 +241,10 @@ class HaMember:
     def undrain(self) -> None:
         files.remove(self._drain_file)
 
+    def loses_conntrackd(self) -> bool:
+        """Whether a hand-back would end it."""
+        return not self._settings.of(ConntrackdSettings).enabled and bool(self._conntrackd.daemon.pid())
+
     def release(self, name: str) -> list[str]:
         lines = []
         if self.is_drained():
