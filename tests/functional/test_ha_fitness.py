@@ -92,7 +92,7 @@ class ChoiceTest(FitnessTestCase):
         self.start()
         for vm in (self.vm, self.public):
             vm.ip("link set eth0 down")
-        reason = "its way to the VMs is not tested: no VM answers the active member"
+        reason = "its way to the VMs is not tested: the VMs are idle, or none answers the active member"
         wait_equal(("unknown", reason), lambda: self.fitness(self.second), "the verdict", 30)
         self.assertNotIn("is unfit", self.log.output)
 

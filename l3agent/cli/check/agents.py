@@ -24,7 +24,8 @@ _BINDINGS = "run `l3agent bindings --audit`"
 def _standby(host: str, role: Role) -> Finding:
     if role.fitness == "fit":
         return Finding("standby", "ok", f"the standby on {host} has passed its last self-test", hosts=(host,))
-    why = f"is {role.fitness}: {role.fitness_reason}" if role.state == "standby" else f"is {role.state}"
+    fitness = "unfit" if role.fitness == "unfit" else "not known to be fit"
+    why = f"is {fitness}: {role.fitness_reason}" if role.state == "standby" else f"is {role.state}"
     remedy = "mend that before a failover or a drain" if role.fitness == "unfit" else None
     return Finding("standby", "warning", f"the member on {host} {why}", remedy, hosts=(host,))
 

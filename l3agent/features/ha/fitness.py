@@ -213,7 +213,11 @@ class FitnessCheck:
         if silent and result.state != "unfit":
             result = _unfit(silent[0], "the VM")
         elif has_inside and not reached and result.state == "fit":
-            why = "no VM answers the active member" if is_told else "no active l3agent names a VM to ask"
+            why = (
+                "the VMs are idle, or none answers the active member"
+                if is_told
+                else "no active l3agent names a VM to ask"
+            )
             result = Fitness("unknown", f"its way to the VMs is not tested: {why}")
         if asked:
             report = Report(asked[1].serial, member.host, member.port.address, result, tuple(self._silent))
