@@ -96,6 +96,8 @@ class DaemonTrial(NamedTuple):
     run: Callable[[], str]
     # Otherwise a program that is not installed is only a warning.
     is_needed: bool = True
+    # Set if the agent will do without it: what is lost. Any failure is then only a warning.
+    loss: str | None = None
 
 
 class Driver:

@@ -44,6 +44,8 @@ def _finding(host: Host, daemon: DaemonTrial) -> Finding:
         installed.require(daemon.program)
         return Finding(name, "ok", f"{installed}: {daemon.run()}")
     except (DataplaneError, OSError) as error:
+        if daemon.loss:
+            return Finding(name, "warning", one_line(error), f"{daemon.loss} until it works")
         return Finding(name, "error", one_line(error), f"routers that need {name} fail until it works")
 
 

@@ -221,14 +221,18 @@ class HaDriver(Driver):
             self.runtime.ask_for_pass(name)
 
     def trials(self, name: NamespaceId) -> Iterator[DaemonTrial]:
+        conntrackd = Conntrackd(name.owner_id, self.runtime)
+        settings = self.runtime.settings.of(ConntrackdSettings)
+
         def try_conntrackd() -> str:
-            carry_out(Conntrackd(name.owner_id, self.runtime).plan_start(name, _TRIAL_VRRP, conntrackd))
+            carry_out(conntrackd.plan_start(name, _TRIAL_VRRP, settings))
             return "started and answered"
 
         if agent_modes.takes_scheduled(self._settings.conf.agent_mode):
             yield DaemonTrial(KEEPALIVED, lambda: self._try_keepalived(name))
-            if (conntrackd := self.runtime.settings.of(ConntrackdSettings)).enabled is not False:
-                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(conntrackd.enabled))
+            if settings.enabled is not False:
+                loss = None if conntrackd.is_wanted(settings) else "a failover ends SNAT connections"
+                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(settings.enabled), loss=loss)
 
     def _try_keepalived(self, name: NamespaceId) -> str:
         quick = VrrpSettings(self._settings.conf, fast_advert_int=_QUICK_ADVERTS)

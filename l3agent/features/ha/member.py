@@ -82,7 +82,7 @@ class Conntrackd:
         signature = Signature(CONNTRACKD, f"-C {self._config} ")
         self.daemon = Daemon(runtime.table, runtime.launcher, signature, f"{paths.ha}/conntrackd.pid")
 
-    def _is_wanted(self, settings: ConntrackdSettings) -> bool:
+    def is_wanted(self, settings: ConntrackdSettings) -> bool:
         """Unless the config decides, it runs wherever it can. `doctor` says why it cannot."""
         if settings.enabled is not None:
             return settings.enabled
@@ -94,7 +94,7 @@ class Conntrackd:
         return False
 
     def plan(self, name: str, vrrp: Vrrp, settings: ConntrackdSettings) -> list[Change]:
-        if self._is_wanted(settings):
+        if self.is_wanted(settings):
             return self.plan_start(name, vrrp, settings)
         return [Change("remove", "daemon", "conntrackd", self.remove)] if os.path.exists(self._config) else []
 
