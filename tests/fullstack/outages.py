@@ -379,7 +379,7 @@ def remove_vms_route(undo, case):
     change(undo, case.vm, "route delete default", f"route add {default_route(case)}")
 
 
-@fault("nothing listens", "vm", vm_host, forms=("floating", "forwarded"))
+@fault("nothing listens", "service", vm_host, forms=("floating", "forwarded"))
 def stop_listening(undo, case):
     case.tenant.listeners.close()
     undo.callback(case.tenant.listen)
