@@ -65,6 +65,11 @@ class TrialTest(handmade.SupervisorTestCase):
         self.assertEqual({"keepalived": "error", "radvd": "warning"}, {n: t[0] for n, t in troubles.items()})
         self.assertIn("cannot ping", troubles["keepalived"][1])
 
+    def test_a_conntrackd_that_cannot_run_is_an_error_only_if_the_config_asks_for_it(self):
+        for enabled, level in ((True, "error"), (None, "warning")):
+            self.restart(ha_conntrackd_enabled=enabled, ha_confs_path=f"{self.path}/{'long' * 20}")
+            self.assertEqual({"conntrackd": level}, {name: t[0] for name, t in self.troubles().items()})
+
     def test_a_program_that_is_too_old_is_refused_by_doctor_and_for_routers(self):
         # A program that is no script, and says that it is radvd 1.9.
         with open(shutil.which("radvd"), "rb") as file:

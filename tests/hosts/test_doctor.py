@@ -126,12 +126,11 @@ class DoctorTest(HostsTestCase):
             ("haproxy", "broken"),
         ):
             self.net.host.call(system.mount, f"/opt/{stand_in}", f"/usr/sbin/{program}", flags=0x1000)
-        found = operator.doctor(self.net, *self.net.flags)
-        self.assertEqual({"keepalived", "haproxy", "radvd"}, set(found["error"]))
-        # Unless the config asks for it, the agent does without.
-        self.assertIn("conntrackd", found["warning"])
-        self.net.configure(DEFAULT={"ha_conntrackd_enabled": True})
-        self.assertIn("conntrackd", operator.doctor(self.net, *self.net.flags)["error"])
+        errors = operator.doctor(self.net, *self.net.flags)["error"]
+        # By default the agent starts any conntrackd that is installed.
+        self.assertEqual({"keepalived", "conntrackd", "haproxy", "radvd"}, set(errors))
+        self.net.configure(DEFAULT={"ha_conntrackd_enabled": False})
+        self.assertNotIn("conntrackd", operator.doctor(self.net, *self.net.flags)["error"])
         self.net.configure(DEFAULT={"enable_metadata_proxy": False, "agent_mode": "dvr"})
         self.net.host.call(system.mount, "/opt/absent", "/usr/sbin/radvd", flags=0x1000)
         found = operator.doctor(self.net, *self.net.flags)
