@@ -200,6 +200,23 @@ class LegacyTest(RackTestCase):
         self.assertIsNone(tcp_source(vm, host.netns, "203.0.113.1", timeout=0.3))
         self.assertIn("drop", host.netns.run("nft", "list ruleset"))
 
+    def test_a_stray_address_on_a_routed_host_leaves_the_underlay_closed(self):
+        self.build()
+        self.leaf.ip("address add 172.16.0.9 dev lo")
+        self.host.netns.ip(f"address add 198.18.0.5/24 dev {self.device}")
+        self.answer_for_gateways(self.host, "delete")
+        self.host.start_agent()
+        self.assertEqual("", self.host.netns.run("nft", "list ruleset"))
+        self.answer_for_gateways(self.host)
+        wait_for(lambda: self.host.netns.run("nft", "list ruleset"), "the filter", 20)
+        wait_equal(self.all, lambda: self.routes(self.host), "the routes")
+        self.assertEqual(self.floating.address, self.source_seen(self.vm, self.leaf, FAR[4]))
+        for place, address in ((self.leaf, "172.16.0.9"), (self.host.netns, "10.250.1.1")):
+            self.assertIsNone(tcp_source(self.vm, place, address, timeout=0.3))
+        (finding,) = (each for each in self.host.examine() if each.check == "announcements")
+        self.assertEqual("error", finding.level)
+        self.assertIn("has an address in 198.18.0.0/24", finding.text)
+
     def test_doctor_names_each_wrong_setting(self):
         self.build()
 

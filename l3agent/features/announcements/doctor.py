@@ -3,13 +3,13 @@
 import shutil
 from collections.abc import Iterator, Sequence
 
-from l3agent.dataplane.linux import neighbours, netns
+from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.errors import DataplaneError
 from l3agent.features.announcements import underlay
 from l3agent.features.announcements.underlay import Wiring
-from l3agent.model.values import Cidr, Version
+from l3agent.model.values import IP, Cidr, Version
 from l3agent.state.diagnostics import Finding, Level
 
 # The kernel's, `ip route`'s, static ones, router advertisements' and DHCP's.
@@ -36,21 +36,31 @@ def _sysctls(device: str, uplinks: Sequence[str], version: Version) -> dict[str,
     }
 
 
-def _routed(netlink: Netlink, link: Link, wiring: Wiring) -> Iterator[Finding]:
+def _device(netlink: Netlink, link: Link, wiring: Wiring) -> Iterator[Finding]:
     name, read = link.name, netlink.sysctls.read
-    answers: dict[Version, bool] = {
-        4: link.ifindex in dict(neighbours.read_proxies(netlink, 4))
-        or bool(read(f"net/ipv4/conf/{name}/proxy_arp")),
-        6: link.ifindex in dict(neighbours.read_proxies(netlink, 6)),
-    }
-    versions = [version for version, does in answers.items() if does]
+    # Those in which the host answers for others.
+    versions = {IP(address).version for index, address in wiring.proxies if index == link.ifindex}
+    if read(f"net/ipv4/conf/{name}/proxy_arp"):
+        versions.add(4)
+    if name in wiring.segments:
+        subnets = ", ".join(wiring.segments[name])
+        if versions:
+            yield _finding(
+                "error",
+                f"{name} has an address in {subnets}, as on a rack's segment, "
+                "and answers by proxy, as on a routed host",
+                "remove the address on a routed host, and the proxy entries and proxy_arp on a segment",
+            )
+        else:
+            yield _finding("ok", f"{name} is on a rack's segment, {subnets}")
+        return
     if not versions:
         yield _finding(
             "error",
             f"the host has no address on {name}, and answers there for no gateway",
             f"run `ip neighbour add proxy GATEWAY dev {name}` for each subnet of the network",
         )
-    for version in versions:
+    for version in sorted(versions):
         for key, value in _sysctls(name, [uplink.name for uplink in wiring.uplinks], version).items():
             if (found := read(key)) != value:
                 yield _finding("error", f"{key} is {found}", f"set it to {value}")
@@ -73,11 +83,9 @@ def examine(names: Sequence[str], closed: Sequence[Cidr]) -> Iterator[Finding]:
             yield _finding(
                 "error", f"{name} is {'down' if link else 'missing'}", f"make {name}, and set it up"
             )
-        elif name in wiring.segments:
-            yield _finding("ok", f"{name} is on a rack's segment, {', '.join(wiring.segments[name])}")
         else:
             with Netlink(netns.HOST) as netlink:
-                yield from [*_routed(netlink, link, wiring)] or [
+                yield from [*_device(netlink, link, wiring)] or [
                     _finding("ok", f"the host routes for {name}")
                 ]
     for program in (program for program in ("nsenter", "ping", "stat") if not shutil.which(program)):

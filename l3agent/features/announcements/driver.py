@@ -253,6 +253,7 @@ class AnnouncementDriver(Driver):
         self._may_have_orphans = True
 
     def maintain(self) -> None:
+        self._watch.poll()
         if not netns.exists(HANDLE):
             self.loop.post(self._watch.outdate)
         elif not self._devices:

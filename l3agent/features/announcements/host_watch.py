@@ -10,7 +10,14 @@ from l3agent.dataplane.driver import Host
 from l3agent.dataplane.event_loop import queued
 from l3agent.dataplane.kernel_events import NFTABLES_GROUP, listener, program_of
 from l3agent.dataplane.linux import links, netns, routes
-from l3agent.dataplane.linux.netlink import OWN_PORT, OWN_PORT_MASK, Notification, notification, number
+from l3agent.dataplane.linux.netlink import (
+    OWN_PORT,
+    OWN_PORT_MASK,
+    Netlink,
+    Notification,
+    notification,
+    number,
+)
 from l3agent.dataplane.namespace_pass import NamespacePass
 from l3agent.features.announcements import host_routes, underlay
 from l3agent.features.announcements.underlay import Wiring
@@ -24,7 +31,7 @@ _WHAT = "the filter of the announced networks"
 
 
 class HostWatch:
-    """It begins with the first pass that announces something. Only `ensure` may be called off the loop."""
+    """It begins with the first pass that announces something. `ensure` and `poll` run off the loop."""
 
     def __init__(
         self,
@@ -78,6 +85,17 @@ class HostWatch:
             self._is_outdated = True
             self._next_look.no_later_than(_GATHERING)
 
+    def poll(self) -> None:
+        """Look whether a host on a rack's segment has begun to route. No event tells of a proxy entry."""
+        if (wiring := self._wiring) and wiring.segments:
+            with Netlink(netns.HOST) as netlink:
+                if underlay.read_proxies(netlink) != wiring.proxies:
+                    self._loop.post(self._rewired)
+
+    def _rewired(self) -> None:
+        self.outdate()
+        self._on_drift(None, None)
+
     def _look(self) -> None:
         def retry() -> None:
             if self._wiring is None and self._sockets:
@@ -98,8 +116,7 @@ class HostWatch:
         for event in queued(self._sockets[0]):
             if event is None or self._concerns_a_device(notification(event[0])):
                 # A device that goes down, or loses its address, takes its routes along without an event.
-                self.outdate()
-                self._on_drift(None, None)
+                self._rewired()
 
     def _concerns_a_device(self, event: Notification) -> bool:
         """Act on an event, and return whether it is about one of the announced networks' devices."""

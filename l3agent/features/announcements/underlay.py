@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from l3agent.dataplane.linux import addresses, links, netns, routes
+from l3agent.dataplane.linux import addresses, links, neighbours, netns, routes
 from l3agent.dataplane.linux.links import Link
 from l3agent.dataplane.linux.netlink import Netlink
 from l3agent.dataplane.linux.routes import KernelRoute
@@ -31,12 +31,17 @@ class Wiring(NamedTuple):
     own: tuple[Cidr, ...]
     default_routes: tuple[KernelRoute, ...]
     uplinks: tuple[Link, ...]
+    proxies: set[neighbours.Key]
+
+
+def read_proxies(netlink: Netlink) -> set[neighbours.Key]:
+    return neighbours.read_proxies(netlink, 4) | neighbours.read_proxies(netlink, 6)
 
 
 def read_wiring(names: Collection[str], gateways: Collection[IP]) -> Wiring:
-    """A device is on a rack's segment if the host has an address there, and that is no subnet's gateway."""
+    """A device is on a rack's segment if the host has an address there, and answers for no gateway."""
     with Netlink(netns.HOST) as netlink:
-        devices = links.read_some(netlink, names)
+        devices, proxies = links.read_some(netlink, names), read_proxies(netlink)
         held = [(item.ifindex, Cidr(item.cidr)) for item in addresses.read(netlink)]
         defaults = tuple(
             route
@@ -48,6 +53,7 @@ def read_wiring(names: Collection[str], gateways: Collection[IP]) -> Wiring:
     by_index = devices.names()
     held = [item for item in held if not any(special.holds(item[1].ip) for special in _NOT_UNDERLAY)]
     as_gateway = {index for index, cidr in held if cidr.ip in gateways}
+    as_gateway |= {index for index, address in proxies if address in gateways}
     segments = {
         name: merged(cidr for index, cidr in held if index == link.ifindex)
         for name, link in devices.items()
@@ -60,6 +66,7 @@ def read_wiring(names: Collection[str], gateways: Collection[IP]) -> Wiring:
         tuple(cidr for index, cidr in held if index not in by_index),
         defaults,
         uplinks,
+        proxies,
     )
 
 
