@@ -86,7 +86,9 @@ class GuideTest(base.LabTestCase):
             for host in ("cmp1", "net2"):
                 for step in pages.steps("switch"):
                     if step.host == "net1":
-                        self.finish(step._replace(host=host), self.start(host, step.command))
+                        # What they print differs from the page, so only their status counts.
+                        elsewhere = step._replace(host=host, output="...\n")
+                        self.wrong += self.finish(elsewhere, self.start(host, step.command))
             self.follow("switch")
 
     def replace_a_dead_node(self):
