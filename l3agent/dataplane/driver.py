@@ -94,10 +94,8 @@ class DaemonTrial(NamedTuple):
     program: DaemonProgram
     # It returns what the daemon did, for people, or raises DataplaneError.
     run: Callable[[], str]
-    # Otherwise a program that is not installed is only a warning.
-    is_needed: bool = True
-    # Set if the agent will do without it: what is lost. Any failure is then only a warning.
-    loss: str | None = None
+    # If the host does without it, this returns what is lost. A failure is then only a warning.
+    loss: Callable[[], str | None] = lambda: None
 
 
 class Driver:

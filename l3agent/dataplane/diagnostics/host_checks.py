@@ -31,22 +31,16 @@ _METADATA = MetadataRules(_SAMPLE, _SAMPLE_V6, 9697, 1, True)
 
 
 def _finding(host: Host, daemon: DaemonTrial) -> Finding:
-    name = daemon.program.name
+    name, loss = daemon.program.name, None
     try:
-        installed = host.runtime.launcher.find(daemon.program)
-        if installed.path is None:
-            return Finding(
-                name,
-                "error" if daemon.is_needed else "warning",
-                f"{name} is not installed",
-                f"install {name}",
-            )
-        installed.require(daemon.program)
-        return Finding(name, "ok", f"{installed}: {daemon.run()}")
+        installed, loss = host.runtime.launcher.find(daemon.program), daemon.loss()
+        if installed.path:
+            installed.require(daemon.program)
+            return Finding(name, "ok", f"{installed}: {daemon.run()}")
+        text, remedy = f"{name} is not installed", f"install {name}"
     except (DataplaneError, OSError) as error:
-        if daemon.loss:
-            return Finding(name, "warning", one_line(error), f"{daemon.loss} until it works")
-        return Finding(name, "error", one_line(error), f"routers that need {name} fail until it works")
+        text, remedy = one_line(error), f"{loss or f'routers that need {name} fail'} until it works"
+    return Finding(name, "warning" if loss else "error", text, remedy)
 
 
 def _clear(host: Host, name: NamespaceId) -> None:

@@ -228,11 +228,13 @@ class HaDriver(Driver):
             carry_out(conntrackd.plan_start(name, _TRIAL_VRRP, settings))
             return "started and answered"
 
+        def loss() -> str | None:
+            return None if conntrackd.is_wanted(settings) else "a failover ends SNAT connections"
+
         if agent_modes.takes_scheduled(self._settings.conf.agent_mode):
             yield DaemonTrial(KEEPALIVED, lambda: self._try_keepalived(name))
             if settings.enabled is not False:
-                loss = None if conntrackd.is_wanted(settings) else "a failover ends SNAT connections"
-                yield DaemonTrial(CONNTRACKD, try_conntrackd, is_needed=bool(settings.enabled), loss=loss)
+                yield DaemonTrial(CONNTRACKD, try_conntrackd, loss)
 
     def _try_keepalived(self, name: NamespaceId) -> str:
         quick = VrrpSettings(self._settings.conf, fast_advert_int=_QUICK_ADVERTS)

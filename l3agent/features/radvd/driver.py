@@ -141,8 +141,11 @@ class RadvdDriver(Driver):
             files.remove(self._daemon(name).loaded_file)
 
     def trials(self, name: NamespaceId) -> Iterator[DaemonTrial]:
-        # No option asks for it, and a cloud may well do without.
-        yield DaemonTrial(RADVD, lambda: self._try(name), is_needed=False)
+        def loss() -> str | None:
+            # No option asks for it, and a cloud may well do without.
+            return None if self.runtime.launcher.find(RADVD).path else "VMs get no router advertisements"
+
+        yield DaemonTrial(RADVD, lambda: self._try(name), loss)
 
     def _try(self, name: NamespaceId) -> str:
         with Netlink.open(name) as netlink, netlink.entered():
