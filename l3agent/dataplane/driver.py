@@ -163,7 +163,7 @@ class Driver:
     def clear_trial(self, name: NamespaceId) -> None:
         carry_out(self.plan_removal(name))
 
-    def consequences(self) -> list[str]:
+    def consequences(self) -> Iterable[str]:
         """What tenants will lose under the stock agent. Nothing is changed."""
         return []
 

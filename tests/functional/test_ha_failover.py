@@ -196,10 +196,13 @@ class LegacyFailoverTest(Failover, HaTestCase):
         self.first.apply()
         self.assertTrue(runs())
         # The stock agent would not end one that its config does not ask for.
-        (warning,) = self.first.call(self.first.engine.hand_back_consequences)
+        timer, warning = self.first.call(self.first.engine.hand_back_consequences)
+        self.assertIn("unset [l3agent] ha_vrrp_fast_advert_int", timer)
         self.assertIn("no longer survive a failover", warning)
         self.first.call(self.first.driver(HaDriver).release)
-        self.assertEqual((False, []), (runs(), self.first.call(self.first.engine.hand_back_consequences)))
+        self.assertEqual(
+            (False, [timer]), (runs(), self.first.call(self.first.engine.hand_back_consequences))
+        )
         self.first.apply()
         self.first.configure({"DEFAULT": {"ha_conntrackd_enabled": False}})
         self.assertEqual([f"{self.router.edge}: remove daemon conntrackd"], self.first.apply())

@@ -94,6 +94,9 @@ class EachKind:
             )
             self.assertEqual(1, run(host, "who", f"{address}:{port}", "--at", "2020-01-01T00:00:00Z")[0])
 
+        warnings = self.compute.call(self.compute.engine.hand_back_consequences)
+        self.assertIn("cannot start with snat_log", "".join(warnings))
+
         self.cloud.notify(self.router)
         _, (_, port), _ = self.connect(self.outside, self.public, self.floating)
         (found,) = wait_for(

@@ -258,11 +258,14 @@ class HaDriver(Driver):
     def clear_trial(self, name: NamespaceId) -> None:
         self.member(name).discard()
 
-    def consequences(self) -> list[str]:
-        if not any(self.member(name).loses_conntrackd() for name in self.leftovers()):
-            return []
-        option = "[DEFAULT] ha_conntrackd_enabled"
-        return [f"SNAT connections will no longer survive a failover, unless you set {option}"]
+    def consequences(self) -> Iterator[str]:
+        members = [self.member(name) for name in self.leftovers()]
+        if members and self._settings.fast_advert_int:
+            option = "[l3agent] ha_vrrp_fast_advert_int"
+            yield f"HA routers will be active on two hosts, unless you first unset {option} on all hosts"
+        if any(member.loses_conntrackd() for member in members):
+            option = "[DEFAULT] ha_conntrackd_enabled"
+            yield f"SNAT connections will no longer survive a failover, unless you set {option}"
 
     def release(self) -> list[str]:
         lines = []

@@ -10,13 +10,14 @@ import socket
 import struct
 import time
 
+from l3agent.config.settings import host_settings
 from l3agent.dataplane.driver import Host, ReadingDriver
 from l3agent.dataplane.linux import netns
 from l3agent.dataplane.linux import packet_filter as bpf
 from l3agent.dataplane.linux.netlink import SOL_NETLINK, NetlinkSocket, attributes, notification
 from l3agent.dataplane.nftables import conntrack
 from l3agent.dataplane.nftables.session import HEADER_SIZE, NetfilterSocket
-from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, Tracked, Translations
+from l3agent.features.nat_log.lines import EXTENSION, LogQuota, NatEvent, NatEvents, Tracked, Translations
 from l3agent.loop import Timer
 from l3agent.model.components import NamespaceId
 from l3agent.model.values import Tagged
@@ -121,6 +122,11 @@ class NatLogDriver(ReadingDriver[LogQuota, _Reader]):
         if not isinstance(question, Translations):
             return NotImplemented
         return _translations(question) if netns.exists(question.name) else Tracked([])
+
+    def consequences(self) -> list[str]:
+        if EXTENSION not in host_settings(self.runtime.settings.conf).extensions:
+            return []
+        return [f"the stock agent keeps no NAT log, and cannot start with {EXTENSION} in [agent] extensions"]
 
     def open(self, name: NamespaceId, netlink: NetlinkSocket, state: LogQuota) -> _Reader:
         reader = _Reader(name, netlink.receiver, state, state.burst, self.loop.now())

@@ -9,7 +9,16 @@ import msgspec
 from msgspec.structs import replace
 
 from l3agent.features.feature import Context, Feature, Sample, Series, ServiceRow
-from l3agent.features.nat_log.lines import LogQuota, NatEvent, NatEvents, connection, line, place, quoted
+from l3agent.features.nat_log.lines import (
+    EXTENSION,
+    LogQuota,
+    NatEvent,
+    NatEvents,
+    connection,
+    line,
+    place,
+    quoted,
+)
 from l3agent.features.network_log import Lines, NetworkLog, NetworkLogSettings, line_counts
 from l3agent.loop import Loop, Retries, Timer
 from l3agent.model.components import NamespaceId
@@ -108,7 +117,7 @@ class PortLookups:
 
 class NatLogFeature(Feature[None]):
     name = "nat_log"
-    extensions = ("snat_log",)
+    extensions = (EXTENSION,)
     settings_classes = (NetworkLogSettings,)
     driver = "l3agent.features.nat_log.driver:NatLogDriver"
     log: NetworkLog | None = None

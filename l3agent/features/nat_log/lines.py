@@ -12,6 +12,7 @@ from l3agent.model.values import IP, FeatureValue, Value
 from l3agent.state.dataplane import Question
 from l3agent.state.usage import protocol_name
 
+EXTENSION = "snat_log"
 FORMAT = 2
 MARKER = "nat_log="
 # Other programs log tenants' text, which may look like a line of ours. So only these may stand before one:
