@@ -24,7 +24,7 @@ from l3agent.errors import (
 from l3agent.features import registry
 from l3agent.loop import Timer
 from l3agent.model import agent_modes
-from l3agent.model.components import ComponentKey, ComponentType
+from l3agent.model.components import ComponentKey, ComponentType, NamespaceId
 from l3agent.model.router import Neighbour, RouterInfo
 from l3agent.rpc.transport import L3_TOPIC, carrying
 
@@ -166,6 +166,9 @@ class FetchScheduler(Part):
         self._queue.finish(
             fetch, first_errors, result.lacking_features, result.needed_topics, whole=result.batch_failed
         )
+        absent = {key for key, answer in result.answers.items() if answer is None}
+        for router_id in {key.router_id for key in absent | fetch.superseded}:
+            self._forget_if_gone(router_id)
         for topic, error in result.topics.items():
             if isinstance(error, ServerTimeout) and topic != L3_TOPIC:
                 self._silent_topics[topic] = error
@@ -181,6 +184,14 @@ class FetchScheduler(Part):
             self._sync.protocol_sign(has_plugin=False)
         for observer in self._core.observers:
             observer.fetched(self._loop.now() - fetch.began, len(result.failures))
+
+    def _forget_if_gone(self, router_id: str) -> None:
+        """A fetch can teach the features of a router that has just been removed, or is never built."""
+        is_here = any(slot.component or slot.unanswered for slot in self._tracker.slots_of(router_id))
+        if not is_here and not any(ComponentKey(router_id, kind) in self._queue for kind in ComponentType):
+            for feature in self._core.features:
+                feature.forget(NamespaceId.qrouter(router_id))
+                feature.forget(NamespaceId.snat(router_id))
 
     def _note_errors(self, fetch: FetchInFlight, result: FetchResult) -> None:
         """Record the errors. A new one is logged once, however many components share it."""

@@ -179,7 +179,7 @@ class Feature(Generic[Data]):
         """On a worker: every router of the host has been fetched once."""
 
     def forget(self, name: NamespaceId) -> None:
-        """On a worker: the namespace is being removed."""
+        """On any thread: the namespace is being removed, or is not to be on this host."""
 
     def fetch(
         self, calls: BatchCalls, router: Router, component: ComponentType, current: Data | None

@@ -118,7 +118,12 @@ class KnownPrefixes:
         """The server says that the router's VPN has changed."""
         with self._lock:
             self._named_at[router_id] = self.now()
-            self._store(router_id, replace(self._known.get(router_id, Guarded()), is_outdated=True))
+            last = self._known.get(router_id, Guarded())
+            if self._holders.get(router_id) or router_id in self._records:
+                self._store(router_id, replace(last, is_outdated=True))
+            else:
+                # It may be on its way here. After a restart, a router without a record is unknown anyway.
+                self._known[router_id] = replace(last, is_outdated=True)
 
     def hear(self, router_id: str, guarded: Guarded) -> None:
         """Another agent says what the router has now. Most such routers are not on this host."""

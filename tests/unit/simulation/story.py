@@ -283,6 +283,8 @@ class Story:
             if unordered(wanted) != unordered(host.namespaces[name]):
                 yield f"{name} differs from a fresh build"
         yield from self.faults_of_statuses()
+        if strays := world.saved.records("vpn_guard").keys() - {name.owner_id for name in host.namespaces}:
+            yield f"records remain of {strays}"
         if world.agent.tracker.fetch_errors:
             yield f"errors remain: {world.agent.tracker.fetch_errors}"
         calls = [name in FEATURE_CALLS for _, name, asked in world.line.calls if not is_periodic(name, asked)]
